@@ -1,0 +1,1 @@
+"""What every other layer shares: errors, options, meshes, size expressions and access to JAX."""

@@ -1,0 +1,36 @@
+"""The library's error and warning."""
+
+import sys
+import warnings
+
+
+class RaggedError(ValueError):
+    """The base of raggedshard's errors. Its message names the item, the leaf and the fix.
+
+    >>> rs.map(jnp.add)([1.0, 2.0], [3.0])
+    Traceback (most recent call last):
+    raggedshard.RaggedError: The mapped arguments differ in length...
+    """
+
+    __module__ = "raggedshard"
+
+
+class FallbackWarning(UserWarning):
+    """A function runs at exact shapes, or is traced again on every call. Results are still right.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     _ = rs.map(lambda x: jnp.fft.fft(x))([np.ones(3), np.ones(4)])
+    >>> caught[0].category is rs.FallbackWarning
+    True
+    """
+
+    __module__ = "raggedshard"
+
+
+def warn(message: str) -> None:
+    """Issue a `FallbackWarning` that points at the caller of this library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "raggedshard":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FallbackWarning, stacklevel=level)

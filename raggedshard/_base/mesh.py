@@ -1,0 +1,168 @@
+"""Which devices hold the items, and how arrays get there on Auto and Explicit meshes alike."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A mesh, and the axes of it over which items are spread."""
+
+    mesh: Mesh
+    axes: tuple[str, ...]
+
+    @functools.cached_property
+    def devices(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    @functools.cached_property
+    def by_device(self) -> NamedSharding:
+        """For an array with one row per device."""
+        return NamedSharding(self.mesh, PartitionSpec(self.axes))
+
+    @functools.cached_property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def has_model_axes(self) -> bool:
+        return self.mesh.size > self.devices
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    def per_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, *, whole: bool = False) -> Any:
+        """`shard_map` over the data axes. Other axes stay with the compiler, unless `whole`.
+
+        The first argument must have a row per device.
+        """
+        manual = set(self.axes if self.has_model_axes and not whole else self.mesh.axis_names)
+
+        def mapped(*args: Any) -> Any:
+            # Checking varying axes would reject ordinary scans and sum gradients behind our back.
+            return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=False)(*args)
+
+        def anchored(table: Any, *args: Any) -> Any:
+            return with_auto_axes(mapped, self.mesh, out_specs)(anchor(table, self.by_device), *args)
+
+        return anchored
+
+
+def _switched_to_auto(mesh: Mesh) -> bool:
+    current = jax.sharding.get_abstract_mesh()
+    alike = (current.axis_names, current.axis_sizes) == (mesh.axis_names, mesh.axis_sizes)
+    return alike and AxisType.Explicit in mesh.axis_types and current.are_all_axes_auto
+
+
+def anchor(tree: Any, sharding: NamedSharding) -> Any:
+    """Under `jit`, pin arrays to real devices. An abstract mesh alone would not tell it which they are."""
+    assert isinstance(sharding.mesh, Mesh)
+    if AxisType.Explicit not in sharding.mesh.axis_types:
+        return jax.lax.with_sharding_constraint(tree, sharding)
+    return tree if _switched_to_auto(sharding.mesh) else jax.device_put(tree, sharding)
+
+
+def with_auto_axes(fn: Callable[..., Any], mesh: Mesh, out_specs: Any) -> Callable[..., Any]:
+    """`fn`, to be called under `jit`, run with `mesh` in scope and all of its axes left to the compiler."""
+
+    def wrapped(*args: Any) -> Any:
+        if _switched_to_auto(mesh):
+            return fn(*args)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            if AxisType.Explicit not in mesh.axis_types:
+                return fn(*args)
+            explicit = tuple(n for n, t in zip(mesh.axis_names, mesh.axis_types) if t == AxisType.Explicit)
+            results = []  # `out_specs` may be filled in by `fn`, so the types are set after it has run.
+
+            def typed_later(*args: Any) -> list[Any]:
+                result = fn(*args)
+                leaves, treedef = jax.tree.flatten(result)
+                results.append(treedef)
+                specs.extend(only_axes(s, explicit) for s in jax.tree.leaves(jax.tree.broadcast(out_specs, result)))
+                return leaves
+
+            specs: list[PartitionSpec] = []
+            leaves = jax.sharding.auto_axes(typed_later, axes=explicit, out_sharding=specs)(*args)
+            return results[0].unflatten(leaves)
+
+    return wrapped
+
+
+def axes_of(entry: Any) -> tuple[str, ...]:
+    """The mesh axes that one entry of a `PartitionSpec` names."""
+    return () if entry is None else tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
+
+
+def only_axes(spec: PartitionSpec, kept: tuple[str, ...]) -> PartitionSpec:
+    return PartitionSpec(*(tuple(axis for axis in axes_of(entry) if axis in kept) or None for entry in spec))
+
+
+@functools.cache
+def _all_devices() -> Mesh:
+    return Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
+
+
+def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """Work on `mesh`, although `jax.set_mesh` may name another."""
+    ambient = compat.current_mesh()
+    if mesh is None or ambient is None or ambient == mesh:
+        return contextlib.nullcontext()
+    if compat.tracing():
+        raise RaggedError(
+            f"The data is on {mesh}, but jax.set_mesh names {ambient}, and a trace cannot use both. "
+            "Pack and shard under the same jax.set_mesh."
+        )
+    return jax.set_mesh(mesh)
+
+
+class _Default(threading.local):
+    mesh: Mesh | None = None
+
+
+_default = _Default()
+
+
+@contextlib.contextmanager
+def default_mesh(mesh: Mesh | None) -> Iterator[None]:
+    """Where no mesh is named, use the one that the sharded arguments are on."""
+    previous, _default.mesh = _default.mesh, mesh or _default.mesh
+    try:
+        yield
+    finally:
+        _default.mesh = previous
+
+
+def choose_mesh(mesh: Mesh | None) -> Mesh:
+    if mesh is None:
+        return _default.mesh or compat.current_mesh() or _all_devices()
+    if not isinstance(mesh, Mesh):
+        raise RaggedError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh returns; got {mesh!r}.")
+    return mesh
+
+
+@functools.lru_cache(maxsize=64)
+def _site(mesh: Mesh, axes: tuple[str, ...]) -> Site:
+    if not axes or len(set(axes)) < len(axes) or not set(axes) <= set(mesh.axis_names):
+        raise RaggedError(
+            f"data_axis is {axes[0] if len(axes) == 1 else axes!r}, but the mesh has the axes "
+            f"{mesh.axis_names}. Name one or more of them, each once, or pass another mesh."
+        )
+    return Site(mesh, axes)
+
+
+def choose_site(mesh: Mesh | None, data_axis: str | tuple[str, ...] | None) -> Site:
+    mesh = choose_mesh(mesh)
+    return _site(mesh, mesh.axis_names[:1] if data_axis is None else axes_of(data_axis))

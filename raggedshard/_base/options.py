@@ -1,0 +1,78 @@
+"""The keyword options that several entry points share, checked in one place."""
+
+import dataclasses
+import difflib
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from jax.sharding import Mesh
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.mesh import Site, choose_site
+
+Out: TypeAlias = Literal["numpy", "jax", "batch", "stack"] | None
+
+
+class LayoutOptions(TypedDict, total=False):
+    """Taken by everything that packs."""
+
+    padding: Literal["auto", "none", "manual"]
+    pattern: str | tuple[str | None, ...] | None
+    buckets: Any
+    cost: Callable[[Any], float] | None
+    mesh: Mesh | None
+    data_axis: str | tuple[str, ...] | None
+
+
+class RunOptions(LayoutOptions, total=False):
+    """Taken by everything that calls a function."""
+
+    out: Out
+    fallback: Literal["warn", "error"]
+    max_bytes: int
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise RaggedError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise RaggedError(f"{name} must be an integer of at least {least}; got {value!r}.")
+    return int(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    padding: str = "auto"
+    pattern: str | tuple[str | None, ...] | None = None
+    buckets: Any = 16
+    cost: Callable[[Any], float] | None = None
+    mesh: Mesh | None = None
+    data_axis: str | tuple[str, ...] | None = None
+    out: Out = None
+    fallback: str = "warn"
+    max_bytes: int = 2**28
+
+    @classmethod
+    def parse(cls, given: Any, allowed: Any) -> "Options":
+        """Check `given`, whose keys must be among those of the TypedDict `allowed`."""
+        known = sorted(allowed.__optional_keys__)
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The shared options are {', '.join(known)}."
+            raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
+        frozen = {k: tuple(v) for k, v in given.items() if k in ("pattern", "data_axis") and isinstance(v, list)}
+        options = cls(**{**given, **frozen})
+        check_choice("padding", options.padding, ("auto", "none", "manual"))
+        check_choice("out", options.out, (None, "numpy", "jax", "batch", "stack"))
+        check_choice("fallback", options.fallback, ("warn", "error"))
+        check_count("max_bytes", options.max_bytes)
+        if options.cost is not None and not callable(options.cost):
+            raise RaggedError(f"cost must be a function from an item's shape to a number; got {options.cost!r}.")
+        return options
+
+    def site(self) -> Site:
+        return choose_site(self.mesh, self.data_axis)

@@ -1,0 +1,192 @@
+"""Size expressions: how the length of an axis follows from an item's ragged lengths.
+
+A size is an `int`, `("sym", i)` for the item's `i`-th ragged length, or `(operation, left, right)`.
+The same expression is evaluated on the host, on traced lengths and over a whole bucket.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+Size: TypeAlias = int | tuple[Any, ...]
+Shape: TypeAlias = tuple[int, ...]
+
+INT32_MAX = 2**31 - 1
+_MOST_ENUMERATED = 2**18
+
+
+def symbol(index: int) -> Size:
+    return ("sym", index)
+
+
+def add(left: Size, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return left + right
+    return left if right == 0 else right if left == 0 else ("add", left, right)
+
+
+def mul(left: Size, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return left * right
+    return left if right == 1 else right if left == 1 else ("mul", left, right)
+
+
+def sub(left: Size, right: Size) -> Size:
+    return add(left, mul(-1, right))
+
+
+def evaluate(size: Size, lengths: Any, xp: Any = np) -> Any:
+    """The value of `size`, where `lengths[i]` is symbol `i` and `xp` is `numpy` or `jax.numpy`."""
+    if isinstance(size, int):
+        return size
+    if size[0] == "sym":
+        return lengths[size[1]]
+    left, right = evaluate(size[1], lengths, xp), evaluate(size[2], lengths, xp)
+    match size[0]:
+        case "add":
+            return left + right
+        case "mul":
+            return left * right
+        case "max":
+            return xp.maximum(left, right)
+        case "min":
+            return xp.minimum(left, right)
+    right = right + (right == 0)  # Only lengths that fail a guard can divide by zero.
+    return left // right if size[0] == "floordiv" else left % right
+
+
+def substitute(size: Size, symbols: dict[int, Size]) -> Size:
+    """`size`, with an expression in the place of each symbol."""
+    if isinstance(size, int):
+        return size
+    if size[0] == "sym":
+        return symbols[size[1]]
+    left, right = substitute(size[1], symbols), substitute(size[2], symbols)
+    if isinstance(left, int) and isinstance(right, int):
+        return int(evaluate((size[0], left, right), ()))
+    return (size[0], left, right)
+
+
+def tabulate(sizes: Sequence[Size], lengths: np.ndarray) -> np.ndarray:
+    """One column per size, for `lengths` with one row per item."""
+    table = np.empty((len(lengths), len(sizes)), np.int64)
+    for column, size in enumerate(sizes):
+        table[:, column] = evaluate(size, lengths.T)
+    return table
+
+
+def parts(size: Size) -> Iterator[tuple[Any, ...]]:
+    """Every subexpression that is not a constant."""
+    if not isinstance(size, int):
+        yield size
+        if size[0] != "sym":
+            yield from parts(size[1])
+            yield from parts(size[2])
+
+
+def symbols_in(size: Size) -> set[int]:
+    return {part[1] for part in parts(size) if part[0] == "sym"}
+
+
+def affine(size: Size) -> tuple[int, int, int] | None:
+    """`(i, factor, offset)` if `size` is `factor * symbol(i) + offset` with a positive factor."""
+    used = symbols_in(size)
+    if len(used) != 1:
+        return None
+    for part in parts(size):
+        if part[0] not in ("sym", "add", "mul"):
+            return None
+        if part[0] == "mul" and symbols_in(part[1]) and symbols_in(part[2]):
+            return None
+    (index,) = used
+    offset = evaluate(size, {index: 0})
+    factor = evaluate(size, {index: 1}) - offset
+    return (index, factor, offset) if factor > 0 else None
+
+
+@functools.lru_cache(maxsize=2**15)
+def bounds(size: Size, bucket: Shape) -> tuple[int, int]:
+    """Bounds on `size` over all lengths from 1 up to `bucket`.
+
+    The value at the bucket is not enough, since `mod` and differences are not monotonic. Small
+    domains are enumerated, which is exact; larger ones use interval arithmetic, which is safe.
+    """
+    if isinstance(size, int):
+        return size, size
+    if size[0] == "sym":
+        return 1, bucket[size[1]]
+    used = sorted(symbols_in(size))
+    if math.prod(bucket[i] for i in used) <= _MOST_ENUMERATED:
+        grid = np.ix_(*(np.arange(1.0, bucket[i] + 1) for i in used))  # Floats cannot wrap.
+        values = evaluate(size, dict(zip(used, grid)))
+        return int(np.min(values)), int(np.max(values))
+    (low, high), (least, most) = bounds(size[1], bucket), bounds(size[2], bucket)
+    match size[0]:
+        case "add":
+            return low + least, high + most
+        case "max":
+            return max(low, least), max(high, most)
+        case "min":
+            return min(low, least), min(high, most)
+        case "mod":
+            return min(0, least + 1), max(0, most - 1)
+        case "mul":
+            corners = [a * b for a in (low, high) for b in (least, most)]
+        case _:
+            divisors = {least, most, -1, 1} if least <= 0 <= most else {least, most}
+            corners = [a // (b or 1) for a in (low, high) for b in divisors if least <= b <= most]
+            corners += [low, high] if least <= 0 <= most else []
+    return min(corners), max(corners)
+
+
+def padded(size: Size, bucket: Shape) -> int:
+    """The length that an axis of this size has in a bucket."""
+    return size if isinstance(size, int) else max(1, bounds(size, bucket)[1])
+
+
+def spell(size: Size) -> str:
+    """`size` in the spelling of `jax.export`."""
+    if isinstance(size, int):
+        return str(size)
+    if size[0] == "sym":
+        return "nmkpqr"[size[1]] if size[1] < 6 else f"n{size[1]}"
+    left, right = spell(size[1]), spell(size[2])
+    if size[0] == "add":
+        return f"{left} + {right}".replace("+ -", "- ")
+    if size[0] == "mul":
+        factors = (f"({spell(s)})" if isinstance(s, tuple) and s[0] == "add" else spell(s) for s in size[1:])
+        return "*".join(factors).replace("-1*", "-")
+    return f"{size[0]}({left}, {right})"
+
+
+class Condition(NamedTuple):
+    """The claim that `size` stands in `relation` to zero."""
+
+    size: Size
+    relation: Literal["==", "!=", ">=", "<"]
+
+    def holds(self, lengths: Any, xp: Any = np) -> Any:
+        value = evaluate(self.size, lengths, xp)
+        if self.relation in ("==", "!="):
+            return value == 0 if self.relation == "==" else value != 0
+        return value >= 0 if self.relation == ">=" else value < 0
+
+    def proven(self, bucket: Shape) -> bool:
+        """Whether it holds for everything that fits the bucket."""
+        low, high = bounds(self.size, bucket)
+        return {"==": low == high == 0, "!=": low > 0 or high < 0, ">=": low >= 0, "<": high < 0}[self.relation]
+
+    def __str__(self) -> str:
+        return f"{spell(self.size)} {self.relation} 0"
+
+
+def all_hold(conditions: Sequence[Condition], lengths: np.ndarray) -> np.ndarray:
+    """For each row of `lengths`, whether it meets every condition."""
+    passed = np.ones(len(lengths), bool)
+    columns = lengths.T.astype(np.float64)
+    for condition in conditions:
+        passed &= condition.holds(columns)
+    return passed
