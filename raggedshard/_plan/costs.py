@@ -1,0 +1,64 @@
+"""The work that an item takes, as a function of its ragged lengths."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._base import sizes
+from raggedshard._base.errors import RaggedError
+from raggedshard._plan.signature import Signature, split_dims
+
+
+class Cost(NamedTuple):
+    """`of` maps rows of lengths to work. Only counted costs have a unit, arithmetic operations."""
+
+    of: Callable[[np.ndarray], np.ndarray]
+    compile_price: float | None = None  # The work that could be done while one bucket compiles.
+
+
+def element_count(signature: Signature, lengths: np.ndarray) -> np.ndarray:
+    columns = sizes.tabulate(signature.dims, lengths).T.astype(np.float64)
+    total = np.zeros(len(lengths))
+    for shape in split_dims(list(columns), signature.ranks):
+        total += math.prod(shape)
+    return total
+
+
+def _ask(cost: Callable[[Any], float], shape: Any, owner: str) -> float:
+    try:
+        value = cost(shape)
+    except Exception as error:
+        error.add_note(f"raggedshard: raised for the cost of {owner}, of shape {shape}. cost is asked of buckets too.")
+        raise
+    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) == ():
+        value = np.asarray(value).item()
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise RaggedError(
+            f"The cost of {owner}, of shape {shape}, is {value!r}. "
+            "Make cost return a finite number that is not negative."
+        )
+    return float(value)
+
+
+def given_cost(
+    cost: Callable[[Any], float], signature: Signature, lengths: np.ndarray, index: np.ndarray | None = None
+) -> np.ndarray:
+    """The user's `cost` of each row, asked once per distinct shape. `index` names the items in errors."""
+    known: dict[tuple[int, ...], float] = {}
+    result = []
+    for position, row in enumerate(map(tuple, sizes.tabulate(signature.dims, lengths).tolist())):
+        if row not in known:
+            owner = "a bucket" if index is None else f"item {index[position]}"
+            known[row] = _ask(cost, signature.shapes(row), owner)
+        result.append(known[row])
+    return np.array(result, np.float64)
+
+
+def plain_cost(cost: Callable[[Any], float] | None, signature: Signature) -> Cost:
+    """The user's cost, or else the number of elements."""
+    if cost is None:
+        return Cost(lambda lengths: element_count(signature, lengths))
+    return Cost(lambda lengths: given_cost(cost, signature, lengths))

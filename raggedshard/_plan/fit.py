@@ -1,0 +1,120 @@
+"""Choose the few padded sizes that waste the least work."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+_MOST_POINTS = 1024
+_MOST_CANDIDATES = 2048
+_LEAST_SAVING = 0.002  # Of the total cost. A bucket that saves less is not worth its compile.
+
+
+def fit_buckets(lengths: np.ndarray, count: int, cost: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """At most `count` rows, such that every row of `lengths` fits in one."""
+    if lengths.shape[1] == 0:
+        return lengths[:1]
+    points, weights = _summarise(lengths)
+    if lengths.shape[1] == 1:
+        return _best_cuts(points, weights, cost(points), count)
+    return _greedy_with_swaps(points, weights, cost, count)
+
+
+def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct rows and how often they occur, rounded up on an ever coarser grid until they are few."""
+    points, weights = np.unique(lengths, axis=0, return_counts=True)
+    fine, top, step = points, points.max(axis=0), 0.004
+    merged = weights
+    while len(points) > _MOST_POINTS:
+        cells = np.floor(np.log(top / fine) / step).astype(np.int64)
+        inverse = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
+        points = np.zeros((inverse.max() + 1, fine.shape[1]), np.int64)
+        np.maximum.at(points, inverse, fine)
+        merged = np.bincount(inverse, weights)
+        step *= 1.3
+    order = np.lexsort(points.T)
+    return points[order], merged[order].astype(np.float64)
+
+
+def _best_cuts(points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count: int) -> np.ndarray:
+    """The optimum in one dimension, by dynamic programming over where each bucket ends."""
+    before = np.concatenate([[0], np.cumsum(weights)])
+    # span[i, j]: the cost of padding points i to j, inclusive, to point j.
+    span = (before[None, 1:] - before[:-1, None]) * costs[None, :]
+    span[np.tril_indices(len(points), -1)] = np.inf
+    best, starts = span[0], [np.zeros(len(points), np.int64)]
+    while len(starts) < count:
+        options = np.concatenate([[0], best[:-1]])[:, None] + span
+        if best[-1] - options[:, -1].min() <= _LEAST_SAVING * best[-1]:
+            break
+        best = options.min(axis=0)
+        starts.append(options.argmin(axis=0))
+    ends = [len(points) - 1]
+    for start in reversed(starts):
+        if start[ends[-1]] == 0:
+            break
+        ends.append(start[ends[-1]] - 1)
+    return points[ends[::-1]]
+
+
+def _candidates(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The points and the smallest boxes around some pairs and triples of them. The first holds all."""
+    rng = np.random.default_rng(0)
+    chance = 0.5 * weights / weights.sum() + 0.5 / len(points)
+    first, second, third = points[rng.choice(len(points), (3, 4 * _MOST_CANDIDATES), p=chance)]
+    by_volume = points[np.argsort(points.astype(np.float64).prod(axis=1), kind="stable")]
+    boxes = np.vstack(
+        [
+            points.max(axis=0, keepdims=True),
+            points,
+            np.maximum.accumulate(by_volume),
+            np.maximum(by_volume[1:], by_volume[:-1]),
+            np.maximum(first, second),
+            np.maximum(np.maximum(first, second), third),
+        ]
+    )
+    keep = np.sort(np.unique(boxes, axis=0, return_index=True)[1])
+    return boxes[keep[: _MOST_CANDIDATES + len(points)]]
+
+
+def _greedy_with_swaps(
+    points: np.ndarray, weights: np.ndarray, cost: Callable[[np.ndarray], np.ndarray], count: int
+) -> np.ndarray:
+    boxes = _candidates(points, weights)
+    holds = np.ones((len(boxes), len(points)), bool)
+    for axis in range(points.shape[1]):
+        holds &= boxes[:, None, axis] >= points[None, :, axis]
+    costs = cost(boxes)
+    price = np.where(holds, (costs / max(costs.max(), 1e-300)).astype(np.float32)[:, None], np.float32(1e20))
+    share = weights.astype(np.float32)
+
+    def best_addition(chosen: list[int]) -> tuple[int, float]:
+        totals = (np.minimum(price, price[chosen].min(axis=0)) if chosen else price) @ share
+        return int(totals.argmin()), float(totals.min())
+
+    chosen, total = [0], float(price[0] @ share)
+    while len(chosen) < count:
+        box, improved = best_addition(chosen)
+        if total - improved <= _LEAST_SAVING * total:
+            break
+        chosen, total = [*chosen, box], improved
+    for _ in range(3):
+        start = total
+        for position in range(len(chosen)):
+            box, improved = best_addition(chosen[:position] + chosen[position + 1 :])
+            if improved < total * (1 - 1e-5):
+                chosen[position], total = box, improved
+        if total == start:
+            break
+    owner = price[chosen].argmin(axis=0)
+    return np.array([points[owner == position].max(axis=0) for position in np.unique(owner)])
+
+
+def choose(lengths: np.ndarray, buckets: np.ndarray) -> np.ndarray:
+    """For each row, the first bucket that holds it, or -1."""
+    chosen = np.full(len(lengths), -1)
+    if len(lengths) * len(buckets) < 2**16:
+        holds = (lengths[:, None, :] <= buckets[None, :, :]).all(axis=2)
+        return np.where(holds.any(axis=-1), holds.argmax(axis=-1), chosen) if len(buckets) else chosen
+    for position in reversed(range(len(buckets))):
+        chosen[(lengths <= buckets[position]).all(axis=1)] = position
+    return chosen

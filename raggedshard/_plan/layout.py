@@ -1,0 +1,176 @@
+"""Where items lie in the slabs.
+
+A device's slab holds its items cell by cell, each as one *record*: its leaves of that dtype, padded
+to the cell's bucket, end to end. Offsets thus follow from the number of items in each cell. The
+table gives those counts, and then a *slot* per item: its position in the input, and its lengths.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Leaf, Static, Structure
+from raggedshard._base.sizes import INT32_MAX, Shape
+from raggedshard._plan.signature import Signature
+
+_NOTHING = Structure(jax.tree.structure(0), (Static(object()),))
+
+
+class Field(NamedTuple):
+    """One leaf's place in a record."""
+
+    leaf: Leaf
+    slab: str
+    start: int
+    stop: int
+    shape: Shape  # Padded, as stored.
+
+
+class Record(NamedTuple):
+    fields: tuple[Field, ...]
+    sizes: dict[str, int]  # Elements, by slab.
+    nbytes: int
+
+
+@functools.lru_cache(maxsize=4096)
+def record_of(leaves: tuple[Leaf, ...], bucket: Shape) -> Record:
+    fields, totals, nbytes = [], {}, 0
+    for leaf in leaves:
+        dtype, count = leaf.stored.dtype, leaf.elements(bucket)
+        start = totals.get(dtype.name, 0)
+        totals[dtype.name] = start + count
+        nbytes += count * dtype.itemsize
+        fields.append(Field(leaf, dtype.name, start, start + count, leaf.stored.padded(bucket)))
+    return Record(tuple(fields), totals, nbytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """The items of one signature that share a bucket. They run `tile` at a time, a power of two."""
+
+    signature: Signature
+    bucket: Shape
+    tile: int
+
+    @functools.cached_property
+    def record(self) -> Record:
+        return record_of(self.signature.leaves, self.bucket)
+
+    def vacated(self) -> "Cell":
+        """In a result, the place of a cell that had no items, and for which nothing was traced."""
+        return Cell(Signature(_NOTHING, (), len(self.bucket)), self.bucket, self.tile)
+
+    @property
+    def vacant(self) -> bool:
+        return self.signature.structure is _NOTHING
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The static part of a batch. Equal layouts share a compiled program."""
+
+    cells: tuple[Cell, ...]
+    devices: int
+    slabs: tuple[tuple[str, int], ...]  # The name and the length of each.
+    slots: int  # Per device, with room for a last tile to overhang.
+    capacity: int  # Items, over all devices.
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.cells, self.devices, self.slabs, self.slots, self.capacity))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The length of a slot."""
+        return 1 + max((len(cell.bucket) for cell in self.cells), default=0)
+
+    @functools.cached_property
+    def record_sizes(self) -> dict[str, np.ndarray]:
+        return record_sizes([cell.record for cell in self.cells])
+
+
+def record_sizes(records: Sequence[Record]) -> dict[str, np.ndarray]:
+    """By slab, the elements that an item of each cell takes."""
+    names = sorted({name for record in records for name in record.sizes})
+    return {name: np.array([record.sizes.get(name, 0) for record in records], np.int64) for name in names}
+
+
+def extent(counts: np.ndarray, tiles: np.ndarray, sizes: np.ndarray) -> int:
+    """How far any device reads when it takes whole tiles. Its last one in a cell may overhang."""
+    held = counts * sizes
+    return int((np.cumsum(held, axis=1) - held + -(-counts // tiles) * tiles * sizes).max(initial=0))
+
+
+def slab_length(name: str, elements: int) -> int:
+    """A length that keeps every device's row aligned, and every offset within int32."""
+    length = max(1, -(-elements // 64)) * 64
+    if length > INT32_MAX:
+        raise RaggedError(
+            f"A device's {name} slab would have {length:,} elements, beyond the {INT32_MAX:,} that its offsets "
+            "can address. Use smaller batches, a smaller max_bytes or more devices."
+        )
+    return length
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Placement:
+    """The items of one launch, ordered by device and then by cell."""
+
+    counts: np.ndarray  # (devices, cells)
+    index: np.ndarray  # (items,): positions in the input.
+    lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
+
+    def runs(self) -> Iterator[tuple[int, int, slice]]:
+        """Each device and cell that has items, and which ones."""
+        start = 0
+        devices, cells = np.nonzero(self.counts)
+        for device, cell, count in zip(devices.tolist(), cells.tolist(), self.counts[devices, cells].tolist()):
+            yield device, cell, slice(start, start + count)
+            start += count
+
+    @functools.cached_property
+    def cell(self) -> np.ndarray:
+        devices, cells = self.counts.shape
+        return np.repeat(np.tile(np.arange(cells), devices), self.counts.ravel())
+
+    @functools.cached_property
+    def device(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.counts)), self.counts.sum(axis=1))
+
+    def starts(self, layout: Layout) -> dict[str, list[list[int]]]:
+        """By slab, device and cell, the offset of the first record."""
+        held = {name: self.counts * sizes for name, sizes in layout.record_sizes.items()}
+        return {name: (np.cumsum(sizes, axis=1) - sizes).tolist() for name, sizes in held.items()}
+
+    def write_table(self, layout: Layout, table: np.ndarray) -> None:
+        cells = len(layout.cells)
+        table[:, :cells] = self.counts
+        slots = table[:, cells : cells + layout.slots * layout.width].reshape(-1, layout.slots, layout.width)
+        held = self.counts.sum(axis=1)
+        position = np.arange(len(self.index)) - np.repeat(np.cumsum(held) - held, held)
+        slots[self.device, position, 0] = self.index
+        slots[self.device, position, 1:] = self.lengths[:, : layout.width - 1]
+
+    @classmethod
+    def from_table(cls, layout: Layout, table: np.ndarray) -> "Placement":
+        counts, slots = split_table(layout, table.astype(np.int64))
+        rows = slots[np.arange(layout.slots) < counts.sum(axis=1, keepdims=True)]
+        return cls(counts, rows[:, 0], rows[:, 1:])
+
+
+def table_length(layout: Layout) -> int:
+    return len(layout.cells) + layout.slots * layout.width
+
+
+def split_table(layout: Layout, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The counts and the slots, of one device's table or of all. It also takes JAX arrays."""
+    cells = len(layout.cells)
+    return table[..., :cells], table[..., cells:].reshape(*table.shape[:-1], layout.slots, layout.width)

@@ -1,0 +1,179 @@
+"""Planning proper: a pure function from demands and the previous layout to launches and a layout."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.sizes import INT32_MAX
+from raggedshard._plan.balance import balance
+from raggedshard._plan.fit import choose
+from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
+from raggedshard._plan.report import Part
+from raggedshard._plan.shelves import Demand, Settings, Shelf, stock
+
+_MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Memory:
+    """What one call's planning hands to the next."""
+
+    shelves: dict[Hashable, Shelf]
+    layout: Layout | None = None
+
+    @functools.cached_property
+    def cells(self) -> tuple[Cell, ...]:
+        return tuple(cell for shelf in self.shelves.values() for cell in shelf.cells)
+
+    @functools.cached_property
+    def tags(self) -> tuple[Any, ...]:
+        return tuple(shelf.demand.tag for shelf in self.shelves.values() for _ in shelf.cells)
+
+
+class Schedule(NamedTuple):
+    layout: Layout
+    tags: tuple[Any, ...]  # By cell.
+    launches: list[Placement]
+    report: Part
+
+
+def arrange(
+    demands: Sequence[Demand], memory: Memory | None, settings: Settings, loads: np.ndarray | None = None
+) -> tuple[Schedule, Memory]:
+    """Plan a call, in the remembered layout if it will do. `loads` is what the devices already have to do.
+
+    Any change of layout costs a compile, so a change for one reason refits everything.
+    """
+    loads = np.zeros(settings.devices) if loads is None else loads
+    count = sum(len(demand.index) for demand in demands)
+    if settings.capacity is not None and count > settings.capacity:
+        raise RaggedError(f"There are {count} items, but capacity is {settings.capacity}. Raise capacity.")
+    old = {} if memory is None else memory.shelves
+    if memory is not None and memory.layout is not None and (current := _still_good(demands, memory, settings)):
+        launches, report, shelves = _place(demands, current, settings, loads)
+        if _holds(memory.layout, launches):
+            return Schedule(memory.layout, memory.tags, launches, report), Memory(shelves, memory.layout)
+    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
+    shelves = {}
+    for demand in demands:
+        previous = old.get(demand.key)
+        shelves[demand.key] = stock(demand, previous if previous and previous.serves(demand) else None, share, settings)
+    room = _MOST_IDLE_CELLS
+    for key, shelf in old.items():
+        if key not in shelves and (room := room - len(shelf.cells)) >= 0:
+            shelves[key] = shelf
+    fresh = Memory(shelves)
+    launches, report, shelves = _place(demands, fresh, settings, loads)
+    layout = _size_layout(fresh.cells, launches, memory and memory.layout, settings)
+    return Schedule(layout, fresh.tags, launches, report), Memory(shelves, layout)
+
+
+def _still_good(demands: Sequence[Demand], memory: Memory, settings: Settings) -> Memory | None:
+    shelves = dict(memory.shelves)
+    for demand in demands:
+        shelf = shelves.get(demand.key)
+        if shelf is None or not shelf.serves(demand) or (choose(demand.lengths, shelf.buckets) < 0).any():
+            return None
+        if (reviewed := shelf.review(settings)) is None:
+            return None
+        shelves[demand.key] = reviewed
+    return Memory(shelves)
+
+
+def _place(
+    demands: Sequence[Demand], memory: Memory, settings: Settings, loads: np.ndarray
+) -> tuple[list[Placement], Part, dict[Hashable, Shelf]]:
+    shelves, cells = dict(memory.shelves), memory.cells
+    first = dict(zip(shelves, np.cumsum([0] + [len(shelf.cells) for shelf in shelves.values()]).tolist()))
+    count = sum(len(demand.index) for demand in demands)
+    index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
+    lengths = np.ones((count, max((len(c.bucket) for c in cells), default=0)), np.int64)
+    start = 0
+    for demand in demands:
+        rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
+        chosen = choose(demand.lengths, shelves[demand.key].buckets)
+        shelves[demand.key] = shelves[demand.key].record(demand, chosen)
+        index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + chosen, demand.true_cost
+        lengths[rows, : demand.signature.symbols] = demand.lengths
+
+    tiles = np.array([c.tile for c in cells], np.int64)
+    tile_costs = np.concatenate([np.zeros(0), *(shelf.costs for shelf in shelves.values())]) * tiles
+    members = np.bincount(cell, minlength=len(cells))
+    dealt = balance(-(-members // tiles), tile_costs, loads)
+    counts = dealt * tiles
+    counts[dealt.argmax(axis=0), np.arange(len(cells))] -= counts.sum(axis=0) - members  # The short tile.
+
+    device = np.empty(count, np.int64)
+    by_cell = np.argsort(cell, kind="stable")
+    device[by_cell] = np.repeat(np.tile(np.arange(settings.devices), len(cells)), counts.T.ravel())
+    order = by_cell[np.argsort(device[by_cell], kind="stable")]
+    whole = Placement(counts, index[order], lengths[order])
+    report = Part(index, device, cell, cost, cells, dealt * tile_costs)
+    return _cut(whole, cells, settings.max_bytes), report, shelves
+
+
+def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list[Placement]:
+    """Split each device's items, in order, into launches of at most `max_bytes`, or of a single item."""
+    nbytes = np.array([cell.record.nbytes for cell in cells], np.int64)
+    if max_bytes is None or (whole.counts @ nbytes).max(initial=0) <= max_bytes:
+        return [whole]
+    launch = np.zeros(len(whole.index), np.int64)
+    for device in range(len(whole.counts)):
+        (rows,) = np.nonzero(whole.device == device)
+        ends = np.cumsum(nbytes[whole.cell[rows]])
+        start = number = 0
+        while start < len(rows):
+            stop = max(start + 1, np.searchsorted(ends, (ends[start - 1] if start else 0) + max_bytes, "right"))
+            launch[rows[start:stop]] = number
+            start, number = stop, number + 1
+    launches = []
+    for number in range(launch.max() + 1):
+        kept = launch == number
+        counts = np.zeros_like(whole.counts)
+        np.add.at(counts, (whole.device[kept], whole.cell[kept]), 1)
+        launches.append(Placement(counts, whole.index[kept], whole.lengths[kept]))
+    return launches
+
+
+def _holds(layout: Layout, launches: Sequence[Placement]) -> bool:
+    tiles = np.array([cell.tile for cell in layout.cells], np.int64)
+    return all(
+        len(launch.index) <= layout.capacity
+        and extent(launch.counts, tiles, np.ones_like(tiles)) <= layout.slots
+        and all(extent(launch.counts, tiles, layout.record_sizes[name]) <= n for name, n in layout.slabs)
+        for launch in launches
+    )
+
+
+def _size_layout(
+    cells: tuple[Cell, ...], launches: Sequence[Placement], previous: Layout | None, settings: Settings
+) -> Layout:
+    """Capacities for these launches. With `spare` they leave geometric headroom, and never shrink."""
+    tiles = np.array([cell.tile for cell in cells], np.int64)
+    count = max(len(launch.index) for launch in launches)
+    slots = max(extent(launch.counts, tiles, np.ones_like(tiles)) for launch in launches)
+    capacity = count
+    if settings.spare:
+        capacity = max(1 << (count + count // 4).bit_length(), previous.capacity if previous else 0)
+    capacity = settings.capacity or capacity
+    if settings.spare:
+        # One outlier can fill a device, and leave all the other items to the rest.
+        roomy = min(capacity, max(256, 2 * slots, 2 * capacity // settings.devices))
+        slots = max(slots, roomy + int(tiles.max(initial=0)), previous.slots if previous else 0)
+    fullness = settings.capacity / count if settings.capacity and count else 1
+    slabs = []
+    for name, sizes in record_sizes([cell.record for cell in cells]).items():
+        need = max(extent(launch.counts, tiles, sizes) for launch in launches)
+        length = largest = int((tiles * sizes).max())
+        if settings.spare:
+            usual = max(need, max(int((p.counts @ sizes).sum()) for p in launches) * fullness / settings.devices)
+            length = int(min(2 * usual, 1.25 * usual + 2**22)) + largest
+            if settings.max_bytes is not None:
+                length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
+            length = min(max(length, dict(previous.slabs).get(name, 0) if previous else 0), INT32_MAX - 63)
+        slabs.append((name, slab_length(name, max(need, length, largest))))
+    return Layout(cells, settings.devices, tuple(slabs), max(slots, int(tiles.max(initial=1))), capacity)

@@ -1,0 +1,111 @@
+"""`Plan`: what goes where, for people to read."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raggedshard._base import sizes
+from raggedshard._plan.layout import Cell
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """The share of a plan that one layout carries. The first four arrays have an entry per item."""
+
+    index: np.ndarray
+    device: np.ndarray
+    cell: np.ndarray
+    cost: np.ndarray
+    cells: tuple[Cell, ...]
+    work: np.ndarray  # (devices, cells): the padded cost, filler included.
+
+
+def _padded_shapes(cell: Cell) -> Any:
+    return cell.signature.shapes([sizes.padded(dim, cell.bucket) for dim in cell.signature.dims])
+
+
+class Plan:
+    """Which device runs each item, and at which padded shape.
+
+    >>> plan = rs.plan([(8,), (4,), (4,), (4,), (4,)], devices=2, cost=lambda shape: shape[0] ** 2)
+    >>> plan.device_of, plan.efficiency
+    ([0, 1, 1, 1, 1], 1.0)
+    >>> print(plan)
+    5 items in 2 buckets on 2 devices, efficiency 1.00
+    bucket  items  tile  work  padding
+    (4,)        4     1   50%       0%
+    (8,)        1     1   50%       0%
+    device  items  load
+    0           1    64
+    1           4    64
+    """
+
+    __module__ = "raggedshard"
+
+    def __init__(self, parts: Sequence[Part], devices: int) -> None:
+        self._parts = tuple(parts)
+        self._devices = devices
+
+    def __len__(self) -> int:
+        return sum(len(part.index) for part in self._parts)
+
+    @property
+    def device_of(self) -> list[int]:
+        """For each item, its device's position along the data axis."""
+        devices = np.zeros(len(self), np.int64)
+        for part in self._parts:
+            devices[part.index] = part.device
+        return devices.tolist()
+
+    @property
+    def padded_shapes(self) -> list[Any]:
+        """For each item, the shape at which it runs; a pytree of shapes for a pytree item."""
+        shapes: list[Any] = [None] * len(self)
+        for part in self._parts:
+            options = [_padded_shapes(cell) for cell in part.cells]
+            for index, cell in zip(part.index.tolist(), part.cell.tolist()):
+                shapes[index] = options[cell]
+        return shapes
+
+    @functools.cached_property
+    def _loads(self) -> np.ndarray:
+        return sum((part.work.sum(axis=1) for part in self._parts), np.zeros(self._devices))
+
+    @property
+    def efficiency(self) -> float:
+        """The items' true cost, over the devices times the padded cost of the busiest one."""
+        true = sum(float(part.cost.sum()) for part in self._parts)
+        return true / (self._devices * float(self._loads.max())) if self._loads.any() else 1.0
+
+    def __repr__(self) -> str:
+        return f"<Plan: {self._summary()}>"
+
+    def _summary(self) -> str:
+        buckets = sum(len(np.unique(part.cell)) for part in self._parts)
+        counts = [(len(self), "item"), (buckets, "bucket"), (self._devices, "device")]
+        items, used, devices = (f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
+        return f"{items} in {used} on {devices}, efficiency {self.efficiency:.2f}"
+
+    def __str__(self) -> str:
+        buckets = []
+        for part in self._parts:
+            for position in np.unique(part.cell).tolist():
+                members, work = part.cell == position, part.work[:, position].sum()
+                share = work / self._loads.sum() if work else 0
+                padding = max(0, 1 - part.cost[members].sum() / work) if work else 0
+                cell = part.cells[position]
+                buckets.append((_padded_shapes(cell), members.sum(), cell.tile, f"{share:.0%}", f"{padding:.0%}"))
+        held = np.bincount(np.array(self.device_of, np.int64), minlength=self._devices)
+        devices = [(device, held[device], f"{load:.4g}") for device, load in enumerate(self._loads)]
+        tables = _table(("bucket", "items", "tile", "work", "padding"), buckets)
+        return "\n".join([self._summary(), *tables, *_table(("device", "items", "load"), devices)])
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], most: int = 32) -> list[str]:
+    text = [[str(value) for value in row] for row in [header, *rows[:most]]]
+    widths = [max(map(len, column)) for column in zip(*text)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in text]
+    return lines + [f"... and {len(rows) - most} more"] * (len(rows) > most)

@@ -1,0 +1,162 @@
+"""Kinds and signatures: which items can share a trace, and which of their axes vary."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._base import sizes
+from raggedshard._base.leaves import Leaf, Structure
+from raggedshard._base.sizes import Shape, Size
+
+
+class Kind(NamedTuple):
+    """What items must have in common to be traced together. Symbols are at least 1, hence `empty`."""
+
+    structure: Structure
+    dtypes: tuple[tuple[Any, bool], ...]  # With the weak flag.
+    ranks: tuple[int, ...]
+    empty: tuple[int, ...]  # The columns of `Group.dims` that are 0.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """The items of one kind: their positions, and a row each of all their leaves' shapes, end to end."""
+
+    kind: Kind
+    index: np.ndarray
+    dims: np.ndarray
+
+    def take(self, which: Any) -> "Group":
+        return Group(self.kind, self.index[which], self.dims[which])
+
+    def by_columns(self, columns: Any = slice(None)) -> list["Group"]:
+        """Split into groups that agree on those columns, in order of first appearance."""
+        chosen = self.dims[:, columns]
+        if (chosen == chosen[:1]).all():
+            return [self]
+        members: dict[bytes, list[int]] = {}
+        for position, row in enumerate(chosen):
+            members.setdefault(row.tobytes(), []).append(position)
+        return [self.take(positions) for positions in members.values()]
+
+
+def split_dims(dims: Sequence[Any], ranks: Sequence[int]) -> list[tuple[Any, ...]]:
+    remaining = iter(dims)
+    return [tuple(itertools.islice(remaining, rank)) for rank in ranks]
+
+
+def shape_tree(structure: Structure, shapes: Sequence[Shape]) -> Any:
+    """The item with each array replaced by its shape, and every other leaf by `None`."""
+    remaining = iter(shapes)
+    return structure.treedef.unflatten([next(remaining) if s is None else None for s in structure.slots])
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """An item's structure, with every axis a constant or an expression in `symbols` ragged lengths."""
+
+    structure: Structure
+    leaves: tuple[Leaf, ...]
+    symbols: int
+
+    @classmethod
+    def of(cls, kind: Kind, dims: Sequence[Size]) -> "Signature":
+        leaves = (Leaf(shape, *dtype) for shape, dtype in zip(split_dims(dims, kind.ranks), kind.dtypes))
+        return cls(kind.structure, tuple(leaves), len(set().union(*map(sizes.symbols_in, dims))))
+
+    def with_dims(self, dims: Sequence[Size], symbols: int) -> "Signature":
+        leaves = (leaf._replace(dims=shape) for leaf, shape in zip(self.leaves, split_dims(dims, self.ranks)))
+        return Signature(self.structure, tuple(leaves), symbols)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.structure, self.leaves, self.symbols))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def dims(self) -> tuple[Size, ...]:
+        return tuple(dim for leaf in self.leaves for dim in leaf.dims)
+
+    @functools.cached_property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(len(leaf.dims) for leaf in self.leaves)
+
+    @functools.cached_property
+    def sources(self) -> dict[int, tuple[int, int, int]]:
+        """For each symbol, a `(column, factor, offset)` from which it can be read."""
+        found: dict[int, tuple[int, int, int]] = {}
+        for column, dim in enumerate(self.dims):
+            if form := sizes.affine(dim):
+                found.setdefault(form[0], (column, form[1], form[2]))
+        return found
+
+    def solve(self, dims: np.ndarray) -> np.ndarray:
+        """The ragged lengths behind each row of `dims`, rounded down."""
+        lengths = np.empty((len(dims), self.symbols), np.int64)
+        for index, (column, factor, offset) in self.sources.items():
+            lengths[:, index] = (dims[:, column] - offset) // factor
+        return lengths
+
+    def fits(self, dims: np.ndarray) -> np.ndarray:
+        lengths = self.solve(dims)
+        return (sizes.tabulate(self.dims, lengths) == dims).all(axis=1) & (lengths >= 1).all(axis=1)
+
+    def shapes(self, dims: Sequence[Any]) -> Any:
+        return shape_tree(self.structure, split_dims(dims, self.ranks))
+
+    def examples(self) -> np.ndarray:
+        """Rows of dims that obey no relation but this signature's."""
+        primes = np.array([7, 11, 13, 17, 19])[:, None] * np.arange(1, self.symbols + 1)
+        lengths = np.vstack([primes, primes**2 + 1, np.ones((1, self.symbols), np.int64)])
+        return sizes.tabulate(self.dims, lengths + 2**10)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{leaf.dtype}[{', '.join(map(sizes.spell, leaf.dims))}]" for leaf in self.leaves)
+
+
+def relations(dims: np.ndarray, varying: np.ndarray) -> list[Size]:
+    """A size per column, keeping the equalities, constant offsets and common factors of all the rows."""
+    found: list[Size] = [int(size) for size in dims[0]]
+    columns = sorted(np.flatnonzero(varying).tolist(), key=lambda column: dims[:, column].min())
+    bases: list[tuple[int, int]] = []  # The column that defines each symbol, and its factor.
+    links: dict[int, tuple[int, int, int]] = {}
+    for column in columns:
+        values = dims[:, column]
+        for base, (origin, factor) in enumerate(bases):
+            gap, units = values - dims[:, origin], dims[:, origin] // factor
+            ratio = int(values[0] // units[0])
+            varies = (units != units[0]).any()
+            if (gap == gap[0]).all() and (varies or gap[0] == 0):
+                links[column] = (base, factor, int(gap[0]))
+            elif varies and (values == ratio * units).all():
+                links[column] = (base, ratio, 0)
+            else:
+                continue
+            break
+        else:
+            bases.append((column, int(np.gcd.reduce(values))))
+            links[column] = (len(bases) - 1, bases[-1][1], 0)
+    numbers: dict[int, int] = {}
+    for column, (base, factor, offset) in sorted(links.items()):
+        found[column] = sizes.add(sizes.mul(factor, sizes.symbol(numbers.setdefault(base, len(numbers)))), offset)
+    return found
+
+
+def infer(group: Group, previous: Signature | None = None, also: np.ndarray | None = None) -> Signature:
+    """The narrowest signature that fits the group, the rows `also`, and all that `previous` fits."""
+    if previous is not None and previous.fits(group.dims).all():
+        return previous
+    evidence = [group.dims] + ([] if also is None else [also]) + ([previous.examples()] if previous else [])
+    dims = np.vstack(evidence)
+    return Signature.of(group.kind, relations(dims, (dims != dims[0]).any(axis=0)))
+
+
+def exact(group: Group) -> Signature:
+    """The signature without symbols of the group's first item."""
+    return Signature.of(group.kind, group.dims[0].tolist())
