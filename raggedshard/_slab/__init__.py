@@ -1,0 +1,1 @@
+"""Items in contiguous per-device slabs: `Batch`, `pack` and `unpack`."""

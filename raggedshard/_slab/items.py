@@ -1,0 +1,188 @@
+"""Read a list of pytrees: check their leaves, and group them by kind."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import (
+    Static,
+    Structure,
+    Text,
+    check_fits,
+    is_array,
+    jax_dtype,
+    locate,
+    outside_modules,
+    paths_of,
+    static,
+)
+from raggedshard._plan.signature import Group, Kind
+
+_NUMBERS = (bool, int, float, complex)
+_TEXT = "text"
+
+
+class Items(NamedTuple):
+    groups: list[Group]
+    arrays: list[Sequence[Any]]  # By item, its array leaves.
+    texts: dict[int, list[str]]  # By item, the strings that stay on the host.
+    on_device: bool  # Whether any leaf is a `jax.Array`.
+    traced: bool
+    name: Callable[[int], str]
+
+
+class _Column(NamedTuple):
+    """One leaf of items that share a tree structure."""
+
+    values: Sequence[Any]
+    codes: list[Hashable]  # A `Static`, `_TEXT` or `(dtype, weak, rank)` each; one for all if they agree.
+    on_device: bool = False
+    traced: bool = False
+
+
+def number_item(index: int) -> str:
+    return f"Item {index}"
+
+
+def as_list(items: Any, what: str) -> Sequence[Any]:
+    """The items of a list, a tuple or an array, whose rows they are."""
+    if isinstance(items, (list, tuple)):
+        return items
+    if isinstance(items, (np.ndarray, jax.Array)) and items.ndim > 0:
+        if isinstance(items, np.ndarray):
+            jax_dtype(items.dtype, lambda: what)
+            return list(items)
+        if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
+            return list(items)
+        return jax.device_put(list(np.asarray(items)))
+    raise RaggedError(
+        f"{what} is a {type(items).__name__}{' of rank 0' * is_array(items)}, not a list of items. Pass a list, "
+        "a tuple, an array of rows or a Batch; use in_axes=None for an argument that all items share, "
+        "and rs.tree_map for the leaves of a tree."
+    )
+
+
+def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], str]) -> tuple[Any, Hashable]:
+    if isinstance(value, np.ma.MaskedArray):
+        raise RaggedError(f"{where()} is a masked array, whose mask JAX would ignore. Pass x.filled(...).")
+    if isinstance(value, (str, bytes)):
+        return value, _TEXT if hide_text and is_data and isinstance(value, str) else Static(value)
+    if type(value) in _NUMBERS and is_data:
+        dtype = jax_dtype(np.dtype(type(value)), where)
+        check_fits(value, dtype, where)
+        return value, (dtype, type(value) is not bool, 0)
+    if not is_array(value):
+        if not (is_data and hasattr(value, "__array__")) or isinstance(value, type):
+            return value, static(value, where)
+        value = np.asarray(value)
+    dtype = jax_dtype(value.dtype, where)
+    if dtype != value.dtype and not isinstance(value, compat.Tracer):
+        check_fits(value, dtype, where)
+    return value, (dtype, bool(getattr(value, "weak_type", False)), value.ndim)
+
+
+def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
+    types = set(map(type, values))
+    if len(types) == 1 and (types <= {np.ndarray} or (is_data and types <= set(_NUMBERS))):
+        # The common cases, without a Python call per item.
+        arrays = types == {np.ndarray}
+        if not arrays or len({(value.dtype, value.ndim) for value in values}) == 1:
+            code: Any = _describe(values[0], is_data, hide_text, lambda: where(0))[1]
+            if code[0].kind not in "iu" or (arrays and values[0].dtype == code[0]):
+                return _Column(values, [code])
+            try:
+                check_fits(np.concatenate(values, axis=None) if arrays else values, code[0], str)
+                return _Column(values, [code])
+            except RaggedError:
+                pass  # Found again below, with the item's name.
+    described = [_describe(value, is_data, hide_text, lambda i=i: where(i)) for i, value in enumerate(values)]
+    values, codes = zip(*described)
+    one_each = dict(zip(map(type, values), values)).values()
+    on_device = any(isinstance(value, jax.Array) for value in one_each)
+    traced = any(isinstance(value, compat.Tracer) for value in one_each)
+    return _Column(values, list(codes[:1] if len(set(codes)) == 1 else codes), on_device, traced)
+
+
+def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Sequence[Sequence[Any]]) -> list[Group]:
+    """`arrays` has a column per array leaf."""
+    texts = itertools.count()
+    slots = tuple(None if isinstance(c, tuple) else Text(next(texts)) if c is _TEXT else c for c in codes)
+    types = [code for code in codes if isinstance(code, tuple)]
+    dims: list[np.ndarray] = [np.empty((len(index), 0), np.int64)]
+    for column, (_, _, rank) in zip(arrays, types):
+        if rank:
+            flat = itertools.chain.from_iterable([value.shape for value in column])
+            dims.append(np.fromiter(flat, np.int64, len(index) * rank).reshape(-1, rank))
+    kind = Kind(Structure(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
+    group = Group(kind, index, np.hstack(dims))
+    if group.dims.all():
+        return [group]
+    parts = dataclasses.replace(group, dims=group.dims == 0, index=np.arange(len(index))).by_columns()
+    return [
+        Group(
+            kind._replace(empty=tuple(np.flatnonzero(p.dims[0]).tolist())),
+            index[p.index],
+            group.dims[p.index],
+        )
+        for p in parts
+    ]
+
+
+def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
+    by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
+    if set(map(type, items)) == {np.ndarray}:
+        by_structure[jax.tree.structure(0)] = (range(len(items)), [items])
+    else:
+        members: dict[Any, list[tuple[Any, ...]]] = {}
+        flatten = jax.tree_util.default_registry.flatten
+        for position, item in enumerate(items):
+            leaves, treedef = flatten(item)
+            members.setdefault(treedef, []).append((position, *leaves))
+        for treedef, rows in members.items():
+            positions, *columns = zip(*rows)
+            by_structure[treedef] = (positions, columns)
+
+    groups: list[Group] = []
+    arrays: list[Sequence[Any]] = [()] * len(items)
+    texts: dict[int, list[str]] = {}
+    on_device = traced = False
+    for treedef, (positions, raw) in by_structure.items():
+        columns = []
+        for leaf, (values, is_data) in enumerate(zip(raw, outside_modules(treedef))):
+
+            def where(row: int, at: Any = (treedef, positions, leaf)) -> str:
+                return locate(name(at[1][row]), paths_of(at[0])[at[2]])
+
+            columns.append(_read_column(values, is_data, hide_text, where))
+        on_device |= any(column.on_device for column in columns)
+        traced |= any(column.traced for column in columns)
+        for codes, rows in _by_codes(columns).items():
+            index = positions if rows is None else [positions[row] for row in rows]
+            values = [c.values if rows is None else [c.values[row] for row in rows] for c in columns]
+            data = [column for column, code in zip(values, codes) if isinstance(code, tuple)]
+            groups += _groups(treedef, codes, np.array(index, np.int64), data)
+            if data and len(index) == len(items):
+                arrays = list(zip(*data))
+            else:
+                for position, leaves in zip(index, zip(*data)):
+                    arrays[position] = leaves
+            strings = [column for column, code in zip(values, codes) if code is _TEXT]
+            texts.update(zip(index, map(list, zip(*strings))))
+    groups.sort(key=lambda group: group.index[0])
+    return Items(groups, arrays, texts, on_device, traced, name)
+
+
+def _by_codes(columns: Sequence[_Column]) -> dict[tuple[Hashable, ...], list[int] | None]:
+    """The rows that agree in every column's code; `None` stands for all rows."""
+    if all(len(column.codes) == 1 for column in columns):
+        return {tuple(column.codes[0] for column in columns): None}
+    members: dict[Any, Any] = {}
+    for row, codes in enumerate(zip(*(itertools.cycle(c.codes) if len(c.codes) == 1 else c.codes for c in columns))):
+        members.setdefault(codes, []).append(row)
+    return members

@@ -1,0 +1,93 @@
+"""Sending items to their devices, in layouts that successive batches share."""
+
+import dataclasses
+import threading
+from collections.abc import Hashable, Sequence
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.cache import Cache
+from raggedshard._base.mesh import Site
+from raggedshard._base.options import Options
+from raggedshard._plan.demands import demand_of, sign
+from raggedshard._plan.layout import Layout, Placement
+from raggedshard._plan.planner import Memory, arrange
+from raggedshard._plan.report import Plan
+from raggedshard._plan.shelves import Settings
+from raggedshard._plan.signature import Group, Kind, Signature
+from raggedshard._slab import host, traced
+from raggedshard._slab.batch import Batch, Frame, Host
+from raggedshard._slab.items import Items
+
+_TELLING = 8  # With this many distinct shapes, an axis on which they all agree is no coincidence.
+_MOST_STREAMS = 8
+
+
+def send(items: Items, layout: Layout, placement: Placement, site: Site, plan: Plan | None = None) -> Batch:
+    """Copy one launch's items into slabs, and each row of those to its device."""
+    table = host.write_table(layout, placement)
+    slabs = {} if items.traced else host.write(layout, placement, items.arrays)
+    with compat.eagerly():
+        slabs, table = jax.device_put((slabs, table), site.by_device)
+    if items.traced:
+        slabs = traced.write(layout, site, placement, items.arrays)
+    known = Host(placement, plan, items.texts, not items.on_device)
+    return Batch(slabs, table, Frame(layout, site, sample=placement), known)
+
+
+@dataclasses.dataclass
+class Stream:
+    """Successive batches of like data, which keep one layout for as long as they can."""
+
+    signatures: dict[Kind, Signature] = dataclasses.field(default_factory=dict)
+    memory: Memory | None = None
+
+    def pack(self, items: Items, options: Options, site: Site, capacity: int | None) -> Batch:
+        settings = Settings(site.devices, options.buckets, options.padding != "none", site.platform, None, capacity)
+        demands = [demand_of(*signed, options) for signed in sign(items.groups, options, self.signatures)]
+        schedule, self.memory = arrange(demands, self.memory, settings)
+        return send(items, schedule.layout, schedule.launches[0], site, Plan([schedule.report], site.devices))
+
+
+def _fixed_axes(group: Group) -> tuple[int | None, ...]:
+    return tuple(int(column[0]) if (column == column[0]).all() else None for column in group.dims.T)
+
+
+def _continues(stream: Stream, groups: Sequence[Group]) -> bool:
+    """Whether these items look like more of the stream's data, rather than like another data set."""
+    for group in groups:
+        signature = stream.signatures.get(group.kind)
+        if signature is None:
+            continue
+        shapes = len(np.unique(group.dims, axis=0)) if group.dims.size else 1
+        for dim, fixed in zip(signature.dims, _fixed_axes(group)):
+            other_constant = isinstance(dim, int) and dim != fixed and signature.symbols and shapes > 1
+            no_longer_varies = not isinstance(dim, int) and shapes >= _TELLING
+            if fixed is not None and (other_constant or no_longer_varies):
+                return False
+    return not groups or any(group.kind in stream.signatures for group in groups) or not stream.signatures
+
+
+_streams: Cache[list[Stream]] = Cache(32)
+_packing = threading.Lock()
+
+
+def _fits(stream: Stream, groups: Sequence[Group]) -> bool:
+    known = stream.signatures
+    return all(group.kind in known and known[group.kind].fits(group.dims).all() for group in groups)
+
+
+def _stream_for(groups: Sequence[Group], key: Hashable) -> Stream:
+    streams = _streams.get(key, list)
+    likely = [stream for stream in streams if _continues(stream, groups)]
+    chosen = next((stream for stream in likely if _fits(stream, groups)), likely[0] if likely else Stream())
+    streams[:] = [chosen, *(stream for stream in streams if stream is not chosen)][:_MOST_STREAMS]
+    return chosen
+
+
+def pack_in_stream(items: Items, options: Options, site: Site, capacity: int | None) -> Batch:
+    """`rs.pack` has no object to remember a layout in, so it finds the stream that the items belong to."""
+    with _packing:
+        return _stream_for(items.groups, (options, site, capacity)).pack(items, options, site, capacity)
