@@ -1,0 +1,40 @@
+"""Questions about a jaxpr that need no values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from raggedshard._base import compat
+
+
+def shape_of(var: Any) -> tuple[Any, ...]:
+    return tuple(getattr(var.aval, "shape", ()))
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    if isinstance(value, (dict, tuple, list)):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _contents(inner)
+    else:
+        yield value
+
+
+def inner_jaxprs(params: dict[str, Any]) -> Iterator[Any]:
+    return filter(compat.is_jaxpr, _contents(params))
+
+
+def is_ragged(eqn: Any) -> bool:
+    """Whether a symbolic size appears anywhere in the equation."""
+    if any(compat.is_symbolic(dim) for var in (*eqn.invars, *eqn.outvars) for dim in shape_of(var)):
+        return True
+    return any(
+        any(map(is_ragged, compat.open_jaxpr(value)[0].eqns)) if compat.is_jaxpr(value) else compat.is_symbolic(value)
+        for value in _contents(eqn.params)
+    )
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, nested ones included."""
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn.params):
+            yield from equations(inner)
