@@ -1,0 +1,1 @@
+"""Arrays and modules sharded along axes that the devices do not divide evenly."""

@@ -1,0 +1,176 @@
+"""`jit`: a function of plain arrays, compiled for sharded ones."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Structure, is_array, split
+from raggedshard._base.mesh import anchor, default_mesh, entered, with_auto_axes
+from raggedshard._base.sizes import Shape
+from raggedshard._slab.batch import Batch
+from raggedshard._slab.suit import Suiter, Unsuitable
+from raggedshard._uneven.array import ShardedArray, Split
+from raggedshard._uneven.matching import matching_splits
+from raggedshard._uneven.shard import is_unit, sharded_leaves, true_arrays
+
+
+def _mesh_of(unit: Any) -> Mesh:
+    return unit._frame.site.mesh if isinstance(unit, Batch) else unit._split.mesh
+
+
+def _common_mesh(tree: Any) -> Mesh | None:
+    meshes = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, is_unit):
+        if is_unit(leaf):
+            meshes.setdefault(_mesh_of(leaf), path)
+    if len(meshes) > 1:
+        first, second = (f"{jax.tree_util.keystr(path[1:])} is on {mesh}" for mesh, path in list(meshes.items())[:2])
+        raise RaggedError(
+            f"Of the arguments, {first}, but {second}. Give rs.shard and rs.pack the same mesh=, "
+            "or call both under jax.set_mesh."
+        )
+    return next(iter(meshes), None)
+
+
+def _keep_layouts(arguments: Any, result: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(result, is_unit)
+    splits = iter(matching_splits(arguments, result))
+    for position, leaf in enumerate(leaves):
+        if is_array(leaf) or (isinstance(leaf, ShardedArray) and leaf.data is not None):
+            if (kept := next(splits)) is not None and is_array(leaf):
+                leaves[position] = ShardedArray(kept.pad(leaf), kept)
+    return treedef.unflatten(leaves)
+
+
+def _shardings(result: Any, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
+    """Where each array of the result is to lie. Left to itself, the compiler picks what JAX cannot express.
+
+    A plain array is split along an axis as long as one that an argument splits evenly, so that a mean over
+    another axis needs no gather. On an Explicit mesh it is whole, or ordinary operations would refuse it.
+    """
+    even = {n: entry for split in splits for n, entry in zip(split.shape, split.even_spec) if entry}
+
+    def plain(shape: Shape) -> NamedSharding:
+        axis = next((axis for axis, n in enumerate(shape) if n in even), None)
+        if axis is None or AxisType.Explicit in mesh.axis_types:
+            return NamedSharding(mesh, PartitionSpec())
+        return NamedSharding(mesh, PartitionSpec(*[None] * axis, even[shape[axis]]))
+
+    found = []
+    for leaf in jax.tree.leaves(result, is_unit):
+        if isinstance(leaf, Batch):
+            found += [leaf._frame.site.by_device] * len(jax.tree.leaves(leaf))
+        elif isinstance(leaf, ShardedArray):
+            found += [leaf._split.sharding] * is_array(leaf.data)
+        elif is_array(leaf):
+            found.append(plain(leaf.shape))
+    return found
+
+
+def _run(structure: Structure, arrays: list[Any]) -> Any:
+    """Under `jit`: call the function, on Auto axes, with the true arrays."""
+    call = structure.build(arrays)
+    mesh = _common_mesh(call)
+    if mesh is None:
+        return call[0](*call[1], **call[2])
+    specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
+    traced = []
+
+    def body(arrays: list[Any]) -> list[Any]:
+        fn, args, kwargs = structure.build(arrays)
+        plain = true_arrays((fn, args, kwargs))
+        try:
+            with default_mesh(mesh):
+                result = plain[0](*plain[1], **plain[2])
+        except ValueError as error:
+            if "mesh" in str(error) and "Explicit" in str(error):
+                error.add_note("raggedshard: pass arrays on an Explicit mesh to rs.jit as arguments, not by closure.")
+            raise
+        result = _keep_layouts((fn, *args, *kwargs.values()), result)
+        form, results = split(result, "The function's result")
+        traced.extend((form, _shardings(result, mesh, sharded_leaves(call)[2].values())))
+        specs.extend(sharding.spec for sharding in traced[1])
+        return jax.lax.with_sharding_constraint(results, specs)
+
+    results = with_auto_axes(body, mesh, specs)(arrays)
+    form, shardings = traced
+    return form.build(map(anchor, results, shardings))
+
+
+class _Call(eqx.Module):
+    """The arrays of a call that are never donated, and the structure of the whole."""
+
+    structure: Structure = eqx.field(static=True)
+    is_kept: tuple[bool, ...] = eqx.field(static=True)
+    kept: list[Any]
+
+
+class _Jitted(eqx.Module):
+    """A pytree, so that it binds as a method and the arrays of a module that it wraps stay traced."""
+
+    fn: Callable[..., Any]
+    _compiled: Any = eqx.field(static=True)
+    _suiter: Suiter = eqx.field(static=True)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.fn
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else eqx.Partial(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, treedef = jax.tree.flatten((self.fn, args, kwargs), is_unit)
+        if any(isinstance(leaf, ShardedArray) for leaf in leaves):
+            sharded_leaves((args, kwargs), "The call")
+        mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
+        own = len(jax.tree.leaves(self.fn, is_unit))
+        while True:
+            suited = [self._suiter.suit(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
+            structure, arrays = split(treedef.unflatten(suited), "The call")
+            is_kept = tuple(
+                position < own or isinstance(leaf, Batch)
+                for position, leaf in enumerate(suited)
+                for array in (jax.tree.leaves(leaf) if is_unit(leaf) else [leaf])
+                if is_array(array)
+            )
+            call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept])
+            try:
+                with self._suiter.listening(), entered(mesh):
+                    return self._compiled(call, [array for array, kept in zip(arrays, is_kept) if not kept])
+            except Unsuitable as error:
+                if not self._suiter.learn(error, [leaf for leaf in suited if isinstance(leaf, Batch)]):
+                    raise
+
+
+def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
+    """Compile `fn`, which sees each `ShardedArray` as a plain array of its true shape, still distributed.
+
+    >>> x = rs.shard(np.arange(15.0).reshape(3, 5))
+    >>> doubled, mean = rs.jit(lambda x: (2 * x, x.mean()))(x)
+    >>> type(doubled).__name__, round(float(mean), 3)
+    ('ShardedArray', 7.0)
+
+    As with `eqx.filter_jit`, arrays are traced and all else is static. A result with the form of a sharded
+    argument (a model, its gradients, an optimiser's state) keeps that layout. A `Batch` that does not suit
+    a mapping inside `fn` is packed again at exact shapes.
+
+    Args:
+        fn: Any function or module.
+        donate: Whether the results may take over the arguments' memory, which deletes the arguments.
+            A `Batch` is never donated.
+    """
+    if not callable(fn):
+        raise RaggedError(f"rs.jit takes a function; got a {type(fn).__name__}.")
+
+    def sharded_call(call: _Call, rest: list[Any]) -> Any:
+        kept, others = iter(call.kept), iter(rest)
+        return _run(call.structure, [next(kept if is_kept else others) for is_kept in call.is_kept])
+
+    compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")
+    return eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), Suiter()))

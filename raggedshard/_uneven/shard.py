@@ -1,0 +1,220 @@
+"""`shard` and `unshard`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import check_fits, is_array, is_key, jax_dtype, locate
+from raggedshard._base.mesh import anchor, axes_of, choose_mesh, entered, with_auto_axes
+from raggedshard._base.sizes import Shape
+from raggedshard._slab.batch import Batch
+from raggedshard._uneven.array import ShardedArray, Split, check_data, from_host
+
+
+def is_unit(value: Any) -> bool:
+    """Whether a node is handled whole."""
+    return isinstance(value, (ShardedArray, Batch))
+
+
+def _name(path: Any) -> str:
+    return locate("The tree", jax.tree_util.keystr(path)) if path else "The array"
+
+
+def _least_padding(shape: Shape, mesh: Mesh) -> PartitionSpec:
+    """Split one axis over all devices: the one that pads least, and of those the longest."""
+    axis = min(range(len(shape)), key=lambda a: ((-shape[a] % mesh.size) / max(1, shape[a]), -shape[a]))
+    return PartitionSpec(*(mesh.axis_names if other == axis else None for other in range(len(shape))))
+
+
+def _split(shape: Shape, spec: Any, mesh: Mesh, path: Any) -> Split:
+    if not shape:
+        return Split((), mesh, PartitionSpec())
+    if spec is None:
+        return Split(shape, mesh, _least_padding(shape, mesh))
+    if len(spec) > len(shape):
+        raise RaggedError(
+            f"{_name(path)} has shape {shape}, but its spec {spec} has {len(spec)} entries. Give at most one "
+            "entry per axis, or a tree with a spec for each leaf."
+        )
+    named = [axis for entry in spec for axis in axes_of(entry)]
+    if len(set(named)) < len(named) or not set(named) <= set(mesh.axis_names):
+        raise RaggedError(
+            f"{_name(path)} has the spec {spec}, but the mesh has the axes {mesh.axis_names}. "
+            "Name only those, each at most once, or pass another mesh."
+        )
+    return Split(shape, mesh, PartitionSpec(*spec, *[None] * (len(shape) - len(spec))))
+
+
+def _specs(tree: Any, spec: Any) -> list[Any]:
+    """A spec for each leaf, from a tree of specs that is a prefix of `tree`."""
+    specs = []
+
+    def spread(path: Any, spec: Any, subtree: Any) -> None:
+        if not (spec is None or isinstance(spec, PartitionSpec)) and any(map(is_array, jax.tree.leaves(subtree))):
+            raise RaggedError(f"{_name(path)} has the spec {spec!r}. Give a jax.sharding.PartitionSpec, or None.")
+        specs.extend([spec] * len(jax.tree.leaves(subtree, is_unit)))
+
+    try:
+        jax.tree.map_with_path(spread, spec, tree, is_leaf=lambda x: x is None or isinstance(x, PartitionSpec))
+    except RaggedError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise RaggedError(
+            f"The tree of specs does not fit the tree. Give one PartitionSpec for all leaves, or a tree of the "
+            f"same structure, as jax.tree.map makes. {error}"
+        ) from None
+    return specs
+
+
+def _place(leaf: Any, split: Split, path: Any) -> jax.Array:
+    data = leaf.data if isinstance(leaf, ShardedArray) else leaf
+    dtype = jax_dtype(data.dtype, lambda: _name(path))
+    host = _to_host(data, split.shape)
+    if _is_weak_scalar(data):
+        return jax.device_put(host.item(), split.sharding)
+    if is_key(dtype):
+        return compat.wrap_keys(from_host(host, split), dtype)
+    check_fits(host, dtype, lambda: _name(path))
+    return from_host(host, split, dtype)
+
+
+def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
+    """Shard every array of a tree over the devices, whatever its shape.
+
+    >>> model = rs.shard(eqx.nn.Linear(3, 7, key=jax.random.key(0)))
+    >>> type(model.weight).__name__, model.weight.shape
+    ('ShardedArray', (7, 3))
+
+    Each array of rank 1 or more becomes a `ShardedArray`, and scalars are replicated. Other leaves,
+    and any `Batch`, come back unchanged. The arrays are copied, so donating the result is safe.
+
+    Args:
+        tree: An array, a module, an optimiser's state or any other pytree.
+        spec: A `PartitionSpec`, or a tree of them. `None` splits the axis that pads least over all devices.
+        mesh: By default the mesh of `jax.set_mesh`, or else all devices.
+    """
+    mesh = choose_mesh(mesh)
+    keyed, treedef = jax.tree.flatten_with_path(tree, is_unit)
+    leaves, splits = [leaf for _, leaf in keyed], {}
+    for position, ((path, leaf), own) in enumerate(zip(keyed, _specs(tree, spec), strict=True)):
+        if isinstance(leaf, ShardedArray) and leaf.data is not None:
+            check_data(leaf, _name(path))
+        elif not is_array(leaf):
+            continue
+        splits[position] = _split(leaf.shape, own, mesh, path)
+    if compat.tracing():
+        placed = pad_all([jnp.asarray(unshard(leaves[position])) for position in splits], tuple(splits.values()))
+    else:
+        placed = [_place(leaves[position], split, keyed[position][0]) for position, split in splits.items()]
+    for (position, split), data in zip(splits.items(), placed):
+        leaves[position] = ShardedArray(data, split) if split.shape else data
+    return treedef.unflatten(leaves)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def pad_all(arrays: Sequence[Any], splits: tuple[Split, ...]) -> list[Any]:
+    """The data for each of the plain `arrays`. The splits share one mesh."""
+    if not splits:
+        return []
+    pad = with_auto_axes(
+        lambda arrays: [split.pad(array) for split, array in zip(splits, arrays)],
+        splits[0].mesh,
+        [split.spec for split in splits],
+    )
+    return [anchor(data, split.sharding) for data, split in zip(pad(list(arrays)), splits)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _cut_all(data: Sequence[Any], splits: tuple[Split, ...], final: bool, whole: bool) -> list[Any]:
+    """A `final` result leaves `jit`, where only an even sharding can stand."""
+
+    def cut(data: list[Any]) -> list[Any]:
+        arrays = [split.cut(array) for split, array in zip(splits, data)]
+        return jax.lax.with_sharding_constraint(arrays, specs) if final or whole else arrays
+
+    specs = [PartitionSpec() if whole else split.even_spec for split in splits]
+    return with_auto_axes(cut, splits[0].mesh, specs)([anchor(x, split.sharding) for x, split in zip(data, splits)])
+
+
+def sharded_leaves(tree: Any, owner: str = "The tree") -> tuple[list[Any], Any, dict[int, Split]]:
+    """The leaves, the structure, and by position the split of each `ShardedArray` that has data."""
+    leaves, treedef = jax.tree.flatten(tree, is_unit)
+    splits = {}
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, ShardedArray):
+            if leaf.data is None:  # As `eqx.partition` leaves it.
+                leaves[position] = None
+                continue
+            if getattr(leaf.data, "shape", None) != leaf._split.padded:
+                path = jax.tree.leaves_with_path(tree, is_unit)[position][0]
+                check_data(leaf, locate(owner, jax.tree_util.keystr(path)))
+            splits[position] = leaf._split
+    return leaves, treedef, splits
+
+
+def unshard(tree: Any) -> Any:
+    """Turn every `ShardedArray` of a tree into a plain array of its true shape.
+
+    >>> rs.unshard(rs.shard({"x": np.arange(3)}))
+    {'x': Array([0, 1, 2], dtype=int32)}
+
+    Outside `jit` they are copies, tied to no mesh. A checkpoint is `unshard`, save, load, `shard`.
+    """
+    if compat.tracing():
+        return true_arrays(tree, whole=True)
+    leaves, treedef, splits = sharded_leaves(tree)
+    meshes = {split.mesh for split in splits.values()}
+    for position, leaf in enumerate(leaves):
+        if position in splits:
+            leaves[position] = _copy(leaf.data, leaf.shape)
+        elif isinstance(leaf, jax.Array) and not leaf.ndim and getattr(leaf.sharding, "mesh", None) in meshes:
+            leaves[position] = _copy(leaf, ())  # As `shard` placed it; a later step may donate the original.
+    return treedef.unflatten(leaves)
+
+
+def _to_host(data: Any, shape: Shape) -> np.ndarray:
+    return np.asarray(jax.random.key_data(data) if is_key(data.dtype) else data)[(*map(slice, shape), ...)]
+
+
+def _copy(data: Any, shape: Shape) -> jax.Array:
+    host = _to_host(data, shape)
+    copy = jax.device_put(host.item() if _is_weak_scalar(data) else host.copy())
+    return compat.wrap_keys(copy, data.dtype) if is_key(data.dtype) else copy
+
+
+def _is_weak_scalar(data: Any) -> bool:
+    return not data.ndim and getattr(data, "weak_type", False)
+
+
+def true_arrays(tree: Any, whole: bool = False) -> Any:
+    """As `unshard`, but the arrays stay as distributed as they can, unless `whole`."""
+    leaves, treedef, splits = sharded_leaves(tree)
+    if not splits and not any(leaf is None for leaf in leaves):
+        return tree
+    for mesh in dict.fromkeys(split.mesh for split in splits.values()):
+        own = {position: split for position, split in splits.items() if split.mesh == mesh}
+        arrays = _cut_all([leaves[position].data for position in own], tuple(own.values()), not compat.tracing(), whole)
+        for position, array in zip(own, arrays):
+            leaves[position] = array
+    return treedef.unflatten(leaves)
+
+
+def shard_like(tree: Any, model: Any) -> Any:
+    """Shard the arrays of `tree`, such as gradients, that stand where `model` has a `ShardedArray`."""
+    _, treedef, splits = sharded_leaves(model)
+    if not splits:
+        return tree
+    leaves = treedef.flatten_up_to(tree)
+    present = {position: split for position, split in splits.items() if leaves[position] is not None}
+    with entered(next(iter(splits.values())).mesh):
+        padded = pad_all([leaves[position] for position in present], tuple(present.values()))
+    for (position, split), data in zip(present.items(), padded):
+        leaves[position] = ShardedArray(data, split)
+    return treedef.unflatten(leaves)
