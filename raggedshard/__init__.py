@@ -1,0 +1,38 @@
+"""Run unmodified JAX functions over mixed-size data, on all devices, with few compiles."""
+
+from raggedshard._base.errors import FallbackWarning, RaggedError
+from raggedshard._plan.buckets import Buckets
+from raggedshard._plan.demands import plan
+from raggedshard._plan.report import Plan
+from raggedshard._run.call import PerItem
+from raggedshard._run.grad import value_and_grad
+from raggedshard._run.manual import Padded
+from raggedshard._run.map import map, tree_map
+from raggedshard._slab.batch import Batch
+from raggedshard._slab.pack import pack
+from raggedshard._slab.tree import pack_tree
+from raggedshard._slab.unpack import unpack
+from raggedshard._uneven.array import ShardedArray
+from raggedshard._uneven.jit import jit
+from raggedshard._uneven.shard import shard, unshard
+
+__all__ = [
+    "Batch",
+    "Buckets",
+    "FallbackWarning",
+    "Padded",
+    "PerItem",
+    "Plan",
+    "RaggedError",
+    "ShardedArray",
+    "jit",
+    "map",
+    "pack",
+    "pack_tree",
+    "plan",
+    "shard",
+    "tree_map",
+    "unpack",
+    "unshard",
+    "value_and_grad",
+]

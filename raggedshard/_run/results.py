@@ -1,0 +1,21 @@
+"""What a traced function returns, split into arrays and static structure."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from raggedshard._base import compat
+from raggedshard._base.leaves import Structure, is_array, outside_modules, split
+
+
+def split_result(result: Any) -> tuple[Structure, list[Any]]:
+    """As under `jit`, a Python number or a size becomes an array, except inside an Equinox module."""
+    leaves, treedef = jax.tree.flatten(result)
+    converted = [
+        jnp.asarray(leaf)
+        if is_array(leaf) or compat.is_symbolic(leaf) or (is_data and type(leaf) in (bool, int, float, complex))
+        else leaf
+        for leaf, is_data in zip(leaves, outside_modules(treedef))
+    ]
+    return split(treedef.unflatten(converted), "The function's result")
