@@ -1,0 +1,60 @@
+"""The same two models, masked by hand: `masked(model, zero_padded_data, true_shape)` for one item."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from bench.models import CNN, Transformer
+
+TrueShape = Sequence[Any] | jax.Array
+
+
+def cnn(model: CNN, x: jax.Array, shape: TrueShape) -> jax.Array:
+    """Padding is zero between layers. That suits the max pool too, as it follows a ReLU."""
+    size = [shape[1], shape[2]]
+    for depth, (conv, norm) in enumerate(zip(model.convs, model.norms)):
+        x, size = conv(x), _size_after(conv, size)
+        x = _zero_padding(jax.nn.relu(_group_norm(norm, x, size)), size)
+        if depth == 0:
+            size = _size_after(model.pool, size)
+            x = _zero_padding(model.pool(x), size)
+    return model.head(x.sum(axis=(1, 2)) / (size[0] * size[1]))
+
+
+def transformer(model: Transformer, tokens: jax.Array, shape: TrueShape) -> jax.Array:
+    """Padded positions compute finite rubbish, which no real position attends to and the mean skips."""
+    n = tokens.shape[0]
+    index = jnp.arange(n)
+    real = index < shape[0]
+    # The padded length may exceed the position table.
+    x = jax.vmap(model.embedding)(tokens) + jnp.take(model.positions, index, axis=0, mode="clip")
+    for block in model.blocks:
+        y = jax.vmap(block.attention_norm)(x)
+        x = x + block.attention(y, y, y, mask=jnp.broadcast_to(real, (n, n)))
+        x = x + jax.vmap(block.mlp)(jax.vmap(block.mlp_norm)(x))
+    return model.head(jnp.where(real[:, None], x, 0).sum(axis=0) / shape[0])
+
+
+def _size_after(layer: Any, size: list[jax.Array]) -> list[jax.Array]:
+    windows = zip(size, layer.padding, layer.kernel_size, layer.stride)
+    return [(n + sum(padding) - kernel) // stride + 1 for n, padding, kernel, stride in windows]
+
+
+def _zero_padding(x: jax.Array, size: list[jax.Array]) -> jax.Array:
+    real = (jnp.arange(x.shape[-2]) < size[0])[:, None] & (jnp.arange(x.shape[-1]) < size[1])
+    return jnp.where(real, x, 0)
+
+
+def _group_norm(norm: eqx.nn.GroupNorm, x: jax.Array, size: list[jax.Array]) -> jax.Array:
+    assert norm.weight is not None and norm.bias is not None
+    groups = x.reshape(norm.groups, x.shape[0] // norm.groups, *x.shape[1:])
+
+    def mean(y: jax.Array) -> jax.Array:
+        return _zero_padding(y, size).sum(axis=(1, 2, 3), keepdims=True) / (y.shape[1] * size[0] * size[1])
+
+    centred = groups - mean(groups)
+    normal = centred * jax.lax.rsqrt(mean(centred**2) + norm.eps)
+    return normal.reshape(x.shape) * norm.weight[:, None, None] + norm.bias[:, None, None]

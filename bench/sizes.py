@@ -1,0 +1,47 @@
+"""Seeded item sizes that resemble real data sets. Each generator returns one row per item."""
+
+import numpy as np
+
+# Quantile tables, {probability: value}, rounded from 10,000 ImageNet 2012 validation images and 10,000
+# IMDB test reviews. Each ends at the largest value seen, so the tails are as heavy as the real ones.
+# fmt: off
+_LONG_SIDE = {  # 84% of the images are exactly 500 pixels on their longer side.
+    0: 80, 0.0035: 146, 0.007: 200, 0.0175: 300, 0.035: 384, 0.0525: 448, 0.07: 500, 0.91: 500,
+    0.93: 600, 0.95: 673, 0.96: 775, 0.97: 800, 0.98: 1008, 0.985: 1113, 0.99: 1362, 0.993: 1600,
+    0.996: 2001, 0.998: 2472, 0.999: 3008, 0.9995: 3276, 0.9999: 4096, 1: 4288,
+}
+_COMMON_SHORT_SIDE = {  # Shares of those images: mostly 4:3, then 3:2 in several roundings.
+    375: 0.482, 333: 0.090, 500: 0.035, 334: 0.031, 400: 0.023, 332: 0.010,
+}
+_OTHER_SHORT_SIDE = {
+    0: 183, 0.01: 275, 0.05: 325, 0.1: 335, 0.25: 357, 0.5: 388, 0.75: 423, 0.9: 468, 0.95: 486, 1: 499,
+}
+_WORDS = {
+    0: 4, 0.001: 24, 0.01: 41, 0.05: 62, 0.1: 89, 0.25: 126, 0.5: 173, 0.75: 277, 0.9: 446, 0.95: 579,
+    0.98: 746, 0.99: 869, 0.999: 998, 1: 1366,
+}
+# fmt: on
+_PORTRAIT_SHARE = 0.275
+
+
+def imagenet(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Heights and widths in pixels, at full scale."""
+    long = _draw(rng, _LONG_SIDE, count)
+    shares = list(_COMMON_SHORT_SIDE.values())
+    short = rng.choice([*_COMMON_SHORT_SIDE, 0], size=count, p=[*shares, 1 - sum(shares)])
+    short = np.where(short > 0, short, _draw(rng, _OTHER_SHORT_SIDE, count))
+    # Smaller and larger images take their aspect ratio from the same distribution, but the largest
+    # are narrower: 0.72 on average, against 0.76.
+    aspect = short / 500 * np.where(long > 1000, 0.72 / 0.76, 1)
+    landscape = np.stack([np.rint(aspect * long).astype(int), long], axis=1)
+    return np.where(rng.random((count, 1)) < _PORTRAIT_SHARE, landscape[:, ::-1], landscape)
+
+
+def imdb(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Lengths in words."""
+    return _draw(rng, _WORDS, count)[:, None]
+
+
+def _draw(rng: np.random.Generator, quantiles: dict[float, int], count: int) -> np.ndarray:
+    logs = np.interp(rng.random(count), list(quantiles), np.log(list(quantiles.values())))
+    return np.rint(np.exp(logs)).astype(int)

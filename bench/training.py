@@ -1,0 +1,126 @@
+"""Contenders that take one Adam step on a batch of host items, and return the mean loss and gradients.
+
+Every step starts from the same weights, so that all contenders and all repeats do the same work.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import raggedshard as rs
+from bench import padding
+from bench.measure import Runner
+from bench.weights import Weights, flatten, replicate
+from bench.workloads import Domain
+
+Answer = tuple[Any, Weights]  # A loss and its gradients.
+
+# For the loss and the gradients. Rounding can flip a ReLU or the winner of a max pool, which leaves the
+# loss alone but moves a gradient by about 1e-3.
+TOLERANCE = (1e-4, 1e-2)
+
+_cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+def loss(model: Any, item: tuple[jax.Array, jax.Array]) -> jax.Array:
+    x, label = item
+    return _cross_entropy(model(x), label)
+
+
+def automatic(model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    model = replicate(model, mesh)
+    value_and_grad = rs.value_and_grad(loss, mesh=mesh, fallback="error")
+    update = _updater(flatten(model)[0])
+
+    def run(items: list[Any]) -> Answer:
+        value, grads = value_and_grad(model, items)
+        return update((value, jax.tree.leaves(grads)))
+
+    return run
+
+
+def loop(model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    """One program per shape, on one device, each adding to a donated sum."""
+    weights, rebuild = flatten(model)
+    zeros = jax.jit(lambda: (jnp.zeros(()), [jnp.zeros_like(w) for w in weights]))
+    mean = jax.jit(lambda total, count: jax.tree.map(lambda x: x / count, total), donate_argnums=0)
+    update = _updater(weights)
+
+    @partial(jax.jit, donate_argnums=0)
+    def add(total: Answer, weights: Weights, item: Any) -> Answer:
+        answer = jax.value_and_grad(lambda weights: loss(rebuild(weights), item))(weights)
+        return jax.tree.map(jnp.add, total, answer)
+
+    def run(items: list[Any]) -> Answer:
+        total = zeros()
+        for item in items:
+            total = add(total, weights, item)
+        return update(mean(total, len(items)))
+
+    return run
+
+
+def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    """Each device adds to its own donated sum, and the devices meet once a batch."""
+    weights, rebuild = flatten(replicate(model, mesh))
+    rows, shared = PartitionSpec("data"), PartitionSpec()
+    zeros = jax.jit(
+        lambda: (jnp.zeros(mesh.size), [jnp.zeros((mesh.size, *w.shape)) for w in weights]),
+        out_shardings=NamedSharding(mesh, rows),
+    )
+    mean = jax.jit(
+        lambda total, count: jax.tree.map(lambda x: x.sum(axis=0) / count, total),
+        out_shardings=NamedSharding(mesh, shared),
+    )
+    update = _updater(weights)
+
+    def summed_loss(weights: Weights, data: jax.Array, shapes: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = jax.vmap(partial(domain.masked, rebuild(weights)))(data, shapes)
+        return jnp.sum(_cross_entropy(logits, jnp.maximum(labels, 0)), where=labels >= 0)
+
+    @partial(jax.jit, donate_argnums=0)
+    @partial(jax.shard_map, mesh=mesh, in_specs=(rows, shared, rows), out_specs=rows, check_vma=False)
+    def add(total: Answer, weights: Weights, batch: tuple[jax.Array, jax.Array, jax.Array]) -> Answer:
+        return jax.tree.map(lambda a, b: a + b[None], total, jax.value_and_grad(summed_loss)(weights, *batch))
+
+    def run(items: list[Any]) -> Answer:
+        total = zeros()
+        for launch in padding.launches([x for x, _ in items], rule, domain, mesh):
+            labels = np.full(len(launch.data), -1, np.int32)  # -1 marks filler.
+            labels[: len(launch.indices)] = [items[index][1] for index in launch.indices]
+            total = add(total, weights, (launch.data, launch.shapes, labels))
+        return update(mean(total, len(items)))
+
+    return run
+
+
+def _updater(weights: Weights) -> Callable[[Answer], Answer]:
+    """A function that waits for the new weights and fetches the loss. Gradients stay on the devices."""
+    optimiser = optax.adam(1e-3)
+    state = optimiser.init(weights)
+
+    @jax.jit
+    def step(weights: Weights, state: Any, grads: Weights) -> Any:
+        updates, state = optimiser.update(grads, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    def update(answer: Answer) -> Answer:
+        value, grads = answer
+        jax.block_until_ready(step(weights, state, grads))
+        return np.asarray(value), grads
+
+    return update
+
+
+CONTENDERS: dict[str, Callable[[Any, Domain, Mesh], Runner]] = {
+    "raggedshard": automatic,
+    "loop": loop,
+    "batch-max": partial(padded, padding.batch_maximum),
+    "powers-of-two": partial(padded, padding.powers_of_two),
+}
