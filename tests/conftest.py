@@ -1,0 +1,48 @@
+"""A strict environment: eight devices, and padding that is never zero."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+# The suite's time goes into compiling. This spares LLVM's share, and leaves the HLO passes on.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+
+from raggedshard._slab import host  # noqa: E402
+
+assert jax.device_count() == 8
+
+
+clean_staging = host.staging
+
+
+def poisoned(chosen):
+    """A `host.staging` that fills with `chosen[0]`, or with something like it."""
+
+    def staging(shape, dtype):
+        array = clean_staging(shape, dtype)
+        if jax.dtypes.issubdtype(array.dtype, np.inexact):
+            array[...] = np.minimum(chosen[0], float(jax.dtypes.finfo(array.dtype).max))
+        else:
+            array[...] = 1 if array.dtype == bool else 101 if np.isnan(chosen[0]) else 3
+        return array
+
+    return staging
+
+
+@pytest.fixture(autouse=True)
+def poison(monkeypatch):
+    """Fill every slab with NaN before items are copied in. Call it to choose another value."""
+    chosen = [np.nan]
+    monkeypatch.setattr(host, "staging", poisoned(chosen))
+    return lambda value: chosen.__setitem__(0, value)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()

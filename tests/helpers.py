@@ -1,0 +1,93 @@
+"""The oracle, which is the plain loop, and ways to force padding and to count compiles."""
+
+import contextlib
+import functools
+
+import equinox as eqx
+import jax
+import numpy as np
+
+import raggedshard as rs
+
+
+@functools.cache
+def mesh_of(devices):
+    return jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("data",))
+
+
+def randoms(*shapes, seed=0, dtype=np.float32):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def loop(fn, *lists):
+    jitted = eqx.filter_jit(fn)
+    return [jitted(*item) for item in zip(*lists)]
+
+
+def assert_same(got, want, tolerance=1e-5):
+    """Equal in structure, shape and dtype; floats to within `tolerance` of the leaf's scale."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
+        if not eqx.is_array(b):
+            assert a == b
+            continue
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if jax.dtypes.issubdtype(b.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        if tolerance and jax.dtypes.issubdtype(b.dtype, np.inexact):
+            a, b = (np.asarray(x).astype(np.complex128) for x in (a, b))
+            scale = np.abs(b[np.isfinite(b)]).max(initial=1)
+            np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def shapes_in(tree):
+    return [leaf.shape for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)]
+
+
+def padded_items(plan, items):
+    """How many items run at a shape that is not their own."""
+
+    def is_shape(value):
+        return isinstance(value, tuple) and all(isinstance(size, int) for size in value)
+
+    return sum(jax.tree.leaves(padded, is_shape) != shapes_in(x) for padded, x in zip(plan.padded_shapes, items))
+
+
+def roomy_bucket(items, extra=3):
+    """One bucket, larger than every item along each axis on which they differ; along all, for one item."""
+    shapes = []
+    for column in zip(*map(shapes_in, items)):
+        sizes = np.array(column).reshape(len(items), -1)
+        varies = (sizes != sizes[0]).any(axis=0) | (len(items) == 1)
+        shapes.append(tuple((sizes.max(axis=0) + extra * varies).tolist()))
+    return rs.Buckets([shapes])
+
+
+def run_padded(fn, items, devices=3, **options):
+    """Map with no fallback, having checked that every item really is padded."""
+    mapped = rs.map(fn, buckets=roomy_bucket(items), mesh=mesh_of(devices), fallback="error", **options)
+    assert padded_items(mapped.plan(items), items) == len(items)
+    return mapped(items)
+
+
+_counters = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **info: [seen.append(info) for seen in _counters if event.endswith("backend_compile_duration")]
+)
+
+
+@contextlib.contextmanager
+def compiles():
+    """Yields a list that gains an entry for each program compiled, by anything."""
+    _counters.append([])
+    try:
+        yield _counters[-1]
+    finally:
+        _counters.pop()

@@ -1,0 +1,47 @@
+"""The census: no call is wrong, none crashes, and most run padded."""
+
+import functools
+import warnings
+
+import equinox as eqx
+import numpy as np
+import pytest
+
+import raggedshard as rs
+from tests.census import ENTRIES, NOT_LAYERS
+from tests.helpers import assert_same, loop, mesh_of, padded_items
+
+SIZES = [(9, 12), (14, 7), (8, 8)]  # Both parities, a square, and the sizes that some idioms single out.
+
+
+@functools.cache
+def census_case(name):
+    """The mapping, its arguments, and whether it pads."""
+    entry, rng = ENTRIES[name], np.random.default_rng(0)
+    items = [entry.make(rng, n, m) for n, m in SIZES]
+    args = list(map(list, zip(*items)))
+    options = {"buckets": 1, "mesh": mesh_of(2)}
+    try:
+        pads = padded_items(rs.map(entry.fn, fallback="error", **options).plan(*args), items) > 0
+    except rs.RaggedError as error:
+        assert "cannot run padded" in str(error)
+        pads = False
+    return rs.map(entry.fn, **options), args, pads
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_call_matches_the_loop(name):
+    mapped, args, pads = census_case(name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error" if pads else "ignore", rs.FallbackWarning)
+        assert_same(mapped(*args), loop(ENTRIES[name].fn, *args), 1e-4)
+
+
+def test_most_calls_run_padded():
+    assert np.mean([census_case(name)[2] for name in ENTRIES]) >= 0.8
+
+
+def test_every_equinox_layer_is_listed():
+    listed = {name.split()[0].removeprefix("eqx.nn.") for name in ENTRIES if name.startswith("eqx.nn.")}
+    assert {name for name in dir(eqx.nn) if not name.startswith("_")} - set(NOT_LAYERS) <= listed
+    assert sum(not name.startswith("eqx.") for name in ENTRIES) >= 200

@@ -1,0 +1,84 @@
+"""Small cases in which plain padding gives a wrong number, each with the right one written out."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import raggedshard as rs
+from tests.helpers import assert_same, floats, loop, randoms, run_padded
+
+
+def ones_conv(x, size, stride):
+    kernel = jnp.ones((1, 1, *[size] * x.ndim))
+    return lax.conv_general_dilated(x[None, None], kernel, [stride] * x.ndim, "SAME")[0, 0]
+
+
+CASES = {
+    "standardise": (lambda x: (x - x.mean()) / x.std(), [2, 4], [-1, 1]),
+    "softmax": (jax.nn.softmax, [0, np.log(3)], [0.25, 0.75]),
+    "two convolutions": (lambda x: ones_conv(ones_conv(x, 3, 1), 3, 1), np.ones((2, 2)), np.full((2, 2), 16)),
+    "max pool": (
+        lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 2), "SAME"),
+        -np.ones((3, 3)),
+        -np.ones((2, 2)),
+    ),
+    "strided convolution": (lambda x: ones_conv(x, 3, 2), [1, 2, 3, 4, 5], [3, 9, 9]),
+    "backward scan": (
+        lambda x: lax.scan(lambda s, v: (s / 2 + v + 1,) * 2, 0.0, x, reverse=True)[1],
+        [1, 2],
+        [3.5, 3],
+    ),
+    "reflect": (lambda x: jnp.pad(x, 1, "reflect"), [1, 2, 3], [2, 1, 2, 3, 2]),
+    "numbered grid": (
+        lambda x: jnp.arange(x.size).reshape(x.shape) * x,
+        np.ones((2, 3)),
+        [[0, 1, 2], [3, 4, 5]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_item_in_a_larger_bucket(name):
+    fn, item, expected = CASES[name]
+    assert_same(run_padded(fn, [np.float32(item)]), [np.float32(expected)])
+
+
+def test_swapped_axes_are_cut_along_the_right_ones():
+    items = [np.ones(shape, np.float32) for shape in [(2, 5, 3), (5, 2, 3), (3, 3, 3)]]
+    assert_same(run_padded(lambda x: x.swapaxes(0, 1), items), [items[1], items[0], items[2]])
+
+
+def test_padded_edges_add_to_no_node():
+    def incoming(graph):
+        nodes, edges = graph
+        return jax.ops.segment_sum(nodes[edges[:, 0]], edges[:, 1], nodes.shape[0])
+
+    graphs = [(floats(1, 2), np.array([[0, 1]])), (floats(10, 20, 30), np.array([[0, 1], [1, 2], [2, 0]]))]
+    assert_same(run_padded(incoming, graphs), [floats(0, 1), floats(30, 10, 20)])
+
+
+def test_fft_runs_at_its_exact_shape():
+    mapped = rs.map(lambda x: jnp.fft.fft(x), buckets=rs.Buckets([4]))
+    with pytest.warns(rs.FallbackWarning, match="'fft'"):
+        assert_same(mapped([floats(1, 1, 1)]), [np.complex64([3, 0, 0])])
+    assert mapped.plan([floats(1, 1, 1)]).padded_shapes == [(3,)]
+
+
+def test_inverses_of_a_trees_leaves():
+    tree = [floats([2]), floats([2, 1], [1, 1]), 4 * np.eye(3, dtype=np.float32)]
+    expected = [floats([0.5]), floats([1, -1], [-1, 2]), tree[2] / 16]
+    assert_same(rs.tree_map(jnp.linalg.inv, tree), expected)
+    with pytest.warns(rs.FallbackWarning):
+        assert_same(rs.tree_map(lambda x: jnp.linalg.inv(x), tree, buckets=rs.Buckets([(4, 4)])), expected)
+
+
+def test_modules_as_items():
+    sizes, (x,) = [(1, 4), (1, 7), (3, 4)], randoms((3,))
+    models = [eqx.nn.MLP(3, 2, width, depth, jax.nn.sigmoid, key=jax.random.key(width)) for depth, width in sizes]
+    buckets = rs.Buckets([[(9, 3), (9,), (2, 9), (2,)], [(9, 3), (9,), (9, 9), (9,), (9, 9), (9,), (2, 9), (2,)]])
+    mapped = rs.map(lambda model, x: model(x), in_axes=(0, None), buckets=buckets, fallback="error")
+    assert [shapes.layers[0].weight for shapes in mapped.plan(models, x).padded_shapes] == [(9, 3)] * 3
+    assert_same(mapped(models, x), loop(lambda model: model(x), models))

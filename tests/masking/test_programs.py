@@ -1,0 +1,10 @@
+"""A short, seeded run of the random programs."""
+
+import pytest
+
+from tests.masking.programs import check
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_random_programs_match_the_loop(first):
+    assert sum(check(seed) for seed in range(first, first + 10)) >= 9

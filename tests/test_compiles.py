@@ -1,0 +1,81 @@
+"""How many programs are compiled, by anything: packing and unpacking count too."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import raggedshard as rs
+from bench import sizes
+from tests.helpers import assert_same, compiles, mesh_of, randoms
+
+
+class Scale(eqx.Module):
+    weight: jax.Array
+    activation: object
+
+    def __call__(self, x):
+        return self.activation(x * self.weight) - x.mean()
+
+
+def test_every_length_in_a_given_bucket_reuses_the_first_program():
+    mapped = rs.map(lambda x: (x.mean(0), x + 1), buckets=rs.Buckets([(128, 3)]))
+    mapped([np.ones((65, 3), np.float32)])
+    with compiles() as seen:
+        for n in range(65, 129):
+            x = np.ones((n, 3), np.float32)
+            assert_same(mapped([x]), [(x[0], x + 1)])
+    assert not seen
+
+
+@pytest.mark.parametrize("on_device", [False, True], ids=["numpy", "jax"])
+@pytest.mark.parametrize("draw", [lambda *args: sizes.imagenet(*args) // 4, sizes.imdb], ids=["images", "text"])
+def test_thirty_calls_of_fresh_sizes_compile_at_most_four_programs(draw, on_device):
+    rng, activation = np.random.default_rng(0), lambda x: x
+    weights = jax.device_put(list(np.arange(32, dtype=np.float32)))
+
+    def call(weight, count):
+        items = [np.ones(shape, np.float32) for shape in draw(rng, count)]
+        got = rs.map(Scale(weights[weight], activation), fallback="error")(
+            jax.device_put(items) if on_device else items
+        )
+        assert all(
+            np.shape(a) == b.shape and np.allclose(np.asarray(a), weight - 1, atol=1e-3) for a, b in zip(got, items)
+        )
+
+    with compiles() as seen:
+        for weight in range(30):
+            call(weight, 64)
+    assert len(seen) <= 4
+    with compiles() as seen:
+        call(30, 5)
+        call(31, 1)
+    assert not seen
+
+
+def test_new_weights_compile_nothing_and_a_new_activation_once():
+    items = randoms((3,), (8,), (5,))
+    models = [Scale(jnp.float32(w), act) for w, act in [(1, jnp.tanh), (2, jnp.tanh), (2, jnp.sin)]]
+    for model, exact, count in zip(models, (np.tanh, np.tanh, np.sin), (1, 0, 1)):
+        with compiles() as seen:
+            got = rs.map(model, buckets=2)(items)
+        assert len(seen) == count
+        assert_same(got, [exact(x * float(model.weight)) - x.mean() for x in items])
+
+
+def test_packing_a_stream_keeps_one_layout():
+    rng, step = np.random.default_rng(0), jax.jit(lambda batch: rs.map(jnp.sum, reduce="sum")(batch))
+    with compiles() as seen:
+        for count in [64] * 20 + [3, 1]:
+            items = [np.ones((n, 2), np.float32) for (n,) in sizes.imdb(rng, count)]
+            assert float(step(rs.pack(items, mesh=mesh_of(4)))) == sum(x.size for x in items)
+    assert len(seen) <= 2
+
+
+def test_buckets_are_refitted_once_the_waste_outweighs_a_compile():
+    mapped, rng = rs.map(lambda x: x @ x.T, buckets=4), np.random.default_rng(0)
+    mapped.plan([np.empty((n, 64), np.float32) for n in (900, 1000, 1101)])
+    small = [np.empty((n, 64), np.float32) for n in rng.integers(5, 50, 3)]
+    plans = [mapped.plan(small) for _ in range(200)]
+    assert plans[0].padded_shapes[0][0] > 800 and plans[-1].padded_shapes[0][0] < 100

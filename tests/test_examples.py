@@ -1,0 +1,110 @@
+"""The examples, run as a reader runs them: as scripts, each in a process of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(script, *args):
+    # The examples must ask for their devices themselves, so the suite's request is not passed on.
+    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")}
+    env["JAX_PLATFORMS"] = "cpu"
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
+    command = [sys.executable, ROOT / "docs" / "examples" / script, *args]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
+
+
+def find(pattern, result):
+    match = re.search(pattern, result.stdout, re.MULTILINE)
+    assert match, f"{pattern!r} is not in:\n{result.stdout}"
+    return match.groups()
+
+
+def assert_matches_loop(result, tolerance):
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert float(*find(r"^Largest difference from the loop: (\S+)", result)) <= tolerance
+
+
+def assert_mostly_padded(result):
+    padded, items = map(int, find(r"^Padded: (\d+) of (\d+) items", result))
+    assert padded >= items / 2
+
+
+def compiles(name, result):
+    """How many programs the first call compiled, and how many the warm one did."""
+    return tuple(map(int, find(rf"^{re.escape(name)} +\S+ s +(\d+) +\S+ s +(\d+)$", result)))
+
+
+def test_photos_match_the_loop_on_several_devices_with_few_compiles():
+    result = run("photos.py")
+    assert_matches_loop(result, 1e-4)
+    assert_mostly_padded(result)
+    assert int(*find(r"^Devices: (\d+)", result)) > 1
+    first, warm = compiles("rs.map", result)
+    assert 1 <= first <= 4
+    assert warm == 0
+    assert compiles("loop", result)[0] >= 15
+
+
+def test_photos_reads_a_folder_and_skips_what_is_no_image(tmp_path):
+    rng = np.random.default_rng(0)
+    for name, shape in {"grey.png": (9, 30), "colour.jpg": (41, 23, 3), "clear.png": (17, 18, 4)}.items():
+        Image.fromarray(rng.integers(0, 256, shape, np.uint8)).save(tmp_path / name)
+    (tmp_path / "notes.txt").write_text("No image.")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "clear.png").read_bytes()[:200])
+
+    result = run("photos.py", tmp_path)
+    assert_matches_loop(result, 1e-4)
+    assert find(r"of (\d+) items, which", result) == ("3",)
+    assert "Skipping notes.txt" in result.stderr
+    assert "Skipping cut.png" in result.stderr
+
+
+@pytest.mark.parametrize(("name", "message"), [("missing", "is not a folder"), (".", "no readable images")])
+def test_photos_explains_a_useless_folder(tmp_path, name, message):
+    result = run("photos.py", tmp_path / name)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.hub
+def test_resnet_matches_the_loop_and_sees_the_cat():
+    result = run("resnet.py")
+    assert_matches_loop(result, 1e-3)
+    assert_mostly_padded(result)
+    (label,) = find(r"^chelsea\.png .*%  (.+)$", result)
+    assert label in ("tabby", "tiger cat", "Egyptian cat")
+
+
+@pytest.mark.hub
+def test_sentences_match_the_loop_and_are_nearest_to_their_paraphrases():
+    result = run("sentences.py")
+    assert_matches_loop(result, 1e-3)
+    assert_mostly_padded(result)
+    nearest = dict(re.findall(r"^(.+)\n  nearest \(\S+\): (.+)$", result.stdout, re.MULTILINE))
+    sentences = list(nearest)
+    assert len(sentences) == 12
+    for sentence, paraphrase in zip(sentences[::2], sentences[1::2]):
+        assert nearest[sentence] == paraphrase
+        assert nearest[paraphrase] == sentence
+
+
+def test_training_learns_the_stripes():
+    assert int(*find(r"^Accuracy on new images: (\d+)%", run("train_images.py"))) >= 95
+
+
+def test_a_resumed_run_ends_with_the_same_weights():
+    assert float(*find(r"^Largest difference in a weight: (\S+)", run("resume.py"))) <= 1e-5
+
+
+def test_uneven_mean():
+    assert find(r"^Mean: (\S+)\. .* would be (\S+)\.$", run("uneven.py")) == ("7.00", "4.38")
