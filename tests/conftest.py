@@ -12,25 +12,9 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
 from raggedshard._slab import host  # noqa: E402
+from tests.helpers import poisoned  # noqa: E402
 
 assert jax.device_count() == 8
-
-
-clean_staging = host.staging
-
-
-def poisoned(chosen):
-    """A `host.staging` that fills with `chosen[0]`, or with something like it."""
-
-    def staging(shape, dtype):
-        array = clean_staging(shape, dtype)
-        if jax.dtypes.issubdtype(array.dtype, np.inexact):
-            array[...] = np.minimum(chosen[0], float(jax.dtypes.finfo(array.dtype).max))
-        else:
-            array[...] = 1 if array.dtype == bool else 101 if np.isnan(chosen[0]) else 3
-        return array
-
-    return staging
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,23 @@ import jax
 import numpy as np
 
 import raggedshard as rs
+from raggedshard._slab import host
+
+clean_staging = host.staging
+
+
+def poisoned(chosen):
+    """A `host.staging` that fills with `chosen[0]`, or with something like it."""
+
+    def staging(shape, dtype):
+        array = clean_staging(shape, dtype)
+        if jax.dtypes.issubdtype(array.dtype, np.inexact):
+            array[...] = np.minimum(chosen[0], float(jax.dtypes.finfo(array.dtype).max))
+        else:
+            array[...] = 1 if array.dtype == bool else 101 if np.isnan(chosen[0]) else 3
+        return array
+
+    return staging
 
 
 @functools.cache

@@ -1,0 +1,74 @@
+"""Run a test module's scenarios in two real processes of two devices each, joined over loopback.
+
+A scenario is a function named `on_each_*` that returns something picklable. All of a module's scenarios run
+in one pair of processes, in order, since starting a pair takes seconds.
+"""
+
+import contextlib
+import importlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PROCESSES = DEVICES = 2
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_cluster(module, timeout=400):
+    """By scenario, a list of what it returned in each process. An exception or a hang fails."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        command = [sys.executable, "-m", "tests.cluster.launch", module, f"127.0.0.1:{free_port()}", folder]
+        logs = [Path(folder, f"{number}.log") for number in range(PROCESSES)]
+        workers = []
+        for number, log in enumerate(logs):
+            output = stack.enter_context(log.open("w"))
+            workers.append(subprocess.Popen([*command, str(number)], cwd=ROOT, stdout=output, stderr=output))
+            stack.callback(lambda worker=workers[-1]: (worker.kill(), worker.wait()))
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and None in (codes := [w.poll() for w in workers]) and not any(codes):
+            time.sleep(0.1)
+        assert [worker.poll() for worker in workers] == [0] * PROCESSES, "\n".join(log.read_text() for log in logs)
+        results = [pickle.loads(log.with_suffix(".pickle").read_bytes()) for log in logs]
+    return {name: [found[name] for found in results] for name in results[0]}
+
+
+def _work(module, address, folder, number):
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    jax.distributed.initialize(
+        address, PROCESSES, int(number), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    from raggedshard._slab import host
+    from tests.helpers import poisoned
+
+    host.staging = poisoned([float("nan")])
+    results = {}
+    for name, scenario in vars(importlib.import_module(module)).items():
+        if name.startswith("on_each_"):
+            print(name, flush=True)
+            with warnings.catch_warnings(action="error"):
+                results[name.removeprefix("on_each_")] = scenario()
+    Path(folder, f"{number}.pickle").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    try:
+        _work(*sys.argv[1:])
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # An orderly exit would wait for the other process.
