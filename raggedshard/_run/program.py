@@ -110,7 +110,8 @@ class _Loop:
         done = lax.convert_element_type(number, np.int32) * tile
         starts = self.moved(done)
         slots = lax.dynamic_slice_in_dim(self.slots, self.first + done, tile, allow_negative_indices=False)
-        records = fenced([_read(*source, tile) for source in zip(self.sets, self.records, starts)])
+        # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
+        slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
         if tile == 1:
             terms, results = self.run_item(*jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records)))
         else:

@@ -8,3 +8,7 @@ from tests.masking.programs import check
 @pytest.mark.parametrize("first", [0, 10])
 def test_random_programs_match_the_loop(first):
     assert sum(check(seed) for seed in range(first, first + 10)) >= 9
+
+
+def test_a_program_with_many_dynamic_slices_compiles():
+    assert check(460)
