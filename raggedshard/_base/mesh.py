@@ -44,6 +44,39 @@ class Site:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
 
+    @property
+    def processes(self) -> tuple[int, ...]:
+        return processes_of(self.mesh)
+
+    @functools.cached_property
+    def rank(self) -> int:
+        """This process's position in `processes`."""
+        if jax.process_index() not in self.processes:
+            raise RaggedError(f"Process {jax.process_index()} has no device in {self.mesh}. Pass a mesh that has one.")
+        return self.processes.index(jax.process_index())
+
+    @functools.cached_property
+    def _ranks(self) -> np.ndarray:
+        """A row for each position along the data axes, with the rank of each device's process."""
+        ranks = np.searchsorted(self.processes, [device.process_index for device in self.mesh.devices.flat])
+        axes = [self.mesh.axis_names.index(axis) for axis in self.axes]
+        return np.moveaxis(ranks.reshape(self.mesh.devices.shape), axes, range(len(axes))).reshape(self.devices, -1)
+
+    @functools.cached_property
+    def rows(self) -> tuple[int, ...]:
+        """The positions along the data axes at which this process has a device."""
+        return tuple(np.flatnonzero((self._ranks == self.rank).any(axis=1)).tolist())
+
+    @functools.cached_property
+    def owners(self) -> tuple[int, ...]:
+        """For each position along the data axes, the rank of the process whose items go there."""
+        if (self._ranks != self._ranks[:, :1]).any():
+            raise RaggedError(
+                f"In {self.mesh}, an axis other than {self.axes} spans processes, but a process's items stay on its "
+                "own devices. Lay the data axis across processes, and the others within each."
+            )
+        return tuple(self._ranks[:, 0].tolist())
+
     def per_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, *, whole: bool = False) -> Any:
         """`shard_map` over the data axes. Other axes stay with the compiler, unless `whole`.
 
@@ -59,6 +92,11 @@ class Site:
             return with_auto_axes(mapped, self.mesh, out_specs)(anchor(table, self.by_device), *args)
 
         return anchored
+
+
+@functools.lru_cache(maxsize=64)
+def processes_of(mesh: Mesh) -> tuple[int, ...]:
+    return tuple(sorted({device.process_index for device in mesh.devices.flat}))
 
 
 def _switched_to_auto(mesh: Mesh) -> bool:

@@ -10,12 +10,13 @@ from raggedshard._base import sizes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.options import check_count
 from raggedshard._base.sizes import Shape
+from raggedshard._base.stored import Format
 from raggedshard._plan.costs import given_cost, plain_cost
 from raggedshard._plan.fit import fit_buckets
 from raggedshard._plan.shapes import group_shapes, read_shapes
 from raggedshard._plan.signature import infer, split_dims
 
-_FORMAT, _VERSION = "raggedshard.Buckets", 1
+_STORED = Format("raggedshard.Buckets", 1, "The bucket JSON", "Pass the text that Buckets.to_json() returned, whole.")
 
 
 class Buckets:
@@ -57,29 +58,17 @@ class Buckets:
 
     def to_json(self) -> str:
         """A versioned text that `from_json` reads, in this release and every later one."""
-        return json.dumps({"format": _FORMAT, "version": _VERSION, "buckets": self._entries})
+        return json.dumps(_STORED.wrap(buckets=self._entries))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Buckets":
         """The inverse of `to_json`."""
-        fix = "Pass the text that Buckets.to_json() returned, whole."
-        try:
-            stored = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise RaggedError(f"The bucket JSON cannot be read: {error}. {fix}") from None
-        if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
-            raise RaggedError(f'The bucket JSON has no "format": "{_FORMAT}". {fix}')
-        version, entries = stored.get("version"), stored.get("buckets")
-        if type(version) is not int or version != _VERSION:
-            raise RaggedError(
-                f"The bucket JSON has version {version!r}, and this release reads version {_VERSION}. "
-                "Upgrade raggedshard, or fit the buckets again."
-            )
+        entries = _STORED.unwrap(text).get("buckets")
         if not isinstance(entries, list):
-            raise RaggedError(f'The bucket JSON has no list of "buckets". {fix}')
+            raise _STORED.error('has no list of "buckets"')
         for index, entry in enumerate(entries):
             if not (isinstance(entry, list) and entry and all(isinstance(s, list) and s for s in entry)):
-                raise RaggedError(f"Bucket {index} in the JSON is {entry!r}, not a list of shapes. {fix}")
+                raise RaggedError(f"Bucket {index} in the JSON is {entry!r}, not a list of shapes. {_STORED.fix}")
         return cls(entries)
 
     def __len__(self) -> int:

@@ -79,6 +79,7 @@ class Layout:
     slabs: tuple[tuple[str, int], ...]  # The name and the length of each.
     slots: int  # Per device, with room for a last tile to overhang.
     capacity: int  # Items, over all devices.
+    owned: bool = False  # Whether each of several processes has its own items, rather than all the same.
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -144,6 +145,13 @@ class Placement:
     @functools.cached_property
     def device(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.counts)), self.counts.sum(axis=1))
+
+    def only(self, devices: Sequence[int]) -> "Placement":
+        """As if the other devices had no items."""
+        if len(devices) == len(self.counts):
+            return self
+        kept = np.isin(np.arange(len(self.counts)), devices)
+        return Placement(self.counts * kept[:, None], self.index[kept[self.device]], self.lengths[kept[self.device]])
 
     def starts(self, layout: Layout) -> dict[str, list[list[int]]]:
         """By slab, device and cell, the offset of the first record."""

@@ -102,18 +102,28 @@ def _place(
 
     tiles = np.array([c.tile for c in cells], np.int64)
     tile_costs = np.concatenate([np.zeros(0), *(shelf.costs for shelf in shelves.values())]) * tiles
-    members = np.bincount(cell, minlength=len(cells))
-    dealt = balance(-(-members // tiles), tile_costs, loads)
-    counts = dealt * tiles
-    counts[dealt.argmax(axis=0), np.arange(len(cells))] -= counts.sum(axis=0) - members  # The short tile.
-
-    device = np.empty(count, np.int64)
+    counts, device = np.zeros((settings.devices, len(cells)), np.int64), np.empty(count, np.int64)
     by_cell = np.argsort(cell, kind="stable")
-    device[by_cell] = np.repeat(np.tile(np.arange(settings.devices), len(cells)), counts.T.ravel())
+    for rows, devices in _teams(by_cell, index, settings):
+        members = np.bincount(cell[rows], minlength=len(cells))
+        held = balance(-(-members // tiles), tile_costs, loads[devices]) * tiles
+        held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
+        counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
+
     order = by_cell[np.argsort(device[by_cell], kind="stable")]
     whole = Placement(counts, index[order], lengths[order])
-    report = Part(index, device, cell, cost, cells, dealt * tile_costs)
+    report = Part(index, device, cell, cost, cells, -(-counts // tiles) * tile_costs)
     return _cut(whole, cells, settings.max_bytes), report, shelves
+
+
+def _teams(rows: np.ndarray, index: np.ndarray, settings: Settings) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows of each process's items, in their order, with the devices that may run them."""
+    if not settings.shares:
+        return [(rows, np.arange(settings.devices))]
+    ends, owners = np.cumsum(settings.shares), np.array(settings.owners)
+    process = np.searchsorted(ends, index[rows], "right")
+    parts = np.split(rows[np.argsort(process, kind="stable")], np.bincount(process, minlength=len(ends)).cumsum()[:-1])
+    return [(part, np.flatnonzero(owners == rank)) for rank, part in enumerate(parts)]
 
 
 def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list[Placement]:
@@ -176,4 +186,5 @@ def _size_layout(
                 length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
             length = min(max(length, dict(previous.slabs).get(name, 0) if previous else 0), INT32_MAX - 63)
         slabs.append((name, slab_length(name, max(need, length, largest))))
-    return Layout(cells, settings.devices, tuple(slabs), max(slots, int(tiles.max(initial=1))), capacity)
+    slots = max(slots, int(tiles.max(initial=1)))
+    return Layout(cells, settings.devices, tuple(slabs), slots, capacity, bool(settings.shares))

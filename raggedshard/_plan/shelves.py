@@ -24,6 +24,9 @@ class Settings(NamedTuple):
     platform: str = "cpu"
     max_bytes: int | None = None
     capacity: int | None = None
+    shares: tuple[int, ...] = ()  # How many items each process has, if they must stay on its devices.
+    owners: tuple[int, ...] = ()  # Then, by device, its process.
+    refit: bool = True  # Whether waste is a reason to change the layout.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +70,7 @@ class Shelf:
 
     def review(self, settings: Settings) -> "Shelf | None":
         """`None` if better buckets would have saved more than a compile by now."""
-        if self.wasted <= self.price or isinstance(settings.buckets, Buckets):
+        if self.wasted <= self.price or not settings.refit or isinstance(settings.buckets, Buckets):
             return self
         # Fit on half and judge on the other half, or any small sample would look improvable.
         fitted, judged = self.history[::2], self.history[1::2]
@@ -153,13 +156,16 @@ def _tile(demand: Demand, bucket: np.ndarray, cost: float, members: float, share
     return power_of_two_below(min(limits))
 
 
-def stock(demand: Demand, previous: Shelf | None, share: float, settings: Settings) -> Shelf:
-    """Fit a shelf to the demand and to what came before it. `share` is a device's work in this call."""
+def stock(demand: Demand, previous: Shelf | None, share: float, settings: Settings, portion: float = 1.0) -> Shelf:
+    """Fit a shelf to the demand and to what came before it.
+
+    A call has that `portion` of the demand's items, and `share` is a device's work in it.
+    """
     past = demand.lengths[:0] if previous is None else previous.history
     sample = np.vstack([past, demand.lengths])
     buckets, costs = _choose_buckets(demand, sample, previous, settings)
     chosen = choose(sample, buckets)
-    members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * len(demand.lengths) / len(sample)
+    members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * portion * len(demand.lengths) / len(sample)
     cells = tuple(
         Cell(demand.signature, tuple(bucket.tolist()), _tile(demand, bucket, cost, count, share, settings))
         for bucket, cost, count in zip(buckets, costs, members)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from raggedshard._base import compat
+from raggedshard._base import compat, hosts
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, Structure, check_fits, is_key, jax_dtype, locate, paths_of, split
 from raggedshard._base.mesh import Site
@@ -131,7 +131,9 @@ _copies: dict[tuple[int, Site], tuple[Any, jax.Array]] = {}
 
 def on_mesh(arrays: Sequence[Any], site: Site) -> list[Any]:
     """The shared arrays, on the site's devices. A copy is kept for as long as its original lives."""
-    placed, missing = list(arrays), []
+    placed, missing, several = list(arrays), [], len(site.processes) > 1
+    if several and compat.tracing():  # A trace cannot close over an array that spans processes.
+        return placed
     for position, array in enumerate(arrays):
         if isinstance(array, compat.Tracer):
             continue
@@ -146,7 +148,8 @@ def on_mesh(arrays: Sequence[Any], site: Site) -> list[Any]:
     if not missing:
         return placed
     with compat.eagerly():
-        copies = jax.device_put([arrays[position] for position in missing], site.replicated)
+        wanted = [arrays[position] for position in missing]
+        copies = [hosts.replicate(x, site.mesh) for x in wanted] if several else jax.device_put(wanted, site.replicated)
     for position, copy in zip(missing, copies):
         placed[position], key = copy, (id(arrays[position]), site)
         if isinstance(arrays[position], jax.Array) and copy is not arrays[position]:  # NumPy's may change.

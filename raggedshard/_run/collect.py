@@ -10,9 +10,9 @@ from raggedshard._base import compat
 from raggedshard._base.leaves import Structure
 from raggedshard._run import reduce
 from raggedshard._run.launch import Outcome
-from raggedshard._slab.batch import known_placement, placement_of
+from raggedshard._slab.batch import own_placement, placement_of
 from raggedshard._slab.stack import stack_batch, stackable
-from raggedshard._slab.unpack import build_items, read_leaves, stack_items
+from raggedshard._slab.unpack import build_items, read_leaves, room_for, stack_items
 
 
 def reduced(outcomes: Sequence[Outcome], terms: Structure | None) -> tuple[Any, ...] | None:
@@ -25,15 +25,15 @@ def reduced(outcomes: Sequence[Outcome], terms: Structure | None) -> tuple[Any, 
 
 
 def _items(outcomes: Sequence[Outcome], as_jax: bool) -> list[Any]:
-    placements = [known_placement(outcome.parts[0], "a list of results") for outcome in outcomes]
-    results = [None] * sum(len(placement.index) for placement in placements)
+    placements = [own_placement(outcome.parts[0], "a list of results") for outcome in outcomes]
+    first, results = room_for(placements)
     for outcome, placement in zip(outcomes, placements):
         runs = [
             (shares[0][0], list(itertools.chain.from_iterable(columns for _, columns in shares)))
             for shares in zip(*(read_leaves(part, placement, as_jax) for part in outcome.parts))
         ]
         build_items(outcome.layout, placement, runs, outcome.parts[0]._host.texts, results)
-    return results
+    return results[first:]
 
 
 def per_item(outcomes: Sequence[Outcome], out: str) -> Any:

@@ -17,11 +17,12 @@ from raggedshard._plan.demands import demand_of, for_tree, share_buckets, sign
 from raggedshard._plan.layout import Cell
 from raggedshard._plan.planner import Memory, Schedule, arrange
 from raggedshard._plan.report import Plan
-from raggedshard._plan.shelves import Demand, Settings
+from raggedshard._plan.shelves import Demand
 from raggedshard._plan.signature import Group, Kind, Signature, exact
 from raggedshard._run.kernel import Job, Kernel
 from raggedshard._run.launch import Launcher, Outcome, Recipe
 from raggedshard._run.routes import RAGGED_RESULT, Router
+from raggedshard._slab.across import confirm
 from raggedshard._slab.items import Items
 from raggedshard._slab.streams import send
 from raggedshard._slab.unpack import unequal_results
@@ -81,7 +82,7 @@ class Engine:
         if not tree:
             self._signatures = signatures
         limit = None if single else options.max_bytes
-        settings = Settings(self.site.devices, options.buckets, not tree, self.site.platform, limit)
+        settings = items.settings(self.site, options.buckets, spare=not tree, max_bytes=limit)
         if tree:
             padded = share_buckets(padded, options.buckets)
         lots = {"whole": padded + unpadded} if single else {"padded": padded, **self._paged(unpadded)}
@@ -193,6 +194,7 @@ class Engine:
 
     def run(self, prepared: Prepared, items: Items, shared: Sequence[Any], apart: bool) -> list[Outcome]:
         """Launch everything. The next launch is packed while one runs, and no more than that are held."""
+        confirm(self.site, lambda: [schedule.layout for schedule in prepared.schedules for _ in schedule.launches])
         only = sum(len(schedule.launches) for schedule in prepared.schedules) == 1
         outcomes: list[Outcome] = []
         for schedule in prepared.schedules:
@@ -207,4 +209,4 @@ class Engine:
 
 
 def _namer(items: Items, group: Group) -> Callable[[int], str]:
-    return lambda row: items.name(int(group.index[row])).replace("Item", "item", 1)
+    return lambda row: (name := items.name(int(group.index[row])))[0].lower() + name[1:]

@@ -20,6 +20,7 @@ from raggedshard._run.call import PerItem, Rows, Shared, check_key, take_apart
 from raggedshard._run.engine import Engine, Prepared
 from raggedshard._run.kernel import Job
 from raggedshard._run.retraces import note_new_function
+from raggedshard._slab.across import pooled
 from raggedshard._slab.batch import Batch, placement_of
 from raggedshard._slab.items import Items, as_list, number_item, read_items
 from raggedshard._slab.suit import Unsuitable
@@ -164,18 +165,23 @@ class Invocation:
 
     def _prepare(self) -> tuple[Items, Prepared]:
         task, engine = self._task, self._engine
-        lists = item_lists(self._args, self._positions)
-        values = lists[0] if len(lists) == 1 else list(zip(*lists))
-        single = self._out == "batch"
-        items = read_items(values, hide_text=not engine.reads_text, name=task.name or number_item)
+        single, tree = self._out == "batch", task.name is not None
+        owned = not tree and (self._source is None or self._source._frame.layout.owned)
+
+        def read(hide_text: bool) -> Items:
+            lists = item_lists(self._args, self._positions)
+            values = lists[0] if len(lists) == 1 else list(zip(*lists))
+            return read_items(values, hide_text=hide_text, name=task.name or number_item)
+
+        items = pooled(lambda: read(not engine.reads_text), engine.site, owned=owned)
         try:
-            return items, engine.prepare(items, single=single, tree=task.name is not None)
+            return items, engine.prepare(items, single=single, tree=tree)
         except Exception:
-            if not items.texts:
+            if not any(group.kind.structure.has_text for group in items.groups):
                 raise
         # Perhaps the function reads a string. Then each distinct one is a kind of its own.
-        items = read_items(values, hide_text=False, name=items.name)
-        prepared = engine.prepare(items, single=single, tree=task.name is not None)
+        items = pooled(lambda: read(False), engine.site, owned=owned)
+        prepared = engine.prepare(items, single=single, tree=tree)
         engine.reads_text = True
         return items, prepared
 
@@ -219,9 +225,10 @@ class Invocation:
             terms = prepared.example and prepared.example.terms
             out = out or ("jax" if items.on_device or compat.tracing() else "numpy")
         results = collect.per_item(outcomes, str(out)) if self._task.keeps_items else None
-        tree = self._source._frame.tree if self._source is not None else None
-        if tree is not None and isinstance(results, Batch):
-            results = as_tree(results, tree.structure)
+        if self._source is not None and isinstance(results, Batch):
+            results._host = results._host._replace(indices=self._source._host.indices)
+            if self._source._frame.tree is not None:
+                results = as_tree(results, self._source._frame.tree.structure)
         return collect.reduced(outcomes, terms), results
 
     def _forget_tracers(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from raggedshard._base import compat, sizes
+from raggedshard._base import compat, hosts, sizes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure
 from raggedshard._base.mesh import Site, entered
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.layout import Layout, Placement, split_table
 from raggedshard._plan.report import Part, Plan
+from raggedshard._slab.host import from_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Host(NamedTuple):
     plan: Plan | None = None
     texts: dict[int, list[str]] | None = None
     from_numpy: bool = False
+    indices: Sequence[int] | None = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -87,7 +90,7 @@ class Batch:
 
     @property
     def count(self) -> Any:
-        """The number of items: an `int`, or a traced scalar under `jit`."""
+        """The number of items, over all processes: an `int`, or a traced scalar under `jit`."""
         placement = placement_of(self)
         if placement is not None:
             return len(placement.index)
@@ -110,8 +113,19 @@ class Batch:
         """Where each item lies. After a `jit` it is rebuilt from the table, with elements as the cost."""
         return self._host.plan or _rebuild_plan(self._frame.layout, known_placement(self, "its plan"))
 
+    @property
+    def indices(self) -> np.ndarray:
+        """The position of each of this process's items in the `Loader`'s source, or in the packed list."""
+        if self._host.indices is None:
+            raise RaggedError(
+                "This Batch has been through jit or another pytree operation, and its indices stayed behind on the "
+                "host. Take them from the original batch."
+            )
+        return np.array(self._host.indices, np.int64)
+
     def __len__(self) -> int:
-        return len(known_placement(self, "len()").index)
+        """The number of this process's items."""
+        return len(own_placement(self, "len()").index)
 
     def __repr__(self) -> str:
         layout = self._frame.layout
@@ -134,7 +148,7 @@ def placement_of(batch: Batch) -> Placement | None:
                 "Restore it with eqx.combine(this, original)."
             )
         else:
-            table = np.asarray(batch._table)
+            table = hosts.to_host(batch._table)
         batch._host = batch._host._replace(placement=Placement.from_table(frame.layout, table))
     return batch._host.placement
 
@@ -147,6 +161,19 @@ def known_placement(batch: Batch, wanted: str) -> Placement:
             'reduce= or out="stack" there, or return the Batch from the jitted function first.'
         )
     return placement
+
+
+def own_placement(batch: Batch, wanted: str) -> Placement:
+    """Where this process's items lie. It needs no word from the others."""
+    layout, site = batch._frame.layout, batch._frame.site
+    if not layout.owned:
+        return known_placement(batch, wanted)
+    if batch._host.placement is not None or isinstance(batch._table, compat.Tracer):
+        return known_placement(batch, wanted).only(site.rows)
+    table = np.zeros(batch._table.shape, np.int32)
+    for device, row in from_devices(batch._table, layout).items():
+        table[device] = row
+    return Placement.from_table(layout, table)
 
 
 def _rebuild_plan(layout: Layout, placement: Placement) -> Plan:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from raggedshard._base import compat, sizes
+from raggedshard._base import compat, hosts, sizes
 from raggedshard._base.leaves import is_key
+from raggedshard._base.mesh import Site
 from raggedshard._plan.layout import Field, Layout, Placement, table_length
+
+Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
 
@@ -23,7 +26,7 @@ def staging(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _blocks(
-    layout: Layout, placement: Placement, slabs: dict[str, np.ndarray]
+    layout: Layout, placement: Placement, slabs: dict[str, Rows]
 ) -> Iterator[tuple[slice, list[tuple[Field, np.ndarray]]]]:
     """For each run of items, a view per leaf of shape `(items, *padded)`."""
     starts = placement.starts(layout)
@@ -32,14 +35,17 @@ def _blocks(
         records = {}
         for name, size in record.sizes.items():
             start = starts[name][device][cell]
-            records[name] = slabs[name][device, start : start + count * size].reshape(count, size)
+            records[name] = slabs[name][device][start : start + count * size].reshape(count, size)
         yield run, [(f, records[f.slab][:, f.start : f.stop].reshape(count, *f.shape)) for f in record.fields]
 
 
-def write(layout: Layout, placement: Placement, arrays: Sequence[Sequence[Any]]) -> dict[str, np.ndarray]:
-    """The slabs for a launch. `arrays` has the leaves of every item of the call."""
-    slabs = {name: staging((layout.devices, length), name) for name, length in layout.slabs}
-    for run, blocks in _blocks(layout, placement, slabs):
+def write(
+    layout: Layout, placement: Placement, arrays: Sequence[Sequence[Any]], devices: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
+    slabs = {name: staging((len(devices), length), name) for name, length in layout.slabs}
+    placement = placement.only(devices)
+    for run, blocks in _blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
         members = [arrays[index] for index in placement.index[run].tolist()]
         for leaf, (field, block) in enumerate(blocks):
             values = [member[leaf] for member in members]
@@ -65,10 +71,30 @@ def write_table(layout: Layout, placement: Placement) -> np.ndarray:
     return table
 
 
+def to_devices(tree: Any, site: Site) -> Any:
+    """From arrays with a row for each of this process's devices, to arrays with one for each of the site's."""
+
+    def joined(rows: np.ndarray) -> jax.Array:
+        own = dict(zip(site.rows, rows))
+        shape = (site.devices, rows.shape[1])
+        return jax.make_array_from_callback(shape, site.by_device, lambda at: own[at[0].start or 0][None])  # pyright: ignore
+
+    with compat.eagerly():
+        return jax.device_put(tree, site.by_device) if len(site.processes) == 1 else jax.tree.map(joined, tree)
+
+
+def from_devices(array: Any, layout: Layout) -> Rows:
+    """The rows that hold this process's items. From a CPU device they are not copied."""
+    if isinstance(array, jax.Array) and (layout.owned or array.is_fully_addressable):
+        shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+        if all(data.shape == (1, array.shape[1]) for data in shards.values()):
+            return {device: row[0] for device, row in jax.device_get(shards).items()}
+    return dict(enumerate(hosts.to_host(array)))
+
+
 def read(layout: Layout, placement: Placement, slabs: dict[str, Any]) -> Iterator[tuple[slice, list[list[Any]]]]:
     """For each run of items, a list per leaf of their unpadded views. Keys come as their data."""
-    slabs = {name: np.asarray(slab) for name, slab in slabs.items()}
-    for run, blocks in _blocks(layout, placement, slabs):
+    for run, blocks in _blocks(layout, placement, {name: from_devices(slab, layout) for name, slab in slabs.items()}):
         columns = []
         for field, block in blocks:
             if not field.leaf.ragged:

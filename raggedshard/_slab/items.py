@@ -22,9 +22,11 @@ from raggedshard._base.leaves import (
     paths_of,
     static,
 )
+from raggedshard._base.mesh import Site
+from raggedshard._plan.shelves import Settings
 from raggedshard._plan.signature import Group, Kind
 
-_NUMBERS = (bool, int, float, complex)
+NUMBERS = (bool, int, float, complex)
 _TEXT = "text"
 
 
@@ -35,6 +37,12 @@ class Items(NamedTuple):
     on_device: bool  # Whether any leaf is a `jax.Array`.
     traced: bool
     name: Callable[[int], str]
+    shares: tuple[int, ...] = ()  # If several processes bring their own, how many each.
+
+    def settings(self, site: Site, buckets: Any, **others: Any) -> Settings:
+        """For planning these items on that site."""
+        owners = site.owners if self.shares else ()
+        return Settings(site.devices, buckets, platform=site.platform, shares=self.shares, owners=owners, **others)
 
 
 class _Column(NamedTuple):
@@ -73,14 +81,17 @@ def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], st
         raise RaggedError(f"{where()} is a masked array, whose mask JAX would ignore. Pass x.filled(...).")
     if isinstance(value, (str, bytes)):
         return value, _TEXT if hide_text and is_data and isinstance(value, str) else Static(value)
-    if type(value) in _NUMBERS and is_data:
+    if type(value) in NUMBERS and is_data:
         dtype = jax_dtype(np.dtype(type(value)), where)
         check_fits(value, dtype, where)
         return value, (dtype, type(value) is not bool, 0)
     if not is_array(value):
         if not (is_data and hasattr(value, "__array__")) or isinstance(value, type):
             return value, static(value, where)
-        value = np.asarray(value)
+        try:
+            value = np.asarray(value)
+        except (TypeError, RuntimeError) as error:
+            raise RaggedError(f"{where()} cannot become a NumPy array ({error}). Convert it yourself.") from error
     dtype = jax_dtype(value.dtype, where)
     if dtype != value.dtype and not isinstance(value, compat.Tracer):
         check_fits(value, dtype, where)
@@ -89,7 +100,7 @@ def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], st
 
 def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
     types = set(map(type, values))
-    if len(types) == 1 and (types <= {np.ndarray} or (is_data and types <= set(_NUMBERS))):
+    if len(types) == 1 and (types <= {np.ndarray} or (is_data and types <= set(NUMBERS))):
         # The common cases, without a Python call per item.
         arrays = types == {np.ndarray}
         if not arrays or len({(value.dtype, value.ndim) for value in values}) == 1:

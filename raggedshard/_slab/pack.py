@@ -6,9 +6,10 @@ from typing import Any, Unpack
 
 from raggedshard._base.options import LayoutOptions, Options, check_count
 from raggedshard._plan.buckets import check_buckets
+from raggedshard._slab.across import pooled
 from raggedshard._slab.batch import Batch
 from raggedshard._slab.items import as_list, read_items
-from raggedshard._slab.streams import Stream, pack_in_stream
+from raggedshard._slab.streams import pack_in_stream
 
 
 def layout_options(given: Any, allowed: Any = LayoutOptions) -> Options:
@@ -27,12 +28,11 @@ def pack(items: Sequence[Any], *, capacity: int | None = None, **options: Unpack
 
     Args:
         items: A list or tuple of pytrees, or an array of rows. They are copied.
-        capacity: The most items of any batch in this layout. By default there is room to spare.
+        capacity: The most items of any batch in this layout, over all processes. By default there is room to spare.
         **options: `padding`, `pattern`, `buckets`, `cost`, `mesh` and `data_axis`, as for `rs.map`.
     """
     parsed = layout_options(options)
     capacity = None if capacity is None else check_count("capacity", capacity)
-    site, read = parsed.site(), read_items(as_list(items, "The argument of pack"))
-    if parsed.padding == "none":
-        return Stream().pack(read, parsed, site, capacity)
+    site = parsed.site()
+    read = pooled(lambda: read_items(as_list(items, "The argument of pack")), site, owned=True)
     return pack_in_stream(read, parsed, site, capacity)

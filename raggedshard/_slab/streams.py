@@ -3,11 +3,10 @@
 import dataclasses
 import threading
 from collections.abc import Hashable, Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
-from raggedshard._base import compat
 from raggedshard._base.cache import Cache
 from raggedshard._base.mesh import Site
 from raggedshard._base.options import Options
@@ -15,9 +14,9 @@ from raggedshard._plan.demands import demand_of, sign
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import Memory, arrange
 from raggedshard._plan.report import Plan
-from raggedshard._plan.shelves import Settings
 from raggedshard._plan.signature import Group, Kind, Signature
 from raggedshard._slab import host, traced
+from raggedshard._slab.across import confirm
 from raggedshard._slab.batch import Batch, Frame, Host
 from raggedshard._slab.items import Items
 
@@ -28,12 +27,13 @@ _MOST_STREAMS = 8
 def send(items: Items, layout: Layout, placement: Placement, site: Site, plan: Plan | None = None) -> Batch:
     """Copy one launch's items into slabs, and each row of those to its device."""
     table = host.write_table(layout, placement)
-    slabs = {} if items.traced else host.write(layout, placement, items.arrays)
-    with compat.eagerly():
-        slabs, table = jax.device_put((slabs, table), site.by_device)
     if items.traced:
-        slabs = traced.write(layout, site, placement, items.arrays)
-    known = Host(placement, plan, items.texts, not items.on_device)
+        slabs, table = traced.write(layout, site, placement, items.arrays), traced.constant(table, site)
+    else:
+        slabs = host.write(layout, placement, items.arrays, site.rows)
+        slabs, table = host.to_devices((slabs, table[list(site.rows)]), site)
+    count = items.shares[site.rank] if items.shares else len(items.arrays)
+    known = Host(placement, plan, items.texts, not items.on_device, range(count))
     return Batch(slabs, table, Frame(layout, site, sample=placement), known)
 
 
@@ -44,10 +44,9 @@ class Stream:
     signatures: dict[Kind, Signature] = dataclasses.field(default_factory=dict)
     memory: Memory | None = None
 
-    def pack(self, items: Items, options: Options, site: Site, capacity: int | None) -> Batch:
-        settings = Settings(site.devices, options.buckets, options.padding != "none", site.platform, None, capacity)
+    def pack(self, items: Items, options: Options, site: Site, **settings: Any) -> Batch:
         demands = [demand_of(*signed, options) for signed in sign(items.groups, options, self.signatures)]
-        schedule, self.memory = arrange(demands, self.memory, settings)
+        schedule, self.memory = arrange(demands, self.memory, items.settings(site, options.buckets, **settings))
         return send(items, schedule.layout, schedule.launches[0], site, Plan([schedule.report], site.devices))
 
 
@@ -89,5 +88,9 @@ def _stream_for(groups: Sequence[Group], key: Hashable) -> Stream:
 
 def pack_in_stream(items: Items, options: Options, site: Site, capacity: int | None) -> Batch:
     """`rs.pack` has no object to remember a layout in, so it finds the stream that the items belong to."""
+    padded = options.padding != "none"
     with _packing:
-        return _stream_for(items.groups, (options, site, capacity)).pack(items, options, site, capacity)
+        stream = _stream_for(items.groups, (options, site, capacity)) if padded else Stream()
+        batch = stream.pack(items, options, site, spare=padded, capacity=capacity)
+    confirm(site, lambda: [batch._frame.layout])
+    return batch

@@ -10,9 +10,10 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.options import Options
 from raggedshard._base.sizes import Condition, all_hold
 from raggedshard._plan.layout import Layout
+from raggedshard._slab.across import pooled
 from raggedshard._slab.batch import Batch, placement_of
 from raggedshard._slab.items import read_items
-from raggedshard._slab.streams import Stream
+from raggedshard._slab.streams import pack_in_stream
 from raggedshard._slab.unpack import unpack_items
 
 Checks = Sequence[tuple[int, Condition]]  # A cell, and what must hold of its items.
@@ -75,12 +76,13 @@ class Suiter:
         placement = placement_of(batch) if checks else None
         for (cell, condition), reason in list(checks.items()) if placement else ():
             if placement and not all_hold([condition], placement.lengths[placement.cell == cell]).all():
-                items = read_items(unpack_items(batch, "numpy"))
+                site, owned = batch._frame.site, batch._frame.layout.owned
+                items = pooled(lambda: read_items(unpack_items(batch, "numpy")), site, owned=owned)
                 if not self._warned:
                     errors.warn(
                         f"A Batch does not suit the jitted function: {reason}. It is packed again at exact shapes, "
                         "with right results but a compile per batch. Rewrite that code, or map outside jit."
                     )
                     self._warned = True
-                return Stream().pack(items, Options(padding="none"), batch._frame.site, batch.capacity)
+                return pack_in_stream(items, Options(padding="none"), site, batch.capacity)
         return batch

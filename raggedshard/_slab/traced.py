@@ -14,6 +14,7 @@ from raggedshard._base import sizes
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import Site, anchor, with_auto_axes
 from raggedshard._plan.layout import Layout, Placement
+from raggedshard._slab.host import to_devices
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -38,6 +39,11 @@ def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], array
 def write(layout: Layout, site: Site, placement: Placement, arrays: Sequence[Sequence[Any]]) -> dict[str, Any]:
     where = tuple(zip(placement.device.tolist(), placement.cell.tolist()))
     return _write(layout, site, where, [arrays[index] for index in placement.index.tolist()])
+
+
+def constant(table: np.ndarray, site: Site) -> Any:
+    """A table for traced slabs. A trace cannot close over an array that other processes hold parts of."""
+    return table if len(site.processes) > 1 else to_devices(table, site)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

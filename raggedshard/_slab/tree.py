@@ -12,8 +12,8 @@ from raggedshard._base.options import LayoutOptions
 from raggedshard._plan.demands import demand_of, for_tree, share_buckets, sign
 from raggedshard._plan.planner import arrange
 from raggedshard._plan.report import Plan
-from raggedshard._plan.shelves import Settings
 from raggedshard._slab import host
+from raggedshard._slab.across import pooled
 from raggedshard._slab.batch import Batch, Tree, known_placement
 from raggedshard._slab.items import read_items
 from raggedshard._slab.pack import layout_options
@@ -77,11 +77,10 @@ def pack_tree(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None, **opti
     """
     parsed = layout_options(options)
     site, leaves = parsed.site(), Leaves.of(tree, is_leaf)
-    items = read_items(leaves.items, hide_text=False, name=leaves.name)
+    items = pooled(lambda: read_items(leaves.items, hide_text=False, name=leaves.name), site, owned=False)
     if for_tree(items.groups, parsed.buckets):
         parsed = dataclasses.replace(parsed, padding="none")
     demands = [demand_of(*signed, parsed) for signed in sign(items.groups, parsed, {})]
-    settings = Settings(site.devices, parsed.buckets, platform=site.platform)
-    schedule, _ = arrange(share_buckets(demands, parsed.buckets), None, settings)
+    schedule, _ = arrange(share_buckets(demands, parsed.buckets), None, items.settings(site, parsed.buckets))
     batch = send(items, schedule.layout, schedule.launches[0], site, Plan([schedule.report], site.devices))
     return as_tree(batch, leaves.structure())

@@ -13,7 +13,7 @@ from raggedshard._base.leaves import Structure, is_key, locate, split
 from raggedshard._base.options import Out, check_choice
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._slab import host, traced
-from raggedshard._slab.batch import Batch, known_placement, placement_of
+from raggedshard._slab.batch import Batch, own_placement, placement_of
 from raggedshard._slab.stack import stack_batch
 
 
@@ -27,6 +27,11 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool) -> list[tuple[
     if is_traced(batch.slabs):
         if not as_jax:
             raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
+        if layout.owned:
+            raise RaggedError(
+                "With several processes a list holds each one's own results, but traced values are common to all. "
+                'Use reduce= or out="stack".'
+            )
         runs = list(traced.read(layout, site, placement, batch.slabs))
     else:
         runs = list(host.read(layout, placement, batch.slabs))
@@ -111,7 +116,7 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
     check_choice("out", out, (None, "numpy", "jax", "batch", "stack"))
     if out == "batch":
         return batch
-    if out == "stack" and placement_of(batch) is None:
+    if out == "stack" and is_traced(batch._table) and placement_of(batch) is None:
         return stack_batch(batch._frame.layout, [batch])
     items = unpack_items(batch, "numpy" if out == "stack" and not is_traced(batch.slabs) else out)
     if out == "stack":
@@ -120,8 +125,14 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
 
 
 def unpack_items(batch: Batch, out: Out) -> list[Any]:
-    placement = known_placement(batch, "a list of items")
+    placement = own_placement(batch, "a list of items")
     as_jax = out != "numpy" if out else is_traced(batch.slabs) or not batch._host.from_numpy
-    items = [None] * len(placement.index)
+    first, items = room_for([placement])
     build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts, items)
-    return items
+    return items[first:]
+
+
+def room_for(placements: Sequence[Placement]) -> tuple[int, list[Any]]:
+    """The position of the first of these items, after those of other processes, and a list that reaches the last."""
+    first = min((int(placement.index.min()) for placement in placements if len(placement.index)), default=0)
+    return first, [None] * (first + sum(len(placement.index) for placement in placements))
