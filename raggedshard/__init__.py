@@ -1,6 +1,7 @@
 """Run unmodified JAX functions over mixed-size data, on all devices, with few compiles."""
 
 from raggedshard._base.errors import FallbackWarning, RaggedError
+from raggedshard._feed.loader import Loader
 from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.demands import plan
 from raggedshard._plan.report import Plan
@@ -20,6 +21,7 @@ __all__ = [
     "Batch",
     "Buckets",
     "FallbackWarning",
+    "Loader",
     "Padded",
     "PerItem",
     "Plan",

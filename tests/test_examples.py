@@ -108,3 +108,20 @@ def test_a_resumed_run_ends_with_the_same_weights():
 
 def test_uneven_mean():
     assert find(r"^Mean: (\S+)\. .* would be (\S+)\.$", run("uneven.py")) == ("7.00", "4.38")
+
+
+def test_training_from_a_folder_resumes_as_if_never_stopped(tmp_path):
+    first = run("train_folder.py", "--run", tmp_path / "a", "--steps", "13")
+    assert "13/13" in first.stderr
+    resumed = run("train_folder.py", tmp_path / "a" / "stripes", "--run", tmp_path / "a", "--steps", "25")
+    assert find(r"^Resuming at step (\d+)", resumed) == ("13",)
+    unbroken = run("train_folder.py", "--run", tmp_path / "b", "--steps", "25")
+    losses = [float(*find(r"^Step 25, loss (\S+)", result)) for result in (resumed, unbroken)]
+    assert abs(losses[0] - losses[1]) <= 1e-5 and losses[0] < float(*find(r"^Step 13, loss (\S+)", first))
+
+
+def test_two_processes_see_all_items_and_agree():
+    result = run("two_processes.py")
+    first = find(r"process 0  epoch 3  100 of 160 items  loss (\S+)", result)
+    assert first == find(r"process 1  epoch 3  60 of 160 items  loss (\S+)", result)
+    assert result.returncode == 0 and float(*first) < 0.5

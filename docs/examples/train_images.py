@@ -23,11 +23,11 @@ class Classifier(eqx.Module):
     dropout: eqx.nn.Dropout
     head: eqx.nn.Linear
 
-    def __init__(self, key: jax.Array) -> None:
+    def __init__(self, classes: int, key: jax.Array) -> None:
         first, second = jax.random.split(key)
         self.conv = eqx.nn.Conv2d(1, 7, 3, stride=2, padding=1, key=first)
         self.dropout = eqx.nn.Dropout(0.1)
-        self.head = eqx.nn.Linear(7, 2, key=second)
+        self.head = eqx.nn.Linear(7, classes, key=second)
 
     def __call__(self, image: jax.Array, key: jax.Array | None = None) -> jax.Array:
         return self.head(self.dropout(jax.nn.relu(self.conv(image)), key=key).mean(axis=(1, 2)))
@@ -53,8 +53,8 @@ def update(model: Classifier, state: Any, batch: rs.Batch, key: jax.Array) -> tu
     return eqx.apply_updates(model, updates), state, loss
 
 
-def fresh() -> tuple[Any, Any]:
-    model = Classifier(jax.random.key(0))
+def fresh(classes: int = 2) -> tuple[Any, Any]:
+    model = Classifier(classes, jax.random.key(0))
     return model, OPTIMISER.init(eqx.filter(model, eqx.is_array))
 
 

@@ -27,7 +27,7 @@ def element_count(signature: Signature, lengths: np.ndarray) -> np.ndarray:
     return total
 
 
-def _ask(cost: Callable[[Any], float], shape: Any, owner: str) -> float:
+def ask_cost(cost: Callable[[Any], float], shape: Any, owner: str) -> float:
     try:
         value = cost(shape)
     except Exception as error:
@@ -52,7 +52,7 @@ def given_cost(
     for position, row in enumerate(map(tuple, sizes.tabulate(signature.dims, lengths).tolist())):
         if row not in known:
             owner = "a bucket" if index is None else f"item {index[position]}"
-            known[row] = _ask(cost, signature.shapes(row), owner)
+            known[row] = ask_cost(cost, signature.shapes(row), owner)
         result.append(known[row])
     return np.array(result, np.float64)
 

@@ -1,7 +1,8 @@
 """Shapes as users write them: tuples, plain lengths, anything with `.shape`, or pytrees of those."""
 
+import itertools
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,17 +42,29 @@ def read_shapes(shapes: Iterable[Any], noun: str) -> list[tuple[Any, tuple[Shape
     return entries
 
 
+def _plain_table(shapes: Any) -> np.ndarray | None:
+    """The shapes of single arrays of one rank, none of them empty, without a Python call per item."""
+    if isinstance(shapes, list) and set(map(type, shapes)) == {tuple} and len(set(map(len, shapes))) == 1:
+        shapes = np.array(shapes) if set(map(type, itertools.chain.from_iterable(shapes))) == {int} else None
+    elif isinstance(shapes, list) and set(map(type, shapes)) == {int}:
+        shapes = np.array(shapes)
+    if isinstance(shapes, np.ndarray) and shapes.dtype.kind in "iu" and shapes.ndim in (1, 2) and shapes.size:
+        return shapes.reshape(len(shapes), -1).astype(np.int64) if shapes.min() > 0 else None
+    return None
+
+
+def _kind(treedef: Any, shapes: Sequence[Shape]) -> Kind:
+    empty = tuple(column for column, size in enumerate(itertools.chain.from_iterable(shapes)) if size == 0)
+    dtypes = ((np.dtype(np.float32), False),) * len(shapes)
+    return Kind(Structure(treedef, (None,) * len(shapes)), dtypes, tuple(map(len, shapes)), empty)
+
+
 def group_shapes(shapes: Iterable[Any]) -> list[Group]:
     """Group imaginary float32 items of these shapes by kind."""
+    if (table := _plain_table(shapes)) is not None:
+        return [Group(_kind(jax.tree.structure(0), [table[0].tolist()]), np.arange(len(table)), table)]
     members: dict[Kind, list[tuple[int, ...]]] = {}
     for index, (treedef, leaves) in enumerate(read_shapes(shapes, "Item")):
-        dims = [size for shape in leaves for size in shape]
-        kind = Kind(
-            Structure(treedef, (None,) * len(leaves)),
-            ((np.dtype(np.float32), False),) * len(leaves),
-            tuple(map(len, leaves)),
-            tuple(column for column, size in enumerate(dims) if size == 0),
-        )
-        members.setdefault(kind, []).append((index, *dims))
+        members.setdefault(_kind(treedef, leaves), []).append((index, *itertools.chain.from_iterable(leaves)))
     tables = {kind: np.array(rows, np.int64) for kind, rows in members.items()}
     return [Group(kind, table[:, 0], table[:, 1:]) for kind, table in tables.items()]

@@ -58,7 +58,7 @@ def _work(module, address, folder, number):
 
     host.staging = poisoned([float("nan")])
     results = {}
-    for name, scenario in vars(importlib.import_module(module)).items():
+    for name, scenario in list(vars(importlib.import_module(module)).items()):
         if name.startswith("on_each_"):
             print(name, flush=True)
             with warnings.catch_warnings(action="error"):

@@ -1,0 +1,1 @@
+"""Minibatches from a source of items, packed in the background."""

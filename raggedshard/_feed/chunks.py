@@ -1,0 +1,95 @@
+"""Cut a source's items into batches, by count or by cost."""
+
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base.leaves import outside_modules
+from raggedshard._feed.sources import Cursor, Entries, Entry, Source
+from raggedshard._plan.costs import ask_cost
+from raggedshard._slab.items import NUMBERS, Items, read_items
+
+
+class Batching(NamedTuple):
+    """The arguments that decide which items make up each batch."""
+
+    batch_size: int | None
+    budget: float | None
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    shard: bool
+
+
+class Chunk(NamedTuple):
+    """One process's items for one batch."""
+
+    items: Items
+    positions: list[int]
+    cursor: Cursor  # After them.
+
+    @classmethod
+    def of(cls, entries: list[Entry], cursor: Cursor) -> "Chunk":
+        positions = [entry.position for entry in entries]
+        items = read_items([entry.item for entry in entries], name=lambda row: f"Item {positions[row]}")
+        return cls(items, positions, cursor)
+
+
+def cost_of(entry: Entry, cost: Callable[[Any], float] | None) -> float:
+    """As the planner has it: the user's cost of the item's shapes, or else its number of elements."""
+    leaves, treedef = jax.tree.flatten(entry.item)
+    shapes = [
+        tuple(np.shape(leaf)) if _is_packed(leaf, is_data) else None
+        for leaf, is_data in zip(leaves, outside_modules(treedef))
+    ]
+    if cost is None:
+        return sum(float(np.prod(shape)) for shape in shapes if shape is not None)
+    return ask_cost(cost, treedef.unflatten(shapes), f"item {entry.position}")
+
+
+def _is_packed(leaf: Any, is_data: bool) -> bool:
+    return (is_data and type(leaf) in NUMBERS) or (hasattr(leaf, "__array__") and not isinstance(leaf, (str, type)))
+
+
+def chunks(
+    source: Source,
+    entries: Entries,
+    cursor: Cursor,
+    batching: Batching,
+    cost: Callable[[Any], float] | None,
+    stopped: threading.Event,
+) -> Generator[Chunk, None, None]:
+    """The rest of an epoch, and then empty chunks for as long as other processes have more."""
+    held: list[Entry] = []
+    spent, mark = 0.0, cursor.mark
+
+    def marked(place: int) -> None:
+        nonlocal mark
+        if (found := source.mark()).place <= place:  # Not so while items that were read ahead are replayed.
+            mark = found
+
+    try:
+        for entry in entries:
+            if stopped.is_set():
+                return
+            if batching.budget is not None:
+                price = cost_of(entry, cost)
+                if held and spent + price > batching.budget:
+                    yield Chunk.of(held, cursor := Cursor(entry.place, mark))
+                    held, spent = [], 0.0
+                    marked(entry.place + 1)
+                spent += price
+            held.append(entry)
+            if len(held) == batching.batch_size:
+                marked(entry.place + 1)
+                yield Chunk.of(held, cursor := Cursor(entry.place + 1, mark))
+                held = []
+    finally:
+        entries.close()
+    if held and (not batching.drop_last or spent >= (batching.budget or np.inf)):
+        yield Chunk.of(held, cursor := Cursor(held[-1].place + 1, mark))
+    while True:
+        yield Chunk.of([], cursor)

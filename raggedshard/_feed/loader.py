@@ -1,0 +1,227 @@
+"""`Loader`."""
+
+import functools
+import math
+import numbers
+import threading
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, Unpack
+
+from raggedshard._base import compat, errors, hosts
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.mesh import Site
+from raggedshard._base.options import LayoutOptions, check_count
+from raggedshard._feed import state as stored
+from raggedshard._feed.chunks import Batching, Chunk, chunks
+from raggedshard._feed.packer import Forecast, Packer
+from raggedshard._feed.passes import Pass
+from raggedshard._feed.sources import Cursor, open_source
+from raggedshard._feed.state import Member, turn_of
+from raggedshard._plan.forecast import Draw
+from raggedshard._plan.shapes import group_shapes
+from raggedshard._slab.across import Outline, merge
+from raggedshard._slab.batch import Batch
+from raggedshard._slab.pack import layout_options
+
+
+class Loader:
+    """Iterates over a source's items in `Batch`es that are already on the devices. Each pass is the next epoch.
+
+    >>> loader = rs.Loader([np.ones(n) for n in range(1, 6)], batch_size=2)
+    >>> [batch.indices.tolist() for batch in loader]
+    [[0, 1], [2, 3], [4]]
+
+    With several processes, `batch_size`, `budget` and the items are each one's own. One that runs out
+    yields empty batches until all have.
+
+    Args:
+        source: A sequence, or any iterable of items. Their strings stay on the host.
+        batch_size: The number of items in a batch.
+        budget: In its place, the most that a batch's items may cost. An item above it travels alone.
+        shuffle: Whether each epoch has its own order. The source must have `len()` and indexing.
+        seed: With the epoch, it decides that order.
+        drop_last: Whether to leave out an epoch's last batch if it is not full.
+        prefetch: How many batches to get ready in the background. With 0 there are no threads.
+        shapes: The shape of each item, if known without loading. The layout then never changes.
+        shard: Whether each process takes its share of `source`. `False` says that it is that share already.
+        **options: As for `rs.pack`. By default an item's `cost` is its number of elements.
+    """
+
+    __module__ = "raggedshard"
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int | None = None,
+        budget: float | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        shapes: Iterable[Any] | None = None,
+        shard: bool = True,
+        **options: Unpack[LayoutOptions],
+    ) -> None:
+        self._options = layout_options(options)
+        limits, seed = _limits(batch_size, budget), check_count("seed", seed, 0)
+        self._batching = Batching(*limits, bool(shuffle), seed, bool(drop_last), bool(shard))
+        self._prefetch = check_count("prefetch", prefetch, 0)
+        self._source = open_source(source, bool(shuffle), seed)
+        self._shapes = None if shapes is None else group_shapes(shapes)
+        if self._shapes is not None and self._source.length not in (None, self._stated):
+            raise RaggedError(
+                f"shapes has {self._stated} entries, but the source has {self._source.length} items. Give one each."
+            )
+        if self._options.mesh or compat.current_mesh():
+            self._site = self._options.site()
+        self._epoch, self._cursor = 0, Cursor()
+        self._members: list[Member | None] = []  # By process, once they have met.
+        self._begun = False  # Whether a pass has taken batches from this epoch, so that the next starts another.
+        self._packer: Packer | None = None
+        self._settled = False  # Whether a whole pass has been seen, after which waste changes no layout.
+        self._pass: Pass | None = None
+
+    @functools.cached_property
+    def _site(self) -> Site:
+        return self._options.site()
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        return self._source.identity()
+
+    @property
+    def _own(self) -> Member:
+        return Member(self._batching, self._identity, self._cursor)
+
+    @property
+    def _stated(self) -> int:
+        return sum(len(group.index) for group in self._shapes or ())
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch, where that is known without loading."""
+        size, length, processes = self._batching.batch_size, self._source.length, len(self._site.processes)
+        if size is None or length is None or (processes > 1 and not self._batching.shard):
+            raise TypeError("Only a Loader with a batch_size, over a sequence that it shards itself, has a len().")
+        return length // (size * processes) if self._batching.drop_last else -(-length // (size * processes))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._halt()
+        if self._begun and not self._source.once:
+            self._next_epoch()
+        current = self._pass = self._start()
+        try:
+            for batch, cursors, packer in current.deliveries():
+                if packer.outgrown and not (self._packer and self._packer.outgrown):
+                    errors.warn(
+                        f"The batch of items {batch.indices.tolist()[:8]} does not fit what shapes= foretold, so the "
+                        "layout changes, with right results but a compile. Give each item's shape as it is loaded."
+                    )
+                self._cursor, self._packer, self._begun = cursors[self._site.rank], packer, True
+                self._members = [m and m._replace(cursor=cursor) for m, cursor in zip(self._members, cursors)]
+                self._source.delivered(self._cursor)
+                yield batch
+                if current.stopped.is_set():
+                    raise RaggedError(
+                        "This pass was ended by a newer one, or by restore(). For two at a time, make two Loaders."
+                    )
+            self._next_epoch()
+            self._settled = True
+        except Exception:
+            if self._pass is current:
+                self._begun = False  # The next pass tries the same batch again.
+            raise
+        finally:
+            current.stop()
+
+    def state(self) -> dict[str, Any]:
+        """Where the loader stands, as of the last batch yielded: versioned, JSON-ready, and the same in all processes.
+
+        >>> make = lambda: rs.Loader(range(5), batch_size=2)
+        >>> first, second = make(), make()
+        >>> _ = next(iter(first))
+        >>> second.restore(first.state())
+        >>> [batch.indices.tolist() for batch in second]
+        [[2, 3], [4]]
+        """
+        members = list(self._members) or [None] * len(self._site.processes)
+        members[self._site.rank] = self._own
+        return stored.write(self._epoch, members)
+
+    def restore(self, state: dict[str, Any] | str | bytes) -> None:
+        """Make the next pass the rest of the epoch in which `state` was taken, on any devices. Its JSON will do."""
+        site = self._site
+        epoch, members = stored.read(state, self._own, site.rank, len(site.processes))
+        cursor = (members[site.rank] or self._own).cursor
+        self._halt()
+        self._source.seek(cursor)
+        self._epoch, self._cursor, self._members, self._begun = epoch, cursor, members, False
+
+    def _halt(self) -> None:
+        if self._pass is not None:
+            self._pass.stop(patience=None)  # Two threads must never read one source.
+            self._pass = None
+
+    def _next_epoch(self) -> None:
+        self._epoch, self._cursor, self._begun = self._epoch + 1, Cursor(), False
+        self._members = [member and member._replace(cursor=Cursor()) for member in self._members]
+
+    def _start(self) -> Pass:
+        site, batching, source, epoch, cursor = self._site, self._batching, self._source, self._epoch, self._cursor
+        epochs, members = zip(*hosts.agree(site.mesh, lambda: (epoch, self._own)))
+        _check_agreement(site, epochs, members)
+        self._members = list(members)
+        batchings = [member.batching for member in members]
+        if self._packer is None:
+            capacity = sum(one.batch_size or 0 for one in batchings) or None
+            self._packer = Packer(self._options, site, capacity, self._forecast(batchings))
+        entries, cost = source.entries(epoch, cursor, turn_of(site.rank, batchings)), self._options.cost
+
+        def read(stopped: threading.Event) -> Generator[Chunk, None, None]:
+            return chunks(source, entries, cursor, batching, cost, stopped)
+
+        lockstep = batching.drop_last and batching.shard and batching.budget is None
+        return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep)
+
+    def _forecast(self, batchings: Sequence[Batching]) -> Forecast | None:
+        own = self._batching.shard or len(batchings) == 1
+        groups, ends = self._shapes or [], [(0, self._stated)] * len(batchings)
+        if not own:
+            outlines = hosts.agree(self._site.mesh, lambda: Outline.of(groups, self._stated))
+            stops = [sum(outline.items for outline in outlines[: rank + 1]) for rank in range(len(outlines))]
+            groups, ends = merge(outlines), list(zip([0, *stops], stops))
+        draws = [Draw(slice(*end), one.batch_size, one.budget, one.shuffle) for end, one in zip(ends, batchings)]
+        return Forecast(groups, draws) if groups else None
+
+
+def _limits(batch_size: Any, budget: Any) -> tuple[int | None, float | None]:
+    if (batch_size is None) == (budget is None):
+        raise RaggedError(
+            f"Give {'either' if budget is None else 'only one of'} batch_size, the number of items in a batch, "
+            f"{'or' if budget is None else 'and'} budget, their total cost."
+        )
+    if budget is None:
+        return check_count("batch_size", batch_size), None
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < float(budget) < math.inf:
+        raise RaggedError(f"budget must be a finite number above 0; got {budget!r}.")
+    return None, float(budget)
+
+
+def _check_agreement(site: Site, epochs: Sequence[int], members: Sequence[Member]) -> None:
+    def facts(epoch: int, member: Member) -> dict[str, Any]:
+        batching = member.batching
+        common = {"epoch": epoch, "shard": batching.shard, "use of budget": batching.budget is not None}
+        order = {"shuffle": batching.shuffle, "seed": batching.seed, "drop_last": batching.drop_last}
+        return {**common, **order, "source": member.source} if batching.shard else common
+
+    first, *others = map(facts, epochs, members)
+    for process, other in zip(site.processes[1:], others):
+        if name := next((name for name in first if first[name] != other.get(name)), None):
+            fix = "Pass shard=False if each has its own items." if name == "source" else "Give all the same."
+            raise RaggedError(
+                f"The Loader's {name} is {first[name]} in process {site.processes[0]} and {other[name]} in "
+                f"process {process}. {fix}"
+            )

@@ -1,0 +1,109 @@
+"""One pass over a source: a thread reads, a thread packs, and only the caller's talks to other processes."""
+
+import atexit
+import collections
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from raggedshard._base import hosts
+from raggedshard._feed.chunks import Chunk
+from raggedshard._feed.packer import Packer
+from raggedshard._feed.sources import Cursor
+from raggedshard._feed.workers import Worker
+from raggedshard._slab.across import Outline, among, confirm
+from raggedshard._slab.batch import Batch
+from raggedshard._slab.items import Items
+
+_PATIENCE = 2.0  # Seconds to wait for a source that is in the middle of an item. The thread ends after that item.
+
+
+class Delivery(NamedTuple):
+    batch: Batch
+    cursors: list[Cursor]  # By process.
+    packer: Packer  # As of this batch.
+
+
+class Pass:
+    """`lockstep` ends it when any process runs out, rather than when all have."""
+
+    def __init__(
+        self,
+        read: Callable[[threading.Event], Generator[Chunk, None, None]],
+        packer: Packer,
+        prefetch: int,
+        *,
+        refit: bool,
+        lockstep: bool,
+    ) -> None:
+        self.stopped = threading.Event()
+        self._chunks = read(self.stopped)
+        self._packer, self._prefetch, self._refit, self._lockstep = packer.copy(), prefetch, refit, lockstep
+        self._reading = Worker("raggedshard-read", prefetch > 0, self.stopped)
+        self._packing = Worker("raggedshard-pack", prefetch > 0, self.stopped)
+        atexit.register(self.stop)
+
+    def deliveries(self) -> Iterator[Delivery]:
+        return self._alone() if len(self._packer.site.processes) == 1 else self._in_step()
+
+    def stop(self, patience: float | None = _PATIENCE) -> None:
+        if not self.stopped.is_set():
+            self.stopped.set()
+            atexit.unregister(self.stop)
+            self._reading.finish(self._chunks.close)
+            self._packing.finish()
+        self._reading.join(patience)
+        self._packing.join(patience)
+
+    def _read(self) -> Future[Chunk]:
+        return self._reading.submit(lambda: next(self._chunks))
+
+    def _pack(self, items: Items, chunk: Chunk, cursors: list[Cursor]) -> Delivery:
+        return Delivery(self._packer.pack(items, chunk.positions, self._refit), cursors, self._packer.copy())
+
+    def _alone(self) -> Iterator[Delivery]:
+        def pack(read: Future[Chunk]) -> Delivery | None:
+            chunk = read.result()
+            return self._pack(chunk.items, chunk, [chunk.cursor]) if chunk.positions else None
+
+        coming: collections.deque[Future[Delivery | None]] = collections.deque()
+        while True:
+            while len(coming) <= self._prefetch:
+                coming.append(self._packing.submit(lambda read=self._read(): pack(read)))  # noqa: B008
+            if (delivery := coming.popleft().result()) is None:
+                return
+            yield delivery
+
+    def _in_step(self) -> Iterator[Delivery]:
+        """Each call agrees on the batch after the one that it hands out, which is then packed during the step."""
+        site = self._packer.site
+        reads: collections.deque[Future[Chunk]] = collections.deque()
+
+        def begin() -> Future[Delivery] | Exception | None:
+            while len(reads) < max(1, self._prefetch):
+                reads.append(self._read())
+            read = reads.popleft()
+
+            def outline() -> tuple[Outline, Cursor]:
+                chunk = read.result()
+                return Outline.of(chunk.items.groups, len(chunk.positions)), chunk.cursor
+
+            try:
+                outlines, cursors = zip(*hosts.agree(site.mesh, outline))
+            except Exception as error:
+                return error  # It is raised in its turn.
+            if not (all if self._lockstep else any)(outline.items for outline in outlines):
+                return None
+            if self._prefetch:
+                reads.append(self._read())
+            chunk = read.result()
+            return self._packing.submit(lambda: self._pack(among(chunk.items, outlines, site), chunk, list(cursors)))
+
+        coming = begin()
+        while coming is not None:
+            if isinstance(coming, Exception):
+                raise coming
+            confirm(site, lambda packed=coming: [packed.result().batch._frame.layout])
+            delivery, coming = coming.result(), begin()
+            yield delivery

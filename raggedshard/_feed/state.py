@@ -1,0 +1,117 @@
+"""A loader's stored state, and whether it belongs to the loader that is to restore it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.stored import Format
+from raggedshard._feed.chunks import Batching
+from raggedshard._feed.order import Turn
+from raggedshard._feed.sources import Cursor, Mark
+
+_STORED = Format("raggedshard.Loader", 1, "The loader state", "Pass what Loader.state() returned, or its JSON, whole.")
+
+
+class Member(NamedTuple):
+    """One process's loader."""
+
+    batching: Batching
+    source: dict[str, Any]
+    cursor: Cursor
+
+
+def turn_of(rank: int, batchings: Sequence[Batching]) -> Turn:
+    """Processes take a batch's worth in turn, so that a global batch is what a single process would have drawn."""
+    if not batchings[rank].shard:
+        return Turn()
+    sizes = [batching.batch_size or 1 for batching in batchings]
+    return Turn(sum(sizes[:rank]), sum(sizes[: rank + 1]), sum(sizes))
+
+
+def write(epoch: int, members: Sequence[Member | None]) -> dict[str, Any]:
+    """Before the first pass a process has not heard from the others, which are then `None`."""
+
+    def record(member: Member) -> dict[str, Any]:
+        place, mark = member.cursor
+        return {**member.batching._asdict(), "source": member.source, "place": place, "mark": mark._asdict()}
+
+    return json.loads(json.dumps(_STORED.wrap(epoch=epoch, processes=[m and record(m) for m in members])))
+
+
+def _field(record: Any, name: str, *types: type) -> Any:
+    if not isinstance(record, Mapping) or name not in record:
+        raise _STORED.error(f'is cut short: it has no "{name}"')
+    value = record[name]
+    if type(value) not in types or (type(value) is int and value < 0):
+        raise _STORED.error(f'is damaged: its "{name}" is {value!r}')
+    return value
+
+
+def _member(record: Any) -> Member:
+    nothing = type(None)
+    batching = Batching(
+        _field(record, "batch_size", int, nothing),
+        _field(record, "budget", int, float, nothing),
+        _field(record, "shuffle", bool),
+        _field(record, "seed", int),
+        _field(record, "drop_last", bool),
+        _field(record, "shard", bool),
+    )
+    place, stored = _field(record, "place", int), _field(record, "mark", dict)
+    mark = Mark(_field(stored, "place", int), _field(stored, "state", dict, nothing))
+    if mark.place > place or not (mark.state is None or mark.state.keys() & {"json", "hex"}):
+        raise _STORED.error(f'is damaged: its "mark" is {stored!r}')
+    return Member(batching, _field(record, "source", dict), Cursor(place, mark))
+
+
+def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
+    for name, was, now in zip(Batching._fields, stored.batching, own.batching):
+        if was != now and name not in ignored:
+            raise RaggedError(
+                f"The loader state is from a Loader with {name}={was!r}, but this one has {name}={now!r}, so items "
+                f"would be skipped or seen twice. Pass {name}={was!r}, or start afresh."
+            )
+    if stored.source != own.source:
+        raise RaggedError(
+            f"The loader state is from another source: it was {stored.source}, and this one is {own.source}. "
+            "Pass the same items in the same order, or start afresh."
+        )
+
+
+def read(state: Any, own: Member, rank: int, processes: int) -> tuple[int, list[Member | None]]:
+    """The epoch, and each process's loader as far as the state tells. That of `rank` is always there."""
+    stored = _STORED.unwrap(state)
+    epoch = _field(stored, "epoch", int)
+    members = [None if record is None else _member(record) for record in _field(stored, "processes", list)]
+    known = [member for member in members if member]
+    if not known:
+        raise _STORED.error('is cut short: its "processes" are empty')
+    if len(members) == processes:
+        if (member := members[rank]) is not None:
+            _check(member, own, ["shard"] * (processes == 1))
+        members[rank] = own._replace(cursor=member.cursor if member else Cursor())
+        return epoch, members
+
+    if not (own.batching.shard or processes == 1) or not (known[0].batching.shard or len(members) == 1):
+        raise RaggedError(
+            f"The loader state is from {len(members)} process(es) and there are now {processes}, but with "
+            "shard=False each has a source of its own. Resume on as many processes, or start afresh."
+        )
+    sizes = [(member or known[0]).batching.batch_size or 0 for member in members]
+    keeps_global_size = sum(sizes) == processes * (own.batching.batch_size or 0)
+    _check(known[0], own, ["shard", *["batch_size"] * keeps_global_size])
+    cursor = _common_cursor(known) if len(known) == len(members) else Cursor()
+    return epoch, [own._replace(cursor=cursor)] * processes
+
+
+def _common_cursor(members: Sequence[Member]) -> Cursor:
+    """The cursor of any number of processes, provided that these have seen all places before it, and no other."""
+    place = max(member.cursor.place for member in members)
+    turns = [turn_of(rank, [member.batching for member in members]) for rank in range(len(members))]
+    if any(turn.first_from(member.cursor.place) < place for member, turn in zip(members, turns)):
+        raise RaggedError(
+            f"The loader state is from {len(members)} processes that had got unevenly far, as they do with a budget. "
+            "Resume on as many, or from a state taken between epochs."
+        )
+    return Cursor(place, max((member.cursor.mark for member in members), key=lambda mark: mark.place))
