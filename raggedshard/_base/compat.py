@@ -324,3 +324,8 @@ def _install_hooks() -> None:
     for name, handler in handlers.items():
         _hook(name, handler, getattr(_Dim, name))
     _hook("__bool__", truth, getattr(_Dim, "__bool__", lambda _: True))
+
+
+def bound_axes() -> tuple[Hashable, ...]:
+    """The axis names that enclosing `shard_map`s, `pmap`s and `vmap`s have bound."""
+    return tuple(core.get_axis_env().axis_sizes)
