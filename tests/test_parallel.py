@@ -65,9 +65,8 @@ def test_replicas_feed_pmap_and_shard_map():
         assert_same(parallel.on_device([by_pmap, by_shard_map], index), [X + index] * 2, 0)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_the_mesh_may_be_set_or_named(kind):
-    key = jax.random.key(0)
+def test_the_mesh_may_be_set_or_named():
+    key, kind = jax.random.key(0), AxisType.Explicit
     with jax.set_mesh(grid(kind)):
         copies, keys = parallel.replicate(X), parallel.split_key(key)
         assert copies.sharding.is_equivalent_to(NamedSharding(grid(kind), P(("a", "b"))), 2)

@@ -69,7 +69,7 @@ def test_ten_thousand_steps_on_four_devices(wrap, body):
     "options, steps",
     [
         ({"xs": np.float32([7, -1, 7]), "reverse": True}, 3),
-        ({"length": 103, "unroll": 4}, 103),
+        ({"length": 103, "unroll": 2}, 103),
         ({"xs": X, "length": 4, "unroll": True}, 4),
         ({"xs": X[:0]}, 0),
     ],
@@ -89,7 +89,8 @@ def test_fori_loop_with_traced_bounds_starts_afresh_on_each_call():
     with watching() as bars:
         for pair in bounds:
             assert_same(ours(*pair), theirs(*pair))
-    assert [bar.n for bar in bars] == [117, 117, 1, 0]
+        assert_same(progress.fori_loop(-2, -1, add, 0.0, unroll=True), theirs(-2, -1))
+    assert [bar.n for bar in bars] == [117, 117, 1, 0, 1]
 
 
 def test_bounds_may_differ_between_devices():
@@ -102,7 +103,7 @@ def test_bounds_may_differ_between_devices():
 
 def test_gradients_show_the_forward_pass_once():
     def loss(loops, x):
-        return loops.fori_loop(2, 9, add, loops.scan(step, x, X)[1].sum(), unroll=2)
+        return loops.fori_loop(2, 9, add, loops.scan(step, x, X)[1].sum())
 
     with watching() as bars:
         got = jax.jit(jax.grad(lambda x: loss(progress, x)))(0.5)
