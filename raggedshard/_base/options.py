@@ -31,6 +31,7 @@ class RunOptions(LayoutOptions, total=False):
     out: Out
     fallback: Literal["warn", "error"]
     max_bytes: int
+    progress: bool
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -55,6 +56,7 @@ class Options:
     out: Out = None
     fallback: str = "warn"
     max_bytes: int = 2**28
+    progress: bool = False
 
     @classmethod
     def parse(cls, given: Any, allowed: Any) -> "Options":
@@ -70,6 +72,8 @@ class Options:
         check_choice("out", options.out, (None, "numpy", "jax", "batch", "stack"))
         check_choice("fallback", options.fallback, ("warn", "error"))
         check_count("max_bytes", options.max_bytes)
+        if not isinstance(options.progress, bool):
+            raise RaggedError(f"progress must be True or False; got {options.progress!r}.")
         if options.cost is not None and not callable(options.cost):
             raise RaggedError(f"cost must be a function from an item's shape to a number; got {options.cost!r}.")
         return options

@@ -22,6 +22,7 @@ from raggedshard._plan.signature import Group, Kind, Signature, exact
 from raggedshard._run.kernel import Job, Kernel
 from raggedshard._run.launch import Launcher, Outcome, Recipe
 from raggedshard._run.routes import RAGGED_RESULT, Router
+from raggedshard._run.watch import call_marks
 from raggedshard._slab.items import Items
 from raggedshard._slab.streams import send
 from raggedshard._slab.unpack import unequal_results
@@ -189,12 +190,14 @@ class Engine:
             self._warned = True
 
     def launcher(self, recipe: Recipe) -> Launcher:
-        return self._launchers.get(recipe, lambda: Launcher(recipe, self.site, len(self.job.function.types)))
+        shared = len(self.job.function.types)
+        return self._launchers.get(recipe, lambda: Launcher(recipe, self.site, shared, self.options.progress))
 
     def run(self, prepared: Prepared, items: Items, shared: Sequence[Any], apart: bool) -> list[Outcome]:
         """Launch everything. The next launch is packed while one runs, and no more than that are held."""
         only = sum(len(schedule.launches) for schedule in prepared.schedules) == 1
         outcomes: list[Outcome] = []
+        marks = call_marks(prepared.schedules if self.options.progress else ())
         for schedule in prepared.schedules:
             kernels = tuple(self.compatible(kernel, prepared.example) for kernel in schedule.tags)
             launcher = self.launcher(Recipe(schedule.layout, kernels, only, apart))
@@ -202,7 +205,7 @@ class Engine:
                 if len(outcomes) >= 2 and not compat.tracing():
                     jax.block_until_ready((outcomes[-2].reduced, outcomes[-2].parts))
                 batch = send(items, schedule.layout, placement, self.site, prepared.plan)
-                outcomes.append(launcher(shared, batch, placement))
+                outcomes.append(launcher(shared, batch, placement, next(marks, None)))
         return outcomes
 
 

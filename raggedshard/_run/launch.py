@@ -19,6 +19,7 @@ from raggedshard._run.call import on_mesh
 from raggedshard._run.derive import run
 from raggedshard._run.kernel import Kernel
 from raggedshard._run.program import Program, Step
+from raggedshard._run.watch import sole_marks
 from raggedshard._slab.batch import Batch, Frame, count_items
 
 _SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
@@ -68,8 +69,8 @@ def _bounds(layout: Layout, cells: Sequence[Cell]) -> dict[str, int]:
 class Launcher:
     """A recipe, and its compiled programs: one, unless results outgrow their slabs."""
 
-    def __init__(self, recipe: Recipe, site: Site, shared: int) -> None:
-        self._recipe, self._site, self._shared = recipe, site, shared
+    def __init__(self, recipe: Recipe, site: Site, shared: int, progress: bool = False) -> None:
+        self._recipe, self._site, self._shared, self._progress = recipe, site, shared, progress
         kernels = [kernel for kernel in recipe.kernels if kernel]
         self._first = kernels[0] if kernels else None
         self._cut = any(kernel.cut for kernel in kernels)
@@ -119,7 +120,9 @@ class Launcher:
         steps = tuple(map(self._step, layout.cells, recipe.kernels))
         slots = [(("int32", layout.slots * self._whole.width),)] * self._cut
         totals = first.summed if first else ()
-        program = Program(layout, site, steps, totals, (*lengths, *slots), recipe.checks, recipe.complaint)
+        program = Program(
+            layout, site, steps, totals, (*lengths, *slots), recipe.checks, recipe.complaint, self._progress
+        )
 
         def with_slots(table: Any, slots: Any) -> Any:
             return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
@@ -141,12 +144,14 @@ class Launcher:
         layouts = [dataclasses.replace(layout, cells=cells, slabs=slabs) for cells, slabs in zip(self._cells, lengths)]
         return jax.jit(ragged_map), layouts
 
-    def __call__(self, shared: Sequence[Any], batch: Batch, placement: Placement | None) -> Outcome:
+    def __call__(self, shared: Sequence[Any], batch: Batch, placement: Placement | None, marks: Any = None) -> Outcome:
         lengths = self._lengths(placement)
         if lengths not in self._compiled:
             self._compiled[lengths] = self._build(lengths)
         compiled, layouts = self._compiled[lengths]
-        reduced, outputs, table = compiled(on_mesh([*shared, *self._consts], self._site), batch._table, batch.slabs)
+        marks = [sole_marks(self._site.devices) if marks is None else marks] if self._progress else []
+        pool = on_mesh([*shared, *self._consts, *marks], self._site)
+        reduced, outputs, table = compiled(pool, batch._table, batch.slabs)
         if self._cut:  # The items have new lengths.
             host, sample = batch._host._replace(placement=None, plan=None), None
         else:

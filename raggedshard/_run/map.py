@@ -100,6 +100,7 @@ def map(
             NumPy results are read-only views.
         fallback: If `fn` cannot be masked, `"warn"` runs exact shapes and `"error"` raises.
         max_bytes: The most input that one launch holds on a device (256 MiB). More runs as several launches.
+        progress: Whether to show a bar per device on stderr, which counts its items.
     """
     return Mapped(_task(fn, in_axes, reduce, options))
 

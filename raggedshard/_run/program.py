@@ -22,6 +22,7 @@ from raggedshard._base.sizes import Condition, Shape
 from raggedshard._mask.extent import fenced, resize, select
 from raggedshard._mask.trace import Trace
 from raggedshard._plan.layout import Layout, Record, record_of, split_table
+from raggedshard._run.watch import Unwatched, Watched
 
 Slabs = dict[str, Any]
 
@@ -47,6 +48,7 @@ class Program:
     slabs: tuple[tuple[tuple[str, int], ...], ...]  # By output set, each slab's name and length.
     checks: tuple[tuple[int, Condition], ...] = ()  # A cell, and what its items are checked for at run time.
     complaint: str = ""  # The error if they fail.
+    progress: bool = False  # If so, the pool ends with the marks of `watch`.
 
 
 def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
@@ -60,16 +62,18 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
         outputs = [{name: jnp.zeros(length, name) for name, length in slabs} for slabs in program.slabs]
         starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
+        watch = Watched(site.axes, pool[-1], counts) if program.progress else Unwatched()
         first = 0
         for position, (cell, step) in enumerate(zip(layout.cells, program.steps)):
             count = counts[position]
             if step is not None:
                 loop = _Loop(step, cell.bucket, pool, sets, starts, slots, first, count)
-                totals, outputs = lax.fori_loop(
-                    0, lax.div(count + (step.tile - 1), np.int32(step.tile)), loop, (totals, outputs)
+                totals, outputs = watch.loop(
+                    lax.div(count + (step.tile - 1), np.int32(step.tile)), loop, (totals, outputs), first, step.tile
                 )
                 starts = loop.moved(count)
             first = first + count
+        watch.finish()
         return lax.psum(totals, site.axes), [{name: x[None] for name, x in slabs.items()} for slabs in outputs]
 
     if program.checks:
