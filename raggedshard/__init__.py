@@ -1,5 +1,6 @@
 """Run unmodified JAX functions over mixed-size data, on all devices, with few compiles."""
 
+from raggedshard import parallel, progress
 from raggedshard._base.errors import FallbackWarning, RaggedError
 from raggedshard._feed.loader import Loader
 from raggedshard._plan.buckets import Buckets
@@ -31,7 +32,9 @@ __all__ = [
     "map",
     "pack",
     "pack_tree",
+    "parallel",
     "plan",
+    "progress",
     "shard",
     "tree_map",
     "unpack",

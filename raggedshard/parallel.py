@@ -5,6 +5,7 @@ back untouched.
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -13,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from raggedshard._base import compat, rows
+from raggedshard._base import compat, hosts, rows
 from raggedshard._base.axes import AxisName, mapped_axes
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.gather import gather
 from raggedshard._base.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, locate, outside_modules
+from raggedshard._base.mesh import all_devices
 from raggedshard._base.options import check_count
 
 __all__ = [
@@ -153,14 +154,12 @@ def pmean(x: Any, axis_name: AxisName) -> Any:
 
 
 def _on_host(leaf: Any, where: str) -> np.ndarray:
-    if isinstance(leaf, jax.Array):
-        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            raise RaggedError(
-                f"{where} is split over several processes, so it is no value of this one. "
-                "Reduce it under jit, or take this process's part with rs.parallel.on_device."
-            )
-        leaf = jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
-    array = np.asarray(leaf)
+    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+        raise RaggedError(
+            f"{where} is split over several processes, so it is no value of this one. "
+            "Reduce it under jit, or take this process's part with rs.parallel.on_device."
+        )
+    array = hosts.to_host(leaf)
     if array.dtype.kind != "b" and not jnp.issubdtype(array.dtype, np.number):
         raise RaggedError(f"{where} has dtype {array.dtype}. Pass numbers of at most 64 bits.")
     return array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array
@@ -169,9 +168,17 @@ def _on_host(leaf: Any, where: str) -> np.ndarray:
 def _over_processes(name: str, tree: Any, combine: Callable[[Any, str], Any]) -> Any:
     _refuse_traces(name, "Call it on the results, or use rs.parallel.psum inside.")
     data, rebuild = _data(tree)
-    stacks = gather(lambda: {f"{i}. {where}".rstrip(","): _on_host(x, where) for i, (where, x) in enumerate(data)})
+    shares = hosts.agree(all_devices(), lambda: [(where, _on_host(leaf, where)) for where, leaf in data])
+    forms = [[f"{where} is {x.dtype.name}{list(x.shape)}" for where, x in share] for share in shares]
+    for process, form in enumerate(forms):
+        if form != forms[0]:
+            one, other = next(pair for pair in zip_longest(forms[0], form, fillvalue="Nothing") if len(set(pair)) > 1)
+            raise RaggedError(
+                f"Process 0: {one}. Process {process}: {other}. Pass the same structure, shapes and dtypes in each."
+            )
     results = []
-    for (where, leaf), stack in zip(data, stacks):
+    for position, (where, leaf) in enumerate(data):
+        stack = np.stack([share[position][1] for share in shares])
         keys = isinstance(leaf, jax.Array) and is_key(leaf.dtype)
         results.append(combine(compat.wrap_keys(stack, leaf.dtype) if keys else stack, where))
     return rebuild(results)

@@ -1,6 +1,7 @@
 """Every snippet and docstring example runs, and what the manual says of the source is true."""
 
 import doctest
+import operator
 import re
 from pathlib import Path
 
@@ -23,11 +24,17 @@ def test_snippets_run(page):
     exec(compile(code, page, "exec"), {})
 
 
-@pytest.mark.parametrize("name", rs.__all__)
+def public_names():
+    for name in rs.__all__:
+        inner = getattr(getattr(rs, name), "__all__", None)
+        yield from [f"{name}.{one}" for one in inner] if inner else [name]
+
+
+@pytest.mark.parametrize("name", list(public_names()))
 def test_public_name_has_an_example_that_runs_and_is_in_the_manual(name):
     names = {"rs": rs, "jax": jax, "jnp": jnp, "np": np, "eqx": eqx}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for test in doctest.DocTestFinder().find(getattr(rs, name), name, module=False, globs=names):
+    for test in doctest.DocTestFinder().find(operator.attrgetter(name)(rs), name, module=False, globs=names):
         runner.run(test)
     assert runner.tries and not runner.failures
     assert any(f"rs.{name}" in text for text in PAGES.values())
@@ -38,9 +45,9 @@ def test_the_table_of_rules_is_current():
 
 
 def test_folders_import_only_what_the_manual_allows():
-    rows = re.findall(r"^\| `(_\w+)` \|.*\|(.*)\|$", PAGES["architecture.md"], re.MULTILINE)
-    allowed = {folder: {folder, *re.findall(r"_\w+", imports)} for folder, imports in rows}
-    for path in (ROOT / "raggedshard").glob("*/**/*.py"):
+    rows = re.findall(r"^\| (`_\w+`|`\w+\.py`.*?) \|.*\|(.*)\|$", PAGES["architecture.md"], re.MULTILINE)
+    allowed = {part: {part, *re.findall(r"_\w+", to)} for parts, to in rows for part in re.findall("`(.+?)`", parts)}
+    for path in set((ROOT / "raggedshard").rglob("*.py")) - {ROOT / "raggedshard" / "__init__.py"}:
         source = path.read_text(encoding="utf-8")
         folder = path.relative_to(ROOT).parts[1]
         assert set(re.findall(r"(?:from|import) raggedshard\.(\w+)", source)) <= allowed[folder], path

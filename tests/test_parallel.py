@@ -1,7 +1,5 @@
 """`rs.parallel` in one process. `tests/cluster/test_parallel.py` has several."""
 
-import doctest
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -33,15 +31,6 @@ def grid(kind=AxisType.Auto):
 
 def addresses(array):
     return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
-
-
-@pytest.mark.parametrize("name", parallel.__all__)
-def test_docstring_example_runs(name):
-    names = {"rs": rs, "jax": jax, "jnp": jnp, "np": np}
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for test in doctest.DocTestFinder().find(getattr(parallel, name), name, module=False, globs=names):
-        runner.run(test)
-    assert runner.tries and not runner.failures
 
 
 def test_on_device_undoes_replicate_with_no_transfer_and_no_compile():

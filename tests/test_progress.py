@@ -1,6 +1,5 @@
 """Loops with bars return what `lax`'s do. `watching` checks that every bar only rises, fills up and closes."""
 
-import doctest
 import gc
 import itertools
 import weakref
@@ -37,14 +36,6 @@ def add(i, total):
 def sharded(fn, mesh=None, spec=None, **options):
     spec = spec or P("data")
     return jax.jit(jax.shard_map(fn, mesh=mesh or mesh_of(4), in_specs=spec, out_specs=spec, **options))
-
-
-@pytest.mark.parametrize("name", progress.__all__)
-def test_docstring_example_runs(name):
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for test in doctest.DocTestFinder().find(getattr(progress, name), name, False, {"rs": rs, "jnp": jnp}):
-        runner.run(test)
-    assert runner.tries and not runner.failures
 
 
 @pytest.mark.parametrize(

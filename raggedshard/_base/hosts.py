@@ -42,7 +42,7 @@ def replicate(array: Any, mesh: Mesh) -> jax.Array:
     """This process's value, on its own devices of the mesh. Unlike `device_put`, it sends nothing to others."""
     host = to_host(array).copy()
     placed = jax.make_array_from_callback(host.shape, NamedSharding(mesh, PartitionSpec()), lambda _: host)
-    return compat.wrap_keys(placed, array.dtype) if is_key(array.dtype) else placed
+    return compat.wrap_keys(placed, array.dtype) if isinstance(array, jax.Array) and is_key(array.dtype) else placed
 
 
 @functools.lru_cache(maxsize=64)

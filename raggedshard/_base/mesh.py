@@ -149,7 +149,7 @@ def only_axes(spec: PartitionSpec, kept: tuple[str, ...]) -> PartitionSpec:
 
 
 @functools.cache
-def _all_devices() -> Mesh:
+def all_devices() -> Mesh:
     return Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
 
 
@@ -185,7 +185,7 @@ def default_mesh(mesh: Mesh | None) -> Iterator[None]:
 
 def choose_mesh(mesh: Mesh | None) -> Mesh:
     if mesh is None:
-        return _default.mesh or compat.current_mesh() or _all_devices()
+        return _default.mesh or compat.current_mesh() or all_devices()
     if not isinstance(mesh, Mesh):
         raise RaggedError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh returns; got {mesh!r}.")
     return mesh

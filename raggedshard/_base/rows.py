@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from raggedshard._base import compat
+from raggedshard._base import compat, hosts
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import choose_mesh, entered
@@ -37,18 +37,9 @@ def _jitted(fn: Callable[..., Any], mesh: Mesh, static: tuple[Any, ...]) -> Any:
 
 def _everywhere(x: Any, mesh: Mesh) -> Any:
     """`device_put`, also between one process's devices and those of all."""
-    whole = NamedSharding(mesh, PartitionSpec())
-    if isinstance(x, jax.Array) and is_key(x.dtype):
-        return compat.wrap_keys(_everywhere(jax.random.key_data(x), mesh), x.dtype)
-    if isinstance(x, compat.Tracer):
-        return jax.device_put(x, whole)
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        if not x.is_fully_replicated:
-            return jax.device_put(x, whole)
-        x = x.addressable_data(0)
-    if not mesh.is_multi_process:
-        return jax.device_put(x, whole)
-    return jax.make_array_from_callback(np.shape(x), whole, lambda _: np.asarray(x))
+    if isinstance(x, compat.Tracer) or (getattr(x, "is_fully_addressable", True) and not mesh.is_multi_process):
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+    return hosts.replicate(x, mesh)
 
 
 def _by_device(fn: Callable[..., Any], mesh: Mesh, operand: Any, *static: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Run a test module's scenarios in two real processes of two devices each, joined over loopback.
+"""Run the scenarios of test modules in two real processes of two devices each, joined over loopback.
 
-A scenario is a function named `on_each_*` that returns something picklable. All of a module's scenarios run
-in one pair of processes, in order, since starting a pair takes seconds.
+A scenario is a function named `on_each_*` that returns something picklable. All scenarios run in
+one pair of processes, in order, since starting a pair takes seconds.
 """
 
 import contextlib
@@ -27,10 +27,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_cluster(module, timeout=400):
+def run_cluster(*modules, timeout=600):
     """By scenario, a list of what it returned in each process. An exception or a hang fails."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        command = [sys.executable, "-m", "tests.cluster.launch", module, f"127.0.0.1:{free_port()}", folder]
+        command = [sys.executable, "-m", "tests.cluster.launch", ",".join(modules), f"127.0.0.1:{free_port()}", folder]
         logs = [Path(folder, f"{number}.log") for number in range(PROCESSES)]
         workers = []
         for number, log in enumerate(logs):
@@ -45,7 +45,7 @@ def run_cluster(module, timeout=400):
     return {name: [found[name] for found in results] for name in results[0]}
 
 
-def _work(module, address, folder, number):
+def _work(modules, address, folder, number):
     import jax
 
     jax.config.update("jax_platforms", "cpu")
@@ -58,8 +58,9 @@ def _work(module, address, folder, number):
 
     host.staging = poisoned([float("nan")])
     results = {}
-    for name, scenario in list(vars(importlib.import_module(module)).items()):
+    for name, scenario in [pair for one in modules.split(",") for pair in vars(importlib.import_module(one)).items()]:
         if name.startswith("on_each_"):
+            assert name.removeprefix("on_each_") not in results, f"Two scenarios are called {name}."
             print(name, flush=True)
             with warnings.catch_warnings(action="error"):
                 results[name.removeprefix("on_each_")] = scenario()

@@ -9,7 +9,6 @@ from jax.sharding import PartitionSpec as P
 import raggedshard as rs
 from raggedshard import parallel, progress
 from tests.bars import ends, on_devices, watching
-from tests.cluster.launch import run_cluster
 from tests.helpers import assert_same, mesh_of
 
 
@@ -50,31 +49,33 @@ def on_each_mapping():
     return [[float(x) for x in parallel.on_device(results, index)] for index in range(2)], ends(bars)
 
 
+def on_each_bars():
+    with watching() as bars:
+        rs.map(lambda x: x.sum(), progress=True)([np.ones(2)] * (4 + 2 * jax.process_index()))
+    return ends(bars)
+
+
 def on_each_keys():
     both = [parallel.split_key(jax.random.key(0), mesh=mesh) for mesh in (None, mesh_of(4))]
     return [[jax.random.key_data(parallel.on_device(keys, index)).tolist() for index in range(2)] for keys in both]
 
 
-@pytest.fixture(scope="module")
-def results():
-    return run_cluster(__name__)
-
-
-def test_everything_on_two_processes(results):
-    for gathered, total, mean in results["host_functions"]:
+def test_everything_on_two_processes(cluster):
+    for gathered, total, mean in cluster["host_functions"]:
         want = {"count": np.int64([2**60, 2**60 + 1]), "tenth": np.float64([0.1, 1.1]), "name": "x"}
         assert_same(gathered, {**want, "small": np.int8([[100, 0], [100, 1]])}, 0)
         want = {"count": np.int64(2**61 + 1), "tenth": np.float64(0.1 + 1.1), "name": "x"}
         assert_same(total, {**want, "small": np.int64([200, 1])}, 0)
         assert (mean["tenth"], mean["small"].tolist()) == ((0.1 + 1.1) / 2, [100, 0.5])
 
-    for process, (unequal, one_bad, overflow, split) in enumerate(results["refusal"]):
-        assert f"Process {1 - process} failed, or passed other leaves" in unequal
-        assert ["Process 1 failed", "at most 64 bits"][process] in one_bad
+    for unequal, one_bad, overflow, split in cluster["refusal"]:
+        assert "float64[1]. Process 1: The tree is float64[2]" in unequal
+        assert "at most 64 bits" in one_bad
         assert "does not fit in 64 bits" in overflow and "split over several processes" in split
 
     keys = jax.random.key_data(jax.random.split(jax.random.key(0), 4)).tolist()
     for process in range(2):
         own = slice(2 * process, 2 * process + 2)
-        assert results["mapping"][process] == ([[40 + i] * 2 for i in range(4)][own], on_devices(0, 1, 2, 3)[own])
-        assert results["keys"][process] == [keys[own]] * 2
+        assert cluster["mapping"][process] == ([[40 + i] * 2 for i in range(4)][own], on_devices(0, 1, 2, 3)[own])
+        assert len(cluster["bars"][process]) == 2
+        assert cluster["keys"][process] == [keys[own]] * 2
