@@ -30,12 +30,7 @@ class Chunk(NamedTuple):
     items: Items
     positions: list[int]
     cursor: Cursor  # After them.
-
-    @classmethod
-    def of(cls, entries: list[Entry], cursor: Cursor) -> "Chunk":
-        positions = [entry.position for entry in entries]
-        items = read_items([entry.item for entry in entries], name=lambda row: f"Item {positions[row]}")
-        return cls(items, positions, cursor)
+    opening: int | None  # Processes that share a source must agree in it.
 
 
 def cost_of(entry: Entry, cost: Callable[[Any], float] | None) -> float:
@@ -66,6 +61,11 @@ def chunks(
     held: list[Entry] = []
     spent, mark = 0.0, cursor.mark
 
+    def chunk(entries: list[Entry], cursor: Cursor) -> Chunk:
+        positions = [entry.position for entry in entries]
+        items = read_items([entry.item for entry in entries], name=lambda row: f"Item {positions[row]}")
+        return Chunk(items, positions, cursor, source.opening() if batching.shard else None)
+
     def marked(place: int) -> None:
         nonlocal mark
         if (found := source.mark()).place <= place:  # Not so while items that were read ahead are replayed.
@@ -78,18 +78,18 @@ def chunks(
             if batching.budget is not None:
                 price = cost_of(entry, cost)
                 if held and spent + price > batching.budget:
-                    yield Chunk.of(held, cursor := Cursor(entry.place, mark))
+                    yield chunk(held, cursor := Cursor(entry.place, mark))
                     held, spent = [], 0.0
                     marked(entry.place + 1)
                 spent += price
             held.append(entry)
             if len(held) == batching.batch_size:
                 marked(entry.place + 1)
-                yield Chunk.of(held, cursor := Cursor(entry.place + 1, mark))
+                yield chunk(held, cursor := Cursor(entry.place + 1, mark))
                 held = []
     finally:
         entries.close()
     if held and (not batching.drop_last or spent >= (batching.budget or np.inf)):
-        yield Chunk.of(held, cursor := Cursor(held[-1].place + 1, mark))
+        yield chunk(held, cursor := Cursor(held[-1].place + 1, mark))
     while True:
-        yield Chunk.of([], cursor)
+        yield chunk([], cursor)

@@ -42,7 +42,7 @@ class Loader:
         seed: With the epoch, it decides that order.
         drop_last: Whether to leave out an epoch's last batch if it is not full.
         prefetch: How many batches to get ready in the background. With 0 there are no threads.
-        shapes: The shape of each item, if known without loading. The layout then never changes.
+        shapes: The shape of each item, if known without loading. One layout then holds every batch.
         shard: Whether each process takes its share of `source`. `False` says that it is that share already.
         **options: As for `rs.pack`. By default an item's `cost` is its number of elements.
     """
@@ -103,7 +103,9 @@ class Loader:
         size, length, processes = self._batching.batch_size, self._source.length, len(self._site.processes)
         if size is None or length is None or (processes > 1 and not self._batching.shard):
             raise TypeError("Only a Loader with a batch_size, over a sequence that it shards itself, has a len().")
-        return length // (size * processes) if self._batching.drop_last else -(-length // (size * processes))
+        # Until the processes have met, in the first pass, their batch sizes are taken to be equal.
+        total = sum((member and member.batching.batch_size) or size for member in self._members or [None] * processes)
+        return length // total if self._batching.drop_last else -(-length // total)
 
     def __bool__(self) -> bool:
         return True
@@ -138,7 +140,7 @@ class Loader:
             current.stop()
 
     def state(self) -> dict[str, Any]:
-        """Where the loader stands, as of the last batch yielded: versioned, JSON-ready, and the same in all processes.
+        """Where the loader stands, as of the last batch yielded: versioned, JSON-ready, and covering all processes.
 
         >>> make = lambda: rs.Loader(range(5), batch_size=2)
         >>> first, second = make(), make()
@@ -154,7 +156,9 @@ class Loader:
     def restore(self, state: dict[str, Any] | str | bytes) -> None:
         """Make the next pass the rest of the epoch in which `state` was taken, on any devices. Its JSON will do."""
         site = self._site
-        epoch, members = stored.read(state, self._own, site.rank, len(site.processes))
+        read = functools.cache(lambda: stored.read(state, self._own, site.rank, len(site.processes)))
+        hosts.agree(site.mesh, lambda: read()[0])
+        epoch, members = read()
         cursor = (members[site.rank] or self._own).cursor
         self._halt()
         self._source.seek(cursor)
@@ -183,7 +187,7 @@ class Loader:
         def read(stopped: threading.Event) -> Generator[Chunk, None, None]:
             return chunks(source, entries, cursor, batching, cost, stopped)
 
-        lockstep = batching.drop_last and batching.shard and batching.budget is None
+        lockstep = batching.drop_last and batching.shard and batching.budget is None and not source.sparse
         return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep)
 
     def _forecast(self, batchings: Sequence[Batching]) -> Forecast | None:

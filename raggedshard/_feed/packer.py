@@ -31,7 +31,8 @@ class Packer:
     options: Options
     site: Site
     capacity: int | None
-    forecast: Forecast | None  # Until the first batch shows the items' dtypes.
+    forecast: Forecast | None
+    examples: tuple[Group, ...] = ()  # Of each kind seen. Shapes alone tell neither structure nor dtypes.
     stream: Stream = dataclasses.field(default_factory=Stream)
     foreseen: bool = False
     outgrown: bool = False  # Whether the foreseen layout has had to change.
@@ -41,9 +42,10 @@ class Packer:
         return dataclasses.replace(self, stream=Stream(dict(self.stream.signatures), self.stream.memory))
 
     def pack(self, items: Items, positions: Sequence[int], refit: bool) -> Batch:
-        if self.forecast is not None:
+        known = {*self.stream.signatures, *(group.kind for group in self.examples)}
+        if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
+            self.examples += tuple(new)
             self._foresee(self.forecast, items)
-            self.forecast = None
         before = self.stream.memory and self.stream.memory.layout
         refit &= not self.foreseen
         batch = self.stream.pack(items, self.options, self.site, spare=True, capacity=self.capacity, refit=refit)
@@ -54,7 +56,7 @@ class Packer:
 
     def _foresee(self, forecast: Forecast, items: Items) -> None:
         options, signatures = self.options, {}
-        signed = sign(like(forecast.groups, items.groups), options, signatures)
+        signed = sign(like(forecast.groups, self.examples), options, signatures)
         if options.padding != "none" or len(signed) <= _MOST_EXACT_SHAPES:
             settings = items.settings(self.site, options.buckets, capacity=self.capacity)
             memory = foresee([demand_of(*one, options) for one in signed], forecast.draws, settings)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from raggedshard._base import hosts
+from raggedshard._base.errors import RaggedError
 from raggedshard._feed.chunks import Chunk
 from raggedshard._feed.packer import Packer
 from raggedshard._feed.sources import Cursor
@@ -85,14 +86,19 @@ class Pass:
                 reads.append(self._read())
             read = reads.popleft()
 
-            def outline() -> tuple[Outline, Cursor]:
+            def outline() -> tuple[Outline, Cursor, int | None]:
                 chunk = read.result()
-                return Outline.of(chunk.items.groups, len(chunk.positions)), chunk.cursor
+                return Outline.of(chunk.items.groups, len(chunk.positions)), chunk.cursor, chunk.opening
 
             try:
-                outlines, cursors = zip(*hosts.agree(site.mesh, outline))
+                outlines, cursors, openings = zip(*hosts.agree(site.mesh, outline))
             except Exception as error:
                 return error  # It is raised in its turn.
+            if len(set(openings) - {None}) > 1:
+                return RaggedError(
+                    "The source starts with different items in different processes, so they cannot share it out. "
+                    "Seed it alike in all, or split it yourself and pass shard=False."
+                )
             if not (all if self._lockstep else any)(outline.items for outline in outlines):
                 return None
             if self._prefetch:

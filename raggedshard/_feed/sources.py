@@ -5,23 +5,28 @@ import collections
 import contextlib
 import inspect
 import json
-import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_array, is_inexact, is_key
+from raggedshard._feed.loaded import comes_from, copied, digest
 from raggedshard._feed.order import Turn, shuffled
 
 _BLOCK = 1024  # Places that are shuffled at a time.
 _SAMPLED = 16
+_USED_UP = (
+    "The source is an iterator, or wraps one, and an earlier pass has used it up. For several epochs, pass a "
+    "sequence, or an object whose __iter__ starts afresh; to go on where a pass was left, pass iter(source)."
+)
 
 
 class Mark(NamedTuple):
-    """An iterator's own state, in JSON's types, after it had given `place` items."""
+    """After an iterator had given `place` items: its own state, or else a digest of the last, in JSON's types."""
 
     place: int = 0
     state: Any = None
@@ -43,14 +48,12 @@ class Entry(NamedTuple):
 Entries = Generator[Entry, None, None]
 
 
-def _from(source: Any, package: str) -> bool:
-    return any(base.__module__.partition(".")[0] == package for base in type(source).__mro__)
-
-
 @contextlib.contextmanager
 def _reading(position: int) -> Iterator[None]:
     try:
         yield
+    except StopIteration as error:
+        raise RaggedError(f"The source raised StopIteration for item {position}, which is within its len().") from error
     except Exception as error:
         error.add_note(f"raggedshard: raised by the source for item {position}.")
         raise
@@ -59,6 +62,7 @@ def _reading(position: int) -> Iterator[None]:
 class Source(abc.ABC):
     length: int | None = None  # If every epoch is known to have this many items.
     once = False  # Whether it has only one epoch.
+    sparse = False  # Whether it gives `None` for an item that was filtered out.
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -70,6 +74,10 @@ class Source(abc.ABC):
     def mark(self) -> Mark:
         """As of the last entry."""
         return Mark()
+
+    def opening(self) -> int | None:
+        """If the order is the source's own, a digest of this epoch's first item."""
+        return None
 
     def identity(self) -> dict[str, Any]:
         """What tells this source from another without loading from it."""
@@ -89,9 +97,10 @@ class Indexed(Source):
     def __init__(self, source: Any, shuffle: bool, seed: int) -> None:
         super().__init__(source)
         self._shuffle, self._seed = shuffle, seed
-        self._sparse = _from(source, "grain")  # It gives `None` for an item that was filtered out.
+        self._in_memory = isinstance(source, (list, tuple, range, np.ndarray, jax.Array))
+        self.sparse = comes_from(source, "grain")
         self.places = len(source)
-        self.length = None if self._sparse else self.places
+        self.length = None if self.sparse else self.places
 
     def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
         if len(self._source) != self.places:
@@ -102,135 +111,133 @@ class Indexed(Source):
             for place, position in zip(places, positions):
                 with _reading(position):
                     item = self._source[position]
-                if item is not None or not self._sparse:
-                    yield Entry(place, position, item)
+                if item is not None or not self.sparse:
+                    yield Entry(place, position, item if self._in_memory else copied(item))
 
     def identity(self) -> dict[str, Any]:
         source, sampled = self._source, range(0, self.places, -(-self.places // _SAMPLED) or 1)
-        if isinstance(source, (list, tuple, range, np.ndarray)):
-            return {"type": "sequence", "length": self.places, "sample": _digest([source[i] for i in sampled])}
-        if _from(source, "datasets") and source.format["type"] != "custom":  # A transform may be random.
+        if self._in_memory:
+            return {"type": "sequence", "length": self.places, "sample": digest([source[i] for i in sampled])}
+        if comes_from(source, "datasets") and source.format["type"] != "custom":  # A transform may be random.
             columns = [name for name in source.column_names if not hasattr(source.features[name], "decode")]
             rows = source.with_format("numpy", columns=columns)
-            return {"type": "datasets", "length": self.places, "sample": _digest([rows[i] for i in sampled])}
-        return {"type": "grain" if self._sparse else type(source).__name__, "length": self.places}
+            return {"type": "datasets", "length": self.places, "sample": digest([rows[i] for i in sampled])}
+        return {"type": "grain" if self.sparse else type(source).__name__, "length": self.places}
 
     def seek(self, cursor: Cursor) -> None:
         if cursor.place > self.places:
             raise RaggedError(f"The loader state is {cursor.place} items into a source that has only {self.places}.")
 
 
-def _digest(items: list[Any]) -> int:
-    """Of shapes, strings and leading values. Floats count roughly, as another machine may round them otherwise."""
-    facts = []
-    for leaf in jax.tree.leaves(items):
-        if isinstance(leaf, str):
-            facts.append(str(leaf))
-        elif isinstance(leaf, (int, float)) or (is_array(leaf) and not is_key(leaf.dtype)):
-            values = np.asarray(leaf)
-            if values.dtype.kind != "O":
-                first = values.flat[:4].tolist()
-                facts.append((values.shape, [f"{x:.2g}" for x in first] if is_inexact(values.dtype) else first))
-    return zlib.crc32(json.dumps(facts, default=str).encode())
-
-
 class _Tape:
     """An iterator, and how many items it has given."""
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
+    def __init__(self, iterator: Any) -> None:
         self.iterator, self.place = iterator, 0
-        self.stateful = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
+        self.opening: int | None = None
+        self._last: Any = None
+        self._stateful = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
 
     def mark(self) -> Mark:
-        if self.stateful:
-            state = self.iterator.get_state()  # pyright: ignore[reportAttributeAccessIssue]
-            with contextlib.suppress(TypeError, ValueError):  # Without it, resuming reads up to the place.
+        if self._stateful:
+            state = self.iterator.get_state()
+            with contextlib.suppress(TypeError, ValueError):
                 stored = {"hex": state.hex()} if isinstance(state, bytes) else {"json": json.loads(json.dumps(state))}
                 return Mark(self.place, stored)
-        return Mark()
+        return Mark(self.place, {"digest": digest(self._last)})
 
     def wind(self, mark: Mark) -> bool:
-        if not self.stateful or mark.state is None:
+        if not self._stateful or mark.state is None or "digest" in mark.state:
             return False
-        state = bytes.fromhex(mark.state["hex"]) if "hex" in mark.state else json.loads(json.dumps(mark.state["json"]))
-        self.iterator.set_state(state)  # pyright: ignore[reportAttributeAccessIssue]
+        self.iterator.set_state(
+            bytes.fromhex(mark.state["hex"]) if "hex" in mark.state else deepcopy(mark.state["json"])
+        )
         self.place = mark.place
         return True
 
-    def entries(self, start: int, turn: Turn) -> Entries:
-        end = object()
+    def entries(self, cursor: Cursor, turn: Turn) -> Entries:
+        end, expected = object(), (cursor.mark.state or {}).get("digest")
         while True:
             place = self.place
             with _reading(place):
                 item = next(self.iterator, end)
             if item is end:
-                if place < start:
-                    raise RaggedError(f"The loader state is {start} items into a source that ends after {place}.")
+                if place < cursor.place:
+                    raise RaggedError(
+                        f"The loader state is {cursor.place} items into a source that ends after {place}."
+                    )
                 return
-            self.place += 1
-            if place >= start and turn.first_from(place) == place:
-                yield Entry(place, place, _copied(item))
+            self.place, self._last = place + 1, item
+            if place == 0:
+                self.opening = digest(item)
+            if self.place == cursor.mark.place and expected not in (None, digest(item)):
+                raise RaggedError(
+                    f"The loader state is from another source, or this one is random: its item {place} has changed, so "
+                    "items could be skipped or seen twice. Seed it, or pass a sequence and shuffle=True."
+                )
+            if place >= cursor.place and turn.first_from(place) == place:
+                yield Entry(place, place, copied(item))
 
 
-def _copied(item: Any) -> Any:
-    """An iterator may fill one buffer again for its next item, before this one is packed."""
-    if type(item) is np.ndarray:
-        return item.copy()
-    leaves, treedef = jax.tree.flatten(item)
-    return treedef.unflatten(
-        leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if _from(leaf, "torch") else leaf
-        for leaf in leaves
-    )
-
-
-class Reiterable(Source):
+class _Iterated(Source):
     _tape = _Tape(iter(()))
-
-    def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
-        tape = self._tape = _Tape(iter(self._source))
-        try:
-            tape.wind(cursor.mark)
-            yield from tape.entries(cursor.place, turn)
-        finally:
-            self._tape = Reiterable._tape
-            if _from(tape.iterator, "grain"):  # It has threads of its own.
-                getattr(tape.iterator, "close", lambda: None)()
 
     def mark(self) -> Mark:
         return self._tape.mark()
 
+    def opening(self) -> int | None:
+        return self._tape.opening
 
-class OneShot(Source):
+
+class Reiterable(_Iterated):
+    _gave_items = False
+    _previous: Callable[[], Any] = staticmethod(lambda: None)  # The last pass's iterator, if the source holds on to it.
+
+    def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
+        tape = self._tape = _Tape(iter(self._source))
+        try:
+            repeated = inspect.isgenerator(tape.iterator) and tape.iterator is self._previous()
+            if not repeated:
+                tape.wind(cursor.mark)
+                yield from tape.entries(cursor, turn)
+            if repeated or (self._gave_items and not tape.place):
+                raise RaggedError(_USED_UP)
+        finally:
+            self._gave_items |= tape.place > 0
+            if inspect.isgenerator(tape.iterator):
+                self._previous = weakref.ref(tape.iterator)
+            if comes_from(tape.iterator, "grain"):  # It has threads of its own.
+                getattr(tape.iterator, "close", lambda: None)()
+            tape.iterator = None
+
+
+class OneShot(_Iterated):
     """What was read ahead is kept until it is delivered, since it cannot be read again."""
 
     once = True
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
-        self._tape, self._delivered = _Tape(source), 0
+        self._tape, self._delivered = _Tape(iter(source)), 0
         self._ahead: collections.deque[Entry] = collections.deque()
         self._error: Exception | None = None
 
     def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
         if cursor.place < self._delivered:
-            raise RaggedError(
-                "The source is an iterator, and an earlier pass has used it up. For several epochs, pass a sequence, "
-                "or an object whose __iter__ starts afresh."
-            )
+            raise RaggedError(_USED_UP)
         yield from [entry for entry in self._ahead.copy() if entry.place >= cursor.place]
         if self._error is not None:
             raise self._error
         try:
-            for entry in self._tape.entries(cursor.place, turn):
+            for entry in self._tape.entries(cursor, turn):
                 self._ahead.append(entry)
                 yield entry
-        except Exception as error:
-            error.add_note("raggedshard: to go on, restore this Loader's state() into one over a fresh iterator.")
-            self._error = error
+        except GeneratorExit:
             raise
-
-    def mark(self) -> Mark:
-        return self._tape.mark()
+        except BaseException as error:  # After any, a generator would merely look exhausted.
+            self._error = error if isinstance(error, Exception) else RaggedError("The source was interrupted.")
+            self._error.add_note("raggedshard: to go on, restore this Loader's state() into one over a fresh iterator.")
+            raise
 
     def seek(self, cursor: Cursor) -> None:
         if self._tape.wind(cursor.mark):
@@ -257,7 +264,7 @@ def open_source(source: Any, shuffle: bool, seed: int) -> Source:
             f"The source is a {type(source).__name__}. Pass a sequence or an iterable of items; for a dict of "
             "splits or of columns, pass one split or a list of rows."
         )
-    if _from(source, "datasets"):
+    if comes_from(source, "datasets"):
         source = _as_arrays(source)
     if indexed:
         return Indexed(source, shuffle, seed)

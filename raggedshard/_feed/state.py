@@ -60,7 +60,7 @@ def _member(record: Any) -> Member:
     )
     place, stored = _field(record, "place", int), _field(record, "mark", dict)
     mark = Mark(_field(stored, "place", int), _field(stored, "state", dict, nothing))
-    if mark.place > place or not (mark.state is None or mark.state.keys() & {"json", "hex"}):
+    if mark.place > place or not (mark.state is None or mark.state.keys() & {"json", "hex", "digest"}):
         raise _STORED.error(f'is damaged: its "mark" is {stored!r}')
     return Member(batching, _field(record, "source", dict), Cursor(place, mark))
 

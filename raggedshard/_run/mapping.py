@@ -141,7 +141,7 @@ class Invocation:
     def _read_rows_by_index(self) -> None:
         """Beside a traced batch, an array with `capacity` rows is shared, and indexed by each item."""
         (position, *more) = [i for i in self._positions if isinstance(self._args[i], Batch)]
-        capacity = self._args[position].capacity
+        capacity, owned = self._args[position].capacity, self._args[position]._frame.layout.owned
         for other in self._positions:
             value = self._args[other]
             if other != position:
@@ -150,6 +150,8 @@ class Invocation:
                         f"Under jit, argument {other} cannot be matched to the items of the Batch. Pack the "
                         f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
                         "the batch's capacity."
+                        + " Those are the global batch's rows, the same in all processes."
+                        * owned
                     )
                 self._args[other] = Rows(value)
         self._positions = [position]

@@ -1,7 +1,10 @@
 """Items across processes. Each learns the others' kinds and shapes, so that all make the same plan."""
 
+import contextlib
+import io
 import itertools
 import pickle
+import pkgutil
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,9 +34,20 @@ class Outline(NamedTuple):
         return cls(items, [(_pickled.get(g.kind, lambda g=g: _pickle(g)), g.index, g.dims) for g in groups])
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """A wrapped function, such as `jax.nn.relu`, goes by its name as a plain one does."""
+        if callable(obj) and not isinstance(obj, type) and obj is not pkgutil.resolve_name:
+            with contextlib.suppress(AttributeError, ImportError, ValueError):
+                if pkgutil.resolve_name(name := f"{obj.__module__}:{obj.__name__}") is obj:
+                    return pkgutil.resolve_name, (name,)
+        return NotImplemented
+
+
 def _pickle(group: Group) -> bytes:
     try:
-        return pickle.dumps(group.kind)
+        _Pickler(file := io.BytesIO()).dump(group.kind)
+        return file.getvalue()
     except Exception as error:
         raise RaggedError(
             f"Item {group.index[0]} has a part that is no array and cannot be described to the other processes "

@@ -66,6 +66,8 @@ def as_list(items: Any, what: str) -> Sequence[Any]:
         if isinstance(items, np.ndarray):
             jax_dtype(items.dtype, lambda: what)
             return list(items)
+        if not isinstance(items, compat.Tracer) and not items.is_fully_addressable:
+            raise RaggedError(f"{what} spans several processes, but each maps its own items. Pass this one's rows.")
         if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
             return list(items)
         return jax.device_put(list(np.asarray(items)))

@@ -72,6 +72,15 @@ def test_a_batch_is_global_under_jit_and_each_processes_own_outside(cluster):
         assert_same(alone, None if process else [2 * x for x in SIGNALS[0]])
 
 
+def on_each_modules():
+    (module,) = rs.unpack(rs.pack([eqx.nn.MLP(2, 1, own([3, 4]), 1, key=jax.random.key(0))]))
+    return module.width_size, module.activation is jax.nn.relu
+
+
+def test_items_may_hold_functions(cluster):
+    assert cluster["modules"] == [(3, True), (4, True)]
+
+
 def on_each_fallback():
     total = lambda x: jnp.abs(jnp.fft.fft(x)).sum()
     with pytest.warns(rs.FallbackWarning):
@@ -212,11 +221,15 @@ def test_a_sources_error_reaches_every_process(cluster):
 
 def on_each_mistake():
     crosswise = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)).T, ("data", "model"))
+    state = (loader := rs.Loader(numbered(3), batch_size=2)).state()
     return {
         "dtype object": failure(lambda: rs.map(jnp.sum)([np.ones(2, own([np.float32, object]))])),
         "one seed": failure(lambda: rs.shard({"w": np.full(5, jax.process_index())})),
         "same in all": failure(lambda: rs.tree_map(jnp.sum, [np.full(5, jax.process_index())])),
         "shard=False": failure(lambda: list(rs.Loader(numbered(own([3, 4])), batch_size=2))),
+        "starts with different": failure(lambda: list(rs.Loader(Stream(own(SIGNALS)), batch_size=2))),
+        "cannot be read": failure(lambda: loader.restore(own([state, "{"]))),
+        "this one's rows": failure(lambda: rs.pack(rs.shard(np.ones(4)).data)),
         "different layouts": failure(lambda: rs.pack(own(SIGNALS), buckets=own([1, 3]))),
         "pass the Batch in": failure(lambda: jax.jit(rs.map(jnp.sum, reduce="sum"))(own(SIGNALS))),
         "spans processes": failure(lambda: rs.pack(own(SIGNALS), mesh=crosswise)),

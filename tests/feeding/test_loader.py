@@ -151,13 +151,41 @@ def test_an_endless_iterator_loses_nothing_that_was_read_ahead():
     assert seen == list(range(12))
 
 
-def test_an_iterator_may_reuse_its_buffer():
-    def generate(buffer=np.zeros(8, np.float32)):  # noqa: B008
-        for number in range(6):
-            buffer[:] = number
-            yield buffer[: number + 1]
+def test_a_source_may_reuse_its_buffer():
+    class Reusing(Flaky):
+        def __getitem__(self, position):
+            self.items[:] = position
+            return self.items[: position + 1]
 
-    assert positions(rs.Loader(generate(), batch_size=3)) == [[0, 1, 2], [3, 4, 5]]
+    source = Reusing(np.zeros(6, np.float32))
+    for form in (source, map(source.__getitem__, range(6))):
+        assert positions(rs.Loader(form, batch_size=3)) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_an_iterator_in_disguise_or_interrupted_does_not_pass_for_an_epoch():
+    class Stored(Stream):
+        def __iter__(self):
+            return self.items
+
+    def interrupted():
+        yield from numbered(3)
+        raise KeyboardInterrupt
+
+    wrapped, stored = (rs.Loader(form(x for x in numbered(20)), batch_size=2) for form in (Stream, Stored))
+    assert len(list(wrapped)) == 10 and len(next(iter(stored))) == 2
+    for loader in (wrapped, stored):
+        with pytest.raises(rs.RaggedError, match="used it up"):
+            list(loader)
+    loader = rs.Loader(interrupted(), batch_size=2, prefetch=0)
+    for error in (KeyboardInterrupt, rs.RaggedError):
+        with pytest.raises(error):
+            list(loader)
+
+
+def test_a_kind_that_comes_late_costs_one_layout():
+    items = [{"x": np.ones(n), **({"box": np.ones((n, 4))} if n > 30 else {})} for n in range(1, 61)]
+    shapes = [{name: leaf.shape for name, leaf in item.items()} for item in items]
+    assert len(set(map(jax.tree.structure, rs.Loader(items, batch_size=2, shapes=shapes)))) == 2
 
 
 def test_loading_runs_ahead_on_another_thread_but_only_so_far():

@@ -117,3 +117,11 @@ def test_a_stream_that_is_shorter_than_the_state_is_refused():
     shorter.restore(loader.state())
     with pytest.raises(rs.RaggedError, match="ends after 3"):
         list(shorter)
+
+
+def test_a_stream_that_does_not_repeat_itself_is_refused():
+    loader, reordered = (rs.Loader(Stream(items), batch_size=4) for items in (numbered(9), numbered(9)[::-1]))
+    next(iter(loader))
+    reordered.restore(loader.state())
+    with pytest.raises(rs.RaggedError, match="item 3 has changed"):
+        list(reordered)
