@@ -1,23 +1,51 @@
 """Deal tiles to devices so that the busiest one has as little as possible to do."""
 
 import heapq
+from collections.abc import Sequence
 
 import numpy as np
 
 _CLOSE_ENOUGH = 1.002
+_PROMISE = 1.05  # The busiest device's load, over the least that it could be.
+_STEPS = 1000  # Of a search that every batch may pay for.
+_THOROUGH_STEPS = 200_000  # Of one whose answer is kept with a compiled program.
 
 
-def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray) -> np.ndarray:
+def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, steps: int = _STEPS) -> np.ndarray:
     """How many tiles of each cell each device runs, as `(devices, cells)`.
 
     Cell `c` has `tiles[c]` tiles of cost `costs[c]`, and device `d` already has `start[d]` to do.
     The largest go first, each to the least loaded device; moves and swaps then refine that.
+    While the result may still be more than 5% from the best, a search of at most `steps` looks for a better one.
     """
-    devices = len(start)
-    if devices == 1:
+    if len(start) == 1:
         return tiles[None, :].copy()
-    dealt = np.zeros((devices, len(tiles)), np.int64)
-    heap = [(load, 0, device) for device, load in enumerate(start.tolist())]
+    dealt = _deal(tiles, costs, start, np.zeros((len(start), len(tiles)), np.int64))
+    mean = (start.sum() + tiles @ costs) / len(start)
+    floor = max(mean, start.max(), start.min() + costs[tiles > 0].max(initial=0))
+    # Added last to the least loaded device, a smaller tile cannot break the promise.
+    large = np.repeat(np.arange(len(tiles)), tiles * (costs > (_PROMISE - 1) * floor))
+    large = large[np.argsort(-costs[large], kind="stable")]
+    while len(large) <= steps and (limit := (start + dealt @ costs).max() / _PROMISE) > floor:
+        owners, steps = _search(costs[large].tolist(), start.tolist(), limit, steps)
+        if owners is None:
+            break
+        placed = np.zeros_like(dealt)
+        np.add.at(placed, (np.array(owners, np.int64), large), 1)
+        dealt = _deal(tiles - placed.sum(axis=0), costs, start, placed)
+    return dealt
+
+
+def owners_of(costs: Sequence[float], devices: int) -> tuple[int, ...]:
+    """The device of each of some single jobs."""
+    dealt = balance(np.ones(len(costs), np.int64), np.array(costs, np.float64), np.zeros(devices), _THOROUGH_STEPS)
+    return tuple(dealt.argmax(axis=0).tolist())
+
+
+def _deal(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, dealt: np.ndarray) -> np.ndarray:
+    """Add `tiles` to those that are `dealt` already."""
+    devices = len(start)
+    heap = [(load, 0, device) for device, load in enumerate((start + dealt @ costs).tolist())]
     heapq.heapify(heap)
     for cell in np.argsort(-costs, kind="stable").tolist():
         cost, column = float(costs[cell]), [0] * devices
@@ -25,7 +53,7 @@ def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray) -> np.ndarr
             load, held, device = heap[0]
             heapq.heapreplace(heap, (load + cost, held + 1, device))
             column[device] += 1
-        dealt[:, cell] = column
+        dealt[:, cell] += column
     _refine(dealt, costs, start + dealt @ costs)
     return dealt
 
@@ -54,3 +82,32 @@ def _refine(dealt: np.ndarray, costs: np.ndarray, loads: np.ndarray) -> None:
             dealt[busiest, taken[column]] += 1
         loads[busiest] -= shift[row, column]
         loads[other] += shift[row, column]
+
+
+def _search(costs: list[float], loads: list[float], limit: float, steps: int) -> tuple[list[int] | None, int]:
+    """A device for each cost, largest first, such that no load exceeds `limit`; and the steps that are left."""
+    spare = limit * len(loads) - sum(loads) - sum(costs)
+    owners: list[int] = []
+    earlier: list[list[float]] = []  # The loads before each choice.
+    untried: list[list[int]] = []
+    seen: set[tuple[float, ...]] = set()
+    while len(owners) < len(costs):
+        if len(untried) == len(owners):
+            steps -= 1 + len(loads) // 16
+            cost, state = costs[len(owners)], (len(owners), *sorted(loads))
+            # Room that not even the smallest cost fits in is lost. Devices with equal loads are interchangeable.
+            hopeless = state in seen or sum(limit - load for load in loads if load + costs[-1] > limit) > spare
+            fitting = {} if hopeless else {load: device for device, load in enumerate(loads) if load + cost <= limit}
+            untried.append([fitting[load] for load in sorted(fitting)])
+            seen.add(state)
+        if steps < 0 or not (untried[-1] or owners):
+            return None, steps
+        if untried[-1]:
+            owners.append(untried[-1].pop())
+            earlier.append(loads.copy())
+            loads[owners[-1]] += costs[len(owners) - 1]
+        else:
+            untried.pop()
+            owners.pop()
+            loads = earlier.pop()
+    return owners, steps
