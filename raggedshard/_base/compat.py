@@ -18,6 +18,7 @@ from jax._src import mesh as mesh_lib
 from jax._src.export import shape_poly
 from jax._src.interpreters import ad
 from jax._src.lax import convolution
+from jax._src.nn import initializers
 from jax.extend import core as public
 
 from raggedshard._base import sizes
@@ -230,6 +231,38 @@ def _stop_folding() -> None:
         config.eager_constant_folding.set_local(False)
 
 
+class _Fan:
+    """An initialiser's fan: a float made from symbolic sizes, so traced, but known to be positive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __add__(self, other: "_Fan") -> "_Fan":
+        return _Fan(self.value + other.value)
+
+    def __mul__(self, other: "_Fan") -> "_Fan":
+        return _Fan(self.value * other.value)
+
+    def __truediv__(self, other: float) -> "_Fan":
+        return _Fan(self.value / other)
+
+    def __pow__(self, other: float) -> "_Fan":
+        return _Fan(self.value**other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self.value
+
+    def __ne__(self, other: Any) -> Any:
+        return other == 0 or self.value != other
+
+
+def _positive_fans(original: Callable[..., Any], shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    """`variance_scaling` asks whether a fan is 0, which a plain tracer cannot answer."""
+    fans = original(shape, *args, **kwargs)
+    positive = _watch.observer is not None and all(is_symbolic(dim) or dim > 0 for dim in shape)
+    return tuple(map(_Fan, fans)) if positive and any(isinstance(fan, Tracer) for fan in fans) else fans
+
+
 @functools.cache
 def _install_hooks() -> None:
     """Wrap the size type's methods, once. They behave as before for anything that is not observed."""
@@ -304,6 +337,9 @@ def _install_hooks() -> None:
     # derivative of every strided convolution goes through it.
     if getattr(convolution, "operator", None) is operator:
         convolution.operator = types.SimpleNamespace(**{**vars(operator), "index": index})  # pyright: ignore
+
+    if hasattr(initializers, "_compute_fans"):
+        initializers._compute_fans = functools.partial(_positive_fans, initializers._compute_fans)
 
     plain_equal = _Dim.__eq__
     handlers = {
