@@ -3,12 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raggedshard._base import sizes
+from raggedshard._plan import picture
 from raggedshard._plan.layout import Cell
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,6 +83,29 @@ class Plan:
         """The items' true cost, over the devices times the padded cost of the busiest one."""
         true = sum(float(part.cost.sum()) for part in self._parts)
         return true / (self._devices * float(self._loads.max())) if self._loads.any() else 1.0
+
+    def plot(self) -> "Figure":
+        """A Matplotlib figure with a row per device: real work against padding and idle time, by bucket.
+
+        >>> figure = rs.plan([(8,), (5,), (4,)], devices=2, buckets=1).plot()
+        >>> figure.axes[0].get_ylabel()
+        'device'
+
+        Keep it with `figure.savefig("plan.png")`. A notebook shows a plan as this picture, without Matplotlib.
+        """
+        return picture.figure(self._chart())
+
+    def _repr_html_(self) -> str:
+        return picture.svg(self._chart())
+
+    def _chart(self) -> picture.Chart:
+        buckets = []
+        for part in self._parts:
+            real = np.zeros(part.work.shape)
+            np.add.at(real, (part.device, part.cell), part.cost)
+            for cell in np.unique(part.cell).tolist():
+                buckets.append(picture.Bucket(str(_padded_shapes(part.cells[cell])), real[:, cell], part.work[:, cell]))
+        return picture.chart(self._summary(), buckets, self._devices)
 
     def __repr__(self) -> str:
         return f"<Plan: {self._summary()}>"
