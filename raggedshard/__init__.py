@@ -5,6 +5,8 @@ from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.demands import plan
 from raggedshard._plan.report import Plan
 from raggedshard._run.call import PerItem
+from raggedshard._run.distribute import distribute
+from raggedshard._run.fill import fill
 from raggedshard._run.grad import value_and_grad
 from raggedshard._run.manual import Padded
 from raggedshard._run.map import map, tree_map
@@ -25,6 +27,8 @@ __all__ = [
     "Plan",
     "RaggedError",
     "ShardedArray",
+    "distribute",
+    "fill",
     "jit",
     "map",
     "pack",

@@ -1,0 +1,93 @@
+"""Plan a tree that is to stay in its slabs, where padding and imbalance cost memory for as long as it lives."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from raggedshard._plan.balance import balance
+from raggedshard._plan.buckets import Buckets
+from raggedshard._plan.costs import element_count
+from raggedshard._plan.demands import share_buckets
+from raggedshard._plan.fit import choose
+from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
+from raggedshard._plan.planner import Schedule
+from raggedshard._plan.report import Part
+from raggedshard._plan.shelves import Demand, Settings, stock
+
+_MOST_PADDING = 0.15  # Of the true bytes. With 4% of imbalance, a device holds under 1.2 times its share.
+
+
+def _wasted_bytes(demand: Demand, buckets: np.ndarray) -> float:
+    padded = buckets[choose(demand.lengths, buckets)]
+    return _nbytes(demand, padded) - _nbytes(demand, demand.lengths)
+
+
+def _nbytes(demand: Demand, lengths: np.ndarray) -> float:
+    (leaf,) = demand.signature.leaves
+    return float(element_count(demand.signature, lengths).sum()) * leaf.dtype.itemsize
+
+
+def _fitted(demand: Demand, buckets: int | Buckets) -> np.ndarray:
+    return stock(demand, None, 0, Settings(1, buckets)).buckets
+
+
+def _split(demand: Demand, buckets: np.ndarray) -> np.ndarray:
+    """More buckets: the one that wastes the most is replaced by a few that are fitted to its members."""
+    chosen = choose(demand.lengths, buckets)
+    waste = element_count(demand.signature, buckets)[chosen] - element_count(demand.signature, demand.lengths)
+    worst = np.bincount(chosen, waste).argmax()
+    members = demand.lengths[chosen == worst]
+    finer = _fitted(dataclasses.replace(demand, lengths=members, rivals=1), 2)
+    if len(finer) == 1:  # By its cost nothing is to be gained, but by its bytes there is.
+        finer = np.unique(members, axis=0)
+    buckets = np.unique(np.vstack([np.delete(buckets, worst, axis=0), finer]), axis=0)
+    return buckets[np.argsort(element_count(demand.signature, buckets), kind="stable")]
+
+
+def _choose_buckets(demands: Sequence[Demand], buckets: int | Buckets, capped: bool) -> list[np.ndarray]:
+    found = [_fitted(demand, buckets) for demand in share_buckets(demands, buckets)]
+    wasted = [_wasted_bytes(*pair) for pair in zip(demands, found)]
+    allowed = _MOST_PADDING * sum(_nbytes(demand, demand.lengths) for demand in demands)
+    while not capped and sum(wasted) > allowed:
+        worst = int(np.argmax([waste / len(rows) for waste, rows in zip(wasted, found)]))
+        found[worst] = _split(demands[worst], found[worst])
+        wasted[worst] = _wasted_bytes(demands[worst], found[worst])
+    return found
+
+
+def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, capped: bool) -> Schedule:
+    """One launch, in slabs with no room to spare, for items that are single arrays.
+
+    Unless `capped`, buckets are added until the padding is small. Neither they nor the tiles, of one item each,
+    depend on the number of devices, so an item is computed by the same code on any.
+    """
+    count = sum(len(demand.index) for demand in demands)
+    cell, cost = np.empty(count, np.int64), np.empty(count)
+    lengths = np.ones((count, max((demand.signature.symbols for demand in demands), default=0)), np.int64)
+    cells, tags, prices = [], [], []
+    for demand, rows in zip(demands, _choose_buckets(demands, buckets, capped)):
+        used, chosen = np.unique(choose(demand.lengths, rows), return_inverse=True)
+        cell[demand.index], cost[demand.index] = len(cells) + chosen, demand.true_cost
+        lengths[demand.index, : demand.signature.symbols] = demand.lengths
+        cells += [Cell(demand.signature, tuple(bucket), 1) for bucket in rows[used].tolist()]
+        tags += [demand.tag] * len(used)
+        prices += demand.cost.of(rows[used]).tolist()
+
+    # Every device's slab of a dtype is as long as the fullest one, so each dtype is balanced by itself.
+    members, costs = np.bincount(cell, minlength=len(cells)), np.array(prices)
+    names = np.array([c.record.fields[0].slab for c in cells])
+    counts = np.zeros((devices, len(cells)), np.int64)
+    for name in np.unique(names):
+        dealt = balance(members * (names == name), costs, np.zeros(devices))
+        counts[np.argsort(counts @ costs, kind="stable")] += dealt[np.argsort(-dealt @ costs, kind="stable")]
+
+    device = np.empty(count, np.int64)
+    by_cell = np.argsort(cell, kind="stable")
+    device[by_cell] = np.repeat(np.tile(np.arange(devices), len(cells)), counts.T.ravel())
+    order = by_cell[np.argsort(device[by_cell], kind="stable")]
+    sizes = record_sizes([c.record for c in cells])
+    slabs = tuple((name, slab_length(name, int((counts @ sizes[name]).max()))) for name in sizes)
+    layout = Layout(tuple(cells), devices, slabs, max(1, int(counts.sum(axis=1).max())), count)
+    report = Part(np.arange(count), device, cell, cost, layout.cells, counts * costs)
+    return Schedule(layout, tuple(tags), [Placement(counts, order, lengths[order])], report)
