@@ -7,21 +7,22 @@ import numpy as np
 
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.
-_STEPS = 1000  # Of a search that every batch may pay for.
-_THOROUGH_STEPS = 200_000  # Of one whose answer is kept with a compiled program.
+_STEPS = 200_000
 
 
-def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, steps: int = _STEPS) -> np.ndarray:
+def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, thorough: bool = False) -> np.ndarray:
     """How many tiles of each cell each device runs, as `(devices, cells)`.
 
     Cell `c` has `tiles[c]` tiles of cost `costs[c]`, and device `d` already has `start[d]` to do.
     The largest go first, each to the least loaded device; moves and swaps then refine that.
-    While the result may still be more than 5% from the best, a search of at most `steps` looks for a better one.
+    For a plan that is kept, `thorough` goes on to search while the result may be more than 5% from the best.
     """
     if len(start) == 1:
         return tiles[None, :].copy()
     dealt = _deal(tiles, costs, start, np.zeros((len(start), len(tiles)), np.int64))
-    mean = (start.sum() + tiles @ costs) / len(start)
+    if not thorough:
+        return dealt
+    steps, mean = _STEPS, (start.sum() + tiles @ costs) / len(start)
     floor = max(mean, start.max(), start.min() + costs[tiles > 0].max(initial=0))
     # Added last to the least loaded device, a smaller tile cannot break the promise.
     large = np.repeat(np.arange(len(tiles)), tiles * (costs > (_PROMISE - 1) * floor))
@@ -38,7 +39,7 @@ def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, steps: int 
 
 def owners_of(costs: Sequence[float], devices: int) -> tuple[int, ...]:
     """The device of each of some single jobs."""
-    dealt = balance(np.ones(len(costs), np.int64), np.array(costs, np.float64), np.zeros(devices), _THOROUGH_STEPS)
+    dealt = balance(np.ones(len(costs), np.int64), np.array(costs, np.float64), np.zeros(devices), thorough=True)
     return tuple(dealt.argmax(axis=0).tolist())
 
 

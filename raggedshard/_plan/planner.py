@@ -72,6 +72,27 @@ def arrange(
     return Schedule(layout, fresh.tags, launches, report), Memory(shelves, layout)
 
 
+def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> list[Schedule]:
+    """A schedule per lot, balanced as one. Lot by lot, the first would not know what the later ones bring."""
+    demands = [demand for lot in lots for demand in lot]
+    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
+    memory = Memory({demand.key: stock(demand, None, share, settings) for demand in demands})
+    (whole,), report, _ = _place(demands, memory, settings._replace(max_bytes=None), np.zeros(settings.devices))
+    schedules, stop = [], 0
+    for lot in filter(None, lots):
+        start, stop = stop, stop + sum(len(memory.shelves[demand.key].cells) for demand in lot)
+        cells = memory.cells[start:stop]
+        kept, rows = ((start <= cell) & (cell < stop) for cell in (whole.cell, report.cell))
+        placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
+        launches = _cut(placement, cells, settings.max_bytes)
+        work = report.work[:, start:stop]
+        part = Part(report.index[rows], report.device[rows], report.cell[rows] - start, report.cost[rows], cells, work)
+        schedules.append(
+            Schedule(_size_layout(cells, launches, None, settings), memory.tags[start:stop], launches, part)
+        )
+    return schedules
+
+
 def _still_good(demands: Sequence[Demand], memory: Memory, settings: Settings) -> Memory | None:
     shelves = dict(memory.shelves)
     for demand in demands:
@@ -106,7 +127,7 @@ def _place(
     by_cell = np.argsort(cell, kind="stable")
     for rows, devices in _teams(by_cell, index, settings):
         members = np.bincount(cell[rows], minlength=len(cells))
-        held = balance(-(-members // tiles), tile_costs, loads[devices]) * tiles
+        held = balance(-(-members // tiles), tile_costs, loads[devices], settings.kept) * tiles
         held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
         counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
 

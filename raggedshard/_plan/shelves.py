@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     capacity: int | None = None
     shares: tuple[int, ...] = ()  # How many items each process has, if they must stay on its devices.
     owners: tuple[int, ...] = ()  # Then, by device, its process.
+    kept: bool = False  # Whether the plan itself is reused, as a tree's is, and so worth a longer search.
     refit: bool = True  # Whether waste is a reason to change the layout.
 
 

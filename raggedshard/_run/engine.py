@@ -15,7 +15,7 @@ from raggedshard._base.mesh import Site
 from raggedshard._base.options import Options
 from raggedshard._plan.demands import demand_of, for_tree, share_buckets, sign
 from raggedshard._plan.layout import Cell
-from raggedshard._plan.planner import Memory, Schedule, arrange
+from raggedshard._plan.planner import Memory, Schedule, arrange, arrange_together
 from raggedshard._plan.report import Plan
 from raggedshard._plan.shelves import Demand
 from raggedshard._plan.signature import Group, Kind, Signature, exact
@@ -83,11 +83,13 @@ class Engine:
         if not tree:
             self._signatures = signatures
         limit = None if single else options.max_bytes
-        settings = items.settings(self.site, options.buckets, spare=not tree, max_bytes=limit)
+        settings = items.settings(self.site, options.buckets, spare=not tree, kept=tree, max_bytes=limit)
         if tree:
             padded = share_buckets(padded, options.buckets)
         lots = {"whole": padded + unpadded} if single else {"padded": padded, **self._paged(unpadded)}
         schedules, loads = [], np.zeros(self.site.devices)
+        if tree and not single and not self.job.manual:
+            schedules, lots = arrange_together([*lots.values()], settings), {}
         for name, demands in lots.items():
             if demands or single:
                 sticky = not tree and not (single and unpadded)

@@ -5,13 +5,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import raggedshard as rs
 from raggedshard._slab import host
-from tests.cluster.launch import run_cluster
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 
 STRUCTS = [jax.ShapeDtypeStruct((n, 2), np.float32) for n in (3, 5, 4, 5, 3)]
@@ -73,29 +71,24 @@ def on_each_fill():
     return local_leaves(rs.fill(jax.random.uniform, STRUCTS, key=jax.random.key(0), buckets=1))
 
 
-@pytest.fixture(scope="module")
-def results():
-    return run_cluster(__name__)
-
-
-def test_every_process_gets_all_results_and_new_arrays_compile_nothing(results):
+def test_every_process_gets_all_results_and_new_arrays_compile_nothing(cluster):
     first, second = (to_host([thunk() for thunk in thunks(seed)]) for seed in (0, 1))
-    for got, compiled in results["eager"]:
+    for got, compiled in cluster["eager"]:
         assert_same(got, [first, second, -first[0]])
         assert got[0][1][0].tobytes() == first[1][0].tobytes() and not compiled
 
 
-def test_each_thunk_runs_in_one_process(results):
-    first, second = results["once"]
+def test_each_thunk_runs_in_one_process(cluster):
+    first, second = cluster["once"]
     assert len(first) == len(second) and sorted(first + second) == list(range(8))
 
 
-def test_inside_shard_map_and_under_grad(results):
-    assert results["traced"] == [([0, 1, 2, 3], 1 + 4 + 12 + 32)] * 2
+def test_inside_shard_map_and_under_grad(cluster):
+    assert cluster["traced"] == [([0, 1, 2, 3], 1 + 4 + 12 + 32)] * 2
 
 
-def test_each_process_fills_its_own_leaves(results):
-    first, second = results["fill"]
+def test_each_process_fills_its_own_leaves(cluster):
+    first, second = cluster["fill"]
     assert first and second and not first.keys() & second.keys()
     keys = [jax.random.fold_in(jax.random.key(0), index) for index in range(len(STRUCTS))]
     assert_same(first | second, {i: jax.random.uniform(keys[i], x.shape) for i, x in enumerate(STRUCTS)}, 0)
