@@ -16,7 +16,7 @@ import numpy as np
 from jax._src import config, core, source_info_util
 from jax._src import mesh as mesh_lib
 from jax._src.export import shape_poly
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import convolution
 from jax._src.nn import initializers
 from jax.extend import core as public
@@ -45,6 +45,13 @@ def in_forward_mode(tree: Any) -> bool:
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """Step out of every transformation."""
     return core.eval_context()
+
+
+def where_made(value: Any) -> contextlib.AbstractContextManager[Any]:
+    """Emit operations on `value` alone beside it, which may be outside the loop that is being traced."""
+    if isinstance(value, partial_eval.DynamicJaxprTracer) and value._trace.is_valid():
+        return core.set_current_trace(value._trace)
+    return contextlib.nullcontext()
 
 
 def trace_settings() -> Hashable:

@@ -108,8 +108,8 @@ def take(x: Any, axis: int, index: Any) -> Any:
 class Extent:
     """Turns a symbolic size into its length in a bucket, and into an item's true, traced length."""
 
-    def __init__(self, bucket: Shape, lengths: Sequence[Any], expansions: dict[int, Any]) -> None:
-        self.bucket = bucket
+    def __init__(self, bucket: Shape, lengths: Sequence[Any], expansions: dict[int, Any], on_cpu: bool) -> None:
+        self.bucket, self.on_cpu = bucket, on_cpu
         self.expansions = expansions  # By the `id` of a high-level equation; shared by all buckets.
         self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
         self.notes: dict[int, tuple[Any, ...]] = {}  # By a value's `id`: what is known of its padding.
@@ -120,7 +120,7 @@ class Extent:
 
     def nested(self) -> "Extent":
         """For the body of a loop or a branch, whose traced values must not escape it."""
-        inner = Extent(self.bucket, self._lengths, self.expansions)
+        inner = Extent(self.bucket, self._lengths, self.expansions, self.on_cpu)
         inner.needs, inner._sizes, inner._true = self.needs, self._sizes, dict(self._true)
         inner.floats = dict(self.floats)
         return inner

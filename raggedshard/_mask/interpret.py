@@ -27,7 +27,7 @@ def interpret(jaxpr: Any, args: Sequence[Any], extent: Extent, consts: Sequence[
 
     write(jaxpr.invars, args, True)
     for eqn in jaxpr.eqns:
-        op = Op(eqn, [read(atom) for atom in eqn.invars], extent, interpret)
+        op = Op(eqn, [read(atom) for atom in eqn.invars], extent, interpret, jaxpr)
         ragged = bool(extent.bucket) and is_ragged(eqn)
         found = RULES.get(eqn.primitive.name)
         note = softmax.prepare(op) if extent.bucket else None

@@ -30,6 +30,7 @@ class Op:
     args: list[Any]  # Padded.
     extent: Extent
     run: Callable[[Any, Sequence[Any], Extent], list[Any]]  # Interprets a nested jaxpr.
+    jaxpr: Any  # The one that the equation is in.
 
     @property
     def params(self) -> dict[str, Any]:
@@ -48,6 +49,11 @@ class Op:
     @property
     def out_shape(self) -> Shape:
         return self.extent.shape(self.out_dims)
+
+    def readers(self, operand: int) -> int:
+        """How often the jaxpr uses or returns that operand."""
+        atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
+        return sum(atom is self.eqn.invars[operand] for atom in atoms)
 
     def filled(self, operand: int, value: Any, axes: Any = None) -> Any:
         return self.extent.fill(self.args[operand], shape_of(self.eqn.invars[operand]), value, axes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from raggedshard._mask.extent import Extent
 from raggedshard._mask.guards import Observer
 from raggedshard._mask.interpret import interpret
 from raggedshard._mask.registry import RULES, Unmaskable
+from raggedshard._mask.relayout import Flat, channels_last
 from raggedshard._mask.rules.control import must_run_alone
 from raggedshard._mask.walk import equations, shape_of
 
@@ -56,10 +58,18 @@ class Trace:
         work = self.work(np.array([bucket], np.int64))[0]
         return power_of_two_below(min(most, tile_work(platform) / work))
 
-    def run(self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any]) -> list[Any]:
+    def run(
+        self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], platform: str
+    ) -> list[Any]:
         """The padded results for one item, whose padded `args` may hold anything in their padding."""
-        extent = Extent(bucket if self.tracer.symbols else (), lengths, self.tracer.expansions)
+        extent = Extent(bucket if self.tracer.symbols else (), lengths, self.tracer.expansions, platform == "cpu")
+        if extent.on_cpu and (flat := self._channels_last) is not None:
+            return interpret(flat, args, extent, [*consts, *flat.consts])
         return interpret(self.jaxpr, args, extent, consts)
+
+    @functools.cached_property
+    def _channels_last(self) -> Flat | None:
+        return channels_last(self.jaxpr)
 
 
 class Tracer:
@@ -136,7 +146,7 @@ class Tracer:
         needs = {}
 
         def run(lengths: list[Any], consts: list[Any], args: list[Any]) -> list[Any]:
-            extent = Extent(bucket, lengths, self.expansions)
+            extent = Extent(bucket, lengths, self.expansions, on_cpu=False)
             results = interpret(jaxpr, args, extent, consts)
             needs.update(extent.needs)
             return results

@@ -92,7 +92,7 @@ def plan(
         buckets: The most padded shapes per kind of item, or a `Buckets`.
         cost: From an item's shape to its work. By default, its number of elements.
     """
-    settings = Settings(check_count("devices", devices), check_buckets(buckets))
+    settings = Settings(check_count("devices", devices), check_buckets(buckets), kept=True)
     options = Options.parse({"buckets": buckets, "cost": cost}, LayoutOptions)
     demands = [demand_of(*signed, options) for signed in sign(group_shapes(shapes), options, {})]
     return Plan([arrange(demands, None, settings)[0].report], settings.devices)

@@ -79,7 +79,7 @@ def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, cappe
     names = np.array([c.record.fields[0].slab for c in cells])
     counts = np.zeros((devices, len(cells)), np.int64)
     for name in np.unique(names):
-        dealt = balance(members * (names == name), costs, np.zeros(devices))
+        dealt = balance(members * (names == name), costs, np.zeros(devices), thorough=True)
         counts[np.argsort(counts @ costs, kind="stable")] += dealt[np.argsort(-dealt @ costs, kind="stable")]
 
     device = np.empty(count, np.int64)

@@ -67,7 +67,7 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
         for position, (cell, step) in enumerate(zip(layout.cells, program.steps)):
             count = counts[position]
             if step is not None:
-                loop = _Loop(step, cell.bucket, pool, sets, starts, slots, first, count)
+                loop = _Loop(step, cell.bucket, pool, sets, starts, slots, first, count, site.platform)
                 totals, outputs = watch.loop(
                     lax.div(count + (step.tile - 1), np.int32(step.tile)), loop, (totals, outputs), first, step.tile
                 )
@@ -97,7 +97,9 @@ class _Loop:
         slots: Any,
         first: Any,
         count: Any,
+        platform: str,
     ) -> None:
+        self.platform = platform
         self.step, self.bucket, self.pool, self.sets = step, bucket, pool, sets
         self.starts, self.slots, self.first, self.count = starts, slots, first, count
         self.records = [record_of(leaves, bucket) for leaves in (*step.inputs, *step.outputs)]
@@ -146,7 +148,7 @@ class _Loop:
                 leaf = lax.reshape(lax.slice(data[field.slab], [field.start], [field.stop]), field.shape)
                 args.append(compat.wrap_keys(leaf, field.leaf.dtype) if is_key(field.leaf.dtype) else leaf)
         consts = trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
-        results = iter(map(jnp.asarray, trace.run(consts, args, self.bucket, lengths)))
+        results = iter(map(jnp.asarray, trace.run(consts, args, self.bucket, lengths, self.platform)))
         terms = [next(results) for _ in step.adds]
         return terms, [_pack(record, results, lengths) for record in self.records[len(records) :]]
 

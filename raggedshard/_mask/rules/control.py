@@ -39,11 +39,14 @@ def _nested(op: Op, jaxpr: Any, *args: Any) -> list[Any]:
     return _typed(op.run(jaxpr, args, op.extent.nested()))
 
 
+def body_of(params: dict[str, Any]) -> Any:
+    return next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)
+
+
 @rule("Calls", "jit custom_jvp_call custom_vjp_call custom_vmap_call", always=True)
 def call(op: Op) -> Any:
     """Derivatives are taken before masking, so by now a custom rule has done its work."""
-    body = next(op.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in op.params)
-    return op.run(body, op.args, op.extent)
+    return op.run(body_of(op.params), op.args, op.extent)
 
 
 @rule("Calls", "call_hi_primitive")

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from raggedshard._base import compat
+from raggedshard._mask import cpu
 from raggedshard._mask.extent import pad_axis, ragged_axes
 from raggedshard._mask.registry import Op, rule
 from raggedshard._mask.softmax import unzeroed
@@ -37,7 +38,9 @@ def convolution(op: Op) -> Any:
         op.refuse("with groups along a ragged axis")
 
     x = lax.transpose(op.filled(0, 0, x_spec[1:]), (x_spec[0], *x_spec[2:], x_spec[1]))
-    kernel = lax.transpose(op.filled(1, 0, kernel_spec[1:]), (*kernel_spec[2:], kernel_spec[1], kernel_spec[0]))
+    kernel = op.filled(1, 0, kernel_spec[1:])
+    with compat.where_made(kernel):  # For weights, that is outside the loop over items.
+        kernel = lax.transpose(kernel, (*kernel_spec[2:], kernel_spec[1], kernel_spec[0]))
     padding, dilation = list(params["padding"]), list(params["lhs_dilation"])
     for axis, (low, high) in enumerate(padding):
         if not ragged_axes((low, high, x_dims[x_spec[2 + axis]], kernel_dims[kernel_spec[2 + axis]])):
@@ -54,7 +57,9 @@ def convolution(op: Op) -> Any:
     spatial = tuple(range(1, x.ndim - 1))
     image = (0, x.ndim - 1, *spatial)
     numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image)
-    out = op.bind(x, kernel, dimension_numbers=numbers, padding=tuple(padding), lhs_dilation=tuple(dilation))
+    changes = {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
+    if not extent.on_cpu or (out := cpu.convolve(x, kernel, params | changes)) is None:
+        out = op.bind(x, kernel, **changes)
     return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax import lax
+
 from raggedshard._base import compat
+from raggedshard._mask import cpu
 from raggedshard._mask.extent import Dims, highest, lowest, pad_axis, ragged_axes
 from raggedshard._mask.registry import Op, rule
 from raggedshard._mask.rules.reductions import identities
@@ -48,9 +51,11 @@ def _frame(
 
 @rule("Pooling", "reduce_window_sum reduce_window_max reduce_window_min")
 def pool(op: Op) -> Any:
-    identity = {"sum": lambda _: 0, "max": lowest, "min": highest}[op.eqn.primitive.name[-3:]]
-    arrays, changes = _frame(op, [0], [identity(op.args[0].dtype)], op.out_dims)
-    return op.bind(*arrays, **changes)
+    kinds = {"sum": (lax.add, lambda _: 0), "max": (lax.max, lowest), "min": (lax.min, highest)}
+    combine, identity = kinds[op.eqn.primitive.name[-3:]]
+    (x,), changes = _frame(op, [0], [value := identity(op.args[0].dtype)], op.out_dims)
+    pooled = cpu.pool(x, combine, value, op.params | changes) if op.extent.on_cpu else None
+    return op.bind(x, **changes) if pooled is None else pooled
 
 
 @rule("Pooling", "reduce_window")
