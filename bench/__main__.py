@@ -1,14 +1,15 @@
 """The entry point of `python -m bench`."""
 
+import os
 import sys
-
-import jax
 
 from bench import cli
 from bench.errors import BenchError
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The contenders' processes share an accelerator.
 options = cli.parse(sys.argv[1:])
-jax.config.update("jax_num_cpu_devices", options.devices)
+if options.quick:  # Its time goes into compiling.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 try:
     cli.run(options)
 except BenchError as error:

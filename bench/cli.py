@@ -2,81 +2,147 @@
 
 import argparse
 import json
+import math
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from bench import inference, measure, report, size_file, training
+from bench import contenders, machine, processes, regimes, report, results, size_file, targets
+from bench.contenders import LOOP, PEERS, TORCH_PEERS
 from bench.errors import BenchError
-from bench.workloads import WORKLOADS, Workload
+from bench.measure import say
+from bench.referee import Referee
+from bench.worker import Job, Worker
+from bench.workloads import WORKLOADS
 
-_OURS = "raggedshard"
-_REFERENCE = "loop"
-_PEERS = [name for name in inference.CONTENDERS | training.CONTENDERS if name != _OURS]
+_REGIMES = ("warm", "stream")
+_FULL = {"batches": 4, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
+_QUICK = {"batches": 1, "stream_batches": 2, "repeats": 1, "batch_size": 3, "stop_at": 100.0}
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
-        description="Time raggedshard and its peers on batches of 64 items of mixed sizes.",
+        description="Time raggedshard and its peers on batches of items of mixed sizes.",
         allow_abbrev=False,
     )
-    add, count = parser.add_argument, _at_least(1)
+    add = parser.add_argument
+    count: dict = {"type": at_least(1), "metavar": "N"}
     add("--workload", nargs="+", choices=WORKLOADS, help="default: all, or all that suit --sizes")
-    add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="whom to compare with (default: all)")
-    add("--devices", type=count, default=2, metavar="N", help="virtual if on a CPU (default: 2)")
-    add("--sizes", type=Path, metavar="FILE", help="CSV headed 'length' or 'height,width' (divided by 4)")
-    add("--batches", type=count, metavar="N", help="batches in a pass (default: 8)")
-    add("--repeats", type=count, metavar="N", help="timed passes (default: 5)")
-    add("--seed", type=_at_least(0), default=0, metavar="N", help="for sizes, data and weights (default: 0)")
+    add("--regime", nargs="+", choices=_REGIMES, default=_REGIMES, help="default: both")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="whom to compare with (default: all)")
+    add("--devices", nargs="+", default=[2], help="one or more counts; virtual if on a CPU (default: 2)", **count)
+    add("--sizes", type=Path, metavar="FILE", help=f"a table of real sizes, headed {size_file.HEADERS}")
+    add("--batch-size", help="items in a batch (default: the workload's own)", **count)
+    add("--batches", help="batches in a warm pass (default: 4)", **count)
+    add("--repeats", help="timed warm passes (default: 5)", **count)
+    add("--warm-limit", type=_positive, default=30.0, metavar="S", help="a peer's seconds to warm up (default: 30)")
+    add("--cache", type=Path, metavar="DIR", help="a persistent compile cache, for the warm regime only")
+    add("--stream-batches", help="batches in the stream (default: 30)", **count)
+    add("--stop-at", type=_positive, metavar="X", help="stop a peer's stream past X times our total (default: 2)")
+    add("--stream-limit", type=_positive, default=60.0, metavar="S", help="or past these seconds (default: 60)")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="for sizes, data and weights (default: 0)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--quick", action="store_true", help="a smoke test: one pass over one batch of 3 items")
+    add("--chart", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
+    add("--quick", action="store_true", help="a smoke test: a batch or two of 3 small items")
     options = parser.parse_args(arguments)
-    options.batch_size = 3 if options.quick else 64
-    options.batches = options.batches or (1 if options.quick else 8)
-    options.repeats = options.repeats or (1 if options.quick else 5)
+    for name, default in (_QUICK if options.quick else _FULL).items():
+        setattr(options, name, getattr(options, name) or default)
+    options.devices = list(dict.fromkeys(options.devices))
     return options
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise BenchError(f"cannot write {options.json}: --json needs a file name in a folder that exists")
-    names, file_sizes = _choose_workloads(options)
-    mesh = _mesh(options.devices)
-    rows = []
-    for name in names:
-        print(name, file=sys.stderr)
-        rows += report.rows(name, _measure(WORKLOADS[name], file_sizes, mesh, options), _OURS)
-        jax.clear_caches()  # The loop leaves hundreds of programs behind.
-    hardware = report.hardware(mesh)
-    print(
-        f"Warm, {options.batches} x {options.batch_size} items, seed {options.seed}, JAX {jax.__version__}, "
-        f"{mesh.size} x {hardware['device_kind']}, {hardware['cores']} cores of {hardware['cpu']}\n"
-    )
-    print(report.table(rows))
-    if options.json:
-        settings = {key: getattr(options, key) for key in ("seed", "batches", "batch_size", "repeats")}
-        settings["sizes"] = options.sizes.name if options.sizes else None
-        document = {"versions": report.versions(), "hardware": hardware, "settings": settings, "rows": rows}
-        options.json.write_text(json.dumps(document, indent=2) + "\n")
+    _check_outputs(options)
+    names, table = _choose_workloads(options)
+    absent = [] if find_spec("torch") else [name for name in options.peers if name in TORCH_PEERS]
+    notes = [f"PyTorch is not installed, so these peers are left out: {', '.join(absent)}."] * bool(absent)
+    peers = [name for name in options.peers if name not in absent]
+    processes.preload("bench.worker", *["bench.torch_peers"] * any(name in TORCH_PEERS for name in peers))
+    versions, hardware = machine.versions(), machine.hardware()
+    title = f"JAX {versions['jax']} on {hardware['device_kind']}, {hardware['cores']} cores of {hardware['cpu']}"
+    settings = {key: getattr(options, key) for key in ("seed", "quick", *_FULL, "warm_limit", "stream_limit")}
+    settings |= {"sizes": options.sizes and options.sizes.name, "devices": options.devices}
+    rows, verdicts, payoffs = [], [], []
+    for found in _measure_all(names, table, peers, options):
+        rows += found
+        verdicts, payoffs = targets.judge(rows), results.payoffs(rows)
+        if options.json:  # After each workload, so that an interrupted run keeps what it has.
+            document = {"versions": versions, "hardware": hardware, "settings": settings, "notes": notes}
+            document |= {"rows": rows, "targets": verdicts, "payoffs": payoffs}
+            options.json.write_text(json.dumps(document, indent=2) + "\n")
+    tables = [(report.measurements, rows), (report.targets, verdicts), (report.payoffs, payoffs)]
+    print(f"{title}, seed {options.seed}", *(show(found) for show, found in tables if found), *notes, sep="\n\n")
+    if options.chart:
+        import_module("bench.chart").draw(rows, title, options.chart)
 
 
-def _measure(
-    workload: Workload, file_sizes: np.ndarray | None, mesh: Mesh, options: argparse.Namespace
-) -> dict[str, measure.Result]:
-    model, batches = workload.build(options.seed, options.batches, options.batch_size, file_sizes)
-    task = training if workload.training else inference
-    runners = {
-        name: make(model, workload.domain, mesh)
-        for name, make in task.CONTENDERS.items()
-        if name == _OURS or name in options.peers
-    }
-    reference = runners.get(_REFERENCE) or task.CONTENDERS[_REFERENCE](model, workload.domain, mesh)
-    return measure.warm(runners, reference, batches, options.repeats, task.TOLERANCE)
+def _measure_all(
+    names: list[str], table: np.ndarray | None, peers: list[str], options: argparse.Namespace
+) -> Iterator[list[results.Row]]:
+    """One workload at a time, except in a smoke test, whose figures mean nothing."""
+    one = partial(_measure, table=table, peers=peers, options=options)
+    if options.quick:
+        with ThreadPoolExecutor(machine.cores()) as pool:
+            yield from pool.map(one, names)
+    else:
+        yield from map(one, names)
+
+
+def _measure(name: str, table: np.ndarray | None, peers: list[str], options: argparse.Namespace) -> list[results.Row]:
+    """The stream goes first, while all is cold. The warm regime reuses its first batches, and its programs."""
+    print(name, file=sys.stderr)
+    workload, start = WORKLOADS[name], time.perf_counter()
+    if table is None and options.quick:
+        table = np.array(workload.domain.quick_sizes)
+    batches = max(options.batches, options.stream_batches)
+    sizes = workload.draw_sizes(options.seed, batches, options.batch_size or workload.batch_size, table)
+    job, referee = Job(name, options.seed, sizes), Referee(contenders.tolerance(workload))
+    workers = [Worker(contender, job) for contender in contenders.line_up(workload, peers, options.devices)]
+    spare_loop = Worker(LOOP, job)  # The timed one may have no memory maps left.
+    records = {}
+    try:
+        if "stream" in options.regime:
+            limits = options.stop_at, options.stream_limit
+            records["stream"] = regimes.stream(workers, referee, options.stream_batches, *limits)
+        for worker in [*workers, spare_loop]:
+            worker.cache = options.cache
+        if "warm" in options.regime:
+            limits = options.warm_limit, machine.cores()
+            records["warm"] = regimes.warm(workers, referee, options.batches, options.repeats, *limits)
+        referee.sample(spare_loop, workers[0], sizes, reduced=workload.training)
+    finally:
+        for worker in [*workers, spare_loop]:
+            worker.close()
+    say(f"{name} took {time.perf_counter() - start:.0f} s")
+    ran = [regime for regime in _REGIMES if regime in records]
+    return [row for regime in ran for row in results.rows(name, regime, records[regime], referee.errors)]
+
+
+def check_output(flag: str, path: Path | None) -> None:
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise BenchError(f"cannot write {path}: {flag} needs a file name in a folder that exists")
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    check_output("--json", options.json)
+    check_output("--chart", options.chart)
+    if options.chart and options.chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise BenchError(f"cannot write {options.chart}: --chart needs a name that ends in .png, .svg or .pdf")
+    if options.chart and not find_spec("matplotlib"):
+        raise BenchError("--chart needs Matplotlib: pip install matplotlib")
+    if options.cache:
+        try:
+            options.cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BenchError(f"cannot write {options.cache}: --cache needs a folder ({error.strerror})") from None
 
 
 def _choose_workloads(options: argparse.Namespace) -> tuple[list[str], np.ndarray | None]:
@@ -85,8 +151,6 @@ def _choose_workloads(options: argparse.Namespace) -> tuple[list[str], np.ndarra
         return asked or list(WORKLOADS), None
     columns, sizes = size_file.read(options.sizes)
     suitable = [name for name, workload in WORKLOADS.items() if workload.domain.columns == columns]
-    if not suitable:
-        raise BenchError(f"{options.sizes} lists {','.join(columns)}, which suits no workload")
     for name in asked:
         if name not in suitable:
             raise BenchError(
@@ -95,17 +159,16 @@ def _choose_workloads(options: argparse.Namespace) -> tuple[list[str], np.ndarra
     return asked or suitable, sizes
 
 
-def _mesh(count: int) -> Mesh:
-    devices = jax.devices()
-    if len(devices) < count:
-        raise BenchError(f"asked for {count} devices but found {len(devices)}: pass --devices {len(devices)}")
-    return Mesh(np.array(devices[:count]), ("data",))
-
-
-def _at_least(minimum: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}")
         return int(text)
 
     return integer
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be a number above 0")
+    return float(text)

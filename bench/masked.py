@@ -1,4 +1,7 @@
-"""The same two models, masked by hand: `masked(model, zero_padded_data, true_shape)` for one item."""
+"""The same models, masked by hand: `masked(model, zero_padded_data, true_shape)` for one item.
+
+The true shape of an item with several leaves is their shapes end to end.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from bench.models import CNN, Transformer
+from bench.models import CNN, Graph, GraphNet, NewtonSchulz, Pooler, Transformer
 
 TrueShape = Sequence[Any] | jax.Array
 
@@ -35,7 +38,30 @@ def transformer(model: Transformer, tokens: jax.Array, shape: TrueShape) -> jax.
         y = jax.vmap(block.attention_norm)(x)
         x = x + block.attention(y, y, y, mask=jnp.broadcast_to(real, (n, n)))
         x = x + jax.vmap(block.mlp)(jax.vmap(block.mlp_norm)(x))
-    return model.head(jnp.where(real[:, None], x, 0).sum(axis=0) / shape[0])
+    return model.head(_mean_of_rows(x, shape[0]))
+
+
+def graph_net(model: GraphNet, graph: Graph, shape: TrueShape) -> jax.Array:
+    """Padded edges point past the last node, where their messages are dropped."""
+    n, e = len(graph.nodes), len(graph.edges)
+    senders, receivers = graph.edges[:, 0], jnp.where(jnp.arange(e) < shape[2], graph.edges[:, 1], n)
+    x = jax.vmap(model.encoder)(graph.nodes)
+    for layer in model.layers:
+        x = jax.nn.relu(jax.vmap(layer)(x.at[receivers].add(x[senders], mode="drop")))
+    return model.head(_mean_of_rows(x, shape[0]))
+
+
+def pooler(model: Pooler, x: jax.Array, shape: TrueShape) -> jax.Array:
+    return model.head(_mean_of_rows(jnp.tanh(jax.vmap(model.encoder)(x)), shape[0]))
+
+
+def newton_schulz(model: NewtonSchulz, x: jax.Array, shape: TrueShape) -> jax.Array:
+    """Zero rows and columns stay zero and change nothing, so no mask is needed."""
+    return model(x)
+
+
+def _mean_of_rows(x: jax.Array, count: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0).sum(axis=0) / count
 
 
 def _size_after(layer: Any, size: list[jax.Array]) -> list[jax.Array]:

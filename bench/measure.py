@@ -1,4 +1,4 @@
-"""Checks contenders against a reference, warms them up, and times them."""
+"""Checks runners against a reference, warms them up, and times them, all in this process."""
 
 import sys
 import time
@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from bench.answers import Answer, compare
 from bench.errors import BenchError
 
 Runner = Callable[[list[Any]], Any]  # Runs one batch of host items, and returns only when it is done.
 
-_PATIENCE = 10  # How many passes may compile before we give up.
+PATIENCE = 10  # How many passes may compile before we give up.
 
 
 @dataclass
@@ -31,16 +32,16 @@ def warm(
     runners: dict[str, Runner], reference: Runner, batches: list[list[Any]], repeats: int, tolerance: Any
 ) -> dict[str, Result]:
     """Times each runner once every shape is compiled. Runners take turns on each batch."""
-    _say("running the reference")
+    say("running the reference")
     with count_compiles() as compiles:
         expected = [jax.device_get(reference(batch)) for batch in batches]
     results = {name: Result(len(compiles) if run is reference else 0) for name, run in runners.items()}
     rng = np.random.default_rng(0)
     settle = partial(_settle, results=results, batches=batches, expected=expected, tolerance=tolerance, rng=rng)
     for name, run in runners.items():
-        _say(f"checking and warming {name}")
+        say(f"checking and warming {name}")
         settle({name: run})
-    _say("timing")
+    say("timing")
     for _ in range(repeats):
         for name, seconds in settle(runners).items():
             results[name].seconds.append(seconds)
@@ -60,7 +61,7 @@ def _settle(
     The order is drawn anew for each batch, so that neither a slow spell nor a predecessor favours anyone.
     """
     compiling: list[str] = []
-    for _ in range(_PATIENCE):
+    for _ in range(PATIENCE):
         seconds, compiling = dict.fromkeys(runners, 0.0), []
         for number, (batch, wanted) in enumerate(zip(batches, expected)):
             for name in rng.permutation(list(runners)).tolist():
@@ -74,7 +75,7 @@ def _settle(
                 compiling += [name] * len(compiles)
         if not compiling:
             return seconds
-    raise BenchError(f"{compiling[0]} still compiles after {_PATIENCE} passes over the same batches")
+    raise BenchError(f"{compiling[0]} still compiles after {PATIENCE} passes over the same batches")
 
 
 def check(who: str, answer: Any, expected: Any, tolerance: Any) -> float:
@@ -82,21 +83,7 @@ def check(who: str, answer: Any, expected: Any, tolerance: Any) -> float:
 
     Raises above `tolerance`, which is a number or a prefix of the answer's tree.
     """
-    # Accelerators multiply float32 matrices at a lower precision.
-    floor = 0 if jax.default_backend() == "cpu" else 2e-2
-    limits = [max(limit, floor) for limit in jax.tree.leaves(jax.tree.broadcast(tolerance, expected))]
-    if jax.tree.structure(answer) != jax.tree.structure(expected):
-        raise BenchError(f"{who}: the answer's structure differs from the loop's")
-    worst = 0.0
-    for (path, wanted), leaf, limit in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(answer), limits):
-        got, where = np.asarray(leaf), f"{who}: answer{jax.tree_util.keystr(path)}"
-        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-            raise BenchError(f"{where} is {got.dtype}{got.shape}, the loop's {wanted.dtype}{wanted.shape}")
-        error = float(np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1e-6))
-        if not error <= limit:  # NaN fails too.
-            raise BenchError(f"{where} differs from the loop's by {error:.1e}, more than {limit:.0e}")
-        worst = max(worst, error)
-    return worst
+    return compare(who, Answer.of(answer), Answer.of(expected), tolerance)
 
 
 @contextmanager
@@ -115,5 +102,5 @@ def count_compiles() -> Generator[list[float]]:
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"  {message}", file=sys.stderr, flush=True)

@@ -10,7 +10,8 @@ from bench.workloads import WORKLOADS, Workload
 
 def temporary_bytes(workload: Workload, copies: int) -> int:
     """By the compiler's own account. The larger batch repeats the smaller, so their largest items agree."""
-    model, (items,) = workload.build(0, 1, 64, None)
+    (sizes,) = workload.draw_sizes(0, 1, 64, None)
+    model, items = workload.model(0, sizes), workload.items(0, 0, sizes)
     weights, rest = eqx.partition(model, eqx.is_array)
     gradient = rs.value_and_grad(training.loss, fallback="error")
     step = jax.jit(lambda weights, batch: gradient(eqx.combine(weights, rest), batch))

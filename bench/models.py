@@ -1,12 +1,18 @@
-"""Two ordinary Equinox models of one item each. They know nothing of padding."""
+"""Ordinary Equinox models of one item each. They know nothing of padding."""
+
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 CLASSES = 10
 VOCABULARY = 4096
 WIDTH = 64
 HEADS = 4
+FEATURES = 8  # Of a node, or of a row of a tiny item.
+TINY_WIDTH = 16
+NEWTON_STEPS = 8
 
 
 class CNN(eqx.Module):
@@ -77,3 +83,51 @@ class Transformer(eqx.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(x.mean(axis=0))
+
+
+class Graph(NamedTuple):
+    nodes: Any  # (nodes, FEATURES)
+    edges: Any  # (edges, 2): a sender and a receiver.
+
+
+class GraphNet(eqx.Module):
+    """Logits of a graph, after three rounds in which each node sums its neighbours."""
+
+    encoder: eqx.nn.Linear
+    layers: list[eqx.nn.Linear]
+    head: eqx.nn.Linear
+
+    def __init__(self, key: jax.Array) -> None:
+        keys = jax.random.split(key, 5)
+        self.encoder = eqx.nn.Linear(FEATURES, WIDTH, key=keys[0])
+        self.layers = [eqx.nn.Linear(WIDTH, WIDTH, key=key) for key in keys[1:4]]
+        self.head = eqx.nn.Linear(WIDTH, CLASSES, key=keys[4])
+
+    def __call__(self, graph: Graph) -> jax.Array:
+        senders, receivers = graph.edges[:, 0], graph.edges[:, 1]
+        x = jax.vmap(self.encoder)(graph.nodes)
+        for layer in self.layers:
+            x = jax.nn.relu(jax.vmap(layer)(x.at[receivers].add(x[senders])))
+        return self.head(x.mean(axis=0))
+
+
+class Pooler(eqx.Module):
+    """Logits of a few rows. It is so cheap that the host's work per item decides the time."""
+
+    encoder: eqx.nn.Linear
+    head: eqx.nn.Linear
+
+    def __init__(self, key: jax.Array) -> None:
+        keys = jax.random.split(key)
+        self.encoder = eqx.nn.Linear(FEATURES, TINY_WIDTH, key=keys[0])
+        self.head = eqx.nn.Linear(TINY_WIDTH, CLASSES, key=keys[1])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(jnp.tanh(jax.vmap(self.encoder)(x)).mean(axis=0))
+
+
+class NewtonSchulz(eqx.Module):
+    """Moves a wide matrix towards the nearest one with orthonormal rows."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jax.lax.fori_loop(0, NEWTON_STEPS, lambda _, x: 1.5 * x - 0.5 * (x @ x.T) @ x, x / jnp.linalg.norm(x))

@@ -1,8 +1,9 @@
 """The host side of the padding peers: groups items by padded shape and sends them to the devices."""
 
-from collections import defaultdict
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,8 +22,8 @@ _ACCELERATOR_FLOATS = 2**28
 class Launch(NamedTuple):
     """Items of one padded shape. Rows past `len(indices)` are filler."""
 
-    indices: list[int]
-    data: jax.Array
+    indices: np.ndarray
+    data: Any  # Like an item, with a leading axis.
     shapes: jax.Array
 
 
@@ -36,38 +37,67 @@ def powers_of_two(shapes: np.ndarray) -> np.ndarray:
     return np.where((shapes == shapes[0]).all(axis=0), shapes, rounded)
 
 
-def launches(items: Sequence[np.ndarray], rule: Rule, domain: Domain, mesh: Mesh) -> Iterator[Launch]:
-    """Lazy, so that the next launch is padded while the last one runs.
+def launches(items: Sequence[Any], rule: Rule, domain: Domain, mesh: Mesh) -> Iterator[Launch]:
+    """Lazy, so that the next launch is padded while the last one runs. An item is an array or a tuple of them.
 
     Rows per device are a power of two, which keeps compiles few. A group is split into such launches
-    (13 = 8 + 4 + 1), not rounded up to one, so it has fewer filler rows than there are devices.
+    (13 = 8 + 4 + 1), not rounded up to one, so it has fewer filler rows than the smallest launch holds.
     """
-    groups: dict[Shape, list[int]] = defaultdict(list)
-    for index, shape in enumerate(rule(np.array([item.shape for item in items])).tolist()):
-        groups[tuple(shape)].append(index)
+    structure = jax.tree.structure(items[0])
+    columns = list(zip(*items)) if isinstance(items[0], tuple) else [items]
+    true = [_shapes(column, domain) for column in columns]
+    padded = [rule(shapes) for shapes in true]
+    all_true, all_padded = np.hstack(true), np.hstack(padded)
     budget = _CPU_FLOATS if mesh.devices.flat[0].platform == "cpu" else _ACCELERATOR_FLOATS
     sharding = NamedSharding(mesh, PartitionSpec("data"))
-    for shape, waiting in groups.items():
+    pad = _pad_lengths if domain.only_length_varies else _pad_each
+    for waiting in _groups(all_padded):
+        shape = tuple(all_padded[waiting[0]].tolist())
         most = max(1, budget // domain.peak_floats(shape))
-        while waiting:
-            per_device = min(most, -(-len(waiting) // mesh.size))
+        while len(waiting):
+            per_device = min(most, -(-max(len(waiting), domain.fewest_rows) // mesh.size))
             rows = mesh.size * 2 ** (per_device.bit_length() - 1)
             indices, waiting = waiting[:rows], waiting[rows:]
-            yield Launch(indices, *jax.device_put(_pad([items[i] for i in indices], rows, shape), sharding))
+            data = []
+            for column, shapes, targets in zip(columns, true, padded):
+                data.append(_aligned_zeros((rows, *targets[indices[0]].tolist()), column[0].dtype))
+                pad(data[-1], [column[i] for i in indices.tolist()], shapes[indices])
+            shapes = np.full((rows, len(shape)), shape, np.int32)
+            shapes[: len(indices)] = all_true[indices]
+            yield Launch(indices, *jax.device_put((jax.tree.unflatten(structure, data), shapes), sharding))
 
 
-def _pad(items: list[np.ndarray], rows: int, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    data = _aligned_zeros((rows, *shape), items[0].dtype)
-    shapes = np.full((rows, len(shape)), shape, np.int32)
-    for row, item in enumerate(items):
-        data[row][tuple(map(slice, item.shape))] = item
-        shapes[row] = item.shape
-    return data, shapes
+def _shapes(arrays: Sequence[np.ndarray], domain: Domain) -> np.ndarray:
+    if not domain.only_length_varies:
+        return np.array([array.shape for array in arrays])
+    shapes = np.tile(arrays[0].shape, (len(arrays), 1))
+    shapes[:, 0] = np.fromiter(map(len, arrays), int, len(arrays))
+    return shapes
+
+
+def _groups(shapes: np.ndarray) -> list[np.ndarray]:
+    """The indices of equal rows. The largest go first, and keep the devices busy while the rest are padded."""
+    keys = -np.ravel_multi_index(tuple(shapes.T), tuple(shapes.max(axis=0) + 1))
+    order = np.argsort(keys, kind="stable")
+    edges = [0, *(np.flatnonzero(np.diff(keys[order])) + 1), len(order)]
+    return [order[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _pad_each(data: np.ndarray, arrays: list[np.ndarray], shapes: np.ndarray) -> None:
+    for row, array in zip(data, arrays):
+        row[tuple(map(slice, array.shape))] = array
+
+
+def _pad_lengths(data: np.ndarray, arrays: list[np.ndarray], shapes: np.ndarray) -> None:
+    """With no Python per item: one join of the arrays, which are contiguous, and one masked copy of whole rows."""
+    row = np.dtype((np.void, data.strides[1]))
+    real = np.arange(data.shape[1]) < shapes[:, :1]
+    data[: len(arrays)].reshape(len(arrays), -1).view(row)[real] = np.frombuffer(b"".join(arrays), row)  # pyright: ignore
 
 
 def _aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """A CPU device takes a buffer aligned to 64 bytes without copying it."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)

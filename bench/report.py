@@ -1,74 +1,50 @@
-"""Turns measurements into JSON-ready rows and a table."""
+"""The printed tables."""
 
-import os
-import platform
-import re
-import statistics
-from importlib import metadata
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from jax.sharding import Mesh
-
-from bench.measure import Result
+from bench.results import Row
 
 
-def rows(workload: str, results: dict[str, Result], ours: str) -> list[dict[str, Any]]:
-    baseline = statistics.median(results[ours].seconds)
-    return [
-        {
-            "workload": workload,
-            "regime": "warm",
-            "contender": name,
-            "seconds": result.seconds,
-            "median_seconds": statistics.median(result.seconds),
-            "time_over_ours": statistics.median(result.seconds) / baseline,
-            "compiles": result.compiles,
-            "error": result.error,
-        }
-        for name, result in results.items()
-    ]
+def measurements(rows: list[Row]) -> str:
+    header = ("workload", "regime", "devices", "contender", "ms a batch", "min to max", "timed", "total s")
+    lines = [(*header, "time / ours", "compiles", "error", "note")]
+    for row in rows:
+        start = (row["workload"], row["regime"], row["devices"], row["contender"])
+        if not row["batches"]:
+            lines.append((*start, *[""] * 7, row["note"] if row["applicable"] else f"not applicable: {row['note']}"))
+            continue
+        ms = {name: f"{1e3 * seconds:.1f}" for name, seconds in row["seconds_a_batch"].items()}
+        timed = f"{len(row['seconds'])} x {row['batches']}"
+        total = f"{sum(row['seconds'][0]):.1f}" if row["regime"] == "stream" else ""
+        times = (ms["median"], f"{ms['min']} to {ms['max']}", timed, total)
+        lines.append((*start, *times, ratio(row), row["compiles"], f"{row['error']:.0e}", row["note"]))
+    return table(lines, "<<><>>>>>>><")
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = [("workload", "contender", "median ms", "min to max", "time / ours", "compiles", "error")]
-    lines += [
-        (
-            row["workload"],
-            row["contender"],
-            f"{1e3 * row['median_seconds']:.1f}",
-            f"{1e3 * min(row['seconds']):.1f} to {1e3 * max(row['seconds']):.1f}",
-            f"{row['time_over_ours']:.2f}",
-            str(row["compiles"]),
-            f"{row['error']:.0e}",
-        )
-        for row in rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines)]
+def targets(verdicts: list[Row]) -> str:
+    lines = [("workload", "regime", "devices", "against", "which is", "time / ours", "target", "verdict")]
+    for row in verdicts:
+        start = (row["workload"], row["regime"], row["devices"], row["against"], row["peer"] or "")
+        lines.append((*start, ratio(row), f"{row['target']:.1f}", row["verdict"]))
+    return table(lines, "<<><<>><")
+
+
+def payoffs(rows: list[Row]) -> str:
+    lines = [("workload", "devices", "against", "our compile has paid off")]
+    for row in rows:
+        when = f"after {row['batches']:,} batches" if row["batches"] else "never"
+        lines.append((row["workload"], row["devices"], row["peer"], when + " (extrapolated)" * row["extrapolated"]))
+    return table(lines, "<><<")
+
+
+def ratio(row: Row) -> str:
+    return "" if row["time_over_ours"] is None else f"{'> ' * row['bound']}{row['time_over_ours']:.2f}"
+
+
+def table(lines: Sequence[Sequence[object]], sides: str) -> str:
+    """`sides` has a `<` or a `>` per column."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*lines)]
     return "\n".join(
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>>>>>", widths)) for line in lines
+        "  ".join(f"{cell!s:{side}{width}}" for cell, side, width in zip(line, sides, widths)).rstrip()
+        for line in lines
     )
-
-
-def versions() -> dict[str, str | None]:
-    packages = ("raggedshard", "jax", "jaxlib", "equinox", "optax", "numpy")
-    return {"python": platform.python_version()} | {name: _version(name) for name in packages}
-
-
-def hardware(mesh: Mesh) -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return {
-        "system": platform.platform(),
-        "cpu": named[1] if named else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "device_kind": mesh.devices.flat[0].device_kind,
-        "devices": mesh.size,
-    }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:  # Run from a checkout that is not installed.
-        return None

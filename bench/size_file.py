@@ -8,7 +8,8 @@ import numpy as np
 
 from bench.errors import BenchError
 
-_HEADERS = (("height", "width"), ("length",), ("nodes", "edges"))
+_HEADERS = (("height", "width"), ("length",), ("nodes", "edges"), ("rows",), ("rows", "columns"))
+HEADERS = " or ".join(repr(",".join(header)) for header in _HEADERS)
 
 
 def read(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
@@ -26,7 +27,7 @@ def read(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
         else:
             raise BenchError(f"{path}, line {number}: expected a positive whole {' and '.join(columns)}, got {line!r}")
     if not columns:
-        raise BenchError(f"{path} has no header line: expected 'height,width' or 'length' (or 'nodes,edges')")
+        raise BenchError(f"{path} has no header line: expected {HEADERS}")
     if not rows:
         raise BenchError(f"{path} has no sizes after its header")
     return columns, np.array(rows)

@@ -42,6 +42,24 @@ def imdb(rng: np.random.Generator, count: int) -> np.ndarray:
     return _draw(rng, _WORDS, count)[:, None]
 
 
+def molecules(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Nodes and directed edges: four in five like NCI1's compounds, the rest like PROTEINS' graphs."""
+    protein = rng.random(count) < 0.2
+    nodes = np.clip(np.rint(rng.lognormal(3.3, np.where(protein, 0.84, 0.41))), 3, 620)
+    degree = rng.normal(np.where(protein, 3.73, 2.16), np.where(protein, 0.42, 0.11))
+    return np.stack([nodes, 2 * np.rint(nodes * degree / 2)], axis=1).astype(int)
+
+
+def tiny(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Rows, from 1 to 32."""
+    return rng.integers(1, 33, size=(count, 1))
+
+
+def matrices(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Rows and columns, multiples of 8 from 16 to 256, with small ones the more common."""
+    return np.sort(8 * np.rint(2 ** rng.uniform(1, 5, size=(count, 2))).astype(int), axis=1)
+
+
 def _draw(rng: np.random.Generator, quantiles: dict[float, int], count: int) -> np.ndarray:
     logs = np.interp(rng.random(count), list(quantiles), np.log(list(quantiles.values())))
     return np.rint(np.exp(logs)).astype(int)

@@ -3,6 +3,7 @@
 Every step starts from the same weights, so that all contenders and all repeats do the same work.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import raggedshard as rs
 from bench import padding
+from bench.inference import apply_by_hand
 from bench.measure import Runner
-from bench.weights import Weights, flatten, replicate
+from bench.weights import Weights, flatten, on_each_device, replicate
 from bench.workloads import Domain
 
 Answer = tuple[Any, Weights]  # A loss and its gradients.
@@ -34,23 +36,24 @@ def loss(model: Any, item: tuple[jax.Array, jax.Array]) -> jax.Array:
 
 
 def automatic(model: Any, domain: Domain, mesh: Mesh) -> Runner:
-    model = replicate(model, mesh)
-    value_and_grad = rs.value_and_grad(loss, mesh=mesh, fallback="error")
-    update = _updater(flatten(model)[0])
+    return _stepper(rs.value_and_grad(loss, mesh=mesh, fallback="error"), replicate(model, mesh))
 
-    def run(items: list[Any]) -> Answer:
-        value, grads = value_and_grad(model, items)
-        return update((value, jax.tree.leaves(grads)))
 
-    return run
+def by_hand(model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    def masked_loss(model: Any, item: tuple[rs.Padded, jax.Array]) -> jax.Array:
+        x, label = item
+        return _cross_entropy(apply_by_hand(domain, model, x), label)
+
+    return _stepper(rs.value_and_grad(masked_loss, padding="manual", mesh=mesh), replicate(model, mesh))
 
 
 def loop(model: Any, domain: Domain, mesh: Mesh) -> Runner:
-    """One program per shape, on one device, each adding to a donated sum."""
+    """Items are dealt to the mesh's devices in turn. Each adds to its own donated sum, and the first adds those."""
     weights, rebuild = flatten(model)
-    zeros = jax.jit(lambda: (jnp.zeros(()), [jnp.zeros_like(w) for w in weights]))
-    mean = jax.jit(lambda total, count: jax.tree.map(lambda x: x / count, total), donate_argnums=0)
-    update = _updater(weights)
+    copies = on_each_device(weights, mesh)
+    zeros = jax.jit(lambda weights: (jnp.zeros(()), [jnp.zeros_like(w) for w in weights]), keep_unused=True)
+    mean = jax.jit(lambda totals, count: jax.tree.map(lambda *xs: sum(xs) / count, *totals))
+    update = _updater(copies[0])
 
     @partial(jax.jit, donate_argnums=0)
     def add(total: Answer, weights: Weights, item: Any) -> Answer:
@@ -58,10 +61,10 @@ def loop(model: Any, domain: Domain, mesh: Mesh) -> Runner:
         return jax.tree.map(jnp.add, total, answer)
 
     def run(items: list[Any]) -> Answer:
-        total = zeros()
-        for item in items:
-            total = add(total, weights, item)
-        return update(mean(total, len(items)))
+        totals = [zeros(copy) for copy in copies]
+        for turn, item in zip(itertools.cycle(range(mesh.size)), items):
+            totals[turn] = add(totals[turn], copies[turn], item)
+        return update(mean([totals[0], *jax.device_put(totals[1:], mesh.devices.flat[0])], len(items)))
 
     return run
 
@@ -100,10 +103,20 @@ def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner
     return run
 
 
+def _stepper(value_and_grad: Callable[..., Any], model: Any) -> Runner:
+    update = _updater(flatten(model)[0])
+
+    def run(items: list[Any]) -> Answer:
+        value, grads = value_and_grad(model, items)
+        return update((value, jax.tree.leaves(grads)))
+
+    return run
+
+
 def _updater(weights: Weights) -> Callable[[Answer], Answer]:
     """A function that waits for the new weights and fetches the loss. Gradients stay on the devices."""
     optimiser = optax.adam(1e-3)
-    state = optimiser.init(weights)
+    state = jax.jit(optimiser.init, keep_unused=True)(weights)
 
     @jax.jit
     def step(weights: Weights, state: Any, grads: Weights) -> Any:
@@ -120,7 +133,9 @@ def _updater(weights: Weights) -> Callable[[Answer], Answer]:
 
 CONTENDERS: dict[str, Callable[[Any, Domain, Mesh], Runner]] = {
     "raggedshard": automatic,
+    "by-hand": by_hand,
     "loop": loop,
+    "round-robin": loop,
     "batch-max": partial(padded, padding.batch_maximum),
     "powers-of-two": partial(padded, padding.powers_of_two),
 }

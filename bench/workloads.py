@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import masked, models, sizes
+from bench import masked, models, sizes, weights
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # Of an item with several leaves, their shapes end to end.
 
 
 @dataclass(frozen=True)
@@ -18,20 +18,28 @@ class Domain:
 
     columns: tuple[str, ...]  # The header of a file of its sizes.
     draw_sizes: Callable[[np.random.Generator, int], np.ndarray]
-    make_item: Callable[[np.random.Generator, np.ndarray], np.ndarray]
+    quick_sizes: tuple[Shape, ...]
+    make_item: Callable[[np.random.Generator, list[int]], Any]
     make_model: Callable[[jax.Array, int], Any]  # From a key and the longest size.
-    masked: Callable[[Any, jax.Array, masked.TrueShape], jax.Array]
+    masked: Callable[[Any, Any, masked.TrueShape], jax.Array]
     peak_floats: Callable[[Shape], int]  # The largest activation for an item of this shape.
+    only_length_varies: bool = False  # Whether items differ in the first axis of each leaf alone.
+    fewest_rows: int = 1  # In a padded launch. Where filler is cheap, it saves launches and compiles.
+    tree: bool = False  # Whether a batch is a tree: its shapes never change, and its results have them too.
 
 
-def _image(rng: np.random.Generator, size: np.ndarray) -> np.ndarray:
-    height, width = np.maximum(size // 4, 1)
-    return rng.standard_normal((3, height, width), dtype=np.float32)
+def _image(rng: np.random.Generator, size: list[int]) -> np.ndarray:
+    return rng.standard_normal((3, *(max(side // 4, 1) for side in size)), dtype=np.float32)
+
+
+def _rows(rng: np.random.Generator, size: list[int]) -> np.ndarray:
+    return rng.standard_normal((size[0], models.FEATURES), dtype=np.float32)
 
 
 IMAGES = Domain(
     columns=("height", "width"),
     draw_sizes=sizes.imagenet,
+    quick_sizes=((40, 52), (60, 44)),
     make_item=_image,
     make_model=lambda key, _: models.CNN(key),
     masked=masked.cnn,
@@ -40,10 +48,45 @@ IMAGES = Domain(
 TEXT = Domain(
     columns=("length",),
     draw_sizes=sizes.imdb,
+    quick_sizes=((5,), (7,)),
     make_item=lambda rng, size: rng.integers(models.VOCABULARY, size=size[0], dtype=np.int32),
     make_model=lambda key, longest: models.Transformer(key, max(2048, longest)),
     masked=masked.transformer,
     peak_floats=lambda shape: shape[0] * max(models.HEADS * shape[0], 4 * models.WIDTH),
+    only_length_varies=True,
+)
+GRAPHS = Domain(
+    columns=("nodes", "edges"),
+    draw_sizes=sizes.molecules,
+    quick_sizes=((5, 14), (7, 10)),
+    make_item=lambda rng, size: models.Graph(
+        _rows(rng, size), rng.integers(size[0], size=(size[1], 2), dtype=np.int32)
+    ),
+    make_model=lambda key, _: models.GraphNet(key),
+    masked=masked.graph_net,
+    peak_floats=lambda shape: max(shape[0], shape[2]) * models.WIDTH,
+    only_length_varies=True,
+)
+TINY = Domain(
+    columns=("rows",),
+    draw_sizes=sizes.tiny,
+    quick_sizes=((1,), (3,)),
+    make_item=_rows,
+    make_model=lambda key, _: models.Pooler(key),
+    masked=masked.pooler,
+    peak_floats=lambda shape: shape[0] * models.TINY_WIDTH,
+    only_length_varies=True,
+    fewest_rows=512,
+)
+MATRICES = Domain(
+    columns=("rows", "columns"),
+    draw_sizes=sizes.matrices,
+    quick_sizes=((5, 14), (7, 10)),
+    make_item=lambda rng, size: rng.standard_normal(sorted(size), dtype=np.float32),
+    make_model=lambda key, _: models.NewtonSchulz(),
+    masked=masked.newton_schulz,
+    peak_floats=lambda shape: shape[0] * shape[1],
+    tree=True,
 )
 
 
@@ -52,28 +95,37 @@ class Workload:
     """A domain, and whether to train on it. A training item is `(x, label)`."""
 
     domain: Domain
-    training: bool
+    batch_size: int
+    training: bool = False
 
-    def build(
-        self, seed: int, batches: int, batch_size: int, file_sizes: np.ndarray | None
-    ) -> tuple[Any, list[list[Any]]]:
-        """The model and the batches. A file's sizes are shuffled, and reused if they run out."""
+    def draw_sizes(self, seed: int, batches: int, batch_size: int, table: np.ndarray | None) -> list[np.ndarray]:
+        """Each batch's sizes, the same however many follow. A table's are shuffled, and reused if they run out."""
         rng = np.random.default_rng(seed)
-        count = batches * batch_size
-        if file_sizes is None:
-            chosen = self.domain.draw_sizes(rng, count)
+        if table is None:
+            drawn = [self.domain.draw_sizes(rng, batch_size) for _ in range(batches)]
         else:
-            chosen = file_sizes[rng.permutation(max(count, len(file_sizes)))[:count] % len(file_sizes)]
-        items: list[Any] = [self.domain.make_item(rng, size) for size in chosen]
-        if self.training:
-            items = list(zip(items, rng.integers(models.CLASSES, size=count, dtype=np.int32)))
-        model = self.domain.make_model(jax.random.key(seed), int(chosen.max()))
-        return model, [items[start : start + batch_size] for start in range(0, count, batch_size)]
+            drawn = list(np.resize(rng.permutation(table), (batches, batch_size, table.shape[1])))
+        return drawn[:1] * batches if self.domain.tree else drawn
+
+    def model(self, seed: int, sizes: np.ndarray) -> Any:
+        """One that takes items of all these sizes."""
+        return weights.draw(lambda key: self.domain.make_model(key, int(sizes.max())), seed)
+
+    def items(self, seed: int, number: int, sizes: np.ndarray) -> list[Any]:
+        """Batch `number`, the same in every process."""
+        rng = np.random.default_rng([seed, 1 + number])
+        items = [self.domain.make_item(rng, size) for size in sizes.tolist()]
+        return (
+            list(zip(items, rng.integers(models.CLASSES, size=len(items), dtype=np.int32))) if self.training else items
+        )
 
 
 WORKLOADS = {
-    "images": Workload(IMAGES, training=False),
-    "text": Workload(TEXT, training=False),
-    "train-images": Workload(IMAGES, training=True),
-    "train-text": Workload(TEXT, training=True),
+    "images": Workload(IMAGES, 64),
+    "text": Workload(TEXT, 64),
+    "tiny": Workload(TINY, 10_000),
+    "graphs": Workload(GRAPHS, 256),
+    "matrices": Workload(MATRICES, 96),
+    "train-images": Workload(IMAGES, 16, training=True),
+    "train-text": Workload(TEXT, 16, training=True),
 }

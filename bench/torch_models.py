@@ -1,0 +1,151 @@
+"""The same models in PyTorch. Each function takes a model whose leaves are tensors, and returns its forward pass.
+
+Weights are looked up once, so that a call pays for PyTorch's operations and nothing else.
+"""
+# pyright: reportMissingImports=false
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from bench import models
+
+Forward = Callable[[Any], Any]
+
+
+def cnn(model: Any) -> Forward:
+    """Channels last, which is PyTorch's faster layout on a CPU."""
+    layers = [
+        (
+            (conv.weight.contiguous(memory_format=torch.channels_last), conv.bias.view(-1), conv.stride, 1),
+            (norm.groups, norm.weight, norm.bias, norm.eps),
+        )
+        for conv, norm in zip(model.convs, model.norms)
+    ]
+    head = _linear(model.head)
+
+    def forward(image: Any) -> Any:
+        x = torch.from_numpy(image)[None].contiguous(memory_format=torch.channels_last)
+        for depth, (conv, norm) in enumerate(layers):
+            x = functional.group_norm(functional.conv2d(x, *conv), *norm).relu_()
+            if depth == 0:
+                x = functional.max_pool2d(x, 3, 2, 1)
+        return functional.linear(x.mean((2, 3))[0], *head)
+
+    return forward
+
+
+def transformer(model: Any) -> Forward:
+    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), _linear(model.head)
+
+    def forward(tokens: Any) -> Any:
+        x = functional.embedding(torch.from_numpy(tokens), table) + positions[: len(tokens)]
+        return functional.linear(blocks(x[None])[0].mean(0), *head)
+
+    return forward
+
+
+def nested_transformer(model: Any) -> Forward:
+    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), _linear(model.head)
+
+    def forward(items: list[Any]) -> Any:
+        tokens, index = np.concatenate(items), np.concatenate([np.arange(len(item)) for item in items])
+        x = functional.embedding(torch.from_numpy(tokens), table) + positions[torch.from_numpy(index)]
+        return functional.linear(blocks(_jagged(x, items)).mean(1), *head)
+
+    return forward
+
+
+def graph_net(model: Any) -> Forward:
+    encoder, layers, head = _linear(model.encoder), list(map(_linear, model.layers)), _linear(model.head)
+
+    def forward(graph: models.Graph) -> Any:
+        senders, receivers = torch.from_numpy(graph.edges.T.astype(np.int64, order="C"))
+        x = functional.linear(torch.from_numpy(graph.nodes), *encoder)
+        for layer in layers:
+            x = functional.linear(x.index_add_(0, receivers, x.index_select(0, senders)), *layer).relu_()
+        return functional.linear(x.mean(0), *head)
+
+    return forward
+
+
+def pooler(model: Any) -> Forward:
+    encoder, head = _linear(model.encoder), _linear(model.head)
+    return lambda x: functional.linear(functional.linear(torch.from_numpy(x), *encoder).tanh_().mean(0), *head)
+
+
+def nested_pooler(model: Any) -> Forward:
+    encoder, head = _linear(model.encoder), _linear(model.head)
+
+    def forward(items: list[Any]) -> Any:
+        x = _jagged(torch.from_numpy(np.concatenate(items)), items)
+        return functional.linear(functional.linear(x, *encoder).tanh().mean(1), *head)
+
+    return forward
+
+
+def newton_schulz(model: Any) -> Forward:
+    def forward(matrix: Any) -> Any:
+        x = torch.from_numpy(matrix)
+        x = x / torch.linalg.norm(x)
+        for _ in range(models.NEWTON_STEPS):
+            x = torch.addmm(x, x @ x.T, x, beta=1.5, alpha=-0.5)
+        return x
+
+    return forward
+
+
+def nested_newton_schulz(model: Any) -> Forward:
+    """The strided layout, as the jagged one has a single ragged axis. It has no norm, so that comes first."""
+
+    def forward(items: list[Any]) -> Any:
+        x = torch.nested.as_nested_tensor([x / torch.linalg.norm(x) for x in map(torch.from_numpy, items)])
+        for _ in range(models.NEWTON_STEPS):
+            x = torch.bmm(torch.bmm(x, x.transpose(1, 2)), x).mul_(-0.5).add_(x, alpha=1.5)
+        return x
+
+    return forward
+
+
+def _blocks(model: Any) -> Forward:
+    """The transformer's layers, on `(items, length, width)`, dense or jagged."""
+    blocks = [
+        (
+            _norm(block.attention_norm),
+            [getattr(block.attention, f"{part}_proj").weight for part in ("query", "key", "value")],
+            block.attention.output_proj.weight,
+            _norm(block.mlp_norm),
+            *map(_linear, block.mlp.layers),
+        )
+        for block in model.blocks
+    ]
+
+    def forward(x: Any) -> Any:
+        for attention_norm, inward, outward, mlp_norm, up, down in blocks:
+            y = functional.layer_norm(x, *attention_norm)
+            heads = [functional.linear(y, w).unflatten(-1, (models.HEADS, -1)).transpose(1, 2) for w in inward]
+            attended = functional.scaled_dot_product_attention(*heads)
+            x = x + functional.linear(attended.transpose(1, 2).flatten(2), outward)
+            hidden = functional.linear(functional.layer_norm(x, *mlp_norm), *up)
+            x = x + functional.linear(functional.gelu(hidden, approximate="tanh"), *down)
+        return x
+
+    return forward
+
+
+def _jagged(values: Any, items: list[Any]) -> Any:
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
+    least, most = int(lengths.min()), int(lengths.max())
+    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=least, max_seqlen=most)
+
+
+def _linear(layer: Any) -> tuple[Any, Any]:
+    return layer.weight, layer.bias
+
+
+def _norm(layer: Any) -> tuple[Any, ...]:
+    return layer.shape, layer.weight, layer.bias, layer.eps
