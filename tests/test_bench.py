@@ -1,57 +1,181 @@
 """The benchmark runs, its peers are right, and it refuses wrong answers. Nothing here asserts a time."""
 
 import json
+import platform
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from bench import cli, measure, padding, size_file, sizes, training
-from bench.errors import BenchError
-from bench.workloads import IMAGES, TEXT, WORKLOADS
+from bench import cli, contenders, measure, padding, regimes, resident, results, scale, size_file, sizes, targets
+from bench.answers import Answer
+from bench.contenders import LOOP, Contender
+from bench.errors import BenchError, Exhausted, NotApplicable
+from bench.referee import Referee
+from bench.worker import Turn
+from bench.workloads import TEXT, TINY, WORKLOADS, Workload
+
+OURS = Contender("raggedshard", 2)
 
 
 def bench(*arguments):
     cli.run(cli.parse([str(argument) for argument in arguments]))
 
 
-@pytest.mark.parametrize(
-    ("workload", "csv", "peers"),
-    [
-        ("images", "height,width\n36,52\n60,44\n", ["loop"]),
-        ("text", "length\n5\n7\n", ["by-hand", "powers-of-two"]),
-        ("train-text", "length\n5\n", []),
-    ],
-    ids=["images", "text", "train-text"],
-)
-def test_a_quick_run_prints_a_table_and_writes_json(workload, csv, peers, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Other tests share them.
-    source, output = tmp_path / "sizes.csv", tmp_path / "out.json"
-    source.write_text(csv)
-    bench("--quick", "--workload", workload, "--sizes", source, "--json", output, "--peers", *peers)
+def test_one_command_measures_both_regimes_on_two_device_counts(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "find_spec", lambda name: name != "torch")
+    source, output, chart, cache = (tmp_path / name for name in ("sizes.csv", "out.json", "chart.png", "cache"))
+    source.write_text("rows\n2\n")
+    files = ["--sizes", source, "--json", output, "--chart", chart, "--cache", cache]
+    bench("--quick", "--devices", 2, 3, "--peers", "loop", "round-robin", "torch-loop", *files)
     document = json.loads(output.read_text())
-    assert [row["contender"] for row in document["rows"]] == ["raggedshard", *peers]
-    assert all(row["compiles"] > 0 and row["error"] < 1e-4 for row in document["rows"])
-    assert document["hardware"]["devices"] == 2
+    compiles = {(row["regime"], row["devices"], row["contender"]): row["compiles"] for row in document["rows"]}
+    for devices in (2, 3):
+        assert compiles["stream", devices, "raggedshard"] > 0
+        assert [compiles["stream", devices, name] for name in ("loop", "round-robin")] == [1, devices]
+        assert compiles["warm", devices, "round-robin"] == 0
+    assert len(compiles) == 12 and len(document["targets"]) == 10
+    assert not list(cache.iterdir())  # Every program was the stream's.
     assert document["versions"]["jax"] == jax.__version__
-    table = capsys.readouterr().out
-    assert all(name in table for name in ["raggedshard", *peers])
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("round-robin", "faster jitted loop", "PyTorch is not installed"))
 
 
-def test_padded_training_ignores_padding_and_filler():
-    model, (batch,) = WORKLOADS["train-images"].build(0, 1, 3, np.array([[36, 76], [60, 44]]))
-    mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
-    got, expected = (training.CONTENDERS[name](model, IMAGES, mesh)(batch) for name in ("batch-max", "loop"))
-    assert measure.check("batch-max", got, jax.device_get(expected), training.TOLERANCE) < 1e-4
+def agrees_with_the_loop(workload, *peers):
+    drawn = np.array(workload.domain.quick_sizes)[[0, 1, 0]]
+    model, items = workload.model(0, drawn), workload.items(0, 0, drawn)
+    expected = contenders.make(LOOP, workload, model)(items)
+    for peer in peers:
+        answer = contenders.make(Contender(peer, 2), workload, model)(items)
+        assert measure.check(peer, answer, expected, contenders.tolerance(workload)) < 1e-4
+
+
+@pytest.mark.parametrize("workload", ["images", "text", "graphs", "matrices"])
+def test_padding_and_filler_change_no_answer(workload):
+    agrees_with_the_loop(WORKLOADS[workload], "powers-of-two")
+
+
+def test_training_peers_add_up_over_devices_and_ignore_filler():
+    agrees_with_the_loop(Workload(TINY, 3, training=True), "round-robin", "batch-max")
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_pytorch_computes_the_same(workload):
+    if workload in ("images", "graphs", "train-images"):
+        with pytest.raises(NotApplicable, match="nested tensors have no"):
+            agrees_with_the_loop(WORKLOADS[workload], "torch-loop", "torch-nested")
+    else:
+        agrees_with_the_loop(WORKLOADS[workload], "torch-loop", "torch-nested")
 
 
 def test_launches_hold_each_item_once_with_little_filler():
-    items = [np.ones(n, np.int32) for n in [5] * 24 + [8, 9]]
+    items = [np.arange(n, dtype=np.int32) + i for i, n in enumerate([5] * 24 + [8, 9])]
     mesh = Mesh(np.array(jax.devices()[:2]), ("data",))
     launches = list(padding.launches(items, padding.powers_of_two, TEXT, mesh))
-    assert [launch.data.shape for launch in launches] == [(16, 8), (8, 8), (2, 8), (2, 16)]
-    assert [index for launch in launches for index in launch.indices] == list(range(26))
+    assert [launch.data.shape for launch in launches] == [(2, 16), (16, 8), (8, 8), (2, 8)]
+    assert sorted(index for launch in launches for index in launch.indices) == list(range(26))
+    for launch in launches:
+        for index, row, (length,) in zip(launch.indices, np.asarray(launch.data), np.asarray(launch.shapes)):
+            assert row.tolist() == [*items[index], *[0] * (len(row) - length)]
+
+
+class Scripted:
+    """Stands in for a worker. Its turns claim these seconds, or raise; the last goes on for ever."""
+
+    def __init__(self, contender, *script, wrong_on=None, compiling=()):
+        self.contender, self.script, self.wrong_on, self.compiling = contender, script, wrong_on, compiling
+        self.numbers = []
+
+    def run(self, number, only=None):
+        step = self.script[min(len(self.numbers), len(self.script) - 1)]
+        if isinstance(step, Exception):
+            raise step
+        self.numbers.append(number)
+        values = [np.array([number + item + (number == self.wrong_on)], float) for item in only or range(3)]
+        return Turn(step, int(len(self.numbers) in self.compiling), Answer.of(values))
+
+
+def by_contender(regime, records):
+    return {row["contender"]: row for row in results.rows("text", regime, records, {})}
+
+
+def test_a_stream_stops_a_peer_only_past_its_limits():
+    workers = [
+        Scripted(OURS, 1),
+        Scripted(LOOP, 7),
+        Scripted(Contender("powers-of-two", 2), 20, 0.5),  # Far behind at first, but within bounds in the end.
+        Scripted(Contender("round-robin", 2), 1, Exhausted("out of memory maps")),
+        Scripted(Contender("torch-nested"), NotApplicable("no convolution")),
+    ]
+    rows = by_contender("stream", regimes.stream(workers, Referee(0), 10, multiple=3, limit=100))
+    assert [(row["batches"], row["time_over_ours"], row["bound"], row["note"]) for row in rows.values()] == [
+        (10, 1, False, ""),
+        (5, 3.5, True, "past 3 times our total"),
+        (10, 2.45, False, ""),
+        (1, 0.1, True, "out of memory maps"),
+        (0, None, False, "no convolution"),
+    ]
+    records = regimes.stream([Scripted(OURS, 1), Scripted(LOOP, 1)], Referee(0), 10, multiple=3, limit=2.5)
+    assert (records[OURS].passes, records[LOOP].passes, records[LOOP].note) == ([[1] * 10], [[1] * 3], "past 2.5 s")
+
+
+def test_a_slow_warm_peer_is_compared_on_the_same_batches():
+    ours = Scripted(OURS, 99, 99, 99, 99, *[1, 9] * 4, compiling=[1, 3])
+    rows = by_contender("warm", regimes.warm([ours, Scripted(LOOP, 50, 8)], Referee(0), 2, 4, limit=30, parallel=2))
+    assert rows["raggedshard"]["seconds"] == [[1, 9]] * 4  # Not the pass that compiled.
+    assert (rows["loop"]["seconds"], rows["loop"]["time_over_ours"]) == ([[8], [8]], 8)
+    with pytest.raises(BenchError, match="still compiles"):
+        regimes.warm([Scripted(OURS, 1, compiling=range(99))], Referee(0), 1, 1, limit=30, parallel=1)
+
+
+def test_a_wrong_answer_fails_a_stream_that_the_loop_does_not_finish():
+    with pytest.raises(BenchError, match="batch 3"):
+        regimes.stream([Scripted(OURS, 1), Scripted(Contender("batch-max", 2), 1, wrong_on=3)], Referee(0), 5, 3, 99)
+    for reduced in (False, True):
+        referee, ours = Referee(0), Scripted(OURS, 1, wrong_on=4)
+        regimes.stream([ours, Scripted(LOOP, 100)], referee, 5, 3, 99)
+        with pytest.raises(BenchError, match=r"raggedshard on 2, batch 4: answer\[0\] differs from the loop"):
+            referee.sample(Scripted(LOOP, 1), ours, [np.array([[1], [2], [3]])] * 5, reduced=reduced)
+
+
+@pytest.mark.parametrize(
+    ("loop", "round_robin", "expected"),
+    [
+        ((1.3, False), (1.1, False), ("round-robin", "met")),
+        ((1.3, False), (1.09, False), ("round-robin", "missed")),
+        ((1.0, False), (0.5, True), ("loop", "missed")),
+        ((1.3, False), (0.5, True), ("round-robin", "open")),
+        ((1.3, False), (None, False), ("loop", "open")),
+        ((None, False), (None, False), (None, "not run")),
+    ],
+)
+def test_a_target_is_met_only_against_every_peer_in_it(loop, round_robin, expected):
+    shared = {"workload": "text", "regime": "warm", "devices": 2, "applicable": True}
+    rows = [
+        shared | {"contender": name, "time_over_ours": ratio, "bound": bound}
+        for name, (ratio, bound) in {"loop": loop, "round-robin": round_robin}.items()
+    ]
+    verdict = targets.judge(rows)[0]
+    assert (verdict["target"], verdict["peer"], verdict["verdict"]) == (1.1, *expected)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        ([1, 1, 1, 1], [2, 2, 2, 2], 1),
+        ([5, 1, 1, 1], [3, 3, 3, 3], 2),
+        ([1, 7, 1, 1], [3, 3, 3, 3], 3),
+        ([11, 1, 1, 1], [2, 2, 2, 2], 10),
+        ([11, 1, 1, 1], [4], 4),
+        ([11, 2, 2, 2], [2, 2, 2, 2], None),
+    ],
+)
+def test_when_a_compile_has_paid_off(ours, theirs, expected):
+    assert results.paid_off(ours, theirs) == expected
 
 
 @pytest.mark.parametrize(
@@ -77,6 +201,8 @@ def test_generated_sizes_resemble_the_real_ones():
     assert np.quantile(areas, [0.1, 0.5, 0.99]) == pytest.approx([10_406, 11_719, 85_866], rel=0.2)
     lengths = sizes.imdb(np.random.default_rng(0), 100_000)
     assert np.quantile(lengths, [0.1, 0.5, 0.99]) == pytest.approx([89, 173, 869], rel=0.05)
+    graphs = sizes.molecules(np.random.default_rng(0), 100_000)
+    assert np.median(graphs, axis=0) == pytest.approx([27, 62], rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +224,8 @@ def test_size_files_as_spreadsheets_save_them(content, tmp_path):
     ("content", "message"),
     [
         (None, "cannot read"),
-        ("nodes,edges\n3,4\n", "suits no workload"),
-        ("rows,columns\n3,4\n", "no header"),
+        ("nodes,edges\n3,4\n", "suits graphs, not text"),
+        ("frames,bands\n3,4\n", "no header"),
         ("length\n", "no sizes"),
         ("length\n3\n\n0\n", "line 4"),
         ("length\n2.5\n", "line 2"),
@@ -116,6 +242,21 @@ def test_a_bad_size_file_gives_the_cause(content, message, tmp_path):
 
 def test_impossible_flags_fail_before_any_work(tmp_path):
     with pytest.raises(BenchError, match="pass --devices"):
-        bench("--devices", 1000)
-    with pytest.raises(BenchError, match="cannot write"):
-        bench("--json", tmp_path / "missing" / "out.json")
+        contenders.make(Contender("raggedshard", 1000), WORKLOADS["tiny"], None)
+    (tmp_path / "file").touch()
+    for flag, name in [("--json", "missing/out.json"), ("--chart", "chart.txt"), ("--cache", "file")]:
+        with pytest.raises(BenchError, match=f"cannot write .* {flag} needs"):
+            bench(flag, tmp_path / name)
+
+
+def test_scale_judges_a_line_by_its_limit():
+    lines = scale._growth({10: 1.0, 100: 12.0, 1000: 150.0}, "items")
+    assert [(line.value, line.verdict) for line in lines] == [(12, "met"), (12.5, "missed")]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's account of memory")
+def test_the_peak_includes_memory_that_was_freed_again():
+    before = resident.now()
+    total, peak = resident.peak_of(lambda: np.ones(2**24).sum())
+    assert total == 2**24
+    assert peak - before > 2**26 > resident.now() - before
