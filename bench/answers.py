@@ -56,5 +56,5 @@ def compare(who: str, answer: Answer, expected: Answer, tolerance: Any, whose: s
     limits = np.maximum(jax.tree.leaves(jax.tree.broadcast(tolerance, numbered)), floor)[filled]
     if (wrong := np.flatnonzero(~(errors <= limits))).size:  # NaN fails too.
         error, limit = errors[wrong[0]], limits[wrong[0]]
-        raise BenchError(f"{where(filled[wrong[0]])} differs from {whose}'s by {error:.1e}, more than {limit:.0e}")
+        raise BenchError(f"{where(int(filled[wrong[0]]))} differs from {whose}'s by {error:.1e}, more than {limit:.0e}")
     return float(errors.max(initial=0))

@@ -100,8 +100,8 @@ def _measure(name: str, table: np.ndarray | None, peers: list[str], options: arg
     """The stream goes first, while all is cold. The warm regime reuses its first batches, and its programs."""
     print(name, file=sys.stderr)
     workload, start = WORKLOADS[name], time.perf_counter()
-    if table is None and options.quick:
-        table = np.array(workload.domain.quick_sizes)
+    if table is None and options.quick:  # A gradient is slow to compile, so it gets one size.
+        table = np.array(workload.domain.quick_sizes[: 1 if workload.training else None])
     batches = max(options.batches, options.stream_batches)
     sizes = workload.draw_sizes(options.seed, batches, options.batch_size or workload.batch_size, table)
     job, referee = Job(name, options.seed, sizes), Referee(contenders.tolerance(workload))

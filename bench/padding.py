@@ -77,7 +77,7 @@ def _shapes(arrays: Sequence[np.ndarray], domain: Domain) -> np.ndarray:
 
 def _groups(shapes: np.ndarray) -> list[np.ndarray]:
     """The indices of equal rows. The largest go first, and keep the devices busy while the rest are padded."""
-    keys = -np.ravel_multi_index(tuple(shapes.T), tuple(shapes.max(axis=0) + 1))
+    keys = -np.asarray(np.ravel_multi_index(tuple(shapes.T), tuple(shapes.max(axis=0) + 1)))
     order = np.argsort(keys, kind="stable")
     edges = [0, *(np.flatnonzero(np.diff(keys[order])) + 1), len(order)]
     return [order[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -7,7 +7,7 @@ from bench.results import Row
 
 def measurements(rows: list[Row]) -> str:
     header = ("workload", "regime", "devices", "contender", "ms a batch", "min to max", "timed", "total s")
-    lines = [(*header, "time / ours", "compiles", "error", "note")]
+    lines: list[Sequence[object]] = [(*header, "time / ours", "compiles", "error", "note")]
     for row in rows:
         start = (row["workload"], row["regime"], row["devices"], row["contender"])
         if not row["batches"]:

@@ -158,7 +158,7 @@ PARTS: dict[str, list[Callable[[bool], list[Line]]]] = {
     "leaves": [time_by_leaves],
     "memory": [
         partial(memory, mebibytes=mebibytes, max_bytes=max_bytes, keeps_size=keeps_size)
-        for mebibytes, max_bytes in ((512, None), (512, 32 * _MIB), (2048, 32 * _MIB))
+        for mebibytes, max_bytes in ((256, None), (256, 16 * _MIB), (1024, 16 * _MIB))
         for keeps_size in (False, True)
     ],
     "leaks": [leaks],
@@ -181,21 +181,19 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     cli.check_output("--json", options.json)
     processes.preload("bench.cli")
-    rows = []
+    document = {"versions": machine.versions(), "hardware": machine.hardware(), "devices": options.devices}
+    document |= {"quick": options.quick, "parts": (parts := {})}
     for part in dict.fromkeys(options.part):
-        print(part, file=sys.stderr)
+        lines: list[Line] = []
         for function in PARTS[part]:
             with ProcessPoolExecutor(1, processes.CONTEXT) as pool:
-                lines = pool.submit(_on_devices, options.devices, function, options.quick).result()
-            lines = [line._replace(most=None) for line in lines] if options.quick else lines
-            rows += [{"part": part, **line._asdict(), "verdict": line.verdict} for line in lines]
-    cells = [
-        (r["part"], r["what"], f"{r['value']:,.2f}", "" if r["most"] is None else r["most"], r["verdict"]) for r in rows
-    ]
-    print(report.table([("part", "what", "value", "at most", "verdict"), *cells], "<<>><"))
-    if options.json:
-        document = {"versions": machine.versions(), "hardware": machine.hardware(), "devices": options.devices}
-        options.json.write_text(json.dumps(document | {"quick": options.quick, "rows": rows}, indent=2) + "\n")
+                lines += pool.submit(_on_devices, options.devices, function, options.quick).result()
+        lines = [line._replace(most=None) for line in lines] if options.quick else lines
+        cells = [(line.what, f"{line.value:,.2f}", line.most if line.verdict else "", line.verdict) for line in lines]
+        print(report.table([(part, "value", "at most", "verdict"), *cells], "<>><"), end="\n\n", flush=True)
+        parts[part] = [line._asdict() | {"verdict": line.verdict} for line in lines]
+        if options.json:
+            options.json.write_text(json.dumps(document, indent=2) + "\n")
 
 
 if __name__ == "__main__":

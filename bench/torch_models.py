@@ -126,8 +126,8 @@ def _blocks(model: Any) -> Forward:
     def forward(x: Any) -> Any:
         for attention_norm, inward, outward, mlp_norm, up, down in blocks:
             y = functional.layer_norm(x, *attention_norm)
-            heads = [functional.linear(y, w).unflatten(-1, (models.HEADS, -1)).transpose(1, 2) for w in inward]
-            attended = functional.scaled_dot_product_attention(*heads)
+            q, k, v = [functional.linear(y, w).unflatten(-1, (models.HEADS, -1)).transpose(1, 2) for w in inward]
+            attended = functional.scaled_dot_product_attention(q, k, v)
             x = x + functional.linear(attended.transpose(1, 2).flatten(2), outward)
             hidden = functional.linear(functional.layer_norm(x, *mlp_norm), *up)
             x = x + functional.linear(functional.gelu(hidden, approximate="tanh"), *down)

@@ -212,6 +212,7 @@ def test_generated_sizes_resemble_the_real_ones():
         b"\xef\xbb\xbfheight;width\r\n3;4\r\n;\r\n\r\n5;6\r\n",
         b'Caf\xe9 photos, 2024\n\n"Height", "Width",\n3.0, 4,\n"5","6",\n',
         "height\twidth\n3\t4\n5\t6\n".encode("utf-16"),
+        b'Length, in pixels\nname,width,height\n"a, b.png",4,3\nc.png,6,5\n',
     ],
 )
 def test_size_files_as_spreadsheets_save_them(content, tmp_path):
@@ -229,6 +230,8 @@ def test_size_files_as_spreadsheets_save_them(content, tmp_path):
         ("length\n", "no sizes"),
         ("length\n3\n\n0\n", "line 4"),
         ("length\n2.5\n", "line 2"),
+        ("length\n1.000\n", "line 2"),
+        ("length\n1,366\n", "line 2"),
         ("height,width\n3\n", "line 2"),
         ("height,width\n3,4\n", "not text"),
     ],
