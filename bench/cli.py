@@ -23,6 +23,8 @@ from bench.worker import Job, Worker
 from bench.workloads import WORKLOADS
 
 _REGIMES = ("warm", "stream")
+# PyTorch imports the later ones on first use, which would put seconds of importing on its clock.
+_TORCH_MODULES = ("bench.torch_peers", "torch._dynamo", "torch.nested._internal.ops")
 _FULL = {"batches": 4, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
 _QUICK = {"batches": 1, "stream_batches": 2, "repeats": 1, "batch_size": 3, "stop_at": 100.0}
 
@@ -65,7 +67,7 @@ def run(options: argparse.Namespace) -> None:
     absent = [] if find_spec("torch") else [name for name in options.peers if name in TORCH_PEERS]
     notes = [f"PyTorch is not installed, so these peers are left out: {', '.join(absent)}."] * bool(absent)
     peers = [name for name in options.peers if name not in absent]
-    processes.preload("bench.worker", *["bench.torch_peers"] * any(name in TORCH_PEERS for name in peers))
+    processes.preload("bench.worker", *_TORCH_MODULES * any(name in TORCH_PEERS for name in peers))
     versions, hardware = machine.versions(), machine.hardware()
     title = f"JAX {versions['jax']} on {hardware['device_kind']}, {hardware['cores']} cores of {hardware['cpu']}"
     settings = {key: getattr(options, key) for key in ("seed", "quick", *_FULL, "warm_limit", "stream_limit")}

@@ -115,7 +115,7 @@ def planning(quick: bool) -> list[Line]:
     """With the default cost, an item's size."""
     lines = []
     for name, draw in (("images", sizes.imagenet), ("text", sizes.imdb)):
-        for each in (2,) if quick else (8, 64, 1024):
+        for each in (2,) if quick else (8, 64, 256):
             shapes = draw(np.random.default_rng(0), 1024 * each)
             start = time.perf_counter()
             efficiency = rs.plan(shapes, devices=1024).efficiency
