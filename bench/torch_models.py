@@ -54,7 +54,7 @@ def nested_transformer(model: Any) -> Forward:
     def forward(items: list[Any]) -> Any:
         tokens, index = np.concatenate(items), np.concatenate([np.arange(len(item)) for item in items])
         x = functional.embedding(torch.from_numpy(tokens), table) + positions[torch.from_numpy(index)]
-        return functional.linear(blocks(_jagged(x, items)).mean(1), *head)
+        return functional.linear(_means(blocks(_jagged(x, items))), *head)
 
     return forward
 
@@ -82,7 +82,7 @@ def nested_pooler(model: Any) -> Forward:
 
     def forward(items: list[Any]) -> Any:
         x = _jagged(torch.from_numpy(np.concatenate(items)), items)
-        return functional.linear(functional.linear(x, *encoder).tanh().mean(1), *head)
+        return functional.linear(_means(functional.linear(x, *encoder).tanh()), *head)
 
     return forward
 
@@ -141,6 +141,11 @@ def _jagged(values: Any, items: list[Any]) -> Any:
     offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
     least, most = int(lengths.min()), int(lengths.max())
     return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=least, max_seqlen=most)
+
+
+def _means(x: Any) -> Any:
+    """Over the ragged axis. A jagged tensor's own `mean` is several times slower, and has no working gradient."""
+    return torch.segment_reduce(x.values(), "mean", offsets=x.offsets())
 
 
 def _linear(layer: Any) -> tuple[Any, Any]:

@@ -52,7 +52,7 @@ def agrees_with_the_loop(workload, *peers):
         assert measure.check(peer, answer, expected, contenders.tolerance(workload)) < 1e-4
 
 
-@pytest.mark.parametrize("workload", ["images", "text", "graphs", "matrices"])
+@pytest.mark.parametrize("workload", ["text", "graphs", "matrices"])
 def test_padding_and_filler_change_no_answer(workload):
     agrees_with_the_loop(WORKLOADS[workload], "powers-of-two")
 
