@@ -25,7 +25,7 @@ from bench.workloads import WORKLOADS
 _REGIMES = ("warm", "stream")
 # PyTorch imports the later ones on first use, which would put seconds of importing on its clock.
 _TORCH_MODULES = ("bench.torch_peers", "torch._dynamo", "torch.nested._internal.ops")
-_FULL = {"batches": 4, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
+_FULL = {"batches": 8, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
 _QUICK = {"batches": 1, "stream_batches": 2, "repeats": 1, "batch_size": 3, "stop_at": 100.0}
 
 
@@ -43,7 +43,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--devices", nargs="+", default=[2], help="one or more counts; virtual if on a CPU (default: 2)", **count)
     add("--sizes", type=Path, metavar="FILE", help=f"a table of real sizes, headed {size_file.HEADERS}")
     add("--batch-size", help="items in a batch (default: the workload's own)", **count)
-    add("--batches", help="batches in a warm pass (default: 4)", **count)
+    add("--batches", help="batches in a warm pass (default: 8)", **count)
     add("--repeats", help="timed warm passes (default: 5)", **count)
     add("--warm-limit", type=_positive, default=30.0, metavar="S", help="a peer's seconds to warm up (default: 30)")
     add("--cache", type=Path, metavar="DIR", help="a persistent compile cache, for the warm regime only")

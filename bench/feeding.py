@@ -78,8 +78,9 @@ def main() -> None:
     quick = parser.parse_args().quick
     jax.config.update("jax_num_cpu_devices", 2)
     size = 4 if quick else 64
-    model, batches = WORKLOADS["train-images"].build(0, 2 if quick else 40, size, None)
-    items = [item for batch in batches for item in batch]
+    workload = WORKLOADS["train-images"]
+    (sizes,) = workload.draw_sizes(0, 1, size * (2 if quick else 40), None)
+    model, items = workload.model(0, sizes), workload.items(0, 0, sizes)
     overlap(items, size, model, 1 if quick else 3)
     memory(items, size, 8 if quick else 2000)
 

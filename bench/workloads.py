@@ -126,6 +126,6 @@ WORKLOADS = {
     "tiny": Workload(TINY, 10_000),
     "graphs": Workload(GRAPHS, 256),
     "matrices": Workload(MATRICES, 96),
-    "train-images": Workload(IMAGES, 16, training=True),
-    "train-text": Workload(TEXT, 16, training=True),
+    "train-images": Workload(IMAGES, 64, training=True),
+    "train-text": Workload(TEXT, 64, training=True),
 }

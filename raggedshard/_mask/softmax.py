@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from raggedshard._mask.extent import lowest, ragged_axes, resize, select
+from raggedshard._mask.extent import fenced, lowest, ragged_axes, resize, select
 from raggedshard._mask.registry import RULES, Op
 
 
@@ -99,7 +99,7 @@ def _afresh(op: Op, x: Any, axis: int) -> list[Any]:
     """The numerator and the denominator of the softmax of `x`, whose padding along `axis` is zero."""
     real = op.extent.mask((x.shape[axis],), (op.dims[0][axis],))
     bias = select(real, lax.full(real.shape, 0, x.dtype), -np.inf)
-    x = lax.add(x, lax.broadcast_in_dim(bias, x.shape, [axis]))
+    x = lax.add(x, lax.broadcast_in_dim(fenced(bias), x.shape, [axis]))
     powers = lax.exp(lax.sub(x, lax.expand_dims(lax.reduce_max(x, [axis]), [axis])))
     return [powers, lax.expand_dims(lax.reduce_sum(powers, [axis]), [axis])]
 
