@@ -114,6 +114,7 @@ class Extent:
         self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
         self.notes: dict[int, tuple[Any, ...]] = {}  # By a value's `id`: what is known of its padding.
         self.floats: dict[int, tuple[Any, str]] = {}  # Likewise: whether it is a float made from a size.
+        self.transposed: dict[int, tuple[Any, Any, Sequence[int]]] = {}  # Likewise: its source, and the order.
         self._lengths = lengths
         self._sizes: Callable[[Any], Size] = functools.cache(compat.to_size)
         self._true: dict[Size, Any] = {}
@@ -178,6 +179,11 @@ class Extent:
 
     def fill(self, x: Any, dims: Dims, value: Any, axes: Iterable[int] | None = None) -> Any:
         """Overwrite the padding along `axes`, by default all of them."""
+        if id(x) in self.transposed and ragged_axes(dims, axes):
+            # Masked at its source, so that the compiler can still fold the transpose into what reads it.
+            _, source, order = self.transposed[id(x)]
+            among = None if axes is None else [order[axis] for axis in axes]
+            return lax.transpose(self.fill(source, [dims[axis] for axis in np.argsort(order)], value, among), order)
         real = self.mask(np.shape(x), dims, axes)
         return x if real is None else select(real, x, value)
 

@@ -171,6 +171,14 @@ class _Rewriter:
         axes = tuple(np.flatnonzero(gone).tolist())
         return self._emit(eqn, [var], [sorted(kept).index(axis) for axis in kept], **{name: axes})
 
+    def _gather(self, eqn: Any, args: list[_Value]) -> _Value | None:
+        """On symbolic sizes, the `x[0]` that undoes `x[None]` is a gather of everything."""
+        params, dropped = eqn.params, eqn.params["dimension_numbers"].collapsed_slice_dims
+        whole = len(args[1].order) == 1 and tuple(params["slice_sizes"]) == tuple(shape_of(eqn.invars[0]))
+        if not (whole and dropped) or params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            return None
+        return self._reduction(eqn.replace(primitive=lax.squeeze_p, params={"dimensions": dropped}), args[:1])
+
     def _broadcast(self, eqn: Any, args: list[_Value]) -> _Value | None:
         x, rank = args[0], len(shape_of(eqn.outvars[0]))
         old = [int(eqn.params["broadcast_dimensions"][axis]) for axis in x.order]
@@ -199,6 +207,7 @@ class _Rewriter:
         "transpose": _transpose,
         "broadcast_in_dim": _broadcast,
         "reshape": _reshape,
+        "gather": _gather,
         **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min", "squeeze"), _reduction),
     }
 

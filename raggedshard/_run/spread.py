@@ -73,7 +73,7 @@ def _vary(x: Any, axes: frozenset[Any]) -> Any:
 
 
 def _evaluate(piece: Piece, pool: Sequence[Any]) -> list[Any]:
-    return interpret(piece.jaxpr, [pool[position] for position in piece.reads], Extent((), [], {}))
+    return interpret(piece.jaxpr, [pool[position] for position in piece.reads], Extent((), [], {}, on_cpu=False))
 
 
 def _on_device(spread: Spread, branch: Any, pool: Sequence[Any]) -> list[list[Any]]:

@@ -13,7 +13,15 @@ from raggedshard._mask.extent import Dims, Extent, pad_axis, ragged_axes, resize
 from raggedshard._mask.registry import Op, rule
 
 
-@rule("Layout", "transpose squeeze stack unstack")
+@rule("Layout", "transpose")
+def transpose(op: Op) -> Any:
+    result = op.bind(*op.args)
+    if result is not op.args[0]:
+        op.extent.transposed[id(result)] = (result, op.args[0], op.params["permutation"])
+    return result
+
+
+@rule("Layout", "squeeze stack unstack")
 def whole_axes(op: Op) -> Any:
     return op.bind(*op.args)
 

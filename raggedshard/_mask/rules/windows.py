@@ -78,7 +78,9 @@ def pool_tangent(op: Op) -> Any:
 @rule("Pooling", "select_and_scatter_add")
 def pool_cotangent(op: Op) -> Any:
     (operand,), changes = _frame(op, [1], [_never_selected(op)], op.dims[0], explicit=True)
-    result = op.bind(op.filled(0, 0), operand, **changes)
+    source = op.filled(0, 0)
+    result = cpu.unpool(source, operand, _never_selected(op), op.params | changes) if op.extent.on_cpu else None
+    result = op.bind(source, operand, **changes) if result is None else result
     for axis, ((low, high), size) in enumerate(zip(op.params["padding"], op.out_shape)):
         if ragged_axes((op.out_dims[axis], low, high)):
             result = op.extent.shift(result, axis, low, size)

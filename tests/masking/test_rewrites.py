@@ -1,0 +1,108 @@
+"""What is emitted in another form for speed: channels-last networks, small windows, and attention."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import raggedshard as rs
+from raggedshard._mask import cpu, softmax
+from tests.helpers import assert_same, loop, mesh_of, randoms, run_padded
+from tests.masking.rule_cases import weights
+
+IMAGES = randoms((3, 13, 18), (3, 16, 11), (3, 13, 18))
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """The names of the rewrites that were applied."""
+    names = set()
+
+    def spy(module, name):
+        original = getattr(module, name)
+
+        def wrapper(*args):
+            result = original(*args)
+            names.update([] if result is None else [name])
+            return result
+
+        monkeypatch.setattr(module, name, wrapper)
+
+    for name in ("convolve", "pool", "unpool"):
+        spy(cpu, name)
+    spy(softmax, "_afresh")
+    return names
+
+
+def conv(x, window=(3, 3), strides=(1, 1), padding="SAME", **options):
+    return lax.conv_general_dilated(x[None], weights(8, len(x), *window) / 4, strides, padding, **options)[0]
+
+
+def pool(x, init, op, window, strides, padding):
+    padding = padding if isinstance(padding, str) else [(0, 0), *padding]
+    return lax.reduce_window(x, init, op, (1, *window), (1, *strides), padding)
+
+
+def with_gradient(fn):
+    def scalar(x):
+        results = fn(x)
+        return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(results)), results
+
+    return jax.grad(scalar, has_aux=True)
+
+
+def check(fn, items):
+    expected = loop(fn, items)
+    assert_same(run_padded(fn, items), expected, 1e-4)
+    assert_same(rs.map(fn, padding="none", mesh=mesh_of(1))(items), expected, 1e-4)
+
+
+def test_convolutions_of_few_channels(used):
+    def fn(x):
+        return [
+            conv(x, (2, 3), (2, 3)),
+            conv(x, (3, 2), (1, 2), [(2, 0), (-1, 1)], rhs_dilation=(2, 3)),
+            conv(x[:1], (5, 4), (3, 1), "VALID"),
+        ]
+
+    check(with_gradient(fn), IMAGES)
+    assert used == {"convolve"}
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [((3, 3), (2, 2), "SAME"), ((2, 2), (3, 1), "VALID"), ((2, 3), (2, 2), [(1, 0), (1, 2)])],
+)
+def test_small_poolings_and_their_gradients_with_ties(window, strides, padding, used):
+    def fn(x):
+        x = conv(x, (1, 1))
+        x = x + lax.stop_gradient(jnp.round(x) - x)
+        kinds = [(-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add)]
+        return [pool(x, init, op, window, strides, padding) for init, op in kinds]
+
+    check(with_gradient(fn), IMAGES)
+    assert {"pool", "unpool"} <= used
+
+
+def test_operations_between_convolutions():
+    def fn(x):
+        y = conv(x)
+        groups = y.reshape(2, 4, *y.shape[1:])
+        y = (groups - groups.mean((1, 2, 3), keepdims=True)).reshape(y.shape) * weights(8, 1, 1)
+        y = jnp.concatenate([jnp.pad(y[1:, 1::2], [(0, 1), (1, 0), (0, 0)]), y[:, :2]], axis=1)
+        z = conv(jax.nn.relu(y).transpose(0, 2, 1))
+        return z, z.max(axis=(0, 2)), z.min(axis=1), z[None, :, :, None] + z[0, 0, 0], z.reshape(8, -1), y[3]
+
+    check(with_gradient(fn), IMAGES)
+
+
+def test_attention_keeps_the_loops_infinities(used):
+    def fn(item):
+        queries, keys = item
+        return jax.nn.softmax(queries @ keys.T / 2) @ keys
+
+    items = list(zip(randoms((3, 4), (5, 4), (3, 4), (5, 4)), randoms((6, 4), (2, 4), (6, 4), (2, 4), seed=1)))
+    items[1][0][2, 1], items[2][0][0, 0], items[3][1][1, 3] = np.inf, np.nan, -np.inf
+    assert_same(run_padded(fn, items), loop(fn, items))
+    assert used == {"_afresh"}
