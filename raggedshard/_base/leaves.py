@@ -91,6 +91,9 @@ class Static:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Static, (self.value,)  # A function can be pickled, but not its type.
+
 
 def static(value: Any, where: Callable[[], str]) -> Static:
     wrapped = Static(value)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from raggedshard._base import compat
 from raggedshard._base.leaves import Structure
@@ -12,7 +13,7 @@ from raggedshard._run import reduce
 from raggedshard._run.launch import Outcome
 from raggedshard._slab.batch import own_placement, placement_of
 from raggedshard._slab.stack import stack_batch, stackable
-from raggedshard._slab.unpack import build_items, read_leaves, room_for, stack_items
+from raggedshard._slab.unpack import build_items, in_input_order, read_leaves, stack_items
 
 
 def reduced(outcomes: Sequence[Outcome], terms: Structure | None) -> tuple[Any, ...] | None:
@@ -26,14 +27,14 @@ def reduced(outcomes: Sequence[Outcome], terms: Structure | None) -> tuple[Any, 
 
 def _items(outcomes: Sequence[Outcome], as_jax: bool) -> list[Any]:
     placements = [own_placement(outcome.parts[0], "a list of results") for outcome in outcomes]
-    first, results = room_for(placements)
+    results = []
     for outcome, placement in zip(outcomes, placements):
         runs = [
             (shares[0][0], list(itertools.chain.from_iterable(columns for _, columns in shares)))
             for shares in zip(*(read_leaves(part, placement, as_jax) for part in outcome.parts))
         ]
-        build_items(outcome.layout, placement, runs, outcome.parts[0]._host.texts, results)
-    return results[first:]
+        results += build_items(outcome.layout, placement, runs, outcome.parts[0]._host.texts)
+    return in_input_order(results, np.concatenate([np.zeros(0, int), *(placement.index for placement in placements)]))
 
 
 def per_item(outcomes: Sequence[Outcome], out: str) -> Any:

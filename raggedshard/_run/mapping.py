@@ -22,7 +22,7 @@ from raggedshard._run.kernel import Job
 from raggedshard._run.retraces import note_new_function
 from raggedshard._slab.across import pooled
 from raggedshard._slab.batch import Batch, placement_of
-from raggedshard._slab.items import Items, as_list, number_item, read_items
+from raggedshard._slab.items import Items, as_list, is_plain, number_item, read_items
 from raggedshard._slab.suit import Unsuitable
 from raggedshard._slab.tree import as_tree
 from raggedshard._slab.unpack import unpack_items
@@ -68,8 +68,7 @@ def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) ->
 def _items_of(arg: Any, what: str) -> Sequence[Any]:
     if isinstance(arg, Batch):
         return unpack_items(arg, None)
-    plain = isinstance(arg, (list, tuple)) and set(map(type, arg)) <= {np.ndarray}
-    return as_list(arg if plain else unshard(arg), what)
+    return as_list(arg if is_plain(arg) else unshard(arg), what)
 
 
 def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[Any]]:

@@ -1,10 +1,10 @@
 """Items across processes. Each learns the others' kinds and shapes, so that all make the same plan."""
 
-import contextlib
 import io
 import itertools
 import pickle
 import pkgutil
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -36,11 +36,13 @@ class Outline(NamedTuple):
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """A wrapped function, such as `jax.nn.relu`, goes by its name as a plain one does."""
-        if callable(obj) and not isinstance(obj, type) and obj is not pkgutil.resolve_name:
-            with contextlib.suppress(AttributeError, ImportError, ValueError):
-                if pkgutil.resolve_name(name := f"{obj.__module__}:{obj.__name__}") is obj:
-                    return pkgutil.resolve_name, (name,)
+        """What is equal only to itself goes by its name in its module: a wrapped function, a lambda, a sentinel."""
+        if type(obj).__eq__ is object.__eq__ and not isinstance(obj, type) and obj is not pkgutil.resolve_name:
+            home, own = getattr(obj, "__module__", ""), getattr(obj, "__name__", "")
+            found = vars(sys.modules[home]) if home in sys.modules else {}
+            for name in [own] if home == "__main__" else [own, *found]:  # A script's variables may differ by process.
+                if found.get(name) is obj:
+                    return pkgutil.resolve_name, (f"{home}:{name}",)
         return NotImplemented
 
 
@@ -78,7 +80,9 @@ def among(own: Items, outlines: Sequence[Outline], site: Site) -> Items:
         return own.name(index - first) if rank == site.rank else f"An item of process {site.processes[rank]}"
 
     texts = {index + first: strings for index, strings in own.texts.items()}
-    return own._replace(groups=merge(outlines), arrays=[()] * first + own.arrays, texts=texts, name=name, shares=shares)
+    return own._replace(
+        groups=merge(outlines), arrays=own.arrays._replace(first=first), texts=texts, name=name, shares=shares
+    )
 
 
 def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
@@ -88,7 +92,9 @@ def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
     if not owned:
         items = read()
         if not compat.tracing():
-            leaves = ((items.name(index), leaf) for index, leaves in enumerate(items.arrays) for leaf in leaves)
+            leaves = (
+                (items.name(index), leaf) for index in range(items.arrays.size) for leaf in items.arrays.of(index)
+            )
             hosts.require_same(
                 site.mesh,
                 leaves,
@@ -104,7 +110,7 @@ def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
                 "With several processes a list holds each one's own items, but traced values are common to all. "
                 "Pack the items outside the transformation and pass the Batch in, or use rs.tree_map."
             )
-        return Outline.of(own.groups, len(own.arrays))
+        return Outline.of(own.groups, own.arrays.size)
 
     outlines = hosts.agree(site.mesh, outline)
     return among(found[0], outlines, site)

@@ -11,10 +11,12 @@ from raggedshard._base import compat, hosts, sizes
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import Site
 from raggedshard._plan.layout import Field, Layout, Placement, table_length
+from raggedshard._slab.items import Arrays
 
 Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
+_MANY, _SMALL_BYTES = 16, 2**12
 
 
 def staging(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -39,20 +41,18 @@ def _blocks(
         yield run, [(f, records[f.slab][:, f.start : f.stop].reshape(count, *f.shape)) for f in record.fields]
 
 
-def write(
-    layout: Layout, placement: Placement, arrays: Sequence[Sequence[Any]], devices: Sequence[int]
-) -> dict[str, np.ndarray]:
+def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
     """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
     slabs = {name: staging((len(devices), length), name) for name, length in layout.slabs}
     placement = placement.only(devices)
     for run, blocks in _blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
-        members = [arrays[index] for index in placement.index[run].tolist()]
-        for leaf, (field, block) in enumerate(blocks):
-            values = [member[leaf] for member in members]
+        for (field, block), (values, ready) in zip(blocks, arrays.take(placement.index[run])):
             if is_key(field.leaf.dtype):
                 with compat.eagerly():
                     values = [jax.random.key_data(value) for value in values]
             ragged = [not isinstance(dim, int) for dim in field.leaf.dims]
+            if ready and not any(ragged[1:]) and _join(block, values, field, placement.lengths[run]):
+                continue
             if not any(ragged):
                 for row, value in enumerate(values):
                     block[row] = value
@@ -63,6 +63,23 @@ def write(
                 for row, value in enumerate(values):
                     block[(row, *map(slice, value.shape))] = value
     return slabs
+
+
+def _join(block: np.ndarray, values: Sequence[np.ndarray], field: Field, lengths: np.ndarray) -> bool:
+    """For many small arrays, two copies in bulk are faster than one copy each. Returns whether it could be done."""
+    if len(values) < _MANY or not 0 < block[0].nbytes <= _SMALL_BYTES:
+        return False
+    try:
+        joined = b"".join(values)  # pyright: ignore[reportArgumentType]
+    except (TypeError, ValueError):  # One is not contiguous, or the dtype is none of NumPy's own.
+        return False
+    if not field.leaf.ragged:
+        block[...] = np.frombuffer(joined, block.dtype).reshape(block.shape)
+        return True
+    row = np.dtype((np.void, block[0, 0].nbytes))
+    real = np.arange(block.shape[1]) < sizes.tabulate(field.leaf.dims[:1], lengths)
+    block.reshape(len(block), -1).view(row)[real] = np.frombuffer(joined, row)
+    return True
 
 
 def write_table(layout: Layout, placement: Placement) -> np.ndarray:

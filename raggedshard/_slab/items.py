@@ -1,7 +1,9 @@
 """Read a list of pytrees: check their leaves, and group them by kind."""
 
+import contextlib
 import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,9 +32,35 @@ NUMBERS = (bool, int, float, complex)
 _TEXT = "text"
 
 
+class Arrays(NamedTuple):
+    """The array leaves of a call's items, kept in columns so that nothing is built for each item."""
+
+    tables: list[list[Sequence[Any]]]  # For each set of like items, a column per leaf.
+    ready: list[list[bool]]  # For each column, whether it has only NumPy arrays that need no conversion.
+    table: np.ndarray  # By item, its table
+    row: np.ndarray  # and its row there.
+    first: int = 0  # The position of the first item, after those of other processes.
+
+    @property
+    def size(self) -> int:
+        return len(self.row)
+
+    def take(self, index: np.ndarray) -> list[tuple[Sequence[Any], bool]]:
+        """For each leaf, its values in these items of one kind, and whether they are ready."""
+        tables, rows = self.table[index - self.first], self.row[index - self.first].tolist()
+        if len(rows) > 1 and (tables == tables[0]).all():
+            pick = operator.itemgetter(*rows)
+            return [(pick(column), ready) for column, ready in zip(self.tables[tables[0]], self.ready[tables[0]])]
+        leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows)]
+        return [(values, False) for values in zip(*leaves)]
+
+    def of(self, index: int) -> list[Any]:
+        return [values[0] for values, _ in self.take(np.array([index]))]
+
+
 class Items(NamedTuple):
     groups: list[Group]
-    arrays: list[Sequence[Any]]  # By item, its array leaves.
+    arrays: Arrays
     texts: dict[int, list[str]]  # By item, the strings that stay on the host.
     on_device: bool  # Whether any leaf is a `jax.Array`.
     traced: bool
@@ -52,6 +80,11 @@ class _Column(NamedTuple):
     codes: list[Hashable]  # A `Static`, `_TEXT` or `(dtype, weak, rank)` each; one for all if they agree.
     on_device: bool = False
     traced: bool = False
+    shapes: np.ndarray | None = None  # A row each, if all are NumPy arrays of one dtype and rank.
+
+    def only(self, rows: list[int]) -> "_Column":
+        shapes = None if self.shapes is None else self.shapes[rows]
+        return self._replace(values=[self.values[row] for row in rows], shapes=shapes)
 
 
 def number_item(index: int) -> str:
@@ -100,20 +133,36 @@ def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], st
     return value, (dtype, bool(getattr(value, "weak_type", False)), value.ndim)
 
 
+def _all_of(kind: type, values: Sequence[Any]) -> bool:
+    return operator.countOf(map(type, values), kind) == len(values)
+
+
+def is_plain(items: Any) -> bool:
+    """Whether it is a list of bare NumPy arrays, the case that is read without a Python call per item."""
+    return isinstance(items, (list, tuple)) and len(items) > 0 and _all_of(np.ndarray, items)
+
+
+def _shapes_of(values: Sequence[Any]) -> np.ndarray | None:
+    """`None` if they differ in rank."""
+    if operator.countOf(map(operator.attrgetter("ndim"), values), rank := values[0].ndim) < len(values):
+        return None
+    flat = itertools.chain.from_iterable(map(operator.attrgetter("shape"), values))
+    return np.fromiter(flat, np.int64, len(values) * rank).reshape(len(values), rank)
+
+
 def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
-    types = set(map(type, values))
-    if len(types) == 1 and (types <= {np.ndarray} or (is_data and types <= set(NUMBERS))):
+    kind, shapes = type(values[0]), None
+    if (kind is np.ndarray or (is_data and kind in NUMBERS)) and _all_of(kind, values):
         # The common cases, without a Python call per item.
-        arrays = types == {np.ndarray}
-        if not arrays or len({(value.dtype, value.ndim) for value in values}) == 1:
+        arrays = kind is np.ndarray
+        if arrays and operator.countOf(map(operator.attrgetter("dtype"), values), values[0].dtype) == len(values):
+            shapes = _shapes_of(values)
+        if not arrays or shapes is not None:
             code: Any = _describe(values[0], is_data, hide_text, lambda: where(0))[1]
-            if code[0].kind not in "iu" or (arrays and values[0].dtype == code[0]):
-                return _Column(values, [code])
-            try:
-                check_fits(np.concatenate(values, axis=None) if arrays else values, code[0], str)
-                return _Column(values, [code])
-            except RaggedError:
-                pass  # Found again below, with the item's name.
+            with contextlib.suppress(RaggedError):  # It is found again below, with the item's name.
+                if code[0].kind in "iu" and not (arrays and values[0].dtype == code[0]):
+                    check_fits(np.concatenate(values, axis=None) if arrays else values, code[0], str)
+                return _Column(values, [code], shapes=shapes)
     described = [_describe(value, is_data, hide_text, lambda i=i: where(i)) for i, value in enumerate(values)]
     values, codes = zip(*described)
     one_each = dict(zip(map(type, values), values)).values()
@@ -122,16 +171,14 @@ def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: C
     return _Column(values, list(codes[:1] if len(set(codes)) == 1 else codes), on_device, traced)
 
 
-def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Sequence[Sequence[Any]]) -> list[Group]:
-    """`arrays` has a column per array leaf."""
+def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Sequence[_Column]) -> list[Group]:
     texts = itertools.count()
     slots = tuple(None if isinstance(c, tuple) else Text(next(texts)) if c is _TEXT else c for c in codes)
     types = [code for code in codes if isinstance(code, tuple)]
-    dims: list[np.ndarray] = [np.empty((len(index), 0), np.int64)]
+    dims: list[Any] = [np.empty((len(index), 0), np.int64)]
     for column, (_, _, rank) in zip(arrays, types):
         if rank:
-            flat = itertools.chain.from_iterable([value.shape for value in column])
-            dims.append(np.fromiter(flat, np.int64, len(index) * rank).reshape(-1, rank))
+            dims.append(_shapes_of(column.values) if column.shapes is None else column.shapes)
     kind = Kind(Structure(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
     group = Group(kind, index, np.hstack(dims))
     if group.dims.all():
@@ -149,7 +196,7 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
 
 def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
     by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
-    if set(map(type, items)) == {np.ndarray}:
+    if is_plain(items):
         by_structure[jax.tree.structure(0)] = (range(len(items)), [items])
     else:
         members: dict[Any, list[tuple[Any, ...]]] = {}
@@ -162,7 +209,7 @@ def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[
             by_structure[treedef] = (positions, columns)
 
     groups: list[Group] = []
-    arrays: list[Sequence[Any]] = [()] * len(items)
+    arrays = Arrays([], [], np.empty(len(items), np.int64), np.empty(len(items), np.int64))
     texts: dict[int, list[str]] = {}
     on_device = traced = False
     for treedef, (positions, raw) in by_structure.items():
@@ -176,17 +223,15 @@ def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[
         on_device |= any(column.on_device for column in columns)
         traced |= any(column.traced for column in columns)
         for codes, rows in _by_codes(columns).items():
-            index = positions if rows is None else [positions[row] for row in rows]
-            values = [c.values if rows is None else [c.values[row] for row in rows] for c in columns]
-            data = [column for column, code in zip(values, codes) if isinstance(code, tuple)]
-            groups += _groups(treedef, codes, np.array(index, np.int64), data)
-            if data and len(index) == len(items):
-                arrays = list(zip(*data))
-            else:
-                for position, leaves in zip(index, zip(*data)):
-                    arrays[position] = leaves
-            strings = [column for column, code in zip(values, codes) if code is _TEXT]
-            texts.update(zip(index, map(list, zip(*strings))))
+            index = np.arange(len(items)) if isinstance(positions, range) else np.array(positions, np.int64)
+            index, own = (index, columns) if rows is None else (index[rows], [c.only(rows) for c in columns])
+            data = [(column, code) for column, code in zip(own, codes) if isinstance(code, tuple)]
+            groups += _groups(treedef, codes, index, [column for column, _ in data])
+            arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))
+            arrays.tables.append([column.values for column, _ in data])
+            arrays.ready.append([c.shapes is not None and c.values[0].dtype == code[0] for c, code in data])
+            if strings := [column.values for column, code in zip(own, codes) if code is _TEXT]:
+                texts.update(zip(index.tolist(), map(list, zip(*strings))))
     groups.sort(key=lambda group: group.index[0])
     return Items(groups, arrays, texts, on_device, traced, name)
 

@@ -32,8 +32,7 @@ def send(items: Items, layout: Layout, placement: Placement, site: Site, plan: P
     else:
         slabs = host.write(layout, placement, items.arrays, site.rows)
         slabs, table = host.to_devices((slabs, table[list(site.rows)]), site)
-    count = items.shares[site.rank] if items.shares else len(items.arrays)
-    known = Host(placement, plan, items.texts, not items.on_device, range(count))
+    known = Host(placement, plan, items.texts, not items.on_device, range(items.arrays.size))
     return Batch(slabs, table, Frame(layout, site, sample=placement), known)
 
 

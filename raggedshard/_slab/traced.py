@@ -1,7 +1,7 @@
 """Pack and unpack with JAX operations, for tracers. The placement is fixed at trace time."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import Site, anchor, with_auto_axes
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._slab.host import to_devices
+from raggedshard._slab.items import Arrays
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -36,9 +37,9 @@ def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], array
     return anchor(with_auto_axes(build, site.mesh, PartitionSpec(site.axes))(arrays), site.by_device)
 
 
-def write(layout: Layout, site: Site, placement: Placement, arrays: Sequence[Sequence[Any]]) -> dict[str, Any]:
+def write(layout: Layout, site: Site, placement: Placement, arrays: Arrays) -> dict[str, Any]:
     where = tuple(zip(placement.device.tolist(), placement.cell.tolist()))
-    return _write(layout, site, where, [arrays[index] for index in placement.index.tolist()])
+    return _write(layout, site, where, [arrays.of(index) for index in placement.index.tolist()])
 
 
 def constant(table: np.ndarray, site: Site) -> Any:

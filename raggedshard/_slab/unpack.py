@@ -1,5 +1,6 @@
 """`unpack`: from slabs back to items, in input order."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,25 +51,34 @@ def build_items(
     placement: Placement,
     runs: Iterable[tuple[slice, list[list[Any]]]],
     texts: dict[int, list[str]] | None,
-    into: list[Any],
-) -> None:
+) -> list[Any]:
+    """In the placement's order."""
+    built: list[Any] = []
     for run, columns in runs:
         structure = layout.cells[placement.cell[run.start]].signature.structure
-        index = placement.index[run].tolist()
-        rows = zip(*columns) if columns else [()] * len(index)
+        rows = zip(*columns) if columns else [()] * (run.stop - run.start)
         if structure.has_text and texts is None:
             raise RaggedError(
                 "This Batch has been through jit or another pytree operation, and its strings stayed behind on "
                 "the host. Take them from the original batch, or leave them out of the result."
             )
         if any(slot is not None for slot in structure.slots):
-            built = [structure.build(row, texts and texts.get(i)) for i, row in zip(index, rows)]  # pyright: ignore
+            index = placement.index[run].tolist()
+            built += [structure.build(row, texts and texts.get(i)) for i, row in zip(index, rows)]  # pyright: ignore
         elif jax.tree_util.treedef_is_leaf(structure.treedef) and columns:
-            built = columns[0]
+            built += columns[0]
         else:
-            built = map(structure.treedef.unflatten, rows)
-        for position, item in zip(index, built):
-            into[position] = item
+            built += map(structure.treedef.unflatten, rows)
+    return built
+
+
+def in_input_order(items: list[Any], index: np.ndarray) -> list[Any]:
+    """`index` has each one's position. With several processes, those start after the others' items."""
+    if len(items) < 2:
+        return items
+    order = np.empty_like(index)
+    order[index - index.min()] = np.arange(len(index))
+    return list(operator.itemgetter(*order.tolist())(items))
 
 
 def stack_items(items: Sequence[Any]) -> Any:
@@ -127,12 +137,5 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
 def unpack_items(batch: Batch, out: Out) -> list[Any]:
     placement = own_placement(batch, "a list of items")
     as_jax = out != "numpy" if out else is_traced(batch.slabs) or not batch._host.from_numpy
-    first, items = room_for([placement])
-    build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts, items)
-    return items[first:]
-
-
-def room_for(placements: Sequence[Placement]) -> tuple[int, list[Any]]:
-    """The position of the first of these items, after those of other processes, and a list that reaches the last."""
-    first = min((int(placement.index.min()) for placement in placements if len(placement.index)), default=0)
-    return first, [None] * (first + sum(len(placement.index) for placement in placements))
+    items = build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts)
+    return in_input_order(items, placement.index)

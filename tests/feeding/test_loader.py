@@ -82,7 +82,9 @@ def test_an_epoch_of_reviews_compiles_little_and_the_second_nothing(limit, known
         assert len(seen) in allowed
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 8}, {"budget": 9000}, {"batch_size": 8, "cost": np.prod}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 8}, {"budget": 9000}, {"batch_size": 8, "cost": np.prod}], ids=" ".join
+)
 @pytest.mark.parametrize("order", ["sorted", "shuffled", "streamed"])
 def test_with_shapes_the_layout_holds_for_outliers_other_ranks_and_empty_items(order, options):
     shapes = sorted((3, *size) for size in (sizes.imagenet(np.random.default_rng(1), 200) // 20).tolist())
