@@ -24,6 +24,7 @@ from bench import roots
 from raggedshard._base.cache import Cache
 from raggedshard._plan.balance import owners_of
 from raggedshard._run import distribute as module
+from raggedshard._run.engine import Engine
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 from tests.test_examples import ROOT
 
@@ -112,6 +113,16 @@ def test_forty_factorisations_are_balanced_as_cubes(devices):
     )
     cubes = np.array(WIDTHS, float) ** 3
     assert np.bincount(owners, cubes).max() <= 1.05 * least_load(cubes, devices)
+
+
+@pytest.mark.parametrize("devices", [3, 8])
+def test_tree_map_balances_them_across_its_programs(devices, monkeypatch):
+    plans = []
+    monkeypatch.setattr(Engine, "run", lambda _, prepared, *rest: plans.append(prepared.plan) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):  # Planned as for a real call, and stopped before it compiles.
+        rs.tree_map(roots.eigh, [np.empty((n, n), np.float32) for n in WIDTHS], padding="none", mesh=mesh_of(devices))
+    cubes = np.array(WIDTHS, float) ** 3
+    assert np.bincount(plans[0].device_of, cubes).max() <= 1.05 * least_load(cubes, devices)
 
 
 def test_given_costs_replace_counted_ones():

@@ -6,17 +6,19 @@ import numpy as np
 
 _MOST_POINTS = 1024
 _MOST_CANDIDATES = 2048
-_LEAST_SAVING = 0.002  # Of the total cost. A bucket that saves less is not worth its compile.
+LEAST_SAVING = 0.002  # Of the total cost. A bucket that saves less is not worth its compile.
 
 
-def fit_buckets(lengths: np.ndarray, count: int, cost: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """At most `count` rows, such that every row of `lengths` fits in one."""
+def fit_buckets(
+    lengths: np.ndarray, count: int, cost: Callable[[np.ndarray], np.ndarray], least: float = LEAST_SAVING
+) -> np.ndarray:
+    """At most `count` rows, such that every row of `lengths` fits in one. Each saves that share of the cost."""
     if lengths.shape[1] == 0:
         return lengths[:1]
     points, weights = _summarise(lengths)
     if lengths.shape[1] == 1:
-        return _best_cuts(points, weights, cost(points), count)
-    return _greedy_with_swaps(points, weights, cost, count)
+        return _best_cuts(points, weights, cost(points), count, least)
+    return _greedy_with_swaps(points, weights, cost, count, least)
 
 
 def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +37,7 @@ def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return points[order], merged[order].astype(np.float64)
 
 
-def _best_cuts(points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count: int) -> np.ndarray:
+def _best_cuts(points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count: int, least: float) -> np.ndarray:
     """The optimum in one dimension, by dynamic programming over where each bucket ends."""
     before = np.concatenate([[0], np.cumsum(weights)])
     # span[i, j]: the cost of padding points i to j, inclusive, to point j.
@@ -44,7 +46,7 @@ def _best_cuts(points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count
     best, starts = span[0], [np.zeros(len(points), np.int64)]
     while len(starts) < count:
         options = np.concatenate([[0], best[:-1]])[:, None] + span
-        if best[-1] - options[:, -1].min() <= _LEAST_SAVING * best[-1]:
+        if best[-1] - options[:, -1].min() <= least * best[-1]:
             break
         best = options.min(axis=0)
         starts.append(options.argmin(axis=0))
@@ -77,7 +79,7 @@ def _candidates(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _greedy_with_swaps(
-    points: np.ndarray, weights: np.ndarray, cost: Callable[[np.ndarray], np.ndarray], count: int
+    points: np.ndarray, weights: np.ndarray, cost: Callable[[np.ndarray], np.ndarray], count: int, least: float
 ) -> np.ndarray:
     boxes = _candidates(points, weights)
     holds = np.ones((len(boxes), len(points)), bool)
@@ -94,7 +96,7 @@ def _greedy_with_swaps(
     chosen, total = [0], float(price[0] @ share)
     while len(chosen) < count:
         box, improved = best_addition(chosen)
-        if total - improved <= _LEAST_SAVING * total:
+        if total - improved <= least * total:
             break
         chosen, total = [*chosen, box], improved
     for _ in range(3):
@@ -112,6 +114,8 @@ def _greedy_with_swaps(
 def choose(lengths: np.ndarray, buckets: np.ndarray) -> np.ndarray:
     """For each row, the first bucket that holds it, or -1."""
     chosen = np.full(len(lengths), -1)
+    if lengths.shape[1] == 1 and (top := int(lengths.max(initial=0))) < len(lengths) - 1:
+        return choose(np.arange(top + 1)[:, None], buckets)[lengths[:, 0]]
     if len(lengths) * len(buckets) < 2**16:
         holds = (lengths[:, None, :] <= buckets[None, :, :]).all(axis=2)
         return np.where(holds.any(axis=-1), holds.argmax(axis=-1), chosen) if len(buckets) else chosen

@@ -124,17 +124,22 @@ def _place(
     tiles = np.array([c.tile for c in cells], np.int64)
     tile_costs = np.concatenate([np.zeros(0), *(shelf.costs for shelf in shelves.values())]) * tiles
     counts, device = np.zeros((settings.devices, len(cells)), np.int64), np.empty(count, np.int64)
-    by_cell = np.argsort(cell, kind="stable")
+    by_cell = _sorting(cell)
     for rows, devices in _teams(by_cell, index, settings):
         members = np.bincount(cell[rows], minlength=len(cells))
         held = balance(-(-members // tiles), tile_costs, loads[devices], settings.kept) * tiles
         held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
         counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
 
-    order = by_cell[np.argsort(device[by_cell], kind="stable")]
+    order = by_cell[_sorting(device[by_cell])]
     whole = Placement(counts, index[order], lengths[order])
     report = Part(index, device, cell, cost, cells, -(-counts // tiles) * tile_costs)
     return _cut(whole, cells, settings.max_bytes), report, shelves
+
+
+def _sorting(keys: np.ndarray) -> np.ndarray:
+    """A stable order. On 16 bits NumPy takes linear time."""
+    return np.argsort(keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys, kind="stable")
 
 
 def _teams(rows: np.ndarray, index: np.ndarray, settings: Settings) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -164,8 +169,8 @@ def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list
     launches = []
     for number in range(launch.max() + 1):
         kept = launch == number
-        counts = np.zeros_like(whole.counts)
-        np.add.at(counts, (whole.device[kept], whole.cell[kept]), 1)
+        counts = np.bincount(whole.device[kept] * len(cells) + whole.cell[kept], minlength=whole.counts.size)
+        counts = counts.reshape(whole.counts.shape)
         launches.append(Placement(counts, whole.index[kept], whole.lengths[kept]))
     return launches
 

@@ -9,12 +9,14 @@ import numpy as np
 from raggedshard._base.tiles import power_of_two_below, tile_elements, tile_work
 from raggedshard._plan.buckets import Buckets, dims_for
 from raggedshard._plan.costs import Cost, element_count
-from raggedshard._plan.fit import choose, fit_buckets
+from raggedshard._plan.fit import LEAST_SAVING, choose, fit_buckets
 from raggedshard._plan.layout import Cell, record_of
 from raggedshard._plan.signature import Signature
 
 _HISTORY = 4096
 _UNCOUNTED_PRICE = 2000  # A compile, in average items, where costs have no unit.
+_HORIZON = 300  # Calls, within which a bucket should have paid for its compile.
+_ALWAYS_WORTH = 0.08  # But one that saves this share of the work is added anyway.
 
 
 class Settings(NamedTuple):
@@ -76,7 +78,7 @@ class Shelf:
         # Fit on half and judge on the other half, or any small sample would look improvable.
         fitted, judged = self.history[::2], self.history[1::2]
         fitted = np.vstack([fitted, self.history.max(axis=0)])
-        buckets, costs = _choose_buckets(self.demand, fitted, None, settings)
+        buckets, costs = _choose_buckets(self.demand, fitted, None, settings, 4 * self.spent)
         current = self.costs[choose(judged, self.buckets)].sum()
         saving = 1 - costs[choose(judged, buckets)].sum() / current if current else 0
         if saving * self.spent > self.price:
@@ -114,8 +116,9 @@ def _hedged(sample: np.ndarray) -> np.ndarray:
 
 
 def _choose_buckets(
-    demand: Demand, sample: np.ndarray, previous: "Shelf | None", settings: Settings
+    demand: Demand, sample: np.ndarray, previous: "Shelf | None", settings: Settings, work: float
 ) -> tuple[np.ndarray, np.ndarray]:
+    """`work` is what the buckets can be expected to see."""
     signature, cost, top = demand.signature, demand.cost.of, sample.max(axis=0)
     if not signature.symbols:
         buckets = sample[:1]
@@ -132,7 +135,12 @@ def _choose_buckets(
         spares = [(1.5, 2.5), (3.0, 10.0)][: count // 4] if settings.spare else []
         if len(spares) == 1:
             spares = [(2.0, 5.0)]
-        buckets = fit_buckets(_hedged(sample) if settings.spare else sample, count - len(spares), cost)
+        if len(sample) >= 1000 and (sample == top).sum(axis=0).min() >= 32:
+            spares = []  # So many items at the very top show that there is a cap.
+        least = LEAST_SAVING
+        if settings.spare and demand.cost.compile_price is not None:
+            least = float(np.clip(demand.cost.compile_price / max(work, 1), LEAST_SAVING, _ALWAYS_WORTH))
+        buckets = fit_buckets(_hedged(sample) if settings.spare else sample, count - len(spares), cost, least)
         if spares:
             buckets = np.vstack([buckets, *(_scaled(top, factor, demand, most) for factor, most in spares)])
         elif previous is not None and (choose(demand.lengths, previous.buckets) < 0).any():
@@ -164,7 +172,8 @@ def stock(demand: Demand, previous: Shelf | None, share: float, settings: Settin
     """
     past = demand.lengths[:0] if previous is None else previous.history
     sample = np.vstack([past, demand.lengths])
-    buckets, costs = _choose_buckets(demand, sample, previous, settings)
+    work = max(_HORIZON * portion * float(demand.true_cost.sum()), 4 * previous.spent if previous else 0)
+    buckets, costs = _choose_buckets(demand, sample, previous, settings, work)
     chosen = choose(sample, buckets)
     members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * portion * len(demand.lengths) / len(sample)
     cells = tuple(
