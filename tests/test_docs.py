@@ -1,6 +1,7 @@
 """Every snippet and docstring example runs, and what the manual says of the source is true."""
 
 import doctest
+import inspect
 import operator
 import re
 from pathlib import Path
@@ -37,7 +38,16 @@ def test_public_name_has_an_example_that_runs_and_is_in_the_manual(name):
     for test in doctest.DocTestFinder().find(operator.attrgetter(name)(rs), name, module=False, globs=names):
         runner.run(test)
     assert runner.tries and not runner.failures
-    assert any(f"rs.{name}" in text for text in PAGES.values())
+    assert f"`rs.{name}" in PAGES["api.md"]
+    assert any(f"rs.{name}" in text for page, text in PAGES.items() if page != "api.md")
+
+
+def test_the_signatures_in_the_manual_are_current():
+    listed = re.findall(r"`rs\.([\w.]+)(\(.*?\))`", PAGES["api.md"])
+    assert len(listed) > 25
+    for name, text in listed:
+        parameters = inspect.signature(operator.attrgetter(name)(rs)).parameters.values()
+        assert text == str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])), name
 
 
 def test_the_table_of_rules_is_current():

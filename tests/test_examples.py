@@ -15,7 +15,8 @@ ROOT = Path(__file__).parent.parent
 
 def run(script, *args):
     # The examples must ask for their devices themselves, so the suite's request is not passed on.
-    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")}
+    env = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
+    env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     env["JAX_PLATFORMS"] = "cpu"
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
     command = [sys.executable, ROOT / "docs" / "examples" / script, *args]
