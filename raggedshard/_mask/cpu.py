@@ -24,8 +24,10 @@ def _bordered(x: Any, widths: Sequence[tuple[int, int]], value: Any) -> Any:
     """Fenced, or whatever made `x` would be computed again for each slice. A fused `pad` is not vectorised."""
     if min(map(min, widths)) < 0 or not any(map(any, widths)):
         return fenced(pad(x, [(low, high, 0) for low, high in widths], value))
-    frame = lax.full([size + low + high for size, (low, high) in zip(x.shape, widths)], value, x.dtype)
-    return fenced(lax.dynamic_update_slice(fenced(frame), fenced(x), [np.int32(low) for low, _ in widths]))
+    # Tied to `x`, or the frame would be moved out of the loop, and be written even for a bucket that has no items.
+    x, value = fenced((x, lax.full((), value, x.dtype)))
+    frame = lax.broadcast(value, [size + low + high for size, (low, high) in zip(x.shape, widths)])
+    return fenced(lax.dynamic_update_slice(fenced(frame), x, [np.int32(low) for low, _ in widths]))
 
 
 def convolve(x: Any, kernel: Any, params: dict[str, Any]) -> Any:
