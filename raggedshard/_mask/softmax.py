@@ -8,6 +8,7 @@ include NaN too. A sum or a contraction along that row is then NaN anyway, so on
 Where `x` is a product of queries and keys, the ratio is computed afresh: the keys' padding is zeroed, and minus
 infinity is *added*. The CPU compiler fuses that with the product and the softmax, as it does not a select. The
 product's padding is zero unless a query or the scale is not finite, and then the real row is all NaN as well.
+If the ratio only weighs the values, the division waits until after that product, where the array is far smaller.
 """
 
 import dataclasses
@@ -31,6 +32,7 @@ class _Note(NamedTuple):
     dims: Any = None  # Its symbolic shape.
     masked: Any = None  # For a maximum, the source with its padding filled.
     product: Callable[[int], Any] | None = None  # The softmax's input again, with zeros in the padding of an axis.
+    fraction: list[Any] | None = None  # For a ratio that was computed afresh, its numerator and denominator.
 
 
 def _note(op: Op, operand: int) -> _Note | None:
@@ -69,11 +71,12 @@ def prepare(op: Op) -> _Note | None:
             return None
         if second.product and op.readers(0) == 2 and (x := second.product(second.axis)) is not None:
             op.args[:] = _afresh(op, x, second.axis)  # Nothing else reads the first attempt, so it is dropped.
+            return _Note("ratio", second.axis, fraction=list(op.args))
         return _Note("ratio", second.axis)
     if first is None:
         return None
     if name == "stop_gradient" or (name == "convert_element_type" and first.stage == "ratio" and _is_float(op)):
-        return first
+        return first._replace(fraction=None)
     if name == "broadcast_in_dim" and first.stage in ("max", "sum"):
         others = tuple(axis for axis in range(first.source.ndim) if axis != first.axis)
         restored = tuple(op.params["broadcast_dimensions"]) == others and len(op.out_dims) == first.source.ndim
@@ -102,6 +105,24 @@ def _afresh(op: Op, x: Any, axis: int) -> list[Any]:
     x = lax.add(x, lax.broadcast_in_dim(fenced(bias), x.shape, [axis]))
     powers = lax.exp(lax.sub(x, lax.expand_dims(lax.reduce_max(x, [axis]), [axis])))
     return [powers, lax.expand_dims(lax.reduce_sum(powers, [axis]), [axis])]
+
+
+def weigh(op: Op, operands: list[Any]) -> Any:
+    """The product of `operands`, which are those of `op` with their padding zeroed where it must be."""
+    contracted, batch = op.params["dimension_numbers"]
+    for side, other in ((0, 1), (1, 0)):
+        note = _note(op, side)
+        if not (note and note.fraction and tuple(contracted[side]) == (note.axis,) and op.readers(side) == 1):
+            continue
+        powers, total = note.fraction
+        if {powers.dtype, operands[other].dtype, op.eqn.outvars[0].aval.dtype} == {np.dtype(np.float32)}:
+            result = op.bind(powers, operands[1]) if side == 0 else op.bind(operands[0], powers)
+            free = [axis for axis in range(total.ndim) if axis not in (*batch[side], note.axis)]
+            total = lax.squeeze(lax.transpose(total, (*batch[side], *free, note.axis)), [-1])
+            first = result.ndim - len(free) if side else len(batch[side])
+            places = (*range(len(batch[side])), *range(first, first + len(free)))
+            return lax.div(result, lax.broadcast_in_dim(total, result.shape, places))
+    return op.bind(*operands)
 
 
 def _is_float(op: Op) -> bool:

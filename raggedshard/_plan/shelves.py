@@ -103,6 +103,21 @@ def _scaled(top: np.ndarray, factor: float, demand: Demand, most_growth: float) 
     return np.ceil(top * factor).astype(np.int64)
 
 
+def _reach(sample: np.ndarray) -> np.ndarray:
+    """The largest lengths. Axes of like length may swap in a later item, as a photo's sides do."""
+    top = sample.max(axis=0)
+    return np.full_like(top, top.max()) if top.max() <= 2 * top.min() else top
+
+
+def _spares(sample: np.ndarray, count: int) -> list[tuple[float, float]]:
+    """Of `count` buckets, those above the sample: each one's factor on the lengths, and its limit on the size's."""
+    if count < 4 or (len(sample) >= 1000 and (sample == sample.max(axis=0)).sum(axis=0).min() >= 32):
+        return []  # So many items at the very top show that there is a cap.
+    if count >= 12 and sample.shape[1] > 1:
+        return [(1.4, 2.0), (2.1, 5.0), (3.2, 11.0)]
+    return [(1.5, 2.5), (3.0, 10.0)] if count >= 8 else [(2.0, 5.0)]
+
+
 def _hedged(sample: np.ndarray) -> np.ndarray:
     """Mix in sizes like those seen only once, or buckets would fit a small sample and nothing near it."""
     if sample.shape[1] < 2 or not 32 <= len(sample) <= 1024:  # A handful of items is not worth more buckets.
@@ -111,7 +126,7 @@ def _hedged(sample: np.ndarray) -> np.ndarray:
     rare = np.repeat(points[counts == 1], 8, axis=0)
     rng = np.random.default_rng(0)
     aspect, scale = rng.lognormal(0, 0.2, rare.shape), rng.lognormal(0, 0.5, (len(rare), 1))
-    near = np.ceil(np.minimum(rare * aspect * scale, 1.3 * sample.max(axis=0))).astype(np.int64)
+    near = np.ceil(np.minimum(rare * aspect * scale, _reach(sample))).astype(np.int64)
     return np.vstack([np.repeat(sample, 16, axis=0), near])
 
 
@@ -132,17 +147,13 @@ def _choose_buckets(
             buckets = np.vstack([buckets, extra, roomy] if settings.spare else [buckets, extra])
     else:
         count = max(1, (settings.buckets if isinstance(settings.buckets, int) else 16) // demand.rivals)
-        spares = [(1.5, 2.5), (3.0, 10.0)][: count // 4] if settings.spare else []
-        if len(spares) == 1:
-            spares = [(2.0, 5.0)]
-        if len(sample) >= 1000 and (sample == top).sum(axis=0).min() >= 32:
-            spares = []  # So many items at the very top show that there is a cap.
+        spares, reach = _spares(sample, count) if settings.spare else [], _reach(sample)
         least = LEAST_SAVING
         if settings.spare and demand.cost.compile_price is not None:
             least = float(np.clip(demand.cost.compile_price / max(work, 1), LEAST_SAVING, _ALWAYS_WORTH))
         buckets = fit_buckets(_hedged(sample) if settings.spare else sample, count - len(spares), cost, least)
         if spares:
-            buckets = np.vstack([buckets, *(_scaled(top, factor, demand, most) for factor, most in spares)])
+            buckets = np.vstack([buckets, *(_scaled(reach, factor, demand, most) for factor, most in spares)])
         elif previous is not None and (choose(demand.lengths, previous.buckets) < 0).any():
             # With no bucket to spare, the largest one grows geometrically each time that it overflows.
             buckets[cost(buckets).argmax()] = _scaled(top, 1.5, demand, 4)

@@ -106,3 +106,20 @@ def test_attention_keeps_the_loops_infinities(used):
     items[1][0][2, 1], items[2][0][0, 0], items[3][1][1, 3] = np.inf, np.nan, -np.inf
     assert_same(run_padded(fn, items), loop(fn, items))
     assert used == {"_afresh"}
+
+
+@pytest.mark.parametrize(
+    ("scores", "axis", "product"),
+    [("hqk", 2, "hqk,khd->qhd"), ("hkq", 1, "hkq,khd->dqh"), ("hqk", 1, "hqk,qhd->hkd"), ("hqk", 2, "hqk,kid->qihd")],
+)
+def test_attention_in_any_order_of_axes_and_operands(scores, axis, product, used):
+    def fn(x):
+        def ratio():
+            return jax.nn.softmax(jnp.einsum(f"qhd,khd->{scores}", x, x * x) * -0.5, axis)
+
+        first, second, result = product.replace("->", ",").split(",")
+        return jnp.einsum(product, ratio(), x), jnp.einsum(f"{second},{first}->{result}", x, ratio())
+
+    items = randoms((3, 2, 4), (6, 2, 4))
+    assert_same(run_padded(fn, items), loop(fn, items))
+    assert used == {"_afresh"}
