@@ -1,5 +1,9 @@
 """How many programs are compiled, by anything: packing and unpacking count too."""
 
+import os
+import subprocess
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,6 +13,7 @@ import pytest
 import raggedshard as rs
 from bench import sizes
 from tests.helpers import assert_same, compiles, mesh_of, randoms
+from tests.test_examples import ROOT
 
 
 class Scale(eqx.Module):
@@ -79,3 +84,26 @@ def test_buckets_are_refitted_once_the_waste_outweighs_a_compile():
     small = [np.empty((n, 64), np.float32) for n in rng.integers(5, 50, 3)]
     plans = [mapped.plan(small) for _ in range(200)]
     assert plans[0].padded_shapes[0][0] > 800 and plans[-1].padded_shapes[0][0] < 100
+
+
+CACHED = """
+import equinox as eqx, jax, numpy as np, raggedshard as rs
+from bench.models import CNN
+from bench.weights import draw
+
+model = draw(CNN, 0)
+items = [{"x": np.ones((3, 9 + n, 30 - n), np.float32), "label": n, "on": np.ones(n + 1, bool)} for n in range(9)]
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+loss = lambda model, item: model(item["x"])[item["label"]] * item["on"].mean()
+rs.value_and_grad(loss, buckets=1, fallback="error")(model, items)
+"""
+
+
+def test_another_process_finds_the_program_in_the_persistent_cache(tmp_path):
+    def hits_and_misses(hash_seed):
+        env = os.environ | {"PYTHONHASHSEED": hash_seed, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+        env |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        events = subprocess.check_output([sys.executable, "-c", CACHED], env=env, cwd=ROOT, text=True)
+        return events.count("cache_hits"), events.count("cache_misses")
+
+    assert [hits_and_misses("1"), hits_and_misses("2")] == [(0, 1), (1, 0)]

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
+import jax.core
 import numpy as np
 from jax import lax
 from jax.extend.core import Literal
@@ -139,10 +139,10 @@ class _Rewriter:
         return list(map(_plain, results))
 
     def _convolution(self, eqn: Any, args: list[_Value]) -> _Value:
-        *specs, (batch, channels, *spatial) = eqn.params["dimension_numbers"]
+        *operands, (batch, channels, *spatial) = eqn.params["dimension_numbers"]
         order = (batch, *spatial, channels)
-        specs = [tuple(map(arg.order.index, spec)) for arg, spec in zip(args, specs)]
-        numbers = lax.ConvDimensionNumbers(*specs, (0, len(order) - 1, *range(1, len(order) - 1)))
+        image, kernel = (tuple(map(arg.order.index, spec)) for arg, spec in zip(args, operands))
+        numbers = lax.ConvDimensionNumbers(image, kernel, (0, len(order) - 1, *range(1, len(order) - 1)))
         return self._emit(eqn, [arg.var for arg in args], order, dimension_numbers=numbers)
 
     def _axis_for_axis(self, eqn: Any, args: list[_Value]) -> _Value | None:
