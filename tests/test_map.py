@@ -165,6 +165,7 @@ def test_max_bytes_bounds_each_launch_and_all_share_a_program(monkeypatch):
     with compiles() as seen:
         got = rs.map(centre, max_bytes=2000, buckets=3, mesh=mesh_of(2))(items)
     assert len(held) > 4 and max(held) <= 2000 and len(seen) == 1
+    assert all(x.base is None and not x.flags.writeable for x in got)  # None keeps a launch's slab alive.
     assert_same(got, [centre(x) for x in items])
 
 

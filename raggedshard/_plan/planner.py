@@ -207,7 +207,7 @@ def _size_layout(
         length = largest = int((tiles * sizes).max())
         if settings.spare:
             usual = max(need, max(int((p.counts @ sizes).sum()) for p in launches) * fullness / settings.devices)
-            length = int(min(2 * usual, 1.25 * usual + 2**22)) + largest
+            length = int(min(2 * usual, 1.125 * usual + 2**22)) + largest
             if settings.max_bytes is not None:
                 length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
             length = min(max(length, dict(previous.slabs).get(name, 0) if previous else 0), INT32_MAX - 63)

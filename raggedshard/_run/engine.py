@@ -1,8 +1,9 @@
 """All that is remembered about one mapped function, and the way of a list of items through it."""
 
 import dataclasses
+import gc
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -196,21 +197,24 @@ class Engine:
         shared = len(self.job.function.types)
         return self._launchers.get(recipe, lambda: Launcher(recipe, self.site, shared, self.options.progress))
 
-    def run(self, prepared: Prepared, items: Items, shared: Sequence[Any], apart: bool) -> list[Outcome]:
+    def run(self, prepared: Prepared, items: Items, shared: Sequence[Any], apart: bool) -> Iterator[Outcome]:
         """Launch everything. The next launch is packed while one runs, and no more than that are held."""
         confirm(self.site, lambda: [schedule.layout for schedule in prepared.schedules for _ in schedule.launches])
         only = sum(len(schedule.launches) for schedule in prepared.schedules) == 1
-        outcomes: list[Outcome] = []
+        pending: list[Outcome] = []
         marks = call_marks(prepared.schedules if self.options.progress else ())
         for schedule in prepared.schedules:
             kernels = tuple(self.compatible(kernel, prepared.example) for kernel in schedule.tags)
             launcher = self.launcher(Recipe(schedule.layout, kernels, only, apart))
             for placement in schedule.launches:
-                if len(outcomes) >= 2 and not compat.tracing():
-                    jax.block_until_ready((outcomes[-2].reduced, outcomes[-2].parts))
+                if len(pending) == 2 and not compat.tracing():
+                    jax.block_until_ready((pending[0].reduced, pending[0].parts))
+                    yield pending.pop(0)
+                    gc.collect(0)  # JAX lets go of a finished launch's host buffers only when something prompts it.
                 batch = send(items, schedule.layout, placement, self.site, prepared.plan)
-                outcomes.append(launcher(shared, batch, placement, next(marks, None)))
-        return outcomes
+                pending.append(launcher(shared, batch, placement, next(marks, None)))
+        while pending:
+            yield pending.pop(0)
 
 
 def _namer(items: Items, group: Group) -> Callable[[int], str]:

@@ -213,7 +213,7 @@ class Invocation:
         engine, batch, out = self._engine, self._whole_batch(), self._out
         outcome = None if batch is None else run_batch(engine, batch, self._shared, self._apart)
         if outcome is not None:
-            outcomes, terms = [outcome], None
+            outcomes, terms, large = [outcome], None, False
         else:
             items, prepared = self._prepare()
             engine.report(prepared.fallbacks, self._task.options.fallback)
@@ -224,13 +224,14 @@ class Invocation:
                 )
             outcomes = engine.run(prepared, items, self._shared, self._apart)
             terms = prepared.example and prepared.example.terms
+            large = any(len(schedule.launches) > 1 for schedule in prepared.schedules)
             out = out or ("jax" if items.on_device or compat.tracing() else "numpy")
-        results = collect.per_item(outcomes, str(out)) if self._task.keeps_items else None
+        finished, results = collect.gather(outcomes, terms, out if self._task.keeps_items else None, copy=large)
         if self._source is not None and isinstance(results, Batch):
             results._host = results._host._replace(indices=self._source._host.indices)
             if self._source._frame.tree is not None:
                 results = as_tree(results, self._source._frame.tree.structure)
-        return collect.reduced(outcomes, terms), results
+        return finished, results
 
     def _forget_tracers(self) -> None:
         if self._engine.holds_tracers:
