@@ -66,5 +66,10 @@ def group_shapes(shapes: Iterable[Any]) -> list[Group]:
     members: dict[Kind, list[tuple[int, ...]]] = {}
     for index, (treedef, leaves) in enumerate(read_shapes(shapes, "Item")):
         members.setdefault(_kind(treedef, leaves), []).append((index, *itertools.chain.from_iterable(leaves)))
+    return groups_of(members)
+
+
+def groups_of(members: dict[Kind, list[tuple[int, ...]]]) -> list[Group]:
+    """Each row is an item's position, and then its dims."""
     tables = {kind: np.array(rows, np.int64) for kind, rows in members.items()}
     return [Group(kind, table[:, 0], table[:, 1:]) for kind, table in tables.items()]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from raggedshard._base import compat, errors
 from raggedshard._base.cache import Cache
@@ -18,6 +17,7 @@ from raggedshard._mask.trace import is_tracing_item
 from raggedshard._plan.demands import demand_of, for_tree, sign
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.report import Plan
+from raggedshard._plan.shapes import groups_of
 from raggedshard._plan.shelves import Demand
 from raggedshard._plan.signature import Group, Kind, exact
 from raggedshard._plan.storage import store
@@ -146,8 +146,7 @@ def _groups(types: Sequence[tuple[tuple[int, ...], Any]]) -> list[Group]:
     for index, (shape, dtype) in enumerate(types):
         empty = tuple(axis for axis, size in enumerate(shape) if size == 0)
         members.setdefault(Kind(_ONE_ARRAY, ((dtype, False),), (len(shape),), empty), []).append((index, *shape))
-    tables = {kind: np.array(rows, np.int64) for kind, rows in members.items()}
-    return [Group(kind, table[:, 0], table[:, 1:]) for kind, table in tables.items()]
+    return groups_of(members)
 
 
 def _prepare(
