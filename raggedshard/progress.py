@@ -40,7 +40,7 @@ class _Loop:
     """A body that counts its steps. A step is reported when the next begins, and the last when the loop ends."""
 
     def __init__(self, body: Callable[[], Any], meter: Meter) -> None:
-        self._body, self._meter, self._inner = body, meter, _nested.get()
+        self.body, self._meter, self._inner = body, meter, _nested.get()
 
         def scan_step(carry: tuple[_Count, Any], x: Any) -> tuple[tuple[_Count, Any], Any]:
             count, result = self._step(carry[0], carry[1], x)
@@ -57,7 +57,7 @@ class _Loop:
         told = self._meter.advance(*count, args if self._inner else None)
         token = _nested.set(True)
         try:
-            return _Count(told, count.done + 1, count.total), self._body()(*args)
+            return _Count(told, count.done + 1, count.total), self.body()(*args)
         finally:
             _nested.reset(token)
 
@@ -71,7 +71,9 @@ def _loop_for(body: Any, desc: str | None, axis_name: AxisName) -> _Loop:
     axes = device_axes() if axis_name is None else mapped_axes(axis_name)
     meter = Meter(Bars(desc, "step", numbered=bool(axes), leave=not _nested.get()), axes)
     with contextlib.suppress(TypeError):  # It cannot be hashed, or weakly referred to.
-        return _loops.setdefault(body, {}).setdefault((desc, axes, _nested.get()), _Loop(weakref.ref(body), meter))
+        loop = _loops.setdefault(body, {}).setdefault((desc, axes, _nested.get()), _Loop(weakref.ref(body), meter))
+        if loop.body() is body:  # Bound methods are equal without being one, and another may not live long enough.
+            return loop
     return _Loop(lambda: body, meter)
 
 

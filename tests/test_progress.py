@@ -156,6 +156,19 @@ def test_an_eager_loop_writes_to_stderr_compiles_once_and_does_not_keep_its_body
 REPORTED = [(0, -1, 0, 9), (0, 0, 4, 9), (0, 4, 8, 9), (0, 8, 9, 9)]
 
 
+def test_a_bound_method_may_be_the_body():
+    class Counter:
+        def step(self, total, x):
+            return total + x, None
+
+    counter = Counter()
+    held = counter.step
+    rs.progress.scan(held, 0.0, jnp.ones(2), desc="first")
+    for width in (1, 2):
+        total, _ = rs.progress.scan(counter.step, jnp.zeros(width), jnp.ones((3, width)), desc="second")
+        assert total.tolist() == [3] * width
+
+
 def test_reports_may_come_in_any_order_and_calls_may_overlap():
     host = Bars(None, "step", numbered=False)
     with watching() as bars:
