@@ -80,6 +80,7 @@ def prepare(op: Op) -> _Note | None:
     if name == "broadcast_in_dim" and first.stage in ("max", "sum"):
         others = tuple(axis for axis in range(first.source.ndim) if axis != first.axis)
         restored = tuple(op.params["broadcast_dimensions"]) == others and len(op.out_dims) == first.source.ndim
+        restored = restored and all(op.out_dims[axis] == first.dims[axis] for axis in others)
         return first._replace(stage=f"{first.stage} kept") if restored else None
     if (name, first.stage) == ("exp", "shifted"):
         return _Note("exp", first.axis, product=first.product)
@@ -116,7 +117,10 @@ def weigh(op: Op, operands: list[Any]) -> Any:
             continue
         powers, total = note.fraction
         if {powers.dtype, operands[other].dtype, op.eqn.outvars[0].aval.dtype} == {np.dtype(np.float32)}:
-            result = op.bind(powers, operands[1]) if side == 0 else op.bind(operands[0], powers)
+            # The powers add up to as much as their number, which could overflow huge values. This scaling is exact.
+            scale = np.float32(0.5 ** powers.shape[note.axis].bit_length())
+            values, total = lax.mul(operands[other], scale), lax.mul(total, scale)
+            result = op.bind(powers, values) if side == 0 else op.bind(values, powers)
             free = [axis for axis in range(total.ndim) if axis not in (*batch[side], note.axis)]
             total = lax.squeeze(lax.transpose(total, (*batch[side], *free, note.axis)), [-1])
             first = result.ndim - len(free) if side else len(batch[side])

@@ -123,3 +123,21 @@ def test_attention_in_any_order_of_axes_and_operands(scores, axis, product, used
     items = randoms((3, 2, 4), (6, 2, 4))
     assert_same(run_padded(fn, items), loop(fn, items))
     assert used == {"_afresh"}
+
+
+def test_attention_over_huge_values_does_not_overflow():
+    def fn(x):
+        return jax.nn.softmax(x @ x.T) @ (x * 3e38)
+
+    items = [np.ones((n, 2), np.float32) for n in (4, 5)]
+    assert_same(run_padded(fn, items), loop(fn, items))
+
+
+def test_a_softmax_whose_sum_or_maximum_is_broadcast_wider_than_its_input():
+    def fn(x):
+        first, second, wide = x @ x[:1].T, x @ x[1:2].T, (x.shape[0], 3)
+        narrow, early = jnp.exp(first - first.max(0)), jnp.exp(second - jnp.broadcast_to(second.max(0), wide))
+        return narrow / jnp.broadcast_to(narrow.sum(0), wide), early / early.sum(0)
+
+    items = randoms((4, 2), (5, 2))
+    assert_same(run_padded(fn, items), loop(fn, items))
