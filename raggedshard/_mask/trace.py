@@ -17,11 +17,11 @@ from raggedshard._base.sizes import Condition, Shape
 from raggedshard._base.tiles import power_of_two_below, tile_work
 from raggedshard._mask.cost import Work
 from raggedshard._mask.extent import Extent
-from raggedshard._mask.guards import Observer
 from raggedshard._mask.interpret import interpret
 from raggedshard._mask.registry import RULES, Unmaskable
 from raggedshard._mask.relayout import Flat, channels_last
 from raggedshard._mask.rules.control import must_run_alone
+from raggedshard._mask.symbols import Symbols
 from raggedshard._mask.walk import equations, shape_of
 
 NO_MESH = AbstractMesh((), ())
@@ -75,17 +75,19 @@ class Trace:
 class Tracer:
     """One attempt at a trace. After a failure, `guards` still says which items would fail alike."""
 
-    def __init__(self, witness: Sequence[int], mesh: AbstractMesh, settle: bool = False, lengths: Any = None) -> None:
+    def __init__(
+        self, witness: Sequence[int], mesh: AbstractMesh, settle: bool = False, symbols: Symbols | None = None
+    ) -> None:
         self._witness = tuple(map(int, witness))
         self.expansions: dict[int, Any] = {}
         self._mesh, self._scope = mesh, NO_MESH
         self._settle = settle
-        self._lengths = compat.symbolic_lengths(len(self._witness)) if lengths is None else lengths
-        self._observer = Observer(self._lengths[0].scope if self._lengths else None, self._witness, settle)
+        self._symbols = symbols or Symbols(len(self._witness))
+        self._lengths, self._observer = self._symbols.lengths, self._symbols.observer(self._witness, settle)
 
     def again(self) -> "Tracer":
         """For a function made from this one's jaxpr, such as its derivative."""
-        tracer = Tracer(self._witness, self._mesh, self._settle, self._lengths)
+        tracer = Tracer(self._witness, self._mesh, self._settle, self._symbols)
         tracer._scope = self._scope
         return tracer
 

@@ -1,5 +1,7 @@
 """Python that looks at sizes, fallbacks, and filler."""
 
+import collections
+import gc
 import inspect
 import threading
 import warnings
@@ -11,6 +13,8 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
+from raggedshard._base.leaves import Leaf
+from raggedshard._mask import symbols, trace
 from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, run_padded
 
 ITEMS = randoms((4, 4), (5, 3), (6, 6), (3, 8), (1, 2), (8, 4))
@@ -209,3 +213,21 @@ def test_a_ragged_kernel_does_not_spread_a_nan():
 def test_a_dropped_write_reads_nothing_of_the_next_item(padding):
     items, fn = randoms((1,), (2,), (3,), (3,), (6,)), lambda x, i: x.at[i].set(9.0)
     assert_same(rs.map(fn, padding=padding, buckets=1, mesh=mesh_of(1))(items, [5] * 5), loop(fn, items, np.full(5, 5)))
+
+
+@pytest.mark.parametrize(("asks", "traces"), [(False, 1), (True, 3)])
+def test_a_dropped_trace_hands_on_its_symbols_unless_python_asked_about_them(asks, traces, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(symbols, "_free", collections.defaultdict(list))
+    seen = []
+
+    @jax.jit
+    def inner(x):
+        seen.append(x.shape)
+        return -x if asks and x.shape[0] % 2 else x
+
+    for _ in range(3):
+        leaf = Leaf((("sym", 0),), np.dtype(np.float32))
+        assert len(trace.Tracer((5,), trace.NO_MESH).trace(lambda x: [inner(x)], [leaf], 0).guards) == asks
+        gc.collect()
+    assert len(seen) == traces
