@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import INT32_MAX
@@ -68,13 +69,24 @@ def _partial_axes(op: Op, window: Dims) -> list[int]:
     return [axis for axis in ragged_axes(window) if window[axis] != op.dims[0][axis]]
 
 
+def _starts_at_zero(op: Op) -> bool:
+    """Whether the gather is `x[:n]` or `x[0]`: one window, at a literal zero."""
+    makers = [eqn for eqn in op.jaxpr.eqns if eqn.outvars and eqn.outvars[0] is op.eqn.invars[1]]
+    if len(op.dims[1]) != 1 or not makers or makers[0].primitive.name != "broadcast_in_dim":
+        return False
+    return isinstance(start := makers[0].invars[0], Literal) and not np.any(start.val)
+
+
 @rule("Indexing", "gather")
 def gather(op: Op) -> Any:
     numbers, window = op.params["dimension_numbers"], op.params["slice_sizes"]
     if not ragged_axes((*op.dims[0], *window)):  # A look-up in a table: any index is safe.
         return op.bind(*op.args, **_NO_PROMISES)
     axes, index = numbers.start_index_map, _as_int32(op.args[1])
-    clamped = jnp.clip(index, 0, lax.broadcast(_last_starts(op, window, axes), index.shape[:-1]))
+    last = _last_starts(op, window, axes)
+    if _starts_at_zero(op):  # It needs no room, which for a table of weights would be a copy per bucket in every call.
+        return lax.squeeze(resize(op.args[0], op.extent.shape(window)), numbers.collapsed_slice_dims)
+    clamped = jnp.clip(index, 0, lax.broadcast(last, index.shape[:-1]))
     changes = {"slice_sizes": op.extent.shape(window), "mode": _Mode.PROMISE_IN_BOUNDS, **_NO_PROMISES}
     out = fenced(op.bind(_with_room(op, window, axes), clamped, **changes))
     if op.params["mode"] != _Mode.FILL_OR_DROP:
