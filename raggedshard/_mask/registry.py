@@ -50,11 +50,6 @@ class Op:
     def out_shape(self) -> Shape:
         return self.extent.shape(self.out_dims)
 
-    def readers(self, operand: int) -> int:
-        """How often the jaxpr uses or returns that operand."""
-        atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
-        return sum(atom is self.eqn.invars[operand] for atom in atoms)
-
     def filled(self, operand: int, value: Any, axes: Any = None) -> Any:
         return self.extent.fill(self.args[operand], shape_of(self.eqn.invars[operand]), value, axes)
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import raggedshard as rs
-from raggedshard._mask import cpu, softmax
+from raggedshard._mask import cpu
 from tests.helpers import assert_same, loop, mesh_of, randoms, run_padded
 from tests.masking.rule_cases import weights
 
@@ -19,19 +19,18 @@ def used(monkeypatch):
     """The names of the rewrites that were applied."""
     names = set()
 
-    def spy(module, name):
-        original = getattr(module, name)
+    def spy(name):
+        original = getattr(cpu, name)
 
         def wrapper(*args):
             result = original(*args)
             names.update([] if result is None else [name])
             return result
 
-        monkeypatch.setattr(module, name, wrapper)
+        monkeypatch.setattr(cpu, name, wrapper)
 
     for name in ("convolve", "pool", "unpool"):
-        spy(cpu, name)
-    spy(softmax, "_afresh")
+        spy(name)
     return names
 
 
@@ -97,7 +96,7 @@ def test_operations_between_convolutions():
     check(with_gradient(fn), IMAGES)
 
 
-def test_attention_keeps_the_loops_infinities(used):
+def test_attention_keeps_the_loops_infinities():
     def fn(item):
         queries, keys = item
         return jax.nn.softmax(queries @ keys.T / 2) @ keys
@@ -105,14 +104,13 @@ def test_attention_keeps_the_loops_infinities(used):
     items = list(zip(randoms((3, 4), (5, 4), (3, 4), (5, 4)), randoms((6, 4), (2, 4), (6, 4), (2, 4), seed=1)))
     items[1][0][2, 1], items[2][0][0, 0], items[3][1][1, 3] = np.inf, np.nan, -np.inf
     assert_same(run_padded(fn, items), loop(fn, items))
-    assert used == {"_afresh"}
 
 
 @pytest.mark.parametrize(
     ("scores", "axis", "product"),
     [("hqk", 2, "hqk,khd->qhd"), ("hkq", 1, "hkq,khd->dqh"), ("hqk", 1, "hqk,qhd->hkd"), ("hqk", 2, "hqk,kid->qihd")],
 )
-def test_attention_in_any_order_of_axes_and_operands(scores, axis, product, used):
+def test_attention_in_any_order_of_axes_and_operands(scores, axis, product):
     def fn(x):
         def ratio():
             return jax.nn.softmax(jnp.einsum(f"qhd,khd->{scores}", x, x * x) * -0.5, axis)
@@ -122,7 +120,6 @@ def test_attention_in_any_order_of_axes_and_operands(scores, axis, product, used
 
     items = randoms((3, 2, 4), (6, 2, 4))
     assert_same(run_padded(fn, items), loop(fn, items))
-    assert used == {"_afresh"}
 
 
 def test_attention_over_huge_values_does_not_overflow():

@@ -9,7 +9,7 @@ from raggedshard._base import compat
 from raggedshard._mask import cpu
 from raggedshard._mask.extent import pad_axis, ragged_axes
 from raggedshard._mask.registry import Op, rule
-from raggedshard._mask.softmax import unzeroed, weigh
+from raggedshard._mask.softmax import unzeroed
 
 
 @rule("Products", "dot_general")
@@ -22,7 +22,7 @@ def dot(op: Op) -> Any:
         needed = ragged_axes(op.dims[operand], unzeroed(op, operand, contracted))
         return op.filled(operand, 0) if needed else op.args[operand]
 
-    return weigh(op, [zeroed(0, left), zeroed(1, right)])
+    return op.bind(zeroed(0, left), zeroed(1, right))
 
 
 @rule("Convolution", "conv_general_dilated", always=True)
