@@ -16,7 +16,7 @@ from raggedshard._slab.items import Arrays
 Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
-_MANY, _SMALL_BYTES = 16, 2**12
+_MANY, _SMALL_BYTES, _JOINED_BYTES = 16, 2**12, 2**19
 
 
 def staging(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -69,6 +69,9 @@ def _join(block: np.ndarray, values: Sequence[np.ndarray], field: Field, lengths
     """For many small arrays, two copies in bulk are faster than one copy each. Returns whether it could be done."""
     if len(values) < _MANY or not 0 < block[0].nbytes <= _SMALL_BYTES:
         return False
+    if block.nbytes > _JOINED_BYTES:  # In halves, until what is joined stays in the cache.
+        halves = slice(len(block) // 2), slice(len(block) // 2, None)
+        return all(_join(block[half], values[half], field, lengths[half]) for half in halves)
     try:
         joined = b"".join(values)  # pyright: ignore[reportArgumentType]
     except (TypeError, ValueError):  # One is not contiguous, or the dtype is none of NumPy's own.
@@ -109,17 +112,28 @@ def from_devices(array: Any, layout: Layout) -> Rows:
     return dict(enumerate(hosts.to_host(array)))
 
 
-def read(layout: Layout, placement: Placement, slabs: dict[str, Any]) -> Iterator[tuple[slice, list[list[Any]]]]:
-    """For each run of items, a list per leaf of their unpadded views. Keys come as their data."""
+def _frozen_copy(view: np.ndarray) -> np.ndarray:
+    """Read-only like the view, so that what a caller may do does not depend on the size of the call."""
+    array = view.copy()
+    array.setflags(write=False)
+    return array
+
+
+def read(
+    layout: Layout, placement: Placement, slabs: dict[str, Any], copy: bool = False
+) -> Iterator[tuple[slice, list[list[Any]]]]:
+    """For each run of items, a list per leaf of their unpadded views, or copies. Keys come as their data."""
     for run, blocks in _blocks(layout, placement, {name: from_devices(slab, layout) for name, slab in slabs.items()}):
         columns = []
         for field, block in blocks:
             if not field.leaf.ragged:
+                block = _frozen_copy(block) if copy else block
                 columns.append(list(block) if field.shape else [block[row, ...] for row in range(len(block))])
                 continue
             shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run])
             if all(isinstance(dim, int) for dim in field.leaf.dims[1:]):
-                columns.append([block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())])
+                views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
             else:
-                columns.append([block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())])
+                views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
+            columns.append(list(map(_frozen_copy, views)) if copy else views)
         yield run, columns

@@ -22,13 +22,6 @@ def is_traced(slabs: Any) -> bool:
     return any(isinstance(slab, compat.Tracer) for slab in jax.tree.leaves(slabs))
 
 
-def _frozen_copy(view: np.ndarray) -> Any:
-    """Read-only like the view, so that what a caller may do does not depend on the size of the call."""
-    array = view.copy()
-    array.setflags(write=False)
-    return array
-
-
 def read_leaves(
     batch: Batch, placement: Placement, as_jax: bool, copy: bool = False
 ) -> list[tuple[slice, list[list[Any]]]]:
@@ -44,9 +37,7 @@ def read_leaves(
             )
         runs = list(traced.read(layout, site, placement, batch.slabs))
     else:
-        runs = list(host.read(layout, placement, batch.slabs))
-        if copy:
-            runs = [(run, [list(map(_frozen_copy, column)) for column in columns]) for run, columns in runs]
+        runs = list(host.read(layout, placement, batch.slabs, copy))
         if as_jax:
             with compat.eagerly():
                 runs = list(zip([run for run, _ in runs], jax.device_put([columns for _, columns in runs])))
