@@ -149,7 +149,7 @@ def is_symbolic(dim: Any) -> bool:
 
 
 def symbolic_lengths(count: int) -> tuple[Any, ...]:
-    """Fresh symbolic sizes, in a scope of their own so that no earlier trace is reused."""
+    """Fresh symbolic sizes, in a scope of their own."""
     return tuple(jax.export.symbolic_shape(",".join(f"n{i}" for i in range(count)))) if count else ()
 
 
