@@ -153,9 +153,6 @@ def test_an_eager_loop_writes_to_stderr_compiles_once_and_does_not_keep_its_body
     assert alive() is None
 
 
-REPORTED = [(0, -1, 0, 9), (0, 0, 4, 9), (0, 4, 8, 9), (0, 8, 9, 9)]
-
-
 def test_a_bound_method_may_be_the_body():
     class Counter:
         def step(self, total, x):
@@ -167,6 +164,9 @@ def test_a_bound_method_may_be_the_body():
     for width in (1, 2):
         total, _ = rs.progress.scan(counter.step, jnp.zeros(width), jnp.ones((3, width)), desc="second")
         assert total.tolist() == [3] * width
+
+
+REPORTED = [(0, -1, 0, 9), (0, 0, 4, 9), (0, 4, 8, 9), (0, 8, 9, 9)]
 
 
 def test_reports_may_come_in_any_order_and_calls_may_overlap():

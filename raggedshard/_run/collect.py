@@ -24,11 +24,14 @@ def gather(
 
     With `copy`, results are no views of their launch's slabs, which are freed before the next launch is packed.
     """
+    if out == "batch":
+        (outcome,) = outcomes
+        return _finished([outcome.reduced], terms), outcome.parts[0]
     traced_stack = out == "stack" and compat.tracing()
-    if out == "batch" or traced_stack:
+    if traced_stack:
         outcomes = list(outcomes)
-        if len(outcomes) == 1 and (whole := _stacked(outcomes[0]) if traced_stack else outcomes[0].parts[:1]):
-            return _finished([outcomes[0].reduced], terms), whole[0]
+        if len(outcomes) == 1 and (placement_of(outcomes[0].parts[0]) is None or stackable(outcomes[0].layout)):
+            return _finished([outcomes[0].reduced], terms), _stacked(outcomes[0])
     totals, items, index = [], [], [np.zeros(0, np.int64)]
     for outcome in outcomes:
         totals.append(outcome.reduced)
@@ -36,7 +39,7 @@ def gather(
             placement = own_placement(outcome.parts[0], "a list of results")
             items += _items(outcome, placement, out == "jax" or traced_stack, copy)
             index.append(placement.index)
-        del outcome
+        del outcome  # Or its slabs would be held while the next launch is packed.
     items = in_input_order(items, np.concatenate(index))
     return _finished(totals, terms), None if out is None else stack_items(items) if out == "stack" else items
 
@@ -55,12 +58,9 @@ def _items(outcome: Outcome, placement: Placement, as_jax: bool, copy: bool) -> 
     return build_items(outcome.layout, placement, runs, outcome.parts[0]._host.texts)
 
 
-def _stacked(outcome: Outcome) -> list[Any]:
-    """Traced results stacked straight from the slabs, alone in a list; an empty one if they must go item by item."""
-    (_, layout, parts), placement = outcome, placement_of(outcome.parts[0])
+def _stacked(outcome: Outcome) -> Any:
+    """Traced results, stacked straight from the slabs."""
+    stacked, placement = stack_batch(outcome.layout, outcome.parts), placement_of(outcome.parts[0])
     if placement is None:
-        return [stack_batch(layout, parts)]
-    if not stackable(layout):
-        return []
-    count = len(placement.index)
-    return [jax.tree.map(lambda x: x[:count] if isinstance(x, jax.Array) else x, stack_batch(layout, parts))]
+        return stacked
+    return jax.tree.map(lambda x: x[: len(placement.index)] if isinstance(x, jax.Array) else x, stacked)

@@ -222,9 +222,9 @@ def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[
             columns.append(_read_column(values, is_data, hide_text, where))
         on_device |= any(column.on_device for column in columns)
         traced |= any(column.traced for column in columns)
+        every = np.arange(len(items)) if isinstance(positions, range) else np.array(positions, np.int64)
         for codes, rows in _by_codes(columns).items():
-            index = np.arange(len(items)) if isinstance(positions, range) else np.array(positions, np.int64)
-            index, own = (index, columns) if rows is None else (index[rows], [c.only(rows) for c in columns])
+            index, own = (every, columns) if rows is None else (every[rows], [c.only(rows) for c in columns])
             data = [(column, code) for column, code in zip(own, codes) if isinstance(code, tuple)]
             groups += _groups(treedef, codes, index, [column for column, _ in data])
             arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))

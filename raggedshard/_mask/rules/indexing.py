@@ -71,10 +71,12 @@ def _partial_axes(op: Op, window: Dims) -> list[int]:
 
 def _starts_at_zero(op: Op) -> bool:
     """Whether the gather is `x[:n]` or `x[0]`: one window, at a literal zero."""
-    makers = [eqn for eqn in op.jaxpr.eqns if eqn.outvars and eqn.outvars[0] is op.eqn.invars[1]]
-    if len(op.dims[1]) != 1 or not makers or makers[0].primitive.name != "broadcast_in_dim":
+    if len(op.dims[1]) != 1:
         return False
-    return isinstance(start := makers[0].invars[0], Literal) and not np.any(start.val)
+    maker = next((eqn for eqn in op.jaxpr.eqns if eqn.outvars and eqn.outvars[0] is op.eqn.invars[1]), None)
+    if maker is None or maker.primitive.name != "broadcast_in_dim":
+        return False
+    return isinstance(start := maker.invars[0], Literal) and not np.any(start.val)
 
 
 @rule("Indexing", "gather")
