@@ -3,8 +3,8 @@
 import os
 import sys
 
-from bench import cli
-from bench.errors import BenchError
+from bench.harness import cli
+from bench.harness.errors import BenchError
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The contenders' processes share an accelerator.
 options = cli.parse(sys.argv[1:])

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from bench import cli, contenders, measure, padding, regimes, resident, results, scale, size_file, sizes, targets
-from bench.answers import Answer
-from bench.contenders import LOOP, Contender
-from bench.errors import BenchError, Exhausted, NotApplicable
-from bench.referee import Referee
-from bench.worker import Turn
-from bench.workloads import TEXT, TINY, WORKLOADS, Workload
+from bench.harness import cli, measure, regimes, resident_memory, results, targets
+from bench.harness.answers import Answer
+from bench.harness.errors import BenchError, Exhausted, NotApplicable
+from bench.harness.referee import Referee
+from bench.harness.worker import Turn
+from bench.peers import contenders, padding
+from bench.peers.contenders import LOOP, Contender
+from bench.studies import scale
+from bench.workloads import size_file, sizes
+from bench.workloads.catalogue import TEXT, TINY, WORKLOADS, Workload
 
 OURS = Contender("raggedshard", 2)
 
@@ -213,12 +216,20 @@ def test_generated_sizes_resemble_the_real_ones():
         b'Caf\xe9 photos, 2024\n\n"Height", "Width",\n3.0, 4,\n"5","6",\n',
         "height\twidth\n3\t4\n5\t6\n".encode("utf-16"),
         b'Length, in pixels\nname,width,height\n"a, b.png",4,3\nc.png,6,5\n',
+        b'caption;height;width\r\n"two\r\nlines; 7;8";3;4\r\nplain;5;6\r\n',
+        b"Sizes, 2024\nheight;width;ratio\n3;4;0,75\n5;6;0,83\n",
+        b"name,height,width\ntotal,3,4\nother,5,6\n",
     ],
 )
 def test_size_files_as_spreadsheets_save_them(content, tmp_path):
     (tmp_path / "sizes.csv").write_bytes(content)
     columns, rows = size_file.read(tmp_path / "sizes.csv")
     assert (columns, rows.tolist()) == (("height", "width"), [[3, 4], [5, 6]])
+
+
+def test_a_size_may_be_in_scientific_notation(tmp_path):
+    (tmp_path / "sizes.csv").write_text("length\n1.200E+03\n1.000e3\n7\n")
+    assert size_file.read(tmp_path / "sizes.csv")[1].tolist() == [[1200], [1000], [7]]
 
 
 @pytest.mark.parametrize(
@@ -233,6 +244,13 @@ def test_size_files_as_spreadsheets_save_them(content, tmp_path):
         ("length\n1.000\n", "line 2"),
         ("length\n1,366\n", "line 2"),
         ("height,width\n3\n", "line 2"),
+        ("length\n1.25E+01\n", "line 2"),
+        ('note,length\n"a\nb",3\nc,x\n', "line 4"),
+        ("name,length\na,3\nb,5\nTotal,8\n", "line 4: .* totals row"),
+        ("length\n3\n5\nTotal\n8\n", "line 4: .* totals row"),
+        ("length\n3\n5\n4\n9\n21\n", "line 6: .* totals row"),
+        ("", "no header"),
+        ("name,length\n" + "a review,3\n" * 3 + "a\0b,3\n", "as a table: .*NULL"),
         ("height,width\n3,4\n", "not text"),
     ],
 )
@@ -259,7 +277,7 @@ def test_scale_judges_a_line_by_its_limit():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's account of memory")
 def test_the_peak_includes_memory_that_was_freed_again():
-    before = resident.now()
-    total, peak = resident.peak_of(lambda: np.ones(2**24).sum())
+    before = resident_memory.now()
+    total, peak = resident_memory.peak_of(lambda: np.ones(2**24).sum())
     assert total == 2**24
-    assert peak - before > 2**26 > resident.now() - before
+    assert peak - before > 2**26 > resident_memory.now() - before

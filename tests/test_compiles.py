@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from bench import sizes
+from bench.workloads import sizes
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 from tests.test_examples import ROOT
 
@@ -88,8 +88,8 @@ def test_buckets_are_refitted_once_the_waste_outweighs_a_compile():
 
 CACHED = """
 import equinox as eqx, jax, numpy as np, raggedshard as rs
-from bench.models import CNN
-from bench.weights import draw
+from bench.workloads.models import CNN
+from bench.workloads.weights import draw
 
 model = draw(CNN, 0)
 items = [{"x": np.ones((3, 9 + n, 30 - n), np.float32), "label": n, "on": np.ones(n + 1, bool)} for n in range(9)]

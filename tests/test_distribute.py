@@ -20,7 +20,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import raggedshard as rs
-from bench import roots
+from bench.studies import roots
 from raggedshard._base.cache import Cache
 from raggedshard._plan.balance import owners_of
 from raggedshard._run import distribute as module

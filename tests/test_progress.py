@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-import bench.progress
+import bench.studies.progress
 import raggedshard as rs
 from raggedshard import progress
 from raggedshard._base.bars import Bars
@@ -212,5 +212,5 @@ def test_bad_input(monkeypatch):
 
 def test_the_benchmark_times_a_scan_that_has_bars():
     with watching() as bars:
-        line = bench.progress.compare(steps=20, devices=2, repeats=1)
+        line = bench.studies.progress.compare(steps=20, devices=2, repeats=1)
     assert "overhead" in line and set(ends(bars)) == set(on_devices(20, 20))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from bench import sizes
+from bench.workloads import sizes
 from tests.feeding.common import Flaky, Stream, loader_threads, numbered, positions
 from tests.helpers import assert_same, compiles, mesh_of
 

@@ -6,9 +6,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from bench import report
-from bench.contenders import OURS
-from bench.results import Row
+from bench.harness import report
+from bench.harness.results import Row
+from bench.peers.contenders import OURS
 
 
 def draw(rows: list[Row], title: str, path: Path) -> None:

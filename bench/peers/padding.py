@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bench.workloads import Domain, Shape
+from bench.workloads.catalogue import Domain, Shape
 
 Rule = Callable[[np.ndarray], np.ndarray]  # From true shapes to padded ones, a row per item.
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import raggedshard as rs
-from bench import size_file
-from bench.errors import BenchError
+from bench.harness.errors import BenchError
+from bench.workloads import size_file
 
 _BATCH, _DEVICES, _SHUFFLES = 256, 8, 3
 

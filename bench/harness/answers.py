@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench.errors import BenchError
+from bench.harness.errors import BenchError
 
 
 @dataclass(frozen=True)

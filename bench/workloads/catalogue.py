@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import masked, models, sizes, weights
+from bench.peers import masked_models
+from bench.workloads import models, sizes, weights
 
 Shape = tuple[int, ...]  # Of an item with several leaves, their shapes end to end.
 
@@ -21,7 +22,7 @@ class Domain:
     quick_sizes: tuple[Shape, ...]
     make_item: Callable[[np.random.Generator, list[int]], Any]
     make_model: Callable[[jax.Array, int], Any]  # From a key and the longest size.
-    masked: Callable[[Any, Any, masked.TrueShape], jax.Array]
+    masked: Callable[[Any, Any, masked_models.TrueShape], jax.Array]
     peak_floats: Callable[[Shape], int]  # The largest activation for an item of this shape.
     only_length_varies: bool = False  # Whether items differ in the first axis of each leaf alone.
     fewest_rows: int = 1  # In a padded launch. Where filler is cheap, it saves launches and compiles.
@@ -42,7 +43,7 @@ IMAGES = Domain(
     quick_sizes=((40, 52), (60, 44)),
     make_item=_image,
     make_model=lambda key, _: models.CNN(key),
-    masked=masked.cnn,
+    masked=masked_models.cnn,
     peak_floats=lambda shape: 4 * shape[1] * shape[2],
 )
 TEXT = Domain(
@@ -51,7 +52,7 @@ TEXT = Domain(
     quick_sizes=((5,), (7,)),
     make_item=lambda rng, size: rng.integers(models.VOCABULARY, size=size[0], dtype=np.int32),
     make_model=lambda key, longest: models.Transformer(key, max(2048, longest)),
-    masked=masked.transformer,
+    masked=masked_models.transformer,
     peak_floats=lambda shape: shape[0] * max(models.HEADS * shape[0], 4 * models.WIDTH),
     only_length_varies=True,
 )
@@ -63,7 +64,7 @@ GRAPHS = Domain(
         _rows(rng, size), rng.integers(size[0], size=(size[1], 2), dtype=np.int32)
     ),
     make_model=lambda key, _: models.GraphNet(key),
-    masked=masked.graph_net,
+    masked=masked_models.graph_net,
     peak_floats=lambda shape: max(shape[0], shape[2]) * models.WIDTH,
     only_length_varies=True,
 )
@@ -73,7 +74,7 @@ TINY = Domain(
     quick_sizes=((1,), (3,)),
     make_item=_rows,
     make_model=lambda key, _: models.Pooler(key),
-    masked=masked.pooler,
+    masked=masked_models.pooler,
     peak_floats=lambda shape: shape[0] * models.TINY_WIDTH,
     only_length_varies=True,
     fewest_rows=512,
@@ -84,7 +85,7 @@ MATRICES = Domain(
     quick_sizes=((5, 14), (7, 10)),
     make_item=lambda rng, size: rng.standard_normal(sorted(size), dtype=np.float32),
     make_model=lambda key, _: models.NewtonSchulz(),
-    masked=masked.newton_schulz,
+    masked=masked_models.newton_schulz,
     peak_floats=lambda shape: shape[0] * shape[1],
     tree=True,
 )

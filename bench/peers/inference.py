@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 import raggedshard as rs
-from bench import padding
-from bench.measure import Runner
-from bench.weights import Weights, flatten, on_each_device, replicate
-from bench.workloads import Domain
+from bench.harness.measure import Runner
+from bench.peers import padding
+from bench.workloads.catalogue import Domain
+from bench.workloads.weights import Weights, flatten, on_each_device, replicate
 
 TOLERANCE = 1e-4
 

@@ -17,12 +17,13 @@ import numpy as np
 import psutil
 from jax.experimental.compilation_cache import compilation_cache
 
-from bench import contenders, measure
-from bench.answers import Answer
-from bench.contenders import Contender
-from bench.errors import BenchError, Exhausted
-from bench.processes import CONTEXT
-from bench.workloads import WORKLOADS
+from bench.harness import measure
+from bench.harness.answers import Answer
+from bench.harness.errors import BenchError, Exhausted
+from bench.harness.processes import CONTEXT
+from bench.peers import contenders
+from bench.peers.contenders import Contender
+from bench.workloads.catalogue import WORKLOADS
 
 _SPARE_MEMORY = 0.08  # The share of the machine's memory that must stay free.
 _MAP_LIMIT = Path("/proc/sys/vm/max_map_count")

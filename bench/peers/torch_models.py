@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from bench import models
+from bench.workloads import models
 
 Forward = Callable[[Any], Any]
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench.answers import Answer, compare
-from bench.errors import BenchError
+from bench.harness.answers import Answer, compare
+from bench.harness.errors import BenchError
 
 Runner = Callable[[list[Any]], Any]  # Runs one batch of host items, and returns only when it is done.
 

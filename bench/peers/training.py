@@ -15,11 +15,11 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import raggedshard as rs
-from bench import padding
-from bench.inference import apply_by_hand
-from bench.measure import Runner
-from bench.weights import Weights, flatten, on_each_device, replicate
-from bench.workloads import Domain
+from bench.harness.measure import Runner
+from bench.peers import padding
+from bench.peers.inference import apply_by_hand
+from bench.workloads.catalogue import Domain
+from bench.workloads.weights import Weights, flatten, on_each_device, replicate
 
 Answer = tuple[Any, Weights]  # A loss and its gradients.
 

@@ -17,9 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import raggedshard as rs
-from bench import cli, machine, measure, processes, report, resident, sizes
-from bench.errors import BenchError
-from bench.workloads import WORKLOADS
+from bench.harness import cli, machine, measure, processes, report, resident_memory
+from bench.harness.errors import BenchError
+from bench.workloads import sizes
+from bench.workloads.catalogue import WORKLOADS
 
 _MIB = 2**20
 _MOST_GROWTH = 12  # In time, for ten times the items or leaves.
@@ -70,7 +71,7 @@ def time_by_leaves(quick: bool) -> list[Line]:
 
 def memory(quick: bool, *, mebibytes: int, max_bytes: int | None, keeps_size: bool) -> list[Line]:
     """The peak of a call whose program is compiled. What an earlier call has kept hold of counts too."""
-    resident.return_freed_memory()
+    resident_memory.return_freed_memory()
     shrink, devices = 16 if quick else 1, jax.device_count()
     rng = np.random.default_rng(0)
     items = [np.ones((rows, 64), np.float32) for rows in rng.integers(256, 1793, size=4 * mebibytes // shrink)]
@@ -78,9 +79,9 @@ def memory(quick: bool, *, mebibytes: int, max_bytes: int | None, keeps_size: bo
     mapped = rs.map(jnp.tanh if keeps_size else lambda x: jnp.tanh(x).sum(axis=0), buckets=4, **options)
     padded = [4 * rows * columns for rows, columns in mapped.plan(items).padded_shapes]
     rs.map(lambda x: x.sum(axis=0), buckets=1)(items[:devices])  # Loads the compiler.
-    before = resident.now()
+    before = resident_memory.now()
     mapped(items)
-    results, peak = resident.peak_of(lambda: mapped(items))
+    results, peak = resident_memory.peak_of(lambda: mapped(items))
     tiles = 2 * devices * max(padded)  # A tile is one item here: its copy out of the slab, and its tanh.
     extra = peak - before - sum(result.nbytes for result in results) - tiles
     name = f"{mebibytes // shrink} MiB in, {'as much' if keeps_size else 'little'} out"
@@ -96,14 +97,14 @@ def memory(quick: bool, *, mebibytes: int, max_bytes: int | None, keeps_size: bo
 
 def leaks(quick: bool) -> list[Line]:
     """Each function has a constant of its own, so each is a new program. Caches may fill in the earlier half."""
-    resident.return_freed_memory()
+    resident_memory.return_freed_memory()
     calls, marks = (4, 2) if quick else (1000, 10)
     items, samples, lines = [np.ones(n, np.float32) for n in (3, 5, 8)], [], []
     for call in range(1, calls + 1):
         answer = rs.map(lambda x, call=call: x.sum() * call, buckets=1)(items)
         measure.check(f"call {call}", answer, [np.float32(len(item) * call) for item in items], 0)
         if call % (calls // marks) == 0:
-            samples.append((resident.now(), len(jax.devices()[0].client.live_executables())))
+            samples.append((resident_memory.now(), len(jax.devices()[0].client.live_executables())))
             lines.append(Line(f"after {call:,} calls: resident MiB", samples[-1][0] / _MIB))
             lines.append(Line(f"after {call:,} calls: live executables", samples[-1][1]))
     (halfway, programs), (end, final_programs) = samples[marks // 2 - 1], samples[-1]
@@ -180,7 +181,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--quick", action="store_true", help="a smoke test, too small to judge by")
     options = parser.parse_args(arguments)
     cli.check_output("--json", options.json)
-    processes.preload("bench.cli")
+    processes.preload("bench.harness.cli")
     document = {"versions": machine.versions(), "hardware": machine.hardware(), "devices": options.devices}
     document |= {"quick": options.quick, "parts": (parts := {})}
     for part in dict.fromkeys(options.part):

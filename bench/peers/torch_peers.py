@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from bench import models, torch_models
-from bench.errors import NotApplicable
-from bench.measure import Runner
-from bench.weights import flatten
-from bench.workloads import Workload
+from bench.harness.errors import NotApplicable
+from bench.harness.measure import Runner
+from bench.peers import torch_models
+from bench.workloads import models
+from bench.workloads.catalogue import Workload
+from bench.workloads.weights import flatten
 
 _ONE_ITEM = {
     models.CNN: torch_models.cnn,

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bench.contenders import OURS, TORCH_PEERS, Contender
-from bench.errors import BenchError, Exhausted, NotApplicable
-from bench.measure import PATIENCE, say
-from bench.referee import Referee
-from bench.worker import Worker
+from bench.harness.errors import BenchError, Exhausted, NotApplicable
+from bench.harness.measure import PATIENCE, say
+from bench.harness.referee import Referee
+from bench.harness.worker import Worker
+from bench.peers.contenders import OURS, TORCH_PEERS, Contender
 
 _FEWEST_REPEATS = 2
 _TIMING_SHARE = 1 / 3  # Of the warm limit.

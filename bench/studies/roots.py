@@ -16,8 +16,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 import raggedshard as rs
-from bench.errors import BenchError
-from bench.measure import warm
+from bench.harness.errors import BenchError
+from bench.harness.measure import warm
 
 _NEWTON_STEPS = 10  # Enough for the condition of these matrices, which is at most about 5.
 _TOLERANCE = 1e-4

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from bench import inference, training
-from bench.errors import BenchError
-from bench.measure import Runner
-from bench.workloads import Workload
+from bench.harness.errors import BenchError
+from bench.harness.measure import Runner
+from bench.peers import inference, training
+from bench.workloads.catalogue import Workload
 
 OURS = "raggedshard"
 TORCH_PEERS = ("torch-loop", "torch-nested")
@@ -38,7 +38,7 @@ def line_up(workload: Workload, peers: Sequence[str], counts: Sequence[int]) -> 
 
 def make(contender: Contender, workload: Workload, model: Any) -> Runner:
     if contender.name in TORCH_PEERS:
-        return import_module("bench.torch_peers").CONTENDERS[contender.name](model, workload)
+        return import_module("bench.peers.torch_peers").CONTENDERS[contender.name](model, workload)
     count, devices = contender.devices or 1, jax.devices()
     if len(devices) < count:
         raise BenchError(f"asked for {count} devices but found {len(devices)}: pass --devices {len(devices)}")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bench.contenders import OURS, TORCH_PEERS, Contender
-from bench.regimes import Record
+from bench.harness.regimes import Record
+from bench.peers.contenders import OURS, TORCH_PEERS, Contender
 
 Row = dict[str, Any]
 

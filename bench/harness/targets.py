@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from bench.contenders import TORCH_PEERS
-from bench.results import Row
+from bench.harness.results import Row
+from bench.peers.contenders import TORCH_PEERS
 
 _LOOPS = ("loop", "round-robin")
 

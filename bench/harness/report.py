@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bench.results import Row
+from bench.harness.results import Row
 
 
 def measurements(rows: list[Row]) -> str:

@@ -12,8 +12,8 @@ import jax
 import psutil
 
 import raggedshard as rs
-from bench.errors import BenchError
-from bench.workloads import WORKLOADS
+from bench.harness.errors import BenchError
+from bench.workloads.catalogue import WORKLOADS
 
 
 class Waiting:

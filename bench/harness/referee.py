@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bench.answers import Answer, compare
-from bench.contenders import LOOP, Contender
-from bench.worker import Worker
+from bench.harness.answers import Answer, compare
+from bench.harness.worker import Worker
+from bench.peers.contenders import LOOP, Contender
 
 _SAMPLED_BATCHES = 3
 

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from bench.models import CNN, Graph, GraphNet, NewtonSchulz, Pooler, Transformer
+from bench.workloads.models import CNN, Graph, GraphNet, NewtonSchulz, Pooler, Transformer
 
 TrueShape = Sequence[Any] | jax.Array
 

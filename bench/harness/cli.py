@@ -14,17 +14,19 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import contenders, machine, processes, regimes, report, results, size_file, targets
-from bench.contenders import LOOP, PEERS, TORCH_PEERS
-from bench.errors import BenchError
-from bench.measure import say
-from bench.referee import Referee
-from bench.worker import Job, Worker
-from bench.workloads import WORKLOADS
+from bench.harness import machine, processes, regimes, report, results, targets
+from bench.harness.errors import BenchError
+from bench.harness.measure import say
+from bench.harness.referee import Referee
+from bench.harness.worker import Job, Worker
+from bench.peers import contenders
+from bench.peers.contenders import LOOP, PEERS, TORCH_PEERS
+from bench.workloads import size_file
+from bench.workloads.catalogue import WORKLOADS
 
 _REGIMES = ("warm", "stream")
 # PyTorch imports the later ones on first use, which would put seconds of importing on its clock.
-_TORCH_MODULES = ("bench.torch_peers", "torch._dynamo", "torch.nested._internal.ops")
+_TORCH_MODULES = ("bench.peers.torch_peers", "torch._dynamo", "torch.nested._internal.ops")
 _FULL = {"batches": 8, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
 _QUICK = {"batches": 1, "stream_batches": 2, "repeats": 1, "batch_size": 3, "stop_at": 100.0}
 
@@ -67,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
     absent = [] if find_spec("torch") else [name for name in options.peers if name in TORCH_PEERS]
     notes = [f"PyTorch is not installed, so these peers are left out: {', '.join(absent)}."] * bool(absent)
     peers = [name for name in options.peers if name not in absent]
-    processes.preload("bench.worker", *_TORCH_MODULES * any(name in TORCH_PEERS for name in peers))
+    processes.preload("bench.harness.worker", *_TORCH_MODULES * any(name in TORCH_PEERS for name in peers))
     versions, hardware = machine.versions(), machine.hardware()
     title = f"JAX {versions['jax']} on {hardware['device_kind']}, {hardware['cores']} cores of {hardware['cpu']}"
     settings = {key: getattr(options, key) for key in ("seed", "quick", *_FULL, "warm_limit", "stream_limit")}
@@ -83,7 +85,7 @@ def run(options: argparse.Namespace) -> None:
     tables = [(report.measurements, rows), (report.targets, verdicts), (report.payoffs, payoffs)]
     print(f"{title}, seed {options.seed}", *(show(found) for show, found in tables if found), *notes, sep="\n\n")
     if options.chart:
-        import_module("bench.chart").draw(rows, title, options.chart)
+        import_module("bench.harness.chart").draw(rows, title, options.chart)
 
 
 def _measure_all(

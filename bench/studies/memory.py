@@ -4,8 +4,8 @@ import equinox as eqx
 import jax
 
 import raggedshard as rs
-from bench import training
-from bench.workloads import WORKLOADS, Workload
+from bench.peers import training
+from bench.workloads.catalogue import WORKLOADS, Workload
 
 
 def temporary_bytes(workload: Workload, copies: int) -> int:

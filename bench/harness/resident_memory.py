@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from bench.errors import BenchError
+from bench.harness.errors import BenchError
 
 T = TypeVar("T")
 

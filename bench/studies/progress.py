@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from bench import measure
-from bench.errors import BenchError
+from bench.harness import measure
+from bench.harness.errors import BenchError
 from raggedshard import progress
 
 STEP_SECONDS = 1e-4
