@@ -16,6 +16,8 @@ from tests.helpers import poisoned  # noqa: E402
 
 assert jax.device_count() == 8
 
+pytest_plugins = ["tests.optional"]
+
 
 @pytest.fixture(autouse=True)
 def poison(monkeypatch):

@@ -5,10 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import raggedshard as rs
 from tests.helpers import assert_same, floats, mesh_of, randoms
+from tests.optional import require
 
 ONE = jnp.float32(1)
 ROWS = randoms(*((n, 3) for n in (5, 2, 9, 4, 2)))
@@ -200,6 +200,7 @@ def test_a_derivative_that_cannot_be_padded():
 
 
 def test_a_model_that_updates_itself_is_refused():
+    nnx = require("flax.nnx")
     norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     for call in (lambda: rs.map(norm)(ROWS), lambda: rs.value_and_grad(lambda m, x: m(x).sum())(norm, ROWS)):
         with pytest.raises(rs.RaggedError, match=r"changes the shared leaf .*mean.*inference mode"):

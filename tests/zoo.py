@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange, reduce
 
+from tests.optional import require
+
 VOCABULARY = 37
 CLASSES = 5
 LENGTHS = (5, 17, 9, 3, 12, 22)
@@ -278,7 +280,7 @@ def ceil_pool():
 
 
 def flax_cnn():
-    from flax import nnx  # Slow to import, and needed only here.
+    nnx = require("flax.nnx")
 
     class FlaxCNN(nnx.Module):
         def __init__(self, rngs):

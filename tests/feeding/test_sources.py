@@ -9,6 +9,7 @@ import pytest
 import raggedshard as rs
 from tests.feeding.common import numbered, positions
 from tests.helpers import assert_same
+from tests.optional import require
 
 
 def contents(batches):
@@ -16,8 +17,7 @@ def contents(batches):
 
 
 def test_a_grain_map_dataset_skips_what_it_filters_out_and_may_repeat_for_ever():
-    import grain
-
+    grain = require("grain")
     dataset = grain.MapDataset.source(numbered(10))
     odd = positions(rs.Loader(dataset.filter(lambda x: x[0] % 2), batch_size=2, shuffle=True))
     assert sorted(itertools.chain(*odd)) == [1, 3, 5, 7, 9] and len(odd) == 3
@@ -27,8 +27,7 @@ def test_a_grain_map_dataset_skips_what_it_filters_out_and_may_repeat_for_ever()
 @pytest.mark.parametrize("limit", [{"batch_size": 4}, {"budget": 20}], ids=str)
 @pytest.mark.parametrize("form", [lambda dataset: dataset, iter], ids=["dataset", "iterator"])
 def test_a_grain_iter_dataset_resumes_from_its_own_state(form, limit):
-    import grain
-
+    grain = require("grain")
     loaded = []
 
     def make():
@@ -44,8 +43,7 @@ def test_a_grain_iter_dataset_resumes_from_its_own_state(form, limit):
 
 
 def test_a_hugging_face_dataset_gives_arrays_and_strings(tmp_path, monkeypatch):
-    import datasets
-
+    datasets = require("datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     rows = [{"ids": list(range(1 + i % 5)), "label": i, "text": f"row {i}"} for i in range(11)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
