@@ -1,20 +1,24 @@
-"""The census: no call is wrong, none crashes, and most run padded."""
+"""The census: no call is wrong, none crashes, and all but a named few run padded."""
 
-import functools
+import re
 import warnings
+from pathlib import Path
 
 import equinox as eqx
+import jax
 import numpy as np
 import pytest
 
 import raggedshard as rs
 from tests.census import ENTRIES, NOT_LAYERS
+from tests.census.fallbacks import MAY_FALL_BACK
 from tests.helpers import assert_same, loop, mesh_of, padded_items
 
 SIZES = [(9, 12), (14, 7), (8, 8)]  # Both parities, a square, and the sizes that some idioms single out.
+PYPROJECT = (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
+(OLDEST_JAX,) = re.findall(r'"jax>=(\d+\.\d+)', PYPROJECT)
 
 
-@functools.cache
 def census_case(name):
     """The mapping, its arguments, and whether it pads."""
     entry, rng = ENTRIES[name], np.random.default_rng(0)
@@ -35,10 +39,14 @@ def test_call_matches_the_loop(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error" if pads else "ignore", rs.FallbackWarning)
         assert_same(mapped(*args), loop(ENTRIES[name].fn, *args), 1e-4)
+    if name not in MAY_FALL_BACK:
+        assert pads, "This call no longer runs padded."
+    elif jax.__version__.startswith(f"{OLDEST_JAX}."):
+        assert not pads, "This call now runs padded. Remove it from tests/census/fallbacks.py."
 
 
-def test_most_calls_run_padded():
-    assert np.mean([census_case(name)[2] for name in ENTRIES]) >= 0.8
+def test_the_list_of_fallbacks_names_entries_once_each():
+    assert sorted(MAY_FALL_BACK) == sorted(ENTRIES.keys() & MAY_FALL_BACK)
 
 
 def test_every_equinox_layer_is_listed():
