@@ -47,7 +47,7 @@ def test_one_command_measures_both_regimes_on_two_device_counts(tmp_path, capsys
 
 
 def agrees_with_the_loop(workload, *peers):
-    drawn = np.array(workload.domain.quick_sizes)[[0, 1, 0]]
+    workload, drawn = workload.miniature(), np.array(workload.domain.quick_sizes)[[0, 1, 0]]
     model, items = workload.model(0, drawn), workload.items(0, 0, drawn)
     expected = contenders.make(LOOP, workload, model)(items)
     for peer in peers:
@@ -55,7 +55,7 @@ def agrees_with_the_loop(workload, *peers):
         assert measure.check(peer, answer, expected, contenders.tolerance(workload)) < 1e-4
 
 
-@pytest.mark.parametrize("workload", ["text", "graphs", "matrices"])
+@pytest.mark.parametrize("workload", ["text", "graphs", "matrices", "sentences", "train-sentences"])
 def test_padding_and_filler_change_no_answer(workload):
     agrees_with_the_loop(WORKLOADS[workload], "powers-of-two")
 
@@ -68,7 +68,7 @@ def test_training_peers_add_up_over_devices_and_ignore_filler():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_pytorch_computes_the_same(workload):
-    if workload in ("images", "graphs", "train-images"):
+    if workload in ("images", "graphs", "train-images", "train-sentences"):
         with pytest.raises(NotApplicable, match="nested tensors have no"):
             agrees_with_the_loop(WORKLOADS[workload], "torch-loop", "torch-nested")
     else:
@@ -204,6 +204,9 @@ def test_generated_sizes_resemble_the_real_ones():
     assert np.quantile(areas, [0.1, 0.5, 0.99]) == pytest.approx([10_406, 11_719, 85_866], rel=0.2)
     lengths = sizes.imdb(np.random.default_rng(0), 100_000)
     assert np.quantile(lengths, [0.1, 0.5, 0.99]) == pytest.approx([89, 173, 869], rel=0.05)
+    paragraphs = sizes.wikitext(np.random.default_rng(0), 100_000)
+    assert [*np.quantile(paragraphs, [0.5, 0.99]), paragraphs.mean()] == pytest.approx([103, 328, 110.6], rel=0.03)
+    assert sizes.sentences(np.random.default_rng(0), 100_000).mean() == pytest.approx(16, abs=1)
     graphs = sizes.molecules(np.random.default_rng(0), 100_000)
     assert np.median(graphs, axis=0) == pytest.approx([27, 62], rel=0.1)
 

@@ -27,7 +27,7 @@ from bench.workloads.catalogue import WORKLOADS
 _REGIMES = ("warm", "stream")
 # PyTorch imports the later ones on first use, which would put seconds of importing on its clock.
 _TORCH_MODULES = ("bench.peers.torch_peers", "torch._dynamo", "torch.nested._internal.ops")
-_FULL = {"batches": 8, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
+_FULL = {"batches": None, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
 _QUICK = {"batches": 1, "stream_batches": 2, "repeats": 1, "batch_size": 3, "stop_at": 100.0}
 
 
@@ -45,7 +45,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--devices", nargs="+", default=[2], help="one or more counts; virtual if on a CPU (default: 2)", **count)
     add("--sizes", type=Path, metavar="FILE", help=f"a table of real sizes, headed {size_file.HEADERS}")
     add("--batch-size", help="items in a batch (default: the workload's own)", **count)
-    add("--batches", help="batches in a warm pass (default: 8)", **count)
+    add("--batches", help="batches in a warm pass (default: 8, or 3 for the large models)", **count)
     add("--repeats", help="timed warm passes (default: 5)", **count)
     add("--warm-limit", type=_positive, default=30.0, metavar="S", help="a peer's seconds to warm up (default: 30)")
     add("--cache", type=Path, metavar="DIR", help="a persistent compile cache, for the warm regime only")
@@ -55,7 +55,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--seed", type=at_least(0), default=0, metavar="N", help="for sizes, data and weights (default: 0)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
-    add("--quick", action="store_true", help="a smoke test: a batch or two of 3 small items")
+    add("--quick", action="store_true", help="a smoke test: a batch or two of 3 small items, and small models")
     options = parser.parse_args(arguments)
     for name, default in (_QUICK if options.quick else _FULL).items():
         setattr(options, name, getattr(options, name) or default)
@@ -106,9 +106,10 @@ def _measure(name: str, table: np.ndarray | None, peers: list[str], options: arg
     workload, start = WORKLOADS[name], time.perf_counter()
     if table is None and options.quick:  # A gradient is slow to compile, so it gets one size.
         table = np.array(workload.domain.quick_sizes[: 1 if workload.training else None])
-    batches = max(options.batches, options.stream_batches)
+    warm_batches = options.batches or workload.warm_batches
+    batches = max(warm_batches, options.stream_batches)
     sizes = workload.draw_sizes(options.seed, batches, options.batch_size or workload.batch_size, table)
-    job, referee = Job(name, options.seed, sizes), Referee(contenders.tolerance(workload))
+    job, referee = Job(name, options.seed, sizes, options.quick), Referee(contenders.tolerance(workload))
     workers = [Worker(contender, job) for contender in contenders.line_up(workload, peers, options.devices)]
     spare_loop = Worker(LOOP, job)  # The timed one may have no memory maps left.
     records = {}
@@ -120,7 +121,7 @@ def _measure(name: str, table: np.ndarray | None, peers: list[str], options: arg
             worker.cache = options.cache
         if "warm" in options.regime:
             limits = options.warm_limit, machine.cores()
-            records["warm"] = regimes.warm(workers, referee, options.batches, options.repeats, *limits)
+            records["warm"] = regimes.warm(workers, referee, warm_batches, options.repeats, *limits)
         referee.sample(spare_loop, workers[0], sizes, reduced=workload.training)
     finally:
         for worker in [*workers, spare_loop]:

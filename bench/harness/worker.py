@@ -35,6 +35,7 @@ class Job(NamedTuple):
     workload: str
     seed: int
     sizes: list[np.ndarray]  # By batch.
+    miniature: bool
 
 
 class Turn(NamedTuple):
@@ -93,6 +94,8 @@ class _Stage:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         gc.freeze()  # The collector need not walk what the server imported.
         self._job, self._workload = job, WORKLOADS[job.workload]
+        if job.miniature:
+            self._workload = self._workload.miniature()
         model = self._workload.model(job.seed, np.concatenate(job.sizes))
         self._run = contenders.make(contender, self._workload, model)
         self._cache: Path | None = None

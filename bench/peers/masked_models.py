@@ -38,7 +38,7 @@ def transformer(model: Transformer, tokens: jax.Array, shape: TrueShape) -> jax.
         y = jax.vmap(block.attention_norm)(x)
         x = x + block.attention(y, y, y, mask=jnp.broadcast_to(real, (n, n)))
         x = x + jax.vmap(block.mlp)(jax.vmap(block.mlp_norm)(x))
-    return model.head(_mean_of_rows(x, shape[0]))
+    return model.head(mean_of_rows(x, shape[0]))
 
 
 def graph_net(model: GraphNet, graph: Graph, shape: TrueShape) -> jax.Array:
@@ -48,11 +48,11 @@ def graph_net(model: GraphNet, graph: Graph, shape: TrueShape) -> jax.Array:
     x = jax.vmap(model.encoder)(graph.nodes)
     for layer in model.layers:
         x = jax.nn.relu(jax.vmap(layer)(x.at[receivers].add(x[senders], mode="drop")))
-    return model.head(_mean_of_rows(x, shape[0]))
+    return model.head(mean_of_rows(x, shape[0]))
 
 
 def pooler(model: Pooler, x: jax.Array, shape: TrueShape) -> jax.Array:
-    return model.head(_mean_of_rows(jnp.tanh(jax.vmap(model.encoder)(x)), shape[0]))
+    return model.head(mean_of_rows(jnp.tanh(jax.vmap(model.encoder)(x)), shape[0]))
 
 
 def newton_schulz(model: NewtonSchulz, x: jax.Array, shape: TrueShape) -> jax.Array:
@@ -60,7 +60,7 @@ def newton_schulz(model: NewtonSchulz, x: jax.Array, shape: TrueShape) -> jax.Ar
     return model(x)
 
 
-def _mean_of_rows(x: jax.Array, count: jax.Array) -> jax.Array:
+def mean_of_rows(x: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0).sum(axis=0) / count
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from bench.workloads import models
 
 Forward = Callable[[Any], Any]
+Padded = Callable[[Any, Any], Any]  # From `(items, length)` tokens, and which of them are real.
 
 
 def cnn(model: Any) -> Forward:
@@ -25,7 +26,7 @@ def cnn(model: Any) -> Forward:
         )
         for conv, norm in zip(model.convs, model.norms)
     ]
-    head = _linear(model.head)
+    head = linear_weights(model.head)
 
     def forward(image: Any) -> Any:
         x = torch.from_numpy(image)[None].contiguous(memory_format=torch.channels_last)
@@ -39,7 +40,7 @@ def cnn(model: Any) -> Forward:
 
 
 def transformer(model: Any) -> Forward:
-    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), _linear(model.head)
+    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), linear_weights(model.head)
 
     def forward(tokens: Any) -> Any:
         x = functional.embedding(torch.from_numpy(tokens), table) + positions[: len(tokens)]
@@ -48,19 +49,33 @@ def transformer(model: Any) -> Forward:
     return forward
 
 
+def padded_transformer(model: Any) -> Padded:
+    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), linear_weights(model.head)
+
+    def forward(tokens: Any, real: Any) -> Any:
+        x = functional.embedding(tokens, table) + positions[: tokens.shape[1]]
+        return functional.linear(masked_means(blocks(x, real[:, None, None]), real), *head)
+
+    return forward
+
+
 def nested_transformer(model: Any) -> Forward:
-    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), _linear(model.head)
+    table, positions, blocks, head = model.embedding.weight, model.positions, _blocks(model), linear_weights(model.head)
 
     def forward(items: list[Any]) -> Any:
         tokens, index = np.concatenate(items), np.concatenate([np.arange(len(item)) for item in items])
         x = functional.embedding(torch.from_numpy(tokens), table) + positions[torch.from_numpy(index)]
-        return functional.linear(_means(blocks(_jagged(x, items))), *head)
+        return functional.linear(jagged_means(blocks(jagged(x, items))), *head)
 
     return forward
 
 
 def graph_net(model: Any) -> Forward:
-    encoder, layers, head = _linear(model.encoder), list(map(_linear, model.layers)), _linear(model.head)
+    encoder, layers, head = (
+        linear_weights(model.encoder),
+        list(map(linear_weights, model.layers)),
+        linear_weights(model.head),
+    )
 
     def forward(graph: models.Graph) -> Any:
         senders, receivers = torch.from_numpy(graph.edges.T.astype(np.int64, order="C"))
@@ -73,16 +88,16 @@ def graph_net(model: Any) -> Forward:
 
 
 def pooler(model: Any) -> Forward:
-    encoder, head = _linear(model.encoder), _linear(model.head)
+    encoder, head = linear_weights(model.encoder), linear_weights(model.head)
     return lambda x: functional.linear(functional.linear(torch.from_numpy(x), *encoder).tanh_().mean(0), *head)
 
 
 def nested_pooler(model: Any) -> Forward:
-    encoder, head = _linear(model.encoder), _linear(model.head)
+    encoder, head = linear_weights(model.encoder), linear_weights(model.head)
 
     def forward(items: list[Any]) -> Any:
-        x = _jagged(torch.from_numpy(np.concatenate(items)), items)
-        return functional.linear(_means(functional.linear(x, *encoder).tanh()), *head)
+        x = jagged(torch.from_numpy(np.concatenate(items)), items)
+        return functional.linear(jagged_means(functional.linear(x, *encoder).tanh()), *head)
 
     return forward
 
@@ -110,24 +125,24 @@ def nested_newton_schulz(model: Any) -> Forward:
     return forward
 
 
-def _blocks(model: Any) -> Forward:
+def _blocks(model: Any) -> Callable[..., Any]:
     """The transformer's layers, on `(items, length, width)`, dense or jagged."""
     blocks = [
         (
-            _norm(block.attention_norm),
+            norm_weights(block.attention_norm),
             [getattr(block.attention, f"{part}_proj").weight for part in ("query", "key", "value")],
             block.attention.output_proj.weight,
-            _norm(block.mlp_norm),
-            *map(_linear, block.mlp.layers),
+            norm_weights(block.mlp_norm),
+            *map(linear_weights, block.mlp.layers),
         )
         for block in model.blocks
     ]
 
-    def forward(x: Any) -> Any:
+    def forward(x: Any, mask: Any = None) -> Any:
         for attention_norm, inward, outward, mlp_norm, up, down in blocks:
             y = functional.layer_norm(x, *attention_norm)
             q, k, v = [functional.linear(y, w).unflatten(-1, (models.HEADS, -1)).transpose(1, 2) for w in inward]
-            attended = functional.scaled_dot_product_attention(q, k, v)
+            attended = functional.scaled_dot_product_attention(q, k, v, mask)
             x = x + functional.linear(attended.transpose(1, 2).flatten(2), outward)
             hidden = functional.linear(functional.layer_norm(x, *mlp_norm), *up)
             x = x + functional.linear(functional.gelu(hidden, approximate="tanh"), *down)
@@ -136,21 +151,26 @@ def _blocks(model: Any) -> Forward:
     return forward
 
 
-def _jagged(values: Any, items: list[Any]) -> Any:
+def jagged(values: Any, items: list[Any]) -> Any:
     lengths = np.fromiter(map(len, items), np.int64, len(items))
     offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
     least, most = int(lengths.min()), int(lengths.max())
     return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=least, max_seqlen=most)
 
 
-def _means(x: Any) -> Any:
+def jagged_means(x: Any) -> Any:
     """Over the ragged axis. A jagged tensor's own `mean` is several times slower, and has no working gradient."""
     return torch.segment_reduce(x.values(), "mean", offsets=x.offsets())
 
 
-def _linear(layer: Any) -> tuple[Any, Any]:
+def masked_means(x: Any, real: Any) -> Any:
+    """Of `(items, length, width)`, over each item's real rows."""
+    return torch.bmm((real / real.sum(1, keepdim=True))[:, None], x)[:, 0]
+
+
+def linear_weights(layer: Any) -> tuple[Any, Any]:
     return layer.weight, layer.bias
 
 
-def _norm(layer: Any) -> tuple[Any, ...]:
+def norm_weights(layer: Any) -> tuple[Any, ...]:
     return layer.shape, layer.weight, layer.bias, layer.eps

@@ -2,7 +2,7 @@
 # pyright: reportMissingImports=false
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,31 +11,41 @@ from torch.nn import functional
 
 from bench.harness.errors import NotApplicable
 from bench.harness.measure import Runner
-from bench.peers import torch_models
-from bench.workloads import models
+from bench.peers import torch_language_models, torch_models, training
+from bench.workloads import language_models, models
 from bench.workloads.catalogue import Workload
 from bench.workloads.weights import flatten
+
+# Runs a batch a part at a time. Yields the indices of a part's items, and their results.
+Parts = Callable[[list[Any]], Iterable[tuple[Any, Any]]]
 
 _ONE_ITEM = {
     models.CNN: torch_models.cnn,
     models.Transformer: torch_models.transformer,
+    language_models.Encoder: torch_language_models.encoder,
+    language_models.Decoder: torch_language_models.next_token_loss,
     models.GraphNet: torch_models.graph_net,
     models.Pooler: torch_models.pooler,
     models.NewtonSchulz: torch_models.newton_schulz,
 }
 _NESTED = {
     models.Transformer: torch_models.nested_transformer,
+    language_models.Encoder: torch_language_models.nested_encoder,
     models.Pooler: torch_models.nested_pooler,
     models.NewtonSchulz: torch_models.nested_newton_schulz,
 }
-_MISSING = {models.CNN: "convolution", models.GraphNet: "indexing of a ragged axis"}
+_MISSING = {
+    models.CNN: "convolution",
+    models.GraphNet: "indexing of a ragged axis",
+    language_models.Decoder: "causal attention on a CPU",
+}
 
 
 def loop(model: Any, workload: Workload) -> Runner:
     weights, twin = _convert(model, workload)
     forward = _ONE_ITEM[type(model)](twin)
     if workload.training:
-        return _stepper(weights, lambda items: torch.stack([forward(x) for x in items]))
+        return _stepper(weights, workload, lambda items: [(slice(None), torch.stack([forward(x) for x in items]))])
     return torch.inference_mode()(lambda items: [forward(x).numpy() for x in items])
 
 
@@ -46,7 +56,7 @@ def nested(model: Any, workload: Workload) -> Runner:
     weights, twin = _convert(model, workload)
     forward = _NESTED[type(model)](twin)
     if workload.training:
-        return _stepper(weights, forward)
+        return _stepper(weights, workload, lambda items: [(slice(None), forward(items))])
     if workload.domain.tree:
         return torch.inference_mode()(lambda items: [x.numpy() for x in forward(items).unbind()])
     return torch.inference_mode()(lambda items: list(forward(items).numpy()))
@@ -59,19 +69,24 @@ def _convert(model: Any, workload: Workload) -> tuple[list[Any], Any]:
     return weights, rebuild(weights)
 
 
-def _stepper(weights: list[Any], logits: Callable[[list[Any]], Any]) -> Runner:
-    """Adam updates a copy, so that every step starts from the same weights."""
+def _stepper(weights: list[Any], workload: Workload, parts: Parts) -> Runner:
+    """Gradients add up over the parts. Adam updates a copy, so that every step starts from the same weights."""
     updated = [weight.detach().clone() for weight in weights]
     optimiser = torch.optim.Adam(updated, 1e-3, fused=True)
 
     def run(items: list[Any]) -> Any:
-        labels = torch.tensor([int(label) for _, label in items])
-        loss = functional.cross_entropy(logits([x for x, _ in items]), labels)
-        grads = [grad.contiguous() for grad in torch.autograd.grad(loss, weights)]
-        for weight, grad in zip(updated, grads):
-            weight.grad = grad
+        inputs, labels = training.split_labels(items, workload.domain)
+        total = torch.zeros(())
+        for indices, losses in parts(inputs):
+            if not workload.domain.own_loss:
+                losses = functional.cross_entropy(losses, torch.from_numpy(labels[indices]).long(), reduction="none")
+            loss = losses.sum() / len(items)
+            loss.backward()
+            total += loss.detach()
+        for copy, weight in zip(updated, weights):
+            copy.grad, weight.grad = weight.grad.contiguous(), None
         optimiser.step()
-        return loss.detach().numpy(), [grad.numpy() for grad in grads]
+        return total.numpy(), [copy.grad.numpy() for copy in updated]
 
     return run
 

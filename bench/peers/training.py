@@ -30,17 +30,14 @@ TOLERANCE = (1e-4, 1e-2)
 _cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 
-def loss(model: Any, item: tuple[jax.Array, jax.Array]) -> jax.Array:
-    x, label = item
-    return _cross_entropy(model(x), label)
-
-
 def automatic(model: Any, domain: Domain, mesh: Mesh) -> Runner:
-    return _stepper(rs.value_and_grad(loss, mesh=mesh, fallback="error"), replicate(model, mesh))
+    return _stepper(rs.value_and_grad(domain.loss, mesh=mesh, fallback="error"), replicate(model, mesh))
 
 
 def by_hand(model: Any, domain: Domain, mesh: Mesh) -> Runner:
-    def masked_loss(model: Any, item: tuple[rs.Padded, jax.Array]) -> jax.Array:
+    def masked_loss(model: Any, item: Any) -> jax.Array:
+        if domain.own_loss:
+            return apply_by_hand(domain, model, item)
         x, label = item
         return _cross_entropy(apply_by_hand(domain, model, x), label)
 
@@ -57,7 +54,7 @@ def loop(model: Any, domain: Domain, mesh: Mesh) -> Runner:
 
     @partial(jax.jit, donate_argnums=0)
     def add(total: Answer, weights: Weights, item: Any) -> Answer:
-        answer = jax.value_and_grad(lambda weights: loss(rebuild(weights), item))(weights)
+        answer = jax.value_and_grad(lambda weights: domain.loss(rebuild(weights), item))(weights)
         return jax.tree.map(jnp.add, total, answer)
 
     def run(items: list[Any]) -> Answer:
@@ -84,8 +81,9 @@ def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner
     update = _updater(weights)
 
     def summed_loss(weights: Weights, data: jax.Array, shapes: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = jax.vmap(partial(domain.masked, rebuild(weights)))(data, shapes)
-        return jnp.sum(_cross_entropy(logits, jnp.maximum(labels, 0)), where=labels >= 0)
+        results = jax.vmap(partial(domain.masked, rebuild(weights)))(data, shapes)
+        losses = results if domain.own_loss else _cross_entropy(results, jnp.maximum(labels, 0))
+        return jnp.sum(losses, where=labels >= 0)
 
     @partial(jax.jit, donate_argnums=0)
     @partial(jax.shard_map, mesh=mesh, in_specs=(rows, shared, rows), out_specs=rows, check_vma=False)
@@ -93,14 +91,21 @@ def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner
         return jax.tree.map(lambda a, b: a + b[None], total, jax.value_and_grad(summed_loss)(weights, *batch))
 
     def run(items: list[Any]) -> Answer:
-        total = zeros()
-        for launch in padding.launches([x for x, _ in items], rule, domain, mesh):
+        total, (inputs, all_labels) = zeros(), split_labels(items, domain)
+        for launch in padding.launches(inputs, rule, domain, mesh):
             labels = np.full(len(launch.data), -1, np.int32)  # -1 marks filler.
-            labels[: len(launch.indices)] = [items[index][1] for index in launch.indices]
+            labels[: len(launch.indices)] = all_labels[launch.indices]
             total = add(total, weights, (launch.data, launch.shapes, labels))
         return update(mean(total, len(items)))
 
     return run
+
+
+def split_labels(items: list[Any], domain: Domain) -> tuple[list[Any], np.ndarray]:
+    """The inputs and their labels, which are zeros where the loss needs none."""
+    if domain.own_loss:
+        return items, np.zeros(len(items), np.int32)
+    return [x for x, _ in items], np.array([label for _, label in items])
 
 
 def _stepper(value_and_grad: Callable[..., Any], model: Any) -> Runner:

@@ -4,7 +4,6 @@ import equinox as eqx
 import jax
 
 import raggedshard as rs
-from bench.peers import training
 from bench.workloads.catalogue import WORKLOADS, Workload
 
 
@@ -13,7 +12,7 @@ def temporary_bytes(workload: Workload, copies: int) -> int:
     (sizes,) = workload.draw_sizes(0, 1, 64, None)
     model, items = workload.model(0, sizes), workload.items(0, 0, sizes)
     weights, rest = eqx.partition(model, eqx.is_array)
-    gradient = rs.value_and_grad(training.loss, fallback="error")
+    gradient = rs.value_and_grad(workload.domain.loss, fallback="error")
     step = jax.jit(lambda weights, batch: gradient(eqx.combine(weights, rest), batch))
     batch = rs.pack(items * copies, capacity=64 * copies, buckets=4)
     analysis = step.lower(weights, batch).compile().memory_analysis()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 
 CLASSES = 10
 VOCABULARY = 4096
@@ -13,6 +14,11 @@ HEADS = 4
 FEATURES = 8  # Of a node, or of a row of a tiny item.
 TINY_WIDTH = 16
 NEWTON_STEPS = 8
+
+
+def classifier_loss(model: Any, item: tuple[Any, jax.Array]) -> jax.Array:
+    x, label = item
+    return optax.softmax_cross_entropy_with_integer_labels(model(x), label)
 
 
 class CNN(eqx.Module):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-# Quantile tables, {probability: value}, rounded from 10,000 ImageNet 2012 validation images and 10,000
-# IMDB test reviews. Each ends at the largest value seen, so the tails are as heavy as the real ones.
+# Quantile tables, {probability: value}, rounded from 10,000 ImageNet 2012 validation images, 10,000
+# IMDB test reviews and 4,026 WikiText-2 paragraphs. Each ends at the largest value seen, so the tails are as heavy as
+# the real ones.
 # fmt: off
 _LONG_SIDE = {  # 84% of the images are exactly 500 pixels on their longer side.
     0: 80, 0.0035: 146, 0.007: 200, 0.0175: 300, 0.035: 384, 0.0525: 448, 0.07: 500, 0.91: 500,
@@ -19,6 +20,10 @@ _OTHER_SHORT_SIDE = {
 _WORDS = {
     0: 4, 0.001: 24, 0.01: 41, 0.05: 62, 0.1: 89, 0.25: 126, 0.5: 173, 0.75: 277, 0.9: 446, 0.95: 579,
     0.98: 746, 0.99: 869, 0.999: 998, 1: 1366,
+}
+_PARAGRAPH_TOKENS = {
+    0: 1, 0.01: 2, 0.025: 2, 0.05: 5, 0.1: 11, 0.15: 24, 0.25: 52, 0.375: 80, 0.5: 103, 0.625: 127, 0.75: 157,
+    0.9: 212, 0.95: 247, 0.98: 292, 0.99: 328, 0.999: 402, 1: 481,
 }
 # fmt: on
 _PORTRAIT_SHARE = 0.275
@@ -40,6 +45,16 @@ def imagenet(rng: np.random.Generator, count: int) -> np.ndarray:
 def imdb(rng: np.random.Generator, count: int) -> np.ndarray:
     """Lengths in words."""
     return _draw(rng, _WORDS, count)[:, None]
+
+
+def sentences(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Lengths in tokens: log-normal, from 4 to 128, with a median of 15 and a mean of 17."""
+    return np.clip(np.rint(rng.lognormal(2.7, 0.5, (count, 1))), 4, 128).astype(int)
+
+
+def wikitext(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Lengths of paragraphs, in tokens."""
+    return _draw(rng, _PARAGRAPH_TOKENS, count)[:, None]
 
 
 def molecules(rng: np.random.Generator, count: int) -> np.ndarray:
