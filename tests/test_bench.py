@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from bench.harness import cli, measure, regimes, resident_memory, results, targets
+from bench.harness import cli, measure, regimes, resident_memory, results, start_up, targets
 from bench.harness.answers import Answer
 from bench.harness.errors import BenchError, Exhausted, NotApplicable
 from bench.harness.referee import Referee
 from bench.harness.worker import Turn
-from bench.peers import contenders, padding
+from bench.peers import concatenated, contenders, packed_sequences, padding, sorted_batches
 from bench.peers.contenders import LOOP, Contender
-from bench.studies import scale
+from bench.studies import memory, scale
 from bench.workloads import size_file, sizes
 from bench.workloads.catalogue import TEXT, TINY, WORKLOADS, Workload
 
@@ -39,6 +39,9 @@ def test_one_command_measures_both_regimes_on_two_device_counts(tmp_path, capsys
         assert [compiles["stream", devices, name] for name in ("loop", "round-robin")] == [1, devices]
         assert compiles["warm", devices, "round-robin"] == 0
     assert len(compiles) == 12 and len(document["targets"]) == 10
+    for row in document["rows"]:
+        assert row["start_up"] == row["start_up_seconds"] / row["plain_jit_seconds"]
+    assert [row["regime"] for row in document["headline_targets"]] == ["warm", "start-up"]
     assert not list(cache.iterdir())  # Every program was the stream's.
     assert document["versions"]["jax"] == jax.__version__
     assert chart.read_bytes().startswith(b"\x89PNG")
@@ -46,8 +49,8 @@ def test_one_command_measures_both_regimes_on_two_device_counts(tmp_path, capsys
     assert all(text in printed for text in ("round-robin", "faster jitted loop", "PyTorch is not installed"))
 
 
-def agrees_with_the_loop(workload, *peers):
-    workload, drawn = workload.miniature(), np.array(workload.domain.quick_sizes)[[0, 1, 0]]
+def agrees_with_the_loop(workload, *peers, drawn=None):
+    workload, drawn = workload.miniature(), np.array(drawn or np.array(workload.domain.quick_sizes)[[0, 1, 0]])
     model, items = workload.model(0, drawn), workload.items(0, 0, drawn)
     expected = contenders.make(LOOP, workload, model)(items)
     for peer in peers:
@@ -73,6 +76,65 @@ def test_pytorch_computes_the_same(workload):
             agrees_with_the_loop(WORKLOADS[workload], "torch-loop", "torch-nested")
     else:
         agrees_with_the_loop(WORKLOADS[workload], "torch-loop", "torch-nested")
+
+
+# Two lengths keep the loop's compiles few. There are enough items for several launches, the last of them part filler.
+LENGTHS = [(3,), (70,), (3,)] * 9
+
+
+@pytest.mark.parametrize(
+    ("workload", "peers"),
+    [
+        ("text", ["sorted"]),
+        ("train-text", ["sorted"]),
+        ("sentences", ["sorted", "packed"]),
+        ("train-sentences", ["sorted", "packed"]),
+    ],
+)
+def test_sorted_and_packed_sequences_change_no_answer(workload, peers):
+    agrees_with_the_loop(WORKLOADS[workload], *peers, drawn=LENGTHS)
+
+
+def test_a_pack_grows_to_hold_a_long_item():
+    agrees_with_the_loop(WORKLOADS["paragraphs"], "packed", drawn=[(1,), (481,), (1,)])
+
+
+@pytest.mark.parametrize("copies", [0, 7])  # With one item, a device has none.
+@pytest.mark.parametrize(("workload", "peer"), [("graphs", "joined"), ("tiny", "segment-sums")])
+def test_concatenated_items_change_no_answer(workload, peer, copies, monkeypatch):
+    monkeypatch.setattr(concatenated, "_NODES_AND_EDGES", 50)
+    monkeypatch.setattr(concatenated, "_ROWS", 8)
+    quick = WORKLOADS[workload].domain.quick_sizes
+    agrees_with_the_loop(WORKLOADS[workload], peer, drawn=[quick[1], *quick * copies])
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("workload", ["text", "train-text", "sentences", "train-sentences"])
+def test_sorted_batches_in_pytorch_compute_the_same(workload):
+    agrees_with_the_loop(WORKLOADS[workload], "torch-sorted", drawn=LENGTHS * 2)
+
+
+@pytest.mark.parametrize("peer", ["sorted", "packed", "joined", "segment-sums"])
+def test_a_peer_says_when_it_does_not_apply(peer):
+    with pytest.raises(NotApplicable):
+        contenders.make(Contender(peer, 2), WORKLOADS["images"], WORKLOADS["images"].model(0, np.ones((1, 2))))
+
+
+def test_packs_are_nearly_full_and_sorted_batches_have_few_shapes():
+    mesh, workload = Mesh(np.array(jax.devices()[:2]), ("data",)), WORKLOADS["sentences"]
+    (drawn,) = workload.draw_sizes(0, 1, 256, None)
+    items = workload.items(0, 0, drawn)
+    packs = list(packed_sequences.launches(items, 128, 1, mesh, shifted=False))
+    assert {launch.data.tokens.shape for launch in packs} == {(2, 128)}
+    assert len(packs) <= drawn.sum() / 256 + 1
+    shapes = [launch.data.shape for launch in sorted_batches.launches(items, 256, mesh)]
+    assert len(set(shapes)) < len(np.unique(drawn)) / 3 and np.prod(shapes, axis=1).sum() < 1.35 * drawn.sum()
+
+
+def test_the_encoder_has_as_many_weights_as_minilm():
+    model = jax.eval_shape(lambda: jax.tree.leaves(WORKLOADS["sentences"].domain.make_model(jax.random.key(0), 128)))
+    assert sum(leaf.size for leaf in model if leaf.ndim) == 22_565_376  # Without BERT's pooler, which it does not use.
 
 
 def test_launches_hold_each_item_once_with_little_filler():
@@ -133,6 +195,34 @@ def test_a_slow_warm_peer_is_compared_on_the_same_batches():
     assert (rows["loop"]["seconds"], rows["loop"]["time_over_ours"]) == ([[8], [8]], 8)
     with pytest.raises(BenchError, match="still compiles"):
         regimes.warm([Scripted(OURS, 1, compiling=range(99))], Referee(0), 1, 1, limit=30, parallel=1)
+
+
+def test_start_up_is_the_first_call_less_a_warm_one():
+    absent = Scripted(Contender("joined", 2), NotApplicable("no graphs"))
+    workers = [Scripted(OURS, 9, 5, 1, compiling=[1, 2]), Scripted(LOOP, 2, 3), absent]
+    extra = start_up.extra_seconds(workers, Referee(0), None)
+    assert extra == {OURS: 8, LOOP: 0} and workers[0].numbers == [0, 0, 0]
+    rows = [{"contender": name, "devices": 2} for name in ("raggedshard", "loop", "joined")]
+    assert [row["start_up"] for row in results.with_start_up(rows, extra, 2)] == [4, 0, None]
+
+    workers = [Scripted(OURS, 9, 7, 7, 2), absent]
+    stream = regimes.stream(workers, Referee(0), 3, multiple=3, limit=100)
+    assert start_up.extra_seconds(workers, Referee(0), stream) == {OURS: 7}
+
+
+@pytest.mark.parametrize(
+    ("ratios", "found", "expected"),
+    [
+        ({"sorted": 1.1, "torch-sorted": 2, "packed": 0.9}, 5, ["met", "met", "met"]),
+        ({"sorted": 2, "torch-sorted": 1.09, "packed": 0.89}, 5.1, ["missed", "missed", "missed"]),
+        ({"sorted": 2}, None, ["open", "not run", "not run"]),
+    ],
+)
+def test_headline_targets_cover_warm_time_and_start_up(ratios, found, expected):
+    shared = {"workload": "sentences", "regime": "warm", "devices": 2, "applicable": True, "bound": False}
+    rows = [shared | {"contender": name, "time_over_ours": ratio} for name, ratio in ratios.items()]
+    rows.append(shared | {"contender": "raggedshard", "time_over_ours": 1, "start_up": found})
+    assert [row["verdict"] for row in targets.judge_headlines(rows)] == expected
 
 
 def test_a_wrong_answer_fails_a_stream_that_the_loop_does_not_finish():
@@ -271,6 +361,10 @@ def test_impossible_flags_fail_before_any_work(tmp_path):
     for flag, name in [("--json", "missing/out.json"), ("--chart", "chart.txt"), ("--cache", "file")]:
         with pytest.raises(BenchError, match=f"cannot write .* {flag} needs"):
             bench(flag, tmp_path / name)
+
+
+def test_the_memory_study_covers_inference():
+    assert memory.temporary_bytes(WORKLOADS["sentences"].miniature(), copies=2, count=1) > 0
 
 
 def test_scale_judges_a_line_by_its_limit():

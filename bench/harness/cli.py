@@ -14,19 +14,20 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.harness import machine, processes, regimes, report, results, targets
+from bench.harness import machine, processes, regimes, report, results, start_up, targets
 from bench.harness.errors import BenchError
 from bench.harness.measure import say
 from bench.harness.referee import Referee
 from bench.harness.worker import Job, Worker
 from bench.peers import contenders
-from bench.peers.contenders import LOOP, PEERS, TORCH_PEERS
+from bench.peers.contenders import LOOP, PEERS, PLAIN_JIT, TORCH_PEERS
 from bench.workloads import size_file
 from bench.workloads.catalogue import WORKLOADS
 
 _REGIMES = ("warm", "stream")
 # PyTorch imports the later ones on first use, which would put seconds of importing on its clock.
 _TORCH_MODULES = ("bench.peers.torch_peers", "torch._dynamo", "torch.nested._internal.ops")
+_PLAIN_REPEATS = 3
 _FULL = {"batches": None, "stream_batches": 30, "repeats": 5, "batch_size": None, "stop_at": 2.0}
 _QUICK = {"batches": 1, "stream_batches": 2, "repeats": 1, "batch_size": 3, "stop_at": 100.0}
 
@@ -52,6 +53,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--stream-batches", help="batches in the stream (default: 30)", **count)
     add("--stop-at", type=_positive, metavar="X", help="stop a peer's stream past X times our total (default: 2)")
     add("--stream-limit", type=_positive, default=60.0, metavar="S", help="or past these seconds (default: 60)")
+    add("--no-start-up", dest="start_up", action="store_false", help="leave out that column, and its cold calls")
     add("--seed", type=at_least(0), default=0, metavar="N", help="for sizes, data and weights (default: 0)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
@@ -74,15 +76,16 @@ def run(options: argparse.Namespace) -> None:
     title = f"JAX {versions['jax']} on {hardware['device_kind']}, {hardware['cores']} cores of {hardware['cpu']}"
     settings = {key: getattr(options, key) for key in ("seed", "quick", *_FULL, "warm_limit", "stream_limit")}
     settings |= {"sizes": options.sizes and options.sizes.name, "devices": options.devices}
-    rows, verdicts, payoffs = [], [], []
+    rows, verdicts, headlines, payoffs = [], [], [], []
     for found in _measure_all(names, table, peers, options):
         rows += found
-        verdicts, payoffs = targets.judge(rows), results.payoffs(rows)
+        verdicts, headlines, payoffs = targets.judge(rows), targets.judge_headlines(rows), results.payoffs(rows)
         if options.json:  # After each workload, so that an interrupted run keeps what it has.
             document = {"versions": versions, "hardware": hardware, "settings": settings, "notes": notes}
-            document |= {"rows": rows, "targets": verdicts, "payoffs": payoffs}
+            document |= {"rows": rows, "targets": verdicts, "headline_targets": headlines, "payoffs": payoffs}
             options.json.write_text(json.dumps(document, indent=2) + "\n")
-    tables = [(report.measurements, rows), (report.targets, verdicts), (report.payoffs, payoffs)]
+    tables = [(report.measurements, rows), (report.targets, verdicts), (report.headline_targets, headlines)]
+    tables.append((report.payoffs, payoffs))
     print(f"{title}, seed {options.seed}", *(show(found) for show, found in tables if found), *notes, sep="\n\n")
     if options.chart:
         import_module("bench.harness.chart").draw(rows, title, options.chart)
@@ -112,11 +115,14 @@ def _measure(name: str, table: np.ndarray | None, peers: list[str], options: arg
     job, referee = Job(name, options.seed, sizes, options.quick), Referee(contenders.tolerance(workload))
     workers = [Worker(contender, job) for contender in contenders.line_up(workload, peers, options.devices)]
     spare_loop = Worker(LOOP, job)  # The timed one may have no memory maps left.
-    records = {}
+    plain, records, extra, unit = Worker(PLAIN_JIT, job), {}, {}, None
     try:
         if "stream" in options.regime:
             limits = options.stop_at, options.stream_limit
             records["stream"] = regimes.stream(workers, referee, options.stream_batches, *limits)
+        if options.start_up:  # Before any worker has the cache.
+            extra = start_up.extra_seconds(workers, referee, records.get("stream"))
+            unit = start_up.plain_seconds(plain, min(options.repeats, _PLAIN_REPEATS))
         for worker in [*workers, spare_loop]:
             worker.cache = options.cache
         if "warm" in options.regime:
@@ -124,11 +130,12 @@ def _measure(name: str, table: np.ndarray | None, peers: list[str], options: arg
             records["warm"] = regimes.warm(workers, referee, warm_batches, options.repeats, *limits)
         referee.sample(spare_loop, workers[0], sizes, reduced=workload.training)
     finally:
-        for worker in [*workers, spare_loop]:
+        for worker in [*workers, spare_loop, plain]:
             worker.close()
     say(f"{name} took {time.perf_counter() - start:.0f} s")
     ran = [regime for regime in _REGIMES if regime in records]
-    return [row for regime in ran for row in results.rows(name, regime, records[regime], referee.errors)]
+    rows = [row for regime in ran for row in results.rows(name, regime, records[regime], referee.errors)]
+    return results.with_start_up(rows, extra, unit)
 
 
 def check_output(flag: str, path: Path | None) -> None:

@@ -53,7 +53,7 @@ def stream(
         while due := [worker for worker in workers if may_run(worker.contender, number)]:
             for worker in _shuffled(due, rng):
                 who = worker.contender
-                if turn := _take_turn(worker, len(seconds[who]), referee, records[who]):
+                if turn := take_turn(worker, len(seconds[who]), referee, records[who]):
                     seconds[who].append(turn[0])
     for who, record in records.items():
         if len(seconds[who]) < batches and not record.note:
@@ -78,7 +78,7 @@ def warm(
             if spent > limit and worker.contender.name != OURS:
                 record.note = f"warmed up for over {limit:g} s"
                 return number
-            if not (turn := _take_turn(worker, number, referee, record)):
+            if not (turn := take_turn(worker, number, referee, record)):
                 return number
             spent += turn[0]
         return batches
@@ -101,7 +101,7 @@ def warm(
         for number in range(batches):
             for worker in _shuffled([worker for worker in due if number < reach[worker.contender]], rng):
                 who = worker.contender
-                if turn := _take_turn(worker, number, referee, records[who]):
+                if turn := take_turn(worker, number, referee, records[who]):
                     turns[who].append(turn)
                 else:
                     reach[who] = 0
@@ -115,7 +115,7 @@ def warm(
     return records
 
 
-def _take_turn(worker: Worker, number: int, referee: Referee, record: Record) -> tuple[float, int] | None:
+def take_turn(worker: Worker, number: int, referee: Referee, record: Record) -> tuple[float, int] | None:
     """The seconds and compiles of a turn whose answer is right, or `None` for a peer that cannot go on."""
     try:
         turn = worker.run(number)

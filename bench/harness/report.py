@@ -7,18 +7,19 @@ from bench.harness.results import Row
 
 def measurements(rows: list[Row]) -> str:
     header = ("workload", "regime", "devices", "contender", "ms a batch", "min to max", "timed", "total s")
-    lines: list[Sequence[object]] = [(*header, "time / ours", "compiles", "error", "note")]
+    lines: list[Sequence[object]] = [(*header, "time / ours", "start-up", "compiles", "error", "note")]
     for row in rows:
         start = (row["workload"], row["regime"], row["devices"], row["contender"])
         if not row["batches"]:
-            lines.append((*start, *[""] * 7, row["note"] if row["applicable"] else f"not applicable: {row['note']}"))
+            lines.append((*start, *[""] * 8, row["note"] if row["applicable"] else f"not applicable: {row['note']}"))
             continue
         ms = {name: f"{1e3 * seconds:.1f}" for name, seconds in row["seconds_a_batch"].items()}
         timed = f"{len(row['seconds'])} x {row['batches']}"
         total = f"{sum(row['seconds'][0]):.1f}" if row["regime"] == "stream" else ""
         times = (ms["median"], f"{ms['min']} to {ms['max']}", timed, total)
-        lines.append((*start, *times, ratio(row), row["compiles"], f"{row['error']:.0e}", row["note"]))
-    return table(lines, "<<><>>>>>>><")
+        start_up = "" if row["start_up"] is None else f"{row['start_up']:.1f} ({row['start_up_seconds']:.1f} s)"
+        lines.append((*start, *times, ratio(row), start_up, row["compiles"], f"{row['error']:.0e}", row["note"]))
+    return table(lines, "<<><>>>>>>>><")
 
 
 def targets(verdicts: list[Row]) -> str:
@@ -27,6 +28,17 @@ def targets(verdicts: list[Row]) -> str:
         start = (row["workload"], row["regime"], row["devices"], row["against"], row["peer"] or "")
         lines.append((*start, ratio(row), f"{row['target']:.1f}", row["verdict"]))
     return table(lines, "<<><<>><")
+
+
+def headline_targets(verdicts: list[Row]) -> str:
+    lines = [("workload", "regime", "against", "which is", "ratio", "target", "verdict")]
+    for row in verdicts:
+        if row["regime"] == "start-up":
+            found = ("", "" if row["start_up"] is None else f"{row['start_up']:.1f}", f"at most {row['target']:g}")
+        else:
+            found = (row["peer"] or "", ratio(row), f"at least {row['target']:.1f}")
+        lines.append((row["workload"], row["regime"], row["against"], *found, row["verdict"]))
+    return table(lines, "<<<<>><")
 
 
 def payoffs(rows: list[Row]) -> str:

@@ -46,6 +46,17 @@ def _figures(regime: str, record: Record, ours: Record) -> Row:
     return figures | {"seconds_a_batch": spread, "time_over_ours": ratio}
 
 
+def with_start_up(rows: list[Row], extra: dict[Contender, float], unit: float | None) -> list[Row]:
+    """Adds each contender's `extra` seconds in its first call, and those over `unit`, to its rows in both regimes."""
+
+    def figures(row: Row) -> Row:
+        seconds = extra.get(Contender(row["contender"], row["devices"]), extra.get(Contender(row["contender"])))
+        ratio = seconds / unit if unit and seconds is not None else None
+        return {"start_up": ratio, "start_up_seconds": seconds, "plain_jit_seconds": unit}
+
+    return [row | figures(row) for row in rows]
+
+
 def payoffs(rows: list[Row]) -> list[Row]:
     """For each of our streams, when it has overtaken every PyTorch way."""
     streams = [row for row in rows if row["regime"] == "stream" and row["batches"]]

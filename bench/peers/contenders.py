@@ -14,7 +14,7 @@ from bench.peers import inference, training
 from bench.workloads.catalogue import Workload
 
 OURS = "raggedshard"
-TORCH_PEERS = ("torch-loop", "torch-nested")
+TORCH_PEERS = ("torch-loop", "torch-nested", "torch-sorted")
 PEERS = (*(name for name in inference.CONTENDERS if name != OURS), *TORCH_PEERS)
 _ONE_DEVICE = ("loop", "whole-tree", *TORCH_PEERS)
 
@@ -28,6 +28,7 @@ class Contender(NamedTuple):
 
 
 LOOP = Contender("loop")
+PLAIN_JIT = Contender("plain jit")  # No peer: it runs one item, as the unit of start-up.
 
 
 def line_up(workload: Workload, peers: Sequence[str], counts: Sequence[int]) -> list[Contender]:
@@ -43,7 +44,8 @@ def make(contender: Contender, workload: Workload, model: Any) -> Runner:
     if len(devices) < count:
         raise BenchError(f"asked for {count} devices but found {len(devices)}: pass --devices {len(devices)}")
     task = training if workload.training else inference
-    return task.CONTENDERS[contender.name](model, workload.domain, Mesh(np.array(devices[:count]), ("data",)))
+    build = task.plain_jit if contender == PLAIN_JIT else task.CONTENDERS[contender.name]
+    return build(model, workload.domain, Mesh(np.array(devices[:count]), ("data",)))
 
 
 def tolerance(workload: Workload) -> Any:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import raggedshard as rs
 from bench.harness.measure import Runner
-from bench.peers import padding
+from bench.peers.batchings import BATCHINGS, MakeBatching
 from bench.workloads.catalogue import Domain
 from bench.workloads.weights import Weights, flatten, on_each_device, replicate
 
@@ -49,32 +49,43 @@ def loop(model: Any, domain: Domain, mesh: Mesh) -> Runner:
     return lambda items: _fetch(list(map(apply, itertools.cycle(copies), items)))
 
 
+def plain_jit(model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    """The first item alone: the unit of start-up."""
+    weights, rebuild = flatten(model)
+    apply = jax.jit(lambda weights, x: rebuild(weights)(x))
+    return lambda items: np.asarray(apply(weights, items[0]))
+
+
 def whole_tree(model: Any, domain: Domain, mesh: Mesh) -> Runner:
     """One program for all leaves, as an optimiser's update is usually compiled."""
     apply = jax.jit(lambda tree: jax.tree.map(model, tree))
     return lambda tree: _fetch(apply(tree))
 
 
-def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner:
+def batched(make: MakeBatching, model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    batching = make(model, domain, mesh)
     weights, rebuild = flatten(replicate(model, mesh))
-    rows = PartitionSpec("data")
+    sharded = PartitionSpec("data")
 
     @jax.jit
-    @partial(jax.shard_map, mesh=mesh, in_specs=(PartitionSpec(), rows, rows), out_specs=rows)
+    @partial(jax.shard_map, mesh=mesh, in_specs=(PartitionSpec(), sharded, sharded), out_specs=sharded)
     def apply(weights: Weights, data: Any, shapes: jax.Array) -> jax.Array:
-        return jax.vmap(partial(domain.masked, rebuild(weights)))(data, shapes)
+        return batching.forward(rebuild(weights), data, shapes)
 
     def run(items: list[Any]) -> list[np.ndarray]:
         pending = [
-            (launch.indices, apply(weights, launch.data, launch.shapes))
-            for launch in padding.launches(items, rule, domain, mesh)
+            (launch.indices, launch.slots, apply(weights, launch.data, launch.shapes))
+            for launch in batching.launches(items)
         ]
-        order = np.argsort(np.concatenate([indices for indices, _ in pending]))
-        blocks = [np.asarray(out)[: len(indices)] for indices, out in pending]
+        rows, first = np.empty(len(items), int), 0  # Where each item's result is, among those of all launches.
+        for indices, slots, out in pending:
+            rows[indices] = first + slots
+            first += len(out)
+        blocks = [np.asarray(out) for _, _, out in pending]
         if not domain.tree:
-            return list(np.concatenate(blocks)[order])
+            return list(np.concatenate(blocks).take(rows, axis=0))
         results = [result for block in blocks for result in block]
-        return [results[row][tuple(map(slice, item.shape))] for row, item in zip(order, items)]
+        return [results[row][tuple(map(slice, item.shape))] for row, item in zip(rows, items)]
 
     return run
 
@@ -90,6 +101,5 @@ CONTENDERS: dict[str, Callable[[Any, Domain, Mesh], Runner]] = {
     "loop": loop,
     "round-robin": loop,
     "whole-tree": whole_tree,
-    "batch-max": partial(padded, padding.batch_maximum),
-    "powers-of-two": partial(padded, padding.powers_of_two),
+    **{name: partial(batched, make) for name, make in BATCHINGS.items()},
 }

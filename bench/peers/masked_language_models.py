@@ -3,12 +3,11 @@
 The same layers then serve one padded item, here, and a pack of several, in `packed_sequences.py`.
 """
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 
-from bench.peers.masked_models import TrueShape, mean_of_rows
+from bench.peers.masked_models import TrueShape, linear, mean_of_rows
 from bench.workloads.language_models import Decoder, Encoder, rotate
 
 
@@ -32,12 +31,11 @@ def encoder_rows(model: Encoder, tokens: jax.Array, positions: jax.Array, mask: 
     for layer in model.layers:
         attention = layer.attention
         q, k, v = (
-            _linear(projection, x).reshape(len(x), attention.num_heads, -1)
+            linear(projection, x).reshape(len(x), attention.num_heads, -1)
             for projection in (attention.query_proj, attention.key_proj, attention.value_proj)
         )
-        x = jax.vmap(layer.attention_norm)(x + _linear(attention.output_proj, _attend(q, k, v, mask)))
-        hidden = jax.nn.gelu(_linear(layer.up, x), approximate=False)
-        x = jax.vmap(layer.mlp_norm)(x + _linear(layer.down, hidden))
+        x = jax.vmap(layer.attention_norm)(x + linear(attention.output_proj, _attend(q, k, v, mask)))
+        x = jax.vmap(layer.mlp_norm)(x + linear(layer.down, _exact_gelu(linear(layer.up, x))))
     return x
 
 
@@ -47,19 +45,19 @@ def token_losses(
     x = model.embedding.weight[tokens]
     for layer in model.layers:
         y = jax.vmap(layer.attention_norm)(x)
-        q, k, v = (_linear(one, y).reshape(len(x), layer.heads, -1) for one in (layer.query, layer.key, layer.value))
-        x = x + _linear(layer.output, _attend(rotate(q, positions), rotate(k, positions), v, mask))
-        x = x + _linear(layer.down, jax.nn.gelu(_linear(layer.up, jax.vmap(layer.mlp_norm)(x))))
-    return optax.softmax_cross_entropy_with_integer_labels(_linear(model.head, jax.vmap(model.norm)(x)), targets)
+        q, k, v = (linear(one, y).reshape(len(x), layer.heads, -1) for one in (layer.query, layer.key, layer.value))
+        x = x + linear(layer.output, _attend(rotate(q, positions), rotate(k, positions), v, mask))
+        x = x + linear(layer.down, jax.nn.gelu(linear(layer.up, jax.vmap(layer.mlp_norm)(x))))
+    return optax.softmax_cross_entropy_with_integer_labels(linear(model.head, jax.vmap(model.norm)(x)), targets)
 
 
 def unit_length(x: jax.Array) -> jax.Array:
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def _linear(layer: eqx.nn.Linear, x: jax.Array) -> jax.Array:
-    product = x @ layer.weight.T
-    return product if layer.bias is None else product + layer.bias
+def _exact_gelu(x: jax.Array) -> jax.Array:
+    """On a CPU, `erf` is cheaper than the `erfc` in `jax.nn.gelu`."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:

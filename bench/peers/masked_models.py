@@ -60,6 +60,12 @@ def newton_schulz(model: NewtonSchulz, x: jax.Array, shape: TrueShape) -> jax.Ar
     return model(x)
 
 
+def linear(layer: eqx.nn.Linear, x: jax.Array) -> jax.Array:
+    """On every row of `x`."""
+    product = x @ layer.weight.T
+    return product if layer.bias is None else product + layer.bias
+
+
 def mean_of_rows(x: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0).sum(axis=0) / count
 

@@ -91,7 +91,7 @@ def _token_losses(model: Any) -> Forward:
     heads = model.layers[0].heads
     half = table.shape[1] // heads // 2
     frequencies = ROTARY_BASE ** (-torch.arange(half) / half)
-    layers = [
+    layers: list[Any] = [
         (
             [one.weight for one in (layer.query, layer.key, layer.value)],
             *(one.weight for one in (layer.output, layer.up, layer.down)),

@@ -2,7 +2,7 @@
 # pyright: reportMissingImports=false
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from bench.harness.errors import NotApplicable
 from bench.harness.measure import Runner
-from bench.peers import torch_language_models, torch_models, training
+from bench.peers import padding, torch_language_models, torch_models, training
 from bench.workloads import language_models, models
 from bench.workloads.catalogue import Workload
 from bench.workloads.weights import flatten
@@ -33,6 +33,12 @@ _NESTED = {
     language_models.Encoder: torch_language_models.nested_encoder,
     models.Pooler: torch_models.nested_pooler,
     models.NewtonSchulz: torch_models.nested_newton_schulz,
+}
+# With the tokens in a batch, tuned for a CPU.
+_SORTED = {
+    models.Transformer: (torch_models.padded_transformer, 2048),
+    language_models.Encoder: (torch_language_models.padded_encoder, 512),
+    language_models.Decoder: (torch_language_models.padded_next_token_loss, 384),
 }
 _MISSING = {
     models.CNN: "convolution",
@@ -60,6 +66,32 @@ def nested(model: Any, workload: Workload) -> Runner:
     if workload.domain.tree:
         return torch.inference_mode()(lambda items: [x.numpy() for x in forward(items).unbind()])
     return torch.inference_mode()(lambda items: list(forward(items).numpy()))
+
+
+def sorted_batches(model: Any, workload: Workload) -> Runner:
+    """Longest first, in batches of about equal numbers of tokens. With nothing to compile, each is padded exactly."""
+    if type(model) not in _SORTED:
+        raise NotApplicable("its items are not sequences of tokens")
+    weights, twin = _convert(model, workload)
+    make, most = _SORTED[type(model)]
+    forward = make(twin)
+
+    def parts(items: list[Any]) -> Iterator[tuple[np.ndarray, Any]]:
+        lengths = padding.lengths_of(items)
+        waiting = np.argsort(-lengths, kind="stable")
+        while len(waiting):
+            longest = int(lengths[waiting[0]])
+            indices, waiting = np.split(waiting, [max(1, most // longest)])
+            real = np.arange(longest) < lengths[indices, None]
+            tokens = np.zeros(real.shape, items[0].dtype)
+            tokens[real] = np.concatenate([items[index] for index in indices])
+            yield indices, forward(torch.from_numpy(tokens), torch.from_numpy(real))
+
+    def run(items: list[Any]) -> list[np.ndarray]:
+        indices, results = zip(*parts(items))
+        return list(torch.cat(results).numpy()[np.argsort(np.concatenate(indices))])
+
+    return _stepper(weights, workload, parts) if workload.training else torch.inference_mode()(run)
 
 
 def _convert(model: Any, workload: Workload) -> tuple[list[Any], Any]:
@@ -91,4 +123,8 @@ def _stepper(weights: list[Any], workload: Workload, parts: Parts) -> Runner:
     return run
 
 
-CONTENDERS: dict[str, Callable[[Any, Workload], Runner]] = {"torch-loop": loop, "torch-nested": nested}
+CONTENDERS: dict[str, Callable[[Any, Workload], Runner]] = {
+    "torch-loop": loop,
+    "torch-nested": nested,
+    "torch-sorted": sorted_batches,
+}

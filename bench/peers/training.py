@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import raggedshard as rs
 from bench.harness.measure import Runner
-from bench.peers import padding
+from bench.peers.batchings import BATCHINGS, MakeBatching
 from bench.peers.inference import apply_by_hand
 from bench.workloads.catalogue import Domain
 from bench.workloads.weights import Weights, flatten, on_each_device, replicate
@@ -66,8 +66,17 @@ def loop(model: Any, domain: Domain, mesh: Mesh) -> Runner:
     return run
 
 
-def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner:
+def plain_jit(model: Any, domain: Domain, mesh: Mesh) -> Runner:
+    """The loss and gradients of the first item alone: the unit of start-up."""
+    weights, rebuild = flatten(model)
+    _updater(weights)  # It loads the compiler, which the contenders therefore do off the clock too.
+    gradient = jax.jit(jax.value_and_grad(lambda weights, item: domain.loss(rebuild(weights), item)))
+    return lambda items: jax.block_until_ready(gradient(weights, items[0]))
+
+
+def batched(make: MakeBatching, model: Any, domain: Domain, mesh: Mesh) -> Runner:
     """Each device adds to its own donated sum, and the devices meet once a batch."""
+    batching = make(model, domain, mesh)
     weights, rebuild = flatten(replicate(model, mesh))
     rows, shared = PartitionSpec("data"), PartitionSpec()
     zeros = jax.jit(
@@ -80,21 +89,21 @@ def padded(rule: padding.Rule, model: Any, domain: Domain, mesh: Mesh) -> Runner
     )
     update = _updater(weights)
 
-    def summed_loss(weights: Weights, data: jax.Array, shapes: jax.Array, labels: jax.Array) -> jax.Array:
-        results = jax.vmap(partial(domain.masked, rebuild(weights)))(data, shapes)
+    def summed_loss(weights: Weights, data: Any, shapes: jax.Array, labels: jax.Array) -> jax.Array:
+        results = batching.forward(rebuild(weights), data, shapes)
         losses = results if domain.own_loss else _cross_entropy(results, jnp.maximum(labels, 0))
         return jnp.sum(losses, where=labels >= 0)
 
     @partial(jax.jit, donate_argnums=0)
     @partial(jax.shard_map, mesh=mesh, in_specs=(rows, shared, rows), out_specs=rows, check_vma=False)
-    def add(total: Answer, weights: Weights, batch: tuple[jax.Array, jax.Array, jax.Array]) -> Answer:
+    def add(total: Answer, weights: Weights, batch: tuple[Any, jax.Array, jax.Array]) -> Answer:
         return jax.tree.map(lambda a, b: a + b[None], total, jax.value_and_grad(summed_loss)(weights, *batch))
 
     def run(items: list[Any]) -> Answer:
         total, (inputs, all_labels) = zeros(), split_labels(items, domain)
-        for launch in padding.launches(inputs, rule, domain, mesh):
-            labels = np.full(len(launch.data), -1, np.int32)  # -1 marks filler.
-            labels[: len(launch.indices)] = all_labels[launch.indices]
+        for launch in batching.launches(inputs):
+            labels = np.full(len(launch.shapes), -1, np.int32)  # -1 marks filler.
+            labels[launch.slots] = all_labels[launch.indices]
             total = add(total, weights, (launch.data, launch.shapes, labels))
         return update(mean(total, len(items)))
 
@@ -119,7 +128,10 @@ def _stepper(value_and_grad: Callable[..., Any], model: Any) -> Runner:
 
 
 def _updater(weights: Weights) -> Callable[[Answer], Answer]:
-    """A function that waits for the new weights and fetches the loss. Gradients stay on the devices."""
+    """A function that waits for the new weights and fetches the loss. Gradients stay on the devices.
+
+    It is compiled here, off the clock: it is the same for every contender, and no part of anyone's start-up.
+    """
     optimiser = optax.adam(1e-3)
     state = jax.jit(optimiser.init, keep_unused=True)(weights)
 
@@ -133,6 +145,7 @@ def _updater(weights: Weights) -> Callable[[Answer], Answer]:
         jax.block_until_ready(step(weights, state, grads))
         return np.asarray(value), grads
 
+    jax.block_until_ready(step(weights, state, weights))
     return update
 
 
@@ -141,6 +154,5 @@ CONTENDERS: dict[str, Callable[[Any, Domain, Mesh], Runner]] = {
     "by-hand": by_hand,
     "loop": loop,
     "round-robin": loop,
-    "batch-max": partial(padded, padding.batch_maximum),
-    "powers-of-two": partial(padded, padding.powers_of_two),
+    **{name: partial(batched, make) for name, make in BATCHINGS.items()},
 }

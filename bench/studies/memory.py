@@ -1,4 +1,8 @@
-"""`python -m bench.memory`: the temporary memory of a gradient step, for 64 items and for 640."""
+"""`python -m bench.memory`: the temporary memory of a call or a gradient step, for 64 items and for 640."""
+
+import argparse
+import sys
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
@@ -6,23 +10,38 @@ import jax
 import raggedshard as rs
 from bench.workloads.catalogue import WORKLOADS, Workload
 
+_NAMES = [name for name, workload in WORKLOADS.items() if not workload.domain.tree]  # A tree is not packed.
 
-def temporary_bytes(workload: Workload, copies: int) -> int:
-    """By the compiler's own account. The larger batch repeats the smaller, so their largest items agree."""
-    (sizes,) = workload.draw_sizes(0, 1, 64, None)
+
+def temporary_bytes(workload: Workload, copies: int, count: int = 64) -> int:
+    """By the compiler's own account. The batch is `count` items over and over, so its largest item stays the same."""
+    (sizes,) = workload.draw_sizes(0, 1, count, None)
     model, items = workload.model(0, sizes), workload.items(0, 0, sizes)
     weights, rest = eqx.partition(model, eqx.is_array)
-    gradient = rs.value_and_grad(workload.domain.loss, fallback="error")
-    step = jax.jit(lambda weights, batch: gradient(eqx.combine(weights, rest), batch))
-    batch = rs.pack(items * copies, capacity=64 * copies, buckets=4)
+    if workload.training:
+        run = rs.value_and_grad(workload.domain.loss, fallback="error")
+    else:
+        run = rs.map(lambda model, item: model(item), in_axes=(None, 0), fallback="error")
+    step = jax.jit(lambda weights, batch: run(eqx.combine(weights, rest), batch))
+    batch = rs.pack(items * copies, capacity=count * copies, buckets=4)
     analysis = step.lower(weights, batch).compile().memory_analysis()
     assert analysis is not None
     return analysis.temp_size_in_bytes
 
 
-if __name__ == "__main__":
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.memory", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--workload", nargs="+", choices=_NAMES, default=_NAMES, help="default: all")
+    parser.add_argument("--quick", action="store_true", help="a smoke test: 2 items against 20, and small models")
+    options = parser.parse_args(arguments)
     jax.config.update("jax_num_cpu_devices", 2)
-    for name, workload in WORKLOADS.items():
-        if workload.training:
-            small, large = (temporary_bytes(workload, copies) / 2**20 for copies in (1, 10))
-            print(f"{name}: {small:.1f} MiB a device for 64 items, {large:.1f} MiB for 640, ratio {large / small:.2f}")
+    count = 2 if options.quick else 64
+    for name in options.workload:
+        workload = WORKLOADS[name].miniature() if options.quick else WORKLOADS[name]
+        small, large = (temporary_bytes(workload, copies, count) / 2**20 for copies in (1, 10))
+        sizes = f"{small:.2f} MiB a device for {count} items, {large:.2f} MiB for {10 * count}"
+        print(f"{name}: {sizes}, ratio {large / small:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
