@@ -31,7 +31,7 @@ def targets(verdicts: list[Row]) -> str:
 
 
 def headline_targets(verdicts: list[Row]) -> str:
-    lines = [("workload", "regime", "against", "which is", "ratio", "target", "verdict")]
+    lines: list[Sequence[object]] = [("workload", "regime", "against", "which is", "ratio", "target", "verdict")]
     for row in verdicts:
         if row["regime"] == "start-up":
             found = ("", "" if row["start_up"] is None else f"{row['start_up']:.1f}", f"at most {row['target']:g}")

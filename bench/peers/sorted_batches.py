@@ -14,7 +14,7 @@ from bench.workloads.language_models import Decoder, Encoder
 from bench.workloads.models import Transformer
 
 # The tokens in a launch on each device, tuned for a CPU. More pad more, and fewer make small products.
-_TOKENS = {Transformer: 512, Encoder: 256, Decoder: 192}
+_TOKENS = {Transformer: 512, Encoder: 256, Decoder: 256}
 _LENGTHS_AN_OCTAVE = 4
 _LEAST_STEP = 4
 

@@ -38,7 +38,7 @@ _NESTED = {
 _SORTED = {
     models.Transformer: (torch_models.padded_transformer, 2048),
     language_models.Encoder: (torch_language_models.padded_encoder, 512),
-    language_models.Decoder: (torch_language_models.padded_next_token_loss, 384),
+    language_models.Decoder: (torch_language_models.padded_next_token_loss, 256),
 }
 _MISSING = {
     models.CNN: "convolution",
