@@ -2,20 +2,20 @@
 
 from raggedshard import parallel, progress
 from raggedshard._base.errors import FallbackWarning, RaggedError
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.pack import pack
+from raggedshard._batch.tree import pack_tree
+from raggedshard._batch.unpack import unpack
+from raggedshard._distribute.distribute import distribute
 from raggedshard._feed.loader import Loader
+from raggedshard._map.fill import fill
+from raggedshard._map.function import PerItem
+from raggedshard._map.grad import value_and_grad
+from raggedshard._map.manual import Padded
+from raggedshard._map.map import map, tree_map
 from raggedshard._plan.buckets import Buckets
-from raggedshard._plan.demands import plan
+from raggedshard._plan.planner import plan
 from raggedshard._plan.report import Plan
-from raggedshard._run.call import PerItem
-from raggedshard._run.distribute import distribute
-from raggedshard._run.fill import fill
-from raggedshard._run.grad import value_and_grad
-from raggedshard._run.manual import Padded
-from raggedshard._run.map import map, tree_map
-from raggedshard._slab.batch import Batch
-from raggedshard._slab.pack import pack
-from raggedshard._slab.tree import pack_tree
-from raggedshard._slab.unpack import unpack
 from raggedshard._uneven.array import ShardedArray
 from raggedshard._uneven.jit import jit
 from raggedshard._uneven.shard import shard, unshard

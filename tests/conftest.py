@@ -11,7 +11,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
-from raggedshard._slab import host  # noqa: E402
+from raggedshard._batch import eager  # noqa: E402
 from tests.helpers import poisoned  # noqa: E402
 
 assert jax.device_count() == 8
@@ -23,7 +23,7 @@ pytest_plugins = ["tests.optional"]
 def poison(monkeypatch):
     """Fill every slab with NaN before items are copied in. Call it to choose another value."""
     chosen = [np.nan]
-    monkeypatch.setattr(host, "staging", poisoned(chosen))
+    monkeypatch.setattr(eager, "staging", poisoned(chosen))
     return lambda value: chosen.__setitem__(0, value)
 
 

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 import raggedshard as rs
-from raggedshard._slab import host
+from raggedshard._batch import eager
 
-clean_staging = host.staging
+clean_staging = eager.staging
 
 
 def poisoned(chosen):
-    """A `host.staging` that fills with `chosen[0]`, or with something like it."""
+    """A `eager.staging` that fills with `chosen[0]`, or with something like it."""
 
     def staging(shape, dtype):
         array = clean_staging(shape, dtype)

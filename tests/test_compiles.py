@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -107,3 +108,22 @@ def test_another_process_finds_the_program_in_the_persistent_cache(tmp_path):
         return events.count("cache_hits"), events.count("cache_misses")
 
     assert [hits_and_misses("1"), hits_and_misses("2")] == [(0, 1), (1, 0)]
+
+
+def test_a_compile_holds_up_no_other_call_of_the_same_function():
+    mapped, (few, other) = rs.map(lambda x: x + 1, mesh=mesh_of(1)), (randoms((3,), (4,)), randoms((2, 2), (3, 2)))
+    mapped(few)
+    finished = []
+
+    def during_compile(event, *_, **__):
+        if event.endswith("backend_compile_duration") and not finished:
+            finished.append(None)
+            finished.append(pool.submit(mapped.plan, few).result(timeout=60))
+
+    jax.monitoring.register_event_duration_secs_listener(during_compile)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert_same(mapped(other), [x + 1 for x in other])
+    finally:
+        jax.monitoring.unregister_event_duration_listener(during_compile)
+    assert len(finished[1]) == 2

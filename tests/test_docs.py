@@ -1,5 +1,6 @@
 """Every snippet and docstring example runs, and what the manual says of the source is true."""
 
+import ast
 import doctest
 import inspect
 import operator
@@ -54,9 +55,28 @@ def test_the_table_of_rules_is_current():
     assert coverage.table() in PAGES["masking.md"]
 
 
+def section(title):
+    return PAGES["architecture.md"].partition(f"## {title}\n")[2].partition("\n## ")[0]
+
+
+def test_the_glossary_is_short_and_names_every_class_that_is_used_across_folders():
+    nouns = re.findall(r"^\| (\w+) \|", section("Glossary"), re.MULTILINE)[1:]
+    homes, imports = {}, set()
+    for path in (ROOT / "raggedshard").glob("*/**/*.py"):
+        folder = path.relative_to(ROOT).parts[1]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                homes.setdefault(node.name, set()).add(folder)
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("raggedshard"):
+                imports |= {(alias.name, folder) for alias in node.names}
+    shared = {name for name, folder in imports if name in homes and folder not in homes[name]}
+    assert len(nouns) <= 20 < len(shared)
+    assert {name for name in shared if not re.search(f"({'|'.join(nouns)})(e?s)?$", name)} == set()
+
+
 def test_folders_import_only_what_the_manual_allows():
-    rows = re.findall(r"^\| (`_\w+`|`\w+\.py`.*?) \|.*\|(.*)\|$", PAGES["architecture.md"], re.MULTILINE)
-    allowed = {part: {part, *re.findall(r"_\w+", to)} for parts, to in rows for part in re.findall("`(.+?)`", parts)}
+    rows = re.findall(r"^\| (`.*?) \|.*\|(.*)\|$", section("Folders"), re.MULTILINE)
+    allowed = {part: {part, *re.findall(r"\w+", to)} for parts, to in rows for part in re.findall("`(.+?)`", parts)}
     for path in set((ROOT / "raggedshard").rglob("*.py")) - {ROOT / "raggedshard" / "__init__.py"}:
         source = path.read_text(encoding="utf-8")
         folder = path.relative_to(ROOT).parts[1]

@@ -11,7 +11,7 @@ from jax.nn import initializers
 from jax.sharding import AxisType
 
 import raggedshard as rs
-from raggedshard._run import fill as module
+from raggedshard._program.executable import Executable, ResultBatches
 from tests.helpers import assert_same, compiles, mesh_of, padded_items
 
 KEY = jax.random.key(3)
@@ -52,7 +52,8 @@ def test_500_leaves_have_the_same_bits_on_1_and_8_devices():
 
 
 def test_buckets_are_added_until_no_device_holds_over_1_2_times_its_share(monkeypatch):
-    monkeypatch.setattr(module, "_launcher", lambda *_: lambda _, table: ({}, table))  # The layout is enough.
+    monkeypatch.setattr(Executable, "compile", lambda *_: None)  # The layout is enough.
+    monkeypatch.setattr(Executable, "launch", lambda self, _, batch: ResultBatches(None, self.layout, [batch]))
     rng = np.random.default_rng(0)
     structs = [
         Struct(rng.integers(1, 20, rng.integers(3)).tolist(), rng.choice(["float32", "int16"])) for _ in range(500)

@@ -152,7 +152,7 @@ def test_many_small_items_share_tiles():
 
 
 def test_max_bytes_bounds_each_launch_and_all_share_a_program(monkeypatch):
-    from raggedshard._run import engine
+    from raggedshard._map import engine
 
     held, send = [], engine.send
 

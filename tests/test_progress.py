@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 import bench.studies.progress
 import raggedshard as rs
 from raggedshard import progress
-from raggedshard._base.bars import Bars
-from raggedshard._base.meter import REPORTS
+from raggedshard.progress._bars import Bars
+from raggedshard.progress._meter import REPORTS
 from tests.bars import ends, on_devices, watching
 from tests.helpers import assert_same, compiles, mesh_of
 

@@ -17,11 +17,14 @@ class Cache(Generic[V]):
         self._lock = threading.RLock()
 
     def get(self, key: Hashable, make: Callable[[], V]) -> V:
+        """`make` runs with no lock held. If two threads race, both get the value that was made first."""
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)
                 return self._values[key]
-            value = self._values[key] = make()
+        value = make()
+        with self._lock:
+            value = self._values.setdefault(key, value)
             if len(self._values) > self._size:
                 self._values.popitem(last=False)
             return value

@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Protocol
 
@@ -40,6 +41,16 @@ def in_forward_mode(tree: Any) -> bool:
     if not isinstance(core.trace_ctx.trace, ad.JVPTrace) or (direct is not None and not direct.value):
         return False
     return any(isinstance(leaf, ad.JVPTracer) for leaf in jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def scoped(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give the variable a value within a block, as JAX does with its settings."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
@@ -196,37 +207,25 @@ class SizeObserver(Protocol):
     def made_float(self, value: Any, operation: str, other: Any) -> Any: ...
 
 
-class _Watch(threading.local):
-    observer: SizeObserver | None = None
-
-
-_watch = _Watch()
+_observer: ContextVar[SizeObserver | None] = ContextVar("observer", default=None)
 _installing = threading.Lock()
 
 
-@contextlib.contextmanager
-def observing(observer: SizeObserver | None) -> Iterator[None]:
+def observing(observer: SizeObserver | None) -> contextlib.AbstractContextManager[None]:
     """Send this thread's questions about sizes in `observer.scope` to `observer`."""
     if observer is not None:
         with _installing:
             _install_hooks()
-    previous, _watch.observer = _watch.observer, observer
-    try:
-        yield
-    finally:
-        _watch.observer = previous
+    return scoped(_observer, observer)
 
 
 def _hook(name: str, handler: Callable[..., Any], original: Callable[..., Any]) -> None:
     def method(self: Any, *args: Any) -> Any:
-        observer = _watch.observer
+        observer = _observer.get()
         if observer is None or self.scope is not observer.scope:
             return original(self, *args)
-        _watch.observer = None  # JAX's own reasoning about sizes is not observed.
-        try:
+        with scoped(_observer, None):  # JAX's own reasoning about sizes is not observed.
             return handler(observer, sys._getframe(1), original, self, *args)
-        finally:
-            _watch.observer = observer
 
     setattr(_Dim, name, method)
 
@@ -266,7 +265,7 @@ class _Fan:
 def _positive_fans(original: Callable[..., Any], shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     """`variance_scaling` asks whether a fan is 0, which a plain tracer cannot answer."""
     fans = original(shape, *args, **kwargs)
-    positive = _watch.observer is not None and all(is_symbolic(dim) or dim > 0 for dim in shape)
+    positive = _observer.get() is not None and all(is_symbolic(dim) or dim > 0 for dim in shape)
     return tuple(map(_Fan, fans)) if positive and any(isinstance(fan, Tracer) for fan in fans) else fans
 
 
@@ -338,7 +337,7 @@ def _install_hooks() -> None:
         return original(dim)
 
     def index(value: Any) -> Any:
-        return value if _watch.observer is not None and is_symbolic(value) else operator.index(value)
+        return value if _observer.get() is not None and is_symbolic(value) else operator.index(value)
 
     # The primitive takes symbolic padding, but `conv_general_dilated` insists on integers, and the
     # derivative of every strided convolution goes through it.

@@ -26,6 +26,14 @@ def is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, np.inexact)
 
 
+def widened(dtype: Any, divided: bool = False) -> np.dtype:
+    """The dtype in which to accumulate."""
+    if is_inexact(dtype):
+        return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)
+    wide = float if divided else np.uint64 if np.dtype(dtype).kind == "u" else int
+    return np.dtype(jax.dtypes.canonicalize_dtype(wide))
+
+
 def jax_dtype(dtype: Any, where: Callable[[], str]) -> Any:
     """The dtype that JAX gives an array of this one."""
     if is_key(dtype):
@@ -76,7 +84,7 @@ class Leaf(NamedTuple):
         return math.prod(self.stored.padded(bucket))
 
 
-class Static:
+class StaticLeaf:
     """A leaf that is no array. Unlike Python, it tells `1` from `1.0` from `True`, and `0.0` from `-0.0`."""
 
     __slots__ = ("_key", "value")
@@ -89,14 +97,14 @@ class Static:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key == other._key
+        return isinstance(other, StaticLeaf) and self._key == other._key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Static, (self.value,)  # A function can be pickled, but not its type.
+        return StaticLeaf, (self.value,)  # A function can be pickled, but not its type.
 
 
-def static(value: Any, where: Callable[[], str]) -> Static:
-    wrapped = Static(value)
+def static(value: Any, where: Callable[[], str]) -> StaticLeaf:
+    wrapped = StaticLeaf(value)
     try:
         hash(wrapped)
     except TypeError:
@@ -107,7 +115,7 @@ def static(value: Any, where: Callable[[], str]) -> Static:
     return wrapped
 
 
-class Text(NamedTuple):
+class TextLeaf(NamedTuple):
     """Marks the place of an item's `index`-th string, which stays on the host."""
 
     position: int
@@ -118,9 +126,9 @@ class TextRead(RaggedError):
 
 
 class UnreadableText:
-    """What a traced function sees for a `Text`: it may be ignored or returned, and any other use raises."""
+    """What a traced function sees for a `TextLeaf`: it may be ignored or returned, and any other use raises."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: TextLeaf) -> None:
         self._text = text
 
     def _refuse(self, *_: Any) -> Any:
@@ -143,13 +151,13 @@ class Structure(NamedTuple):
     """A pytree without its arrays. `slots` has `None` where an array belongs."""
 
     treedef: Any
-    slots: tuple[Static | Text | None, ...]
+    slots: tuple[StaticLeaf | TextLeaf | None, ...]
 
     def build(self, arrays: Iterable[Any], texts: Sequence[str] | None = None) -> Any:
         remaining = iter(arrays)
         leaves = []
         for slot in self.slots:
-            if isinstance(slot, Text):
+            if isinstance(slot, TextLeaf):
                 leaves.append(UnreadableText(slot) if texts is None else texts[slot.position])
             else:
                 leaves.append(next(remaining) if slot is None else slot.value)
@@ -157,7 +165,7 @@ class Structure(NamedTuple):
 
     @property
     def has_text(self) -> bool:
-        return any(isinstance(slot, Text) for slot in self.slots)
+        return any(isinstance(slot, TextLeaf) for slot in self.slots)
 
     def array_paths(self) -> list[str]:
         return [path for path, slot in zip(paths_of(self.treedef), self.slots) if slot is None]
@@ -177,7 +185,7 @@ def locate(owner: str, path: str) -> str:
 def split(tree: Any, owner: str, traced: Callable[[Any], bool] = is_array) -> tuple[Structure, list[Any]]:
     """Separate the leaves that are `traced` from the rest."""
     leaves, treedef = jax.tree.flatten(tree)
-    slots: list[Static | Text | None] = []
+    slots: list[StaticLeaf | TextLeaf | None] = []
     arrays = []
     for index, leaf in enumerate(leaves):
         if type(leaf) is UnreadableText:

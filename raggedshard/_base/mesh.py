@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat
+from raggedshard._base.backend import ACCELERATOR, CPU, Backend
 from raggedshard._base.errors import RaggedError
 
 
@@ -41,8 +42,8 @@ class Site:
         return self.mesh.size > self.devices
 
     @property
-    def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    def backend(self) -> Backend:
+        return CPU if self.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR
 
     @property
     def processes(self) -> tuple[int, ...]:
@@ -166,26 +167,17 @@ def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(mesh)
 
 
-class _Default(threading.local):
-    mesh: Mesh | None = None
+_default: ContextVar[Mesh | None] = ContextVar("mesh", default=None)
 
 
-_default = _Default()
-
-
-@contextlib.contextmanager
-def default_mesh(mesh: Mesh | None) -> Iterator[None]:
+def default_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[None]:
     """Where no mesh is named, use the one that the sharded arguments are on."""
-    previous, _default.mesh = _default.mesh, mesh or _default.mesh
-    try:
-        yield
-    finally:
-        _default.mesh = previous
+    return compat.scoped(_default, mesh or _default.get())
 
 
 def choose_mesh(mesh: Mesh | None) -> Mesh:
     if mesh is None:
-        return _default.mesh or compat.current_mesh() or all_devices()
+        return _default.get() or compat.current_mesh() or all_devices()
     if not isinstance(mesh, Mesh):
         raise RaggedError(f"mesh must be a jax.sharding.Mesh, as jax.make_mesh returns; got {mesh!r}.")
     return mesh

@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site, choose_site
 
+DEFAULT_BUCKETS = 16
+
 Out: TypeAlias = Literal["numpy", "jax", "batch", "stack"] | None
 
 
@@ -49,7 +51,7 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 class Options:
     padding: str = "auto"
     pattern: str | tuple[str | None, ...] | None = None
-    buckets: Any = 16
+    buckets: Any = DEFAULT_BUCKETS
     cost: Callable[[Any], float] | None = None
     mesh: Mesh | None = None
     data_axis: str | tuple[str, ...] | None = None

@@ -147,6 +147,10 @@ def padded(size: Size, bucket: Shape) -> int:
     return size if isinstance(size, int) else max(1, bounds(size, bucket)[1])
 
 
+def power_of_two_below(value: float) -> int:
+    return 1 << (max(1, int(value)).bit_length() - 1)
+
+
 def spell(size: Size) -> str:
     """`size` in the spelling of `jax.export`."""
     if isinstance(size, int):

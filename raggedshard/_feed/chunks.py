@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from raggedshard._base.leaves import outside_modules
+from raggedshard._batch.items import NUMBERS, Items, read_items
 from raggedshard._feed.sources import Cursor, Entries, Entry, Source
 from raggedshard._plan.costs import ask_cost
-from raggedshard._slab.items import NUMBERS, Items, read_items
 
 
 class Batching(NamedTuple):

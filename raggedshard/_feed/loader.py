@@ -7,21 +7,21 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
-from raggedshard._base import compat, errors, hosts
+from raggedshard._base import compat, errors, processes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site
 from raggedshard._base.options import LayoutOptions, check_count
-from raggedshard._feed import state as stored
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.pack import layout_options
+from raggedshard._batch.remote import RemoteItems, merge
 from raggedshard._feed.chunks import Batching, Chunk, chunks
+from raggedshard._feed.draws import Draw
 from raggedshard._feed.packer import Forecast, Packer
 from raggedshard._feed.passes import Pass
 from raggedshard._feed.sources import Cursor, open_source
-from raggedshard._feed.state import Member, turn_of
-from raggedshard._plan.forecast import Draw
+from raggedshard._feed.state import Member, read_state, turn_of, write_state
+from raggedshard._plan.planner import Planner
 from raggedshard._plan.shapes import group_shapes
-from raggedshard._slab.across import Outline, merge
-from raggedshard._slab.batch import Batch
-from raggedshard._slab.pack import layout_options
 
 
 class Loader:
@@ -100,11 +100,11 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in an epoch, where that is known without loading."""
-        size, length, processes = self._batching.batch_size, self._source.length, len(self._site.processes)
-        if size is None or length is None or (processes > 1 and not self._batching.shard):
+        size, length, count = self._batching.batch_size, self._source.length, len(self._site.processes)
+        if size is None or length is None or (count > 1 and not self._batching.shard):
             raise TypeError("Only a Loader with a batch_size, over a sequence that it shards itself, has a len().")
         # Until the processes have met, in the first pass, their batch sizes are taken to be equal.
-        total = sum((member and member.batching.batch_size) or size for member in self._members or [None] * processes)
+        total = sum((member and member.batching.batch_size) or size for member in self._members or [None] * count)
         return length // total if self._batching.drop_last else -(-length // total)
 
     def __bool__(self) -> bool:
@@ -151,13 +151,13 @@ class Loader:
         """
         members = list(self._members) or [None] * len(self._site.processes)
         members[self._site.rank] = self._own
-        return stored.write(self._epoch, members)
+        return write_state(self._epoch, members)
 
     def restore(self, state: dict[str, Any] | str | bytes) -> None:
         """Make the next pass the rest of the epoch in which `state` was taken, on any devices. Its JSON will do."""
         site = self._site
-        read = functools.cache(lambda: stored.read(state, self._own, site.rank, len(site.processes)))
-        hosts.agree(site.mesh, lambda: read()[0])
+        read = functools.cache(lambda: read_state(state, self._own, site.rank, len(site.processes)))
+        processes.agree(site.mesh, lambda: read()[0])
         epoch, members = read()
         cursor = (members[site.rank] or self._own).cursor
         self._halt()
@@ -175,13 +175,13 @@ class Loader:
 
     def _start(self) -> Pass:
         site, batching, source, epoch, cursor = self._site, self._batching, self._source, self._epoch, self._cursor
-        epochs, members = zip(*hosts.agree(site.mesh, lambda: (epoch, self._own)))
+        epochs, members = zip(*processes.agree(site.mesh, lambda: (epoch, self._own)))
         _check_agreement(site, epochs, members)
         self._members = list(members)
         batchings = [member.batching for member in members]
         if self._packer is None:
             capacity = sum(one.batch_size or 0 for one in batchings) or None
-            self._packer = Packer(self._options, site, capacity, self._forecast(batchings))
+            self._packer = Packer(Planner(self._options, site), site, capacity, self._forecast(batchings))
         entries, cost = source.entries(epoch, cursor, turn_of(site.rank, batchings)), self._options.cost
 
         def read(stopped: threading.Event) -> Generator[Chunk, None, None]:
@@ -194,7 +194,7 @@ class Loader:
         own = self._batching.shard or len(batchings) == 1
         groups, ends = self._shapes or [], [(0, self._stated)] * len(batchings)
         if not own:
-            outlines = hosts.agree(self._site.mesh, lambda: Outline.of(groups, self._stated))
+            outlines = processes.agree(self._site.mesh, lambda: RemoteItems.of(groups, self._stated))
             stops = [sum(outline.items for outline in outlines[: rank + 1]) for rank in range(len(outlines))]
             groups, ends = merge(outlines), list(zip([0, *stops], stops))
         draws = [Draw(slice(*end), one.batch_size, one.budget, one.shuffle) for end, one in zip(ends, batchings)]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from raggedshard._base import hosts
+from raggedshard._base import processes
 from raggedshard._base.errors import RaggedError
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.items import Items
+from raggedshard._batch.remote import RemoteItems, among, confirm
 from raggedshard._feed.chunks import Chunk
 from raggedshard._feed.packer import Packer
 from raggedshard._feed.sources import Cursor
 from raggedshard._feed.workers import Worker
-from raggedshard._slab.across import Outline, among, confirm
-from raggedshard._slab.batch import Batch
-from raggedshard._slab.items import Items
 
 _PATIENCE = 2.0  # Seconds to wait for a source that is in the middle of an item. The thread ends after that item.
 
@@ -86,12 +86,12 @@ class Pass:
                 reads.append(self._read())
             read = reads.popleft()
 
-            def outline() -> tuple[Outline, Cursor, int | None]:
+            def outline() -> tuple[RemoteItems, Cursor, int | None]:
                 chunk = read.result()
-                return Outline.of(chunk.items.groups, len(chunk.positions)), chunk.cursor, chunk.opening
+                return RemoteItems.of(chunk.items.groups, len(chunk.positions)), chunk.cursor, chunk.opening
 
             try:
-                outlines, cursors, openings = zip(*hosts.agree(site.mesh, outline))
+                outlines, cursors, openings = zip(*processes.agree(site.mesh, outline))
             except Exception as error:
                 return error  # It is raised in its turn.
             if len(set(openings) - {None}) > 1:

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from raggedshard._base.errors import RaggedError
-from raggedshard._feed.loaded import comes_from, copied, digest
 from raggedshard._feed.order import Turn, shuffled
+from raggedshard._feed.source_items import comes_from, copied, digest
 
 _BLOCK = 1024  # Places that are shuffled at a time.
 _SAMPLED = 16

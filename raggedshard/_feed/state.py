@@ -4,13 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from raggedshard._base import formats
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.stored import Format
 from raggedshard._feed.chunks import Batching
 from raggedshard._feed.order import Turn
 from raggedshard._feed.sources import Cursor, Mark
-
-_STORED = Format("raggedshard.Loader", 1, "The loader state", "Pass what Loader.state() returned, or its JSON, whole.")
 
 
 class Member(NamedTuple):
@@ -29,22 +27,22 @@ def turn_of(rank: int, batchings: Sequence[Batching]) -> Turn:
     return Turn(sum(sizes[:rank]), sum(sizes[: rank + 1]), sum(sizes))
 
 
-def write(epoch: int, members: Sequence[Member | None]) -> dict[str, Any]:
+def write_state(epoch: int, members: Sequence[Member | None]) -> dict[str, Any]:
     """Before the first pass a process has not heard from the others, which are then `None`."""
 
     def record(member: Member) -> dict[str, Any]:
         place, mark = member.cursor
         return {**member.batching._asdict(), "source": member.source, "place": place, "mark": mark._asdict()}
 
-    return json.loads(json.dumps(_STORED.wrap(epoch=epoch, processes=[m and record(m) for m in members])))
+    return json.loads(json.dumps(formats.LOADER.wrap(epoch=epoch, processes=[m and record(m) for m in members])))
 
 
 def _field(record: Any, name: str, *types: type) -> Any:
     if not isinstance(record, Mapping) or name not in record:
-        raise _STORED.error(f'is cut short: it has no "{name}"')
+        raise formats.LOADER.error(f'is cut short: it has no "{name}"')
     value = record[name]
     if type(value) not in types or (type(value) is int and value < 0):
-        raise _STORED.error(f'is damaged: its "{name}" is {value!r}')
+        raise formats.LOADER.error(f'is damaged: its "{name}" is {value!r}')
     return value
 
 
@@ -61,7 +59,7 @@ def _member(record: Any) -> Member:
     place, stored = _field(record, "place", int), _field(record, "mark", dict)
     mark = Mark(_field(stored, "place", int), _field(stored, "state", dict, nothing))
     if mark.place > place or not (mark.state is None or mark.state.keys() & {"json", "hex", "digest"}):
-        raise _STORED.error(f'is damaged: its "mark" is {stored!r}')
+        raise formats.LOADER.error(f'is damaged: its "mark" is {stored!r}')
     return Member(batching, _field(record, "source", dict), Cursor(place, mark))
 
 
@@ -79,14 +77,14 @@ def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
         )
 
 
-def read(state: Any, own: Member, rank: int, processes: int) -> tuple[int, list[Member | None]]:
+def read_state(state: Any, own: Member, rank: int, processes: int) -> tuple[int, list[Member | None]]:
     """The epoch, and each process's loader as far as the state tells. That of `rank` is always there."""
-    stored = _STORED.unwrap(state)
+    stored = formats.LOADER.unwrap(state)
     epoch = _field(stored, "epoch", int)
     members = [None if record is None else _member(record) for record in _field(stored, "processes", list)]
     known = [member for member in members if member]
     if not known:
-        raise _STORED.error('is cut short: its "processes" are empty')
+        raise formats.LOADER.error('is cut short: its "processes" are empty')
     if len(members) == processes:
         if (member := members[rank]) is not None:
             _check(member, own, ["shard"] * (processes == 1))

@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from raggedshard._base import sizes
+from raggedshard._base import formats, sizes
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.options import check_count
+from raggedshard._base.options import DEFAULT_BUCKETS, check_count
 from raggedshard._base.sizes import Shape
-from raggedshard._base.stored import Format
 from raggedshard._plan.costs import given_cost, plain_cost
 from raggedshard._plan.fit import fit_buckets
 from raggedshard._plan.shapes import group_shapes, read_shapes
 from raggedshard._plan.signature import infer, split_dims
-
-_STORED = Format("raggedshard.Buckets", 1, "The bucket JSON", "Pass the text that Buckets.to_json() returned, whole.")
 
 
 class Buckets:
@@ -39,7 +36,9 @@ class Buckets:
         self._entries: tuple[tuple[Shape, ...], ...] = tuple(sorted(set(filter(None, entries))))
 
     @classmethod
-    def fit(cls, shapes: Iterable[Any], *, count: int = 16, cost: Callable[[Any], float] | None = None) -> "Buckets":
+    def fit(
+        cls, shapes: Iterable[Any], *, count: int = DEFAULT_BUCKETS, cost: Callable[[Any], float] | None = None
+    ) -> "Buckets":
         """The at most `count` buckets per kind that minimise the padded cost of these shapes.
 
         >>> rs.Buckets.fit([(3,), (4,), (90,), (100,)], count=2)
@@ -58,17 +57,19 @@ class Buckets:
 
     def to_json(self) -> str:
         """A versioned text that `from_json` reads, in this release and every later one."""
-        return json.dumps(_STORED.wrap(buckets=self._entries))
+        return json.dumps(formats.BUCKETS.wrap(buckets=self._entries))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Buckets":
         """The inverse of `to_json`."""
-        entries = _STORED.unwrap(text).get("buckets")
+        entries = formats.BUCKETS.unwrap(text).get("buckets")
         if not isinstance(entries, list):
-            raise _STORED.error('has no list of "buckets"')
+            raise formats.BUCKETS.error('has no list of "buckets"')
         for index, entry in enumerate(entries):
             if not (isinstance(entry, list) and entry and all(isinstance(s, list) and s for s in entry)):
-                raise RaggedError(f"Bucket {index} in the JSON is {entry!r}, not a list of shapes. {_STORED.fix}")
+                raise RaggedError(
+                    f"Bucket {index} in the JSON is {entry!r}, not a list of shapes. {formats.BUCKETS.fix}"
+                )
         return cls(entries)
 
     def __len__(self) -> int:
@@ -95,3 +96,8 @@ def dims_for(buckets: Buckets, ranks: Sequence[int]) -> np.ndarray:
     wanted = [rank for rank in ranks if rank]
     rows = [sum(entry, ()) for entry in buckets._entries if list(map(len, entry)) == wanted]
     return np.array(rows, np.int64).reshape(len(rows), sum(wanted))
+
+
+def allowance(buckets: int | Buckets) -> int:
+    """How many buckets may be fitted, where none that is given applies."""
+    return buckets if isinstance(buckets, int) else DEFAULT_BUCKETS

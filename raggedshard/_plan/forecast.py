@@ -2,53 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from raggedshard._base.errors import RaggedError
+from raggedshard._plan.bucketing import Demand, Settings, fit_bucket_set
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Layout, record_sizes, slab_length
-from raggedshard._plan.planner import Memory
-from raggedshard._plan.shelves import Demand, Settings, stock
+from raggedshard._plan.schedule import Stream
 from raggedshard._plan.signature import Group, Kind, exact, split_dims
-
-_RISK = 1e-12  # That a shuffled batch does not fit, and so costs a compile.
-
-
-class Draw(NamedTuple):
-    """How one process makes batches, and from which items."""
-
-    items: slice
-    batch_size: int | None
-    budget: float | None
-    shuffle: bool
-
-    def most(self, values: np.ndarray, costs: np.ndarray) -> float:
-        """The largest sum of `values`, one per item, over a batch."""
-        values, costs = values[self.items], costs[self.items]
-        if not values.any():
-            return 0.0
-        if self.batch_size is None:
-            order = np.argsort(-values / np.maximum(costs, 1e-30), kind="stable")
-            return float(values[order[: np.searchsorted(costs[order].cumsum(), self.budget or 0, "right") + 1]].sum())
-        count = min(self.batch_size, len(values))
-        likely = min(_chernoff(values, count), float(np.sort(values)[-count:].sum()))
-        running = np.concatenate([[0], values.cumsum()])
-        return likely if self.shuffle else max(likely, float((running[count:] - running[:-count]).max()))
-
-    def usual(self, costs: np.ndarray) -> float:
-        """The number of items in an average batch."""
-        costs = costs[self.items]
-        return min(len(costs), self.batch_size or max(1.0, (self.budget or 0) * len(costs) / max(costs.sum(), 1e-30)))
-
-
-def _chernoff(values: np.ndarray, count: int) -> float:
-    """A sum that `count` values drawn at random exceed with a chance below `_RISK`."""
-    distinct, times = np.unique(values / values.max(), return_counts=True)
-    slopes = np.geomspace(1e-3, 500, 64)
-    growth = np.log((np.exp(slopes[:, None] * distinct) * times).sum(axis=1) / len(values))
-    return float(values.max() * ((count * growth - math.log(_RISK)) / slopes).min())
 
 
 def _array_ranks(kind: Kind) -> list[int]:
@@ -78,8 +41,8 @@ def like(shapes: Sequence[Group], examples: Sequence[Group]) -> list[Group]:
     ]
 
 
-def foresee(demands: Sequence[Demand], draws: Sequence[Draw], settings: Settings) -> Memory:
-    """For `demands` that hold every item, and a draw per process."""
+def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings) -> Stream:
+    """For `demands` that hold every item, and a draw per process, which tells its `usual` and `most`."""
     total = 1 + max(int(demand.index.max()) for demand in demands)
 
     def per_item(by_demand: Sequence[np.ndarray]) -> np.ndarray:
@@ -91,11 +54,11 @@ def foresee(demands: Sequence[Demand], draws: Sequence[Draw], settings: Settings
     true_cost = per_item([demand.true_cost for demand in demands])
     portion = sum(draw.usual(true_cost) for draw in draws) / total
     share = portion * float(true_cost.sum()) / settings.devices
-    memory = Memory({demand.key: stock(demand, None, share, settings, portion) for demand in demands})
-    firsts = np.cumsum([0] + [len(shelf.cells) for shelf in memory.shelves.values()])
-    cell_of = [first + choose(d.lengths, memory.shelves[d.key].buckets) for d, first in zip(demands, firsts)]
-    tiles = np.array([cell.tile for cell in memory.cells])
-    costs = np.concatenate([shelf.costs for shelf in memory.shelves.values()])
+    stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings, portion) for demand in demands})
+    firsts = np.cumsum([0] + [len(bucket_set.cells) for bucket_set in stream.bucket_sets.values()])
+    cell_of = [first + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d, first in zip(demands, firsts)]
+    tiles = np.array([cell.tile for cell in stream.cells])
+    costs = np.concatenate([bucket_set.costs for bucket_set in stream.bucket_sets.values()])
     devices = np.bincount(settings.owners) if settings.owners else [settings.devices]
 
     def most(by_cell: np.ndarray) -> list[float]:
@@ -111,8 +74,9 @@ def foresee(demands: Sequence[Demand], draws: Sequence[Draw], settings: Settings
             held = np.minimum(held, loads * (sizes / costs).max())
         return math.ceil(held.max()) + int((tiles * sizes).max())
 
-    sizes = record_sizes([cell.record for cell in memory.cells])
+    sizes = record_sizes([cell.record for cell in stream.cells])
     slabs = tuple((name, slab_length(name, room(by_cell))) for name, by_cell in sizes.items())
     capacity = settings.capacity or int(sum(most(np.ones(len(tiles)))))
-    layout = Layout(memory.cells, settings.devices, slabs, room(np.ones(len(tiles))), capacity, bool(settings.shares))
-    return Memory(memory.shelves, layout)
+    slots, owned = room(np.ones(len(tiles))), bool(settings.shares)
+    layout = Layout(stream.cells, settings.devices, slabs, slots=slots, capacity=capacity, owned=owned)
+    return Stream(stream.bucket_sets, layout)

@@ -14,14 +14,14 @@ import jax
 import numpy as np
 
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Leaf, Static, Structure
+from raggedshard._base.leaves import Leaf, StaticLeaf, Structure
 from raggedshard._base.sizes import INT32_MAX, Shape
 from raggedshard._plan.signature import Signature
 
-_NOTHING = Structure(jax.tree.structure(0), (Static(object()),))
+_NOTHING = Structure(jax.tree.structure(0), (StaticLeaf(object()),))
 
 
-class Field(NamedTuple):
+class LeafLayout(NamedTuple):
     """One leaf's place in a record."""
 
     leaf: Leaf
@@ -31,22 +31,22 @@ class Field(NamedTuple):
     shape: Shape  # Padded, as stored.
 
 
-class Record(NamedTuple):
-    fields: tuple[Field, ...]
+class RecordLayout(NamedTuple):
+    fields: tuple[LeafLayout, ...]
     sizes: dict[str, int]  # Elements, by slab.
     nbytes: int
 
 
 @functools.lru_cache(maxsize=4096)
-def record_of(leaves: tuple[Leaf, ...], bucket: Shape) -> Record:
+def record_of(leaves: tuple[Leaf, ...], bucket: Shape) -> RecordLayout:
     fields, totals, nbytes = [], {}, 0
     for leaf in leaves:
         dtype, count = leaf.stored.dtype, leaf.elements(bucket)
         start = totals.get(dtype.name, 0)
         totals[dtype.name] = start + count
         nbytes += count * dtype.itemsize
-        fields.append(Field(leaf, dtype.name, start, start + count, leaf.stored.padded(bucket)))
-    return Record(tuple(fields), totals, nbytes)
+        fields.append(LeafLayout(leaf, dtype.name, start, start + count, leaf.stored.padded(bucket)))
+    return RecordLayout(tuple(fields), totals, nbytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Cell:
     tile: int
 
     @functools.cached_property
-    def record(self) -> Record:
+    def record(self) -> RecordLayout:
         return record_of(self.signature.leaves, self.bucket)
 
     def vacated(self) -> "Cell":
@@ -98,7 +98,7 @@ class Layout:
         return record_sizes([cell.record for cell in self.cells])
 
 
-def record_sizes(records: Sequence[Record]) -> dict[str, np.ndarray]:
+def record_sizes(records: Sequence[RecordLayout]) -> dict[str, np.ndarray]:
     """By slab, the elements that an item of each cell takes."""
     names = sorted({name for record in records for name in record.sizes})
     return {name: np.array([record.sizes.get(name, 0) for record in records], np.int64) for name in names}

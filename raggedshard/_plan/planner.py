@@ -1,216 +1,216 @@
-"""Planning proper: a pure function from demands and the previous layout to launches and a layout."""
+"""The one way from groups of items to layouts: signatures, then demands, then a schedule."""
 
+import copy
 import dataclasses
-import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from raggedshard._base.backend import CPU
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.sizes import INT32_MAX
-from raggedshard._plan.balance import balance
-from raggedshard._plan.fit import choose
-from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
-from raggedshard._plan.report import Part
-from raggedshard._plan.shelves import Demand, Settings, Shelf, stock
+from raggedshard._base.mesh import Site
+from raggedshard._base.options import DEFAULT_BUCKETS, LayoutOptions, Options, check_count
+from raggedshard._plan.bucketing import Demand, Settings, share_buckets
+from raggedshard._plan.buckets import Buckets, allowance, check_buckets, dims_for
+from raggedshard._plan.costs import Cost, given_cost, plain_cost
+from raggedshard._plan.forecast import foresee, like
+from raggedshard._plan.pattern import apply_pattern
+from raggedshard._plan.report import Plan
+from raggedshard._plan.schedule import LayoutPlan, Stream, arrange, arrange_together
+from raggedshard._plan.shapes import group_shapes
+from raggedshard._plan.signature import Group, Kind, Signature, exact, infer
+from raggedshard._plan.storage import store
 
-_MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Memory:
-    """What one call's planning hands to the next."""
-
-    shelves: dict[Hashable, Shelf]
-    layout: Layout | None = None
-
-    @functools.cached_property
-    def cells(self) -> tuple[Cell, ...]:
-        return tuple(cell for shelf in self.shelves.values() for cell in shelf.cells)
-
-    @functools.cached_property
-    def tags(self) -> tuple[Any, ...]:
-        return tuple(shelf.demand.tag for shelf in self.shelves.values() for _ in shelf.cells)
+_MOST_EXACT_SHAPES = 4096
+_MOST_FORESEEN_SHAPES = 64  # With more exact ones, one program for them all would take too long to compile.
 
 
-class Schedule(NamedTuple):
-    layout: Layout
-    tags: tuple[Any, ...]  # By cell.
-    launches: list[Placement]
-    report: Part
+class CallPlan(NamedTuple):
+    parts: list[LayoutPlan]
+    report: Plan
+    fallbacks: list[tuple[str, Group]]  # Items that were to be padded and cannot be, with the reason.
 
 
-def arrange(
-    demands: Sequence[Demand], memory: Memory | None, settings: Settings, loads: np.ndarray | None = None
-) -> tuple[Schedule, Memory]:
-    """Plan a call, in the remembered layout if it will do. `loads` is what the devices already have to do.
+class Planner:
+    """Plans successive calls, for a site or a mere number of devices. It remembers signatures and layouts.
 
-    Any change of layout costs a compile, so a change for one reason refits everything.
+    With a function's table of `traces`, items are split by the trace that they run, and cost what it counts.
     """
-    loads = np.zeros(settings.devices) if loads is None else loads
-    count = sum(len(demand.index) for demand in demands)
-    if settings.capacity is not None and count > settings.capacity:
-        raise RaggedError(f"There are {count} items, but capacity is {settings.capacity}. Raise capacity.")
-    old = {} if memory is None else memory.shelves
-    if memory is not None and memory.layout is not None and (current := _still_good(demands, memory, settings)):
-        launches, report, shelves = _place(demands, current, settings, loads)
-        if _holds(memory.layout, launches):
-            return Schedule(memory.layout, memory.tags, launches, report), Memory(shelves, memory.layout)
-    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
-    shelves = {}
-    for demand in demands:
-        previous = old.get(demand.key)
-        shelves[demand.key] = stock(demand, previous if previous and previous.serves(demand) else None, share, settings)
-    room = _MOST_IDLE_CELLS
-    for key, shelf in old.items():
-        if key not in shelves and (room := room - len(shelf.cells)) >= 0:
-            shelves[key] = shelf
-    fresh = Memory(shelves)
-    launches, report, shelves = _place(demands, fresh, settings, loads)
-    layout = _size_layout(fresh.cells, launches, memory and memory.layout, settings)
-    return Schedule(layout, fresh.tags, launches, report), Memory(shelves, layout)
+
+    def __init__(self, options: Options, site: Site | int, traces: Any = None) -> None:
+        self.signatures: dict[Kind, Signature] = {}
+        self._options, self._site, self._traces = options, site, traces
+        self._devices, self._backend = (site, CPU) if isinstance(site, int) else (site.devices, site.backend)
+        self._streams: dict[Hashable, Stream] = {}
+        self._pages: dict[Signature, int] = {}  # For each exact shape, the program that it belongs to.
+
+    def copy(self) -> "Planner":
+        twin = copy.copy(self)
+        twin._streams, twin._pages = dict(self._streams), dict(self._pages)
+        return twin
+
+    def plan(
+        self, groups: Sequence[Group], name: Callable[[int], str] = str, *, tree: bool = False, **given: Any
+    ) -> CallPlan:
+        """`given` are fields of `Settings`; without `max_bytes` there is one launch. A `tree` is not remembered."""
+        signatures = {} if tree else dict(self.signatures)
+        padded, exacts, fallbacks = self._demands(groups, signatures, name, tree=tree)
+        settings = self._settings(**{"spare": not tree, **given})
+        if tree:
+            padded = share_buckets(padded, settings.buckets)
+        else:
+            self.signatures = signatures
+        single = settings.max_bytes is None
+        lots = {"whole": padded + exacts} if single else {"padded": padded, **self._paged(exacts)}
+        parts, loads = [], np.zeros(self._devices)
+        if tree and not single and self._options.padding != "manual":
+            parts, lots = arrange_together([*lots.values()], settings), {}
+        streams = {} if tree or (single and exacts) else self._streams
+        for lot, demands in lots.items():
+            if demands or single:
+                part, streams[lot] = arrange(demands, streams.get(lot), settings, loads)
+                parts.append(part)
+                loads = loads + part.report.work.sum(axis=1)
+        return CallPlan(parts, Plan([part.report for part in parts], self._devices), fallbacks)
+
+    def store(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> CallPlan:
+        """For a tree that is to stay in its slabs, where what counts is bytes and not work."""
+        padded, exacts, fallbacks = self._demands(groups, {}, name, tree=True, counted=False)
+        part = store(padded + exacts, self._devices, self._options.buckets, capped)
+        return CallPlan([part], Plan([part.report], self._devices), fallbacks)
+
+    def foresee(self, shapes: Sequence[Group], examples: Sequence[Group], draws: Sequence[Any], **given: Any) -> bool:
+        """Adopt a layout that holds any batch of items with these `shapes`. Returns whether there is one."""
+        demands, _, _ = self._demands(like(shapes, examples), signatures := {}, str)
+        if fits := self._options.padding != "none" or len(demands) <= _MOST_FORESEEN_SHAPES:
+            self.signatures, self._streams = signatures, {"whole": foresee(demands, draws, self._settings(**given))}
+        return fits
+
+    @property
+    def layouts(self) -> list[Any]:
+        return [stream.layout for stream in self._streams.values()]
+
+    def _settings(self, shares: tuple[int, ...] = (), **given: Any) -> Settings:
+        owners = self._site.owners if shares and isinstance(self._site, Site) else ()
+        buckets = self._options.buckets
+        return Settings(self._devices, buckets, backend=self._backend, shares=shares, owners=owners, **given)
+
+    def _demands(
+        self,
+        groups: Sequence[Group],
+        signatures: dict[Kind, Signature],
+        name: Callable[[int], str],
+        *,
+        tree: bool = False,
+        counted: bool = True,
+    ) -> tuple[list[Demand], list[Demand], list[tuple[str, Group]]]:
+        """Those that run padded, those that a function runs at exact shapes, and the reasons for falling back."""
+        options, traces = self._options, self._traces
+        if tree and (traces is None or options.padding == "auto") and _has_few_shapes(groups, options.buckets):
+            options = dataclasses.replace(options, padding="none")
+
+        def demand(key: Hashable, group: Group, signature: Signature, trace: Any = None, rivals: int = 1) -> Demand:
+            """The user's cost comes first, then the counted one, then the number of elements."""
+            lengths, cost = signature.solve(group.dims), plain_cost(options.cost, signature)
+            if options.cost is None and counted and trace is not None and trace.work is not None:
+                cost = Cost(trace.work, self._backend.compile_price(trace.work.operations))
+            true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)
+            return Demand(key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals)
+
+        signed = _sign(groups, options, signatures, traces.arguments if traces else 1)
+        if traces is None:
+            return [demand(*one) for one in signed], [], []
+        padded, unpadded, fallbacks = [], [], []
+        for key, group, signature in signed:
+            if options.padding == "none":
+                unpadded.append(group)
+                continue
+            found = traces.divide(signature, signature.solve(group.dims), lambda row, g=group: name(int(g.index[row])))
+            rivals = sum(branch.trace is not None for _, branch, _ in found)
+            for number, branch, rows in found:
+                part = group if len(found) == 1 else group.take(rows)
+                if branch.trace is None:
+                    unpadded += part.by_columns()
+                    fallbacks.append((branch.reason, part))
+                else:
+                    padded.append(demand((key, number), part, signature, branch.trace, rivals))
+        exacts = []
+        for group in sorted(unpadded, key=lambda group: group.index[0]):  # Raise for the item that the loop would.
+            trace = traces.at_shape(signature := exact(group), (), lambda group=group: name(group.index[0]))
+            exacts.append(demand(signature, group, signature, trace))
+        return padded, exacts, fallbacks
+
+    def _paged(self, demands: Sequence[Demand]) -> dict[int, list[Demand]]:
+        """Exact shapes go at most `buckets` to a program, and stay in the program that first had them."""
+        if len(self._pages) > _MOST_EXACT_SHAPES:
+            self._pages.clear()
+            self._streams = {lot: stream for lot, stream in self._streams.items() if isinstance(lot, str)}
+        new = [demand.signature for demand in demands if demand.signature not in self._pages]
+        first, count = len(self._pages), -(-len(new) // allowance(self._options.buckets))
+        # Dealt in turn, so that every program has large and small shapes to balance.
+        self._pages.update((signature, first + position % count) for position, signature in enumerate(new))
+        pages: dict[int, list[Demand]] = {}
+        for demand in sorted(demands, key=lambda demand: -demand.true_cost[0]):
+            pages.setdefault(self._pages[demand.signature], []).append(demand)
+        return pages
 
 
-def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> list[Schedule]:
-    """A schedule per lot, balanced as one. Lot by lot, the first would not know what the later ones bring."""
-    demands = [demand for lot in lots for demand in lot]
-    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
-    memory = Memory({demand.key: stock(demand, None, share, settings) for demand in demands})
-    (whole,), report, _ = _place(demands, memory, settings._replace(max_bytes=None), np.zeros(settings.devices))
-    schedules, stop = [], 0
-    for lot in filter(None, lots):
-        start, stop = stop, stop + sum(len(memory.shelves[demand.key].cells) for demand in lot)
-        cells = memory.cells[start:stop]
-        kept, rows = ((start <= cell) & (cell < stop) for cell in (whole.cell, report.cell))
-        placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
-        launches = _cut(placement, cells, settings.max_bytes)
-        work = report.work[:, start:stop]
-        part = Part(report.index[rows], report.device[rows], report.cell[rows] - start, report.cost[rows], cells, work)
-        schedules.append(
-            Schedule(_size_layout(cells, launches, None, settings), memory.tags[start:stop], launches, part)
+def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:
+    """Whether a tree has so few shapes that none needs padding."""
+    return isinstance(buckets, int) and sum(len(group.by_columns()) for group in groups) <= buckets
+
+
+def _sign(
+    groups: Sequence[Group], options: Options, known: dict[Kind, Signature], arguments: int
+) -> list[tuple[Hashable, Group, Signature]]:
+    """Give every item a signature, and a key that outlasts its widening. `known` is updated."""
+    buckets = options.buckets
+    given = [dims_for(buckets, group.kind.ranks) if isinstance(buckets, Buckets) else None for group in groups]
+    shaped = [(group, rows) for group, rows in zip(groups, given) if rows is not None and any(group.kind.ranks)]
+    if shaped and len(buckets) and not any(len(rows) for _, rows in shaped):
+        group = shaped[0][0]
+        raise RaggedError(
+            f"No bucket in {buckets} suits item {group.index[0]}, of shape "
+            f"{exact(group).shapes(group.dims[0].tolist())}. Give each bucket one shape per array leaf."
         )
-    return schedules
+    signed: list[tuple[Hashable, Group, Signature]] = []
+    for group, rows in zip(groups, given):
+        if options.pattern is not None:
+            stated = apply_pattern(options.pattern, group, arguments)
+            if options.padding != "none":
+                signed += [((group.kind, signature), part, signature) for part, signature in stated]
+                continue
+        if options.padding == "none":
+            signed += [(signature := exact(part), part, signature) for part in group.by_columns()]
+            continue
+        if rows is not None:  # An axis varies if a bucket pads it; a bucket too small for all items says nothing.
+            rows = rows[(rows >= group.dims.min(axis=0)).all(axis=1)]
+            rows[:, group.kind.empty] = 0
+        known[group.kind] = infer(group, known.get(group.kind), rows)
+        signed.append((group.kind, group, known[group.kind]))
+    return signed
 
 
-def _still_good(demands: Sequence[Demand], memory: Memory, settings: Settings) -> Memory | None:
-    shelves = dict(memory.shelves)
-    for demand in demands:
-        shelf = shelves.get(demand.key)
-        if shelf is None or not shelf.serves(demand) or (choose(demand.lengths, shelf.buckets) < 0).any():
-            return None
-        if (reviewed := shelf.review(settings)) is None:
-            return None
-        shelves[demand.key] = reviewed
-    return Memory(shelves)
+def plan(
+    shapes: Iterable[Any],
+    *,
+    devices: int,
+    buckets: int | Buckets = DEFAULT_BUCKETS,
+    cost: Callable[[Any], float] | None = None,
+) -> Plan:
+    """Plan items of these shapes for a number of devices. It needs no arrays and no devices.
 
+    >>> plan = rs.plan([(3, 480, 640), (3, 500, 375), (3, 470, 600)], devices=2, buckets=2)
+    >>> plan.padded_shapes
+    [(3, 480, 640), (3, 500, 375), (3, 480, 640)]
 
-def _place(
-    demands: Sequence[Demand], memory: Memory, settings: Settings, loads: np.ndarray
-) -> tuple[list[Placement], Part, dict[Hashable, Shelf]]:
-    shelves, cells = dict(memory.shelves), memory.cells
-    first = dict(zip(shelves, np.cumsum([0] + [len(shelf.cells) for shelf in shelves.values()]).tolist()))
-    count = sum(len(demand.index) for demand in demands)
-    index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
-    lengths = np.ones((count, max((len(c.bucket) for c in cells), default=0)), np.int64)
-    start = 0
-    for demand in demands:
-        rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
-        chosen = choose(demand.lengths, shelves[demand.key].buckets)
-        shelves[demand.key] = shelves[demand.key].record(demand, chosen)
-        index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + chosen, demand.true_cost
-        lengths[rows, : demand.signature.symbols] = demand.lengths
-
-    tiles = np.array([c.tile for c in cells], np.int64)
-    tile_costs = np.concatenate([np.zeros(0), *(shelf.costs for shelf in shelves.values())]) * tiles
-    counts, device = np.zeros((settings.devices, len(cells)), np.int64), np.empty(count, np.int64)
-    by_cell = _sorting(cell)
-    for rows, devices in _teams(by_cell, index, settings):
-        members = np.bincount(cell[rows], minlength=len(cells))
-        held = balance(-(-members // tiles), tile_costs, loads[devices], settings.kept) * tiles
-        held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
-        counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
-
-    order = by_cell[_sorting(device[by_cell])]
-    whole = Placement(counts, index[order], lengths[order])
-    report = Part(index, device, cell, cost, cells, -(-counts // tiles) * tile_costs)
-    return _cut(whole, cells, settings.max_bytes), report, shelves
-
-
-def _sorting(keys: np.ndarray) -> np.ndarray:
-    """A stable order. On 16 bits NumPy takes linear time."""
-    return np.argsort(keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys, kind="stable")
-
-
-def _teams(rows: np.ndarray, index: np.ndarray, settings: Settings) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The rows of each process's items, in their order, with the devices that may run them."""
-    if not settings.shares:
-        return [(rows, np.arange(settings.devices))]
-    ends, owners = np.cumsum(settings.shares), np.array(settings.owners)
-    process = np.searchsorted(ends, index[rows], "right")
-    parts = np.split(rows[np.argsort(process, kind="stable")], np.bincount(process, minlength=len(ends)).cumsum()[:-1])
-    return [(part, np.flatnonzero(owners == rank)) for rank, part in enumerate(parts)]
-
-
-def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list[Placement]:
-    """Split each device's items, in order, into launches of at most `max_bytes`, or of a single item."""
-    nbytes = np.array([cell.record.nbytes for cell in cells], np.int64)
-    if max_bytes is None or (whole.counts @ nbytes).max(initial=0) <= max_bytes:
-        return [whole]
-    launch = np.zeros(len(whole.index), np.int64)
-    for device in range(len(whole.counts)):
-        (rows,) = np.nonzero(whole.device == device)
-        ends = np.cumsum(nbytes[whole.cell[rows]])
-        start = number = 0
-        while start < len(rows):
-            stop = max(start + 1, np.searchsorted(ends, (ends[start - 1] if start else 0) + max_bytes, "right"))
-            launch[rows[start:stop]] = number
-            start, number = stop, number + 1
-    launches = []
-    for number in range(launch.max() + 1):
-        kept = launch == number
-        counts = np.bincount(whole.device[kept] * len(cells) + whole.cell[kept], minlength=whole.counts.size)
-        counts = counts.reshape(whole.counts.shape)
-        launches.append(Placement(counts, whole.index[kept], whole.lengths[kept]))
-    return launches
-
-
-def _holds(layout: Layout, launches: Sequence[Placement]) -> bool:
-    tiles = np.array([cell.tile for cell in layout.cells], np.int64)
-    return all(
-        len(launch.index) <= layout.capacity
-        and extent(launch.counts, tiles, np.ones_like(tiles)) <= layout.slots
-        and all(extent(launch.counts, tiles, layout.record_sizes[name]) <= n for name, n in layout.slabs)
-        for launch in launches
-    )
-
-
-def _size_layout(
-    cells: tuple[Cell, ...], launches: Sequence[Placement], previous: Layout | None, settings: Settings
-) -> Layout:
-    """Capacities for these launches. With `spare` they leave geometric headroom, and never shrink."""
-    tiles = np.array([cell.tile for cell in cells], np.int64)
-    count = max(len(launch.index) for launch in launches)
-    slots = max(extent(launch.counts, tiles, np.ones_like(tiles)) for launch in launches)
-    capacity = count
-    if settings.spare:
-        capacity = max(1 << (count + count // 4).bit_length(), previous.capacity if previous else 0)
-    capacity = settings.capacity or capacity
-    if settings.spare:
-        # One outlier can fill a device, and leave all the other items to the rest.
-        roomy = min(capacity, max(256, 2 * slots, 2 * capacity // settings.devices))
-        slots = max(slots, roomy + int(tiles.max(initial=0)), previous.slots if previous else 0)
-    fullness = settings.capacity / count if settings.capacity and count else 1
-    slabs = []
-    for name, sizes in record_sizes([cell.record for cell in cells]).items():
-        need = max(extent(launch.counts, tiles, sizes) for launch in launches)
-        length = largest = int((tiles * sizes).max())
-        if settings.spare:
-            usual = max(need, max(int((p.counts @ sizes).sum()) for p in launches) * fullness / settings.devices)
-            length = int(min(2 * usual, 1.125 * usual + 2**22)) + largest
-            if settings.max_bytes is not None:
-                length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
-            length = min(max(length, dict(previous.slabs).get(name, 0) if previous else 0), INT32_MAX - 63)
-        slabs.append((name, slab_length(name, max(need, length, largest))))
-    slots = max(slots, int(tiles.max(initial=1)))
-    return Layout(cells, settings.devices, tuple(slabs), slots, capacity, bool(settings.shares))
+    Args:
+        shapes: A shape per item; a pytree of shapes for a pytree item.
+        devices: How many devices share the work.
+        buckets: The most padded shapes per kind of item, or a `Buckets`.
+        cost: From an item's shape to its work. By default, its number of elements.
+    """
+    devices = check_count("devices", devices)
+    options = Options.parse({"buckets": check_buckets(buckets), "cost": cost}, LayoutOptions)
+    return Planner(options, devices).plan(group_shapes(shapes), spare=False, kept=True).report

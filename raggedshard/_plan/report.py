@@ -9,7 +9,8 @@ import numpy as np
 
 from raggedshard._base import sizes
 from raggedshard._plan import picture
-from raggedshard._plan.layout import Cell
+from raggedshard._plan.costs import element_count
+from raggedshard._plan.layout import Cell, Layout, Placement
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +26,12 @@ class Part:
     cost: np.ndarray
     cells: tuple[Cell, ...]
     work: np.ndarray  # (devices, cells): the padded cost, filler included.
+
+    def among(self, start: int, stop: int) -> "Part":
+        """The items in that range of cells."""
+        rows = (start <= self.cell) & (self.cell < stop)
+        kept = {name: getattr(self, name)[rows] for name in ("index", "device", "cost")}
+        return Part(**kept, cell=self.cell[rows] - start, cells=self.cells[start:stop], work=self.work[:, start:stop])
 
 
 def _padded_shapes(cell: Cell) -> Any:
@@ -136,3 +143,14 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], most: int = 32)
     widths = [max(map(len, column)) for column in zip(*text)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in text]
     return lines + [f"... and {len(rows) - most} more"] * (len(rows) > most)
+
+
+def rebuild_plan(layout: Layout, placement: Placement) -> Plan:
+    cost, work = np.zeros(len(placement.index)), np.zeros(placement.counts.shape)
+    for device, position, run in placement.runs():
+        cell = layout.cells[position]
+        cost[run] = element_count(cell.signature, placement.lengths[run])
+        held = -(-(run.stop - run.start) // cell.tile) * cell.tile
+        work[device, position] = held * element_count(cell.signature, np.array([cell.bucket], np.int64))[0]
+    part = Part(placement.index, placement.device, placement.cell, cost=cost, cells=layout.cells, work=work)
+    return Plan([part], layout.devices)

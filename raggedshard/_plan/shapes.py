@@ -13,6 +13,8 @@ from raggedshard._base.leaves import Structure
 from raggedshard._base.sizes import Shape
 from raggedshard._plan.signature import Group, Kind
 
+_FLOAT = np.dtype(np.float32)
+
 
 def _is_shape(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and all(isinstance(size, numbers.Number) for size in value)
@@ -53,9 +55,9 @@ def _plain_table(shapes: Any) -> np.ndarray | None:
     return None
 
 
-def _kind(treedef: Any, shapes: Sequence[Shape]) -> Kind:
+def _kind(treedef: Any, shapes: Sequence[Shape], dtype: Any = _FLOAT) -> Kind:
     empty = tuple(column for column, size in enumerate(itertools.chain.from_iterable(shapes)) if size == 0)
-    dtypes = ((np.dtype(np.float32), False),) * len(shapes)
+    dtypes = ((dtype, False),) * len(shapes)
     return Kind(Structure(treedef, (None,) * len(shapes)), dtypes, tuple(map(len, shapes)), empty)
 
 
@@ -63,13 +65,17 @@ def group_shapes(shapes: Iterable[Any]) -> list[Group]:
     """Group imaginary float32 items of these shapes by kind."""
     if (table := _plain_table(shapes)) is not None:
         return [Group(_kind(jax.tree.structure(0), [table[0].tolist()]), np.arange(len(table)), table)]
+    return _groups((_kind(treedef, leaves), leaves) for treedef, leaves in read_shapes(shapes, "Item"))
+
+
+def group_arrays(types: Iterable[tuple[Shape, Any]]) -> list[Group]:
+    """Group single arrays, given the shape and the dtype of each."""
+    return _groups((_kind(jax.tree.structure(0), [shape], dtype), [shape]) for shape, dtype in types)
+
+
+def _groups(items: Iterable[tuple[Kind, Sequence[Shape]]]) -> list[Group]:
     members: dict[Kind, list[tuple[int, ...]]] = {}
-    for index, (treedef, leaves) in enumerate(read_shapes(shapes, "Item")):
-        members.setdefault(_kind(treedef, leaves), []).append((index, *itertools.chain.from_iterable(leaves)))
-    return groups_of(members)
-
-
-def groups_of(members: dict[Kind, list[tuple[int, ...]]]) -> list[Group]:
-    """Each row is an item's position, and then its dims."""
+    for index, (kind, shapes) in enumerate(items):
+        members.setdefault(kind, []).append((index, *itertools.chain.from_iterable(shapes)))
     tables = {kind: np.array(rows, np.int64) for kind, rows in members.items()}
     return [Group(kind, table[:, 0], table[:, 1:]) for kind, table in tables.items()]

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from raggedshard._plan.balance import balance
+from raggedshard._plan.bucketing import Demand, Settings, fit_bucket_set, share_buckets
 from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.costs import element_count
-from raggedshard._plan.demands import share_buckets
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
-from raggedshard._plan.planner import Schedule
 from raggedshard._plan.report import Part
-from raggedshard._plan.shelves import Demand, Settings, stock
+from raggedshard._plan.schedule import LayoutPlan
 
 _MOST_PADDING = 0.15  # Of the true bytes. With 4% of imbalance, a device holds under 1.2 times its share.
 
@@ -29,7 +28,7 @@ def _nbytes(demand: Demand, lengths: np.ndarray) -> float:
 
 
 def _fitted(demand: Demand, buckets: int | Buckets) -> np.ndarray:
-    return stock(demand, None, 0, Settings(1, buckets)).buckets
+    return fit_bucket_set(demand, None, 0, Settings(1, buckets)).buckets
 
 
 def _split(demand: Demand, buckets: np.ndarray) -> np.ndarray:
@@ -56,7 +55,7 @@ def _choose_buckets(demands: Sequence[Demand], buckets: int | Buckets, capped: b
     return found
 
 
-def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, capped: bool) -> Schedule:
+def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, capped: bool) -> LayoutPlan:
     """One launch, in slabs with no room to spare, for items that are single arrays.
 
     Unless `capped`, buckets are added until the padding is small. Neither they nor the tiles, of one item each,
@@ -65,13 +64,13 @@ def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, cappe
     count = sum(len(demand.index) for demand in demands)
     cell, cost = np.empty(count, np.int64), np.empty(count)
     lengths = np.ones((count, max((demand.signature.symbols for demand in demands), default=0)), np.int64)
-    cells, tags, prices = [], [], []
+    cells, traces, prices = [], [], []
     for demand, rows in zip(demands, _choose_buckets(demands, buckets, capped)):
         used, chosen = np.unique(choose(demand.lengths, rows), return_inverse=True)
         cell[demand.index], cost[demand.index] = len(cells) + chosen, demand.true_cost
         lengths[demand.index, : demand.signature.symbols] = demand.lengths
         cells += [Cell(demand.signature, tuple(bucket), 1) for bucket in rows[used].tolist()]
-        tags += [demand.tag] * len(used)
+        traces += [demand.trace] * len(used)
         prices += demand.cost.of(rows[used]).tolist()
 
     # Every device's slab of a dtype is as long as the fullest one, so each dtype is balanced by itself.
@@ -88,6 +87,6 @@ def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, cappe
     order = by_cell[np.argsort(device[by_cell], kind="stable")]
     sizes = record_sizes([c.record for c in cells])
     slabs = tuple((name, slab_length(name, int((counts @ sizes[name]).max()))) for name in sizes)
-    layout = Layout(tuple(cells), devices, slabs, max(1, int(counts.sum(axis=1).max())), count)
-    report = Part(np.arange(count), device, cell, cost, layout.cells, counts * costs)
-    return Schedule(layout, tuple(tags), [Placement(counts, order, lengths[order])], report)
+    layout = Layout(tuple(cells), devices, slabs, slots=max(1, int(counts.sum(axis=1).max())), capacity=count)
+    report = Part(np.arange(count), device, cell, cost=cost, cells=layout.cells, work=counts * costs)
+    return LayoutPlan(layout, tuple(traces), [Placement(counts, order, lengths[order])], report)

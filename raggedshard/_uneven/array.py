@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from raggedshard._base import compat, hosts
+from raggedshard._base import compat, processes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import axes_of
@@ -101,7 +101,7 @@ class ShardedArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         check_data(self, "The ShardedArray")
-        return np.array(hosts.to_host(self.data)[tuple(map(slice, self.shape))], dtype, copy=copy)
+        return np.array(processes.to_host(self.data)[tuple(map(slice, self.shape))], dtype, copy=copy)
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise RaggedError(

@@ -12,8 +12,8 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure, is_array, split
 from raggedshard._base.mesh import anchor, default_mesh, entered, with_auto_axes
 from raggedshard._base.sizes import Shape
-from raggedshard._slab.batch import Batch
-from raggedshard._slab.suit import Suiter, Unsuitable
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.repack import AssumedConditions, UnsuitableBatchError
 from raggedshard._uneven.array import ShardedArray, Split
 from raggedshard._uneven.matching import matching_splits
 from raggedshard._uneven.shard import is_unit, sharded_leaves, true_arrays
@@ -115,7 +115,7 @@ class _Jitted(eqx.Module):
 
     fn: Callable[..., Any]
     _compiled: Any = eqx.field(static=True)
-    _suiter: Suiter = eqx.field(static=True)
+    _assumed: AssumedConditions = eqx.field(static=True)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -131,20 +131,20 @@ class _Jitted(eqx.Module):
         mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
         own = len(jax.tree.leaves(self.fn, is_unit))
         while True:
-            suited = [self._suiter.suit(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
-            structure, arrays = split(treedef.unflatten(suited), "The call")
+            checked = [self._assumed.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
+            structure, arrays = split(treedef.unflatten(checked), "The call")
             is_kept = tuple(
                 position < own or isinstance(leaf, Batch)
-                for position, leaf in enumerate(suited)
+                for position, leaf in enumerate(checked)
                 for array in (jax.tree.leaves(leaf) if is_unit(leaf) else [leaf])
                 if is_array(array)
             )
             call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept])
             try:
-                with self._suiter.listening(), entered(mesh):
+                with self._assumed.listening(), entered(mesh):
                     return self._compiled(call, [array for array, kept in zip(arrays, is_kept) if not kept])
-            except Unsuitable as error:
-                if not self._suiter.learn(error, [leaf for leaf in suited if isinstance(leaf, Batch)]):
+            except UnsuitableBatchError as error:
+                if not self._assumed.learn(error, [leaf for leaf in checked if isinstance(leaf, Batch)]):
                     raise
 
 
@@ -173,4 +173,4 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
         return _run(call.structure, [next(kept if is_kept else others) for is_kept in call.is_kept])
 
     compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")
-    return eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), Suiter()))
+    return eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), AssumedConditions()))

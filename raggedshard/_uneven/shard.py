@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from raggedshard._base import compat, hosts
+from raggedshard._base import compat, processes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_array, is_key, jax_dtype, locate
 from raggedshard._base.mesh import anchor, axes_of, choose_mesh, entered, with_auto_axes
 from raggedshard._base.sizes import Shape
-from raggedshard._slab.batch import Batch
+from raggedshard._batch.batch import Batch
 from raggedshard._uneven.array import ShardedArray, Split, check_data, from_host
 
 
@@ -113,7 +113,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
         placed = pad_all([jnp.asarray(unshard(leaves[position])) for position in splits], tuple(splits.values()))
     else:
         arrays = ((_name(keyed[i][0]), jax.tree.leaves(leaves[i])[0]) for i in splits)
-        hosts.require_same(mesh, arrays, "rs.shard takes the whole array from each. Initialise it from one seed.")
+        processes.require_same(mesh, arrays, "rs.shard takes the whole array from each. Initialise it from one seed.")
         placed = [_place(leaves[position], split, keyed[position][0]) for position, split in splits.items()]
     for (position, split), data in zip(splits.items(), placed):
         leaves[position] = ShardedArray(data, split) if split.shape else data
@@ -182,7 +182,7 @@ def unshard(tree: Any) -> Any:
 
 
 def _to_host(data: Any, shape: Shape) -> np.ndarray:
-    return hosts.to_host(data)[(*map(slice, shape), ...)]
+    return processes.to_host(data)[(*map(slice, shape), ...)]
 
 
 def _copy(data: Any, shape: Shape) -> jax.Array:

@@ -53,10 +53,10 @@ def _work(modules, address, folder, number):
     jax.distributed.initialize(
         address, PROCESSES, int(number), cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    from raggedshard._slab import host
+    from raggedshard._batch import eager
     from tests.helpers import poisoned
 
-    host.staging = poisoned([float("nan")])
+    eager.staging = poisoned([float("nan")])
     results = {}
     for name, scenario in [pair for one in modules.split(",") for pair in vars(importlib.import_module(one)).items()]:
         if name.startswith("on_each_"):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from raggedshard._mask.registry import RULES
+from raggedshard._padded.registry import RULES
 
 PAGE = Path(__file__).parents[2] / "docs" / "masking.md"
 

@@ -14,7 +14,7 @@ import pytest
 
 import raggedshard as rs
 from raggedshard._base.leaves import Leaf
-from raggedshard._mask import symbols, trace
+from raggedshard._trace import symbols, trace
 from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, run_padded
 
 ITEMS = randoms((4, 4), (5, 3), (6, 6), (3, 8), (1, 2), (8, 4))
@@ -228,6 +228,6 @@ def test_a_dropped_trace_hands_on_its_symbols_unless_python_asked_about_them(ask
 
     for _ in range(3):
         leaf = Leaf((("sym", 0),), np.dtype(np.float32))
-        assert len(trace.Tracer((5,), trace.NO_MESH).trace(lambda x: [inner(x)], [leaf], 0).guards) == asks
+        assert len(trace.PendingTrace((5,), trace.NO_MESH).trace(lambda x: [inner(x)], [leaf], 0).origin.guards) == asks
         gc.collect()
     assert len(seen) == traces

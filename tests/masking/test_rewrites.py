@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import raggedshard as rs
-from raggedshard._mask import cpu
+from raggedshard._padded.cpu import slices
 from tests.helpers import assert_same, loop, mesh_of, randoms, run_padded
 from tests.masking.rule_cases import weights
 
@@ -20,14 +20,14 @@ def used(monkeypatch):
     names = set()
 
     def spy(name):
-        original = getattr(cpu, name)
+        original = getattr(slices, name)
 
         def wrapper(*args):
             result = original(*args)
             names.update([] if result is None else [name])
             return result
 
-        monkeypatch.setattr(cpu, name, wrapper)
+        monkeypatch.setattr(slices, name, wrapper)
 
     for name in ("convolve", "pool", "unpool"):
         spy(name)

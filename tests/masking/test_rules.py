@@ -10,9 +10,10 @@ import pytest
 
 import raggedshard as rs
 from raggedshard._base.leaves import Leaf
-from raggedshard._mask import trace
-from raggedshard._mask.registry import RULES
-from raggedshard._mask.walk import equations, is_ragged
+from raggedshard._padded.lower import PaddedTrace
+from raggedshard._padded.registry import RULES
+from raggedshard._trace import trace
+from raggedshard._trace.walk import equations, is_ragged
 from tests.helpers import assert_same, loop, mesh_of, padded_items, randoms
 from tests.masking.rule_cases import CASES
 
@@ -42,10 +43,10 @@ def test_rule_and_its_gradient_match_the_loop(name, poison):
 
 
 def ragged_primitives(fn):
-    tracer = trace.Tracer((10, 7), trace.NO_MESH, settle=True)
+    tracer = trace.PendingTrace((10, 7), trace.NO_MESH, settle=True)
     leaf = Leaf((("sym", 0), ("sym", 1)), np.dtype(np.float32))
     traced = tracer.trace(lambda x: jax.tree.leaves(fn(x)), [leaf], 0)
-    jaxprs = [traced.jaxpr, *tracer.expansions.values()]
+    jaxprs = [traced.jaxpr, *PaddedTrace(traced).expansions.values()]
     return {eqn.primitive.name for jaxpr in jaxprs for eqn in equations(jaxpr) if is_ragged(eqn)}
 
 

@@ -1,0 +1,22 @@
+"""All that depends on the kind of device."""
+
+from typing import NamedTuple
+
+
+class Backend(NamedTuple):
+    """Work is in counted operations. A tile is what one step of a device's loop holds."""
+
+    tile_work: float
+    tile_elements: float
+    fewest_tiles: int  # On a device, so that the load can be balanced.
+    compile_work: float  # What a core could do while one operation compiles for one bucket: about a millisecond.
+    cpu_rewrites: bool  # Whether those of `_padded/cpu` apply.
+
+    def compile_price(self, operations: int) -> float:
+        """The work that could be done while one bucket of a function compiles."""
+        return self.compile_work * (50 + operations)
+
+
+# On a CPU, a larger tile only spills out of the cache. The accelerator's is a guess from the ratio of their widths.
+CPU = Backend(tile_work=2**22, tile_elements=2**15, fewest_tiles=32, compile_work=3e7, cpu_rewrites=True)
+ACCELERATOR = CPU._replace(tile_work=2**30, tile_elements=2**23, fewest_tiles=4, cpu_rewrites=False)

@@ -1,0 +1,220 @@
+"""`Batch`: packed items, as a pytree whose sizes and counts are data."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from raggedshard._base import compat, processes, sizes
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Structure
+from raggedshard._base.mesh import Site, entered
+from raggedshard._batch.eager import from_devices
+from raggedshard._plan.layout import Layout, Placement, split_table
+from raggedshard._plan.report import Plan, rebuild_plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """How the items make up a packed tree. Its table is static, so it also unpacks under `jit`."""
+
+    structure: Structure
+    table: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """The static part of a `Batch`."""
+
+    layout: Layout
+    site: Site
+    tree: Tree | None = None
+    # Sizes that once had this layout. A trace uses them to pick its way through Python branches, and
+    # checks that choice at run time. They take no part in equality, so they never cause a compile.
+    sample: Placement | None = dataclasses.field(default=None, compare=False, repr=False)
+
+
+class Host(NamedTuple):
+    """What is known on the host alone. It does not survive a pytree operation."""
+
+    placement: Placement | None = None
+    plan: Plan | None = None
+    texts: dict[int, list[str]] | None = None
+    from_numpy: bool = False
+    indices: Sequence[int] | None = None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Batch:
+    """Mixed-size items in one contiguous slab per dtype and device. `rs.pack` makes one.
+
+    It enters `jit` as a pytree, and other sizes or another count do not recompile.
+
+    >>> batch = rs.pack([np.ones(2, "float32"), np.ones(5, "float32")])
+    >>> len(batch), list(batch.slabs), int(batch.masks["float32"].sum())
+    (2, ['float32'], 7)
+    >>> float(jax.jit(lambda batch: rs.map(jnp.sum, reduce="mean")(batch))(batch))
+    3.5
+
+    Attributes:
+        slabs: Maps each dtype's name to a `(devices, length)` array, sharded on its first axis.
+    """
+
+    __module__ = "raggedshard"
+
+    def __init__(self, slabs: dict[str, Any], table: Any, frame: Frame, host: Host | None = None) -> None:
+        self.slabs = slabs
+        self._table = table
+        self._frame = frame
+        self._host = host or Host()
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Frame]:
+        key = jax.tree_util.GetAttrKey
+        return ((key("slabs"), self.slabs), (key("_table"), self._table)), self._frame
+
+    @classmethod
+    def tree_unflatten(cls, frame: Frame, children: Any) -> "Batch":
+        return cls(children[0], children[1], frame)
+
+    @property
+    def capacity(self) -> int:
+        """The most items that this layout holds. It is static."""
+        return self._frame.layout.capacity
+
+    @property
+    def count(self) -> Any:
+        """The number of items, over all processes: an `int`, or a traced scalar under `jit`."""
+        placement = placement_of(self)
+        if placement is not None:
+            return len(placement.index)
+        return count_items(self._frame.layout, self._frame.site, self._table)
+
+    @property
+    def valid(self) -> Any:
+        """Of shape `(capacity,)`: which rows of a result with `out="stack"` are items."""
+        count = self.count
+        return (np if isinstance(count, int) else jnp).arange(self.capacity) < count
+
+    @property
+    def masks(self) -> dict[str, jax.Array]:
+        """Like `slabs`, with `True` on real elements. Computed on demand."""
+        with entered(self._frame.site.mesh):
+            return _masks(self._frame.layout, self._frame.site, self._table)
+
+    @property
+    def plan(self) -> Plan:
+        """Where each item lies. After a `jit` it is rebuilt from the table, with elements as the cost."""
+        return self._host.plan or rebuild_plan(self._frame.layout, known_placement(self, "its plan"))
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The position of each of this process's items in the `Loader`'s source, or in the packed list."""
+        if self._host.indices is None:
+            raise RaggedError(
+                "This Batch has been through jit or another pytree operation, and its indices stayed behind on the "
+                "host. Take them from the original batch."
+            )
+        return np.array(self._host.indices, np.int64)
+
+    def __len__(self) -> int:
+        """The number of this process's items."""
+        return len(own_placement(self, "len()").index)
+
+    def __repr__(self) -> str:
+        layout = self._frame.layout
+        slabs = ", ".join(f"{name}[{layout.devices}, {length}]" for name, length in layout.slabs)
+        items = "" if self._host.placement is None else f"{len(self)} items, "
+        return f"<Batch: {items}capacity {self.capacity}, slabs {slabs}>"
+
+
+def placement_of(batch: Batch) -> Placement | None:
+    """Where the items lie, unless that is known only at run time."""
+    if batch._host.placement is None:
+        frame = batch._frame
+        if frame.tree is not None:
+            table = np.frombuffer(frame.tree.table, np.int32).reshape(frame.layout.devices, -1)
+        elif isinstance(batch._table, compat.Tracer):
+            return None
+        elif getattr(batch._table, "dtype", None) != np.int32:
+            raise RaggedError(
+                "This Batch has lost its table of sizes, as a gradient or a filtered copy does. "
+                "Restore it with eqx.combine(this, original)."
+            )
+        else:
+            table = processes.to_host(batch._table)
+        batch._host = batch._host._replace(placement=Placement.from_table(frame.layout, table))
+    return batch._host.placement
+
+
+def known_placement(batch: Batch, wanted: str) -> Placement:
+    placement = placement_of(batch)
+    if placement is None:
+        raise RaggedError(
+            f"Under jit a Batch's sizes are traced, so it cannot give {wanted}. Use .count, .valid, "
+            'reduce= or out="stack" there, or return the Batch from the jitted function first.'
+        )
+    return placement
+
+
+def own_placement(batch: Batch, wanted: str) -> Placement:
+    """Where this process's items lie. It needs no word from the others."""
+    layout, site = batch._frame.layout, batch._frame.site
+    if not layout.owned:
+        return known_placement(batch, wanted)
+    if batch._host.placement is not None or isinstance(batch._table, compat.Tracer):
+        return known_placement(batch, wanted).only(site.rows)
+    table = np.zeros(batch._table.shape, np.int32)
+    for device, row in from_devices(batch._table, layout).items():
+        table[device] = row
+    return Placement.from_table(layout, table)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def count_items(layout: Layout, site: Site, table: jax.Array) -> jax.Array:
+    def count(table: jax.Array) -> jax.Array:
+        return lax.psum(table[0, : len(layout.cells)].sum(dtype=np.int32), site.axes)
+
+    return site.per_device(count, PartitionSpec(site.axes), PartitionSpec())(table)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _masks(layout: Layout, site: Site, table: jax.Array) -> dict[str, jax.Array]:
+    def masks(table: Any) -> dict[str, jax.Array]:
+        counts, slots = split_table(layout, table[0])
+        return {name: _mask(layout, name, length, counts, slots)[None] for name, length in layout.slabs}
+
+    return site.per_device(masks, PartitionSpec(site.axes), PartitionSpec(site.axes))(table)
+
+
+def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> jax.Array:
+    real = jnp.zeros(length, bool)
+    offset = first = 0
+    for position, cell in enumerate(layout.cells):
+        if size := cell.record.sizes.get(name, 0):
+            item, within = jnp.divmod(jnp.arange(length) - offset, size)
+            lengths = [slots[first + item, 1 + index] for index in range(len(cell.bucket))]
+            for field in cell.record.fields:
+                if field.slab == name and field.stop > field.start:
+                    inside = (item >= 0) & (item < counts[position]) & (within >= field.start) & (within < field.stop)
+                    rest = within - field.start
+                    for dim, padded in zip(field.leaf.stored.dims[::-1], field.shape[::-1]):
+                        rest, coordinate = jnp.divmod(rest, padded)
+                        inside &= coordinate < sizes.evaluate(dim, lengths, jnp)
+                    real |= inside
+            offset += counts[position] * size
+        first += counts[position]
+    return real
+
+
+def result_batch(source: Batch, layout: Layout, slabs: dict[str, Any], table: Any, *, resized: bool) -> Batch:
+    """What mapping over `source` gave. If the items were `resized`, only the new table knows their lengths."""
+    host = source._host._replace(placement=None, plan=None) if resized else source._host
+    return Batch(
+        slabs, table, Frame(layout, source._frame.site, sample=None if resized else source._frame.sample), host
+    )

@@ -1,0 +1,139 @@
+"""Copy items into slabs and view them again, with NumPy alone, so that nothing compiles per shape."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat, processes, sizes
+from raggedshard._base.leaves import is_key
+from raggedshard._base.mesh import Site
+from raggedshard._batch.items import Arrays
+from raggedshard._plan.layout import Layout, LeafLayout, Placement, table_length
+
+Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
+
+_ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
+_MANY, _SMALL_BYTES, _JOINED_BYTES = 16, 2**12, 2**19
+
+
+def staging(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Fresh aligned zeros. Never reused, since a live array may share them."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def _blocks(
+    layout: Layout, placement: Placement, slabs: dict[str, Rows]
+) -> Iterator[tuple[slice, list[tuple[LeafLayout, np.ndarray]]]]:
+    """For each run of items, a view per leaf of shape `(items, *padded)`."""
+    starts = placement.starts(layout)
+    for device, cell, run in placement.runs():
+        record, count = layout.cells[cell].record, run.stop - run.start
+        records = {}
+        for name, size in record.sizes.items():
+            start = starts[name][device][cell]
+            records[name] = slabs[name][device][start : start + count * size].reshape(count, size)
+        yield run, [(f, records[f.slab][:, f.start : f.stop].reshape(count, *f.shape)) for f in record.fields]
+
+
+def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
+    """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
+    slabs = {name: staging((len(devices), length), name) for name, length in layout.slabs}
+    placement = placement.only(devices)
+    for run, blocks in _blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
+        for (field, block), (values, ready) in zip(blocks, arrays.take(placement.index[run])):
+            if is_key(field.leaf.dtype):
+                with compat.eagerly():
+                    values = [jax.random.key_data(value) for value in values]
+            ragged = [not isinstance(dim, int) for dim in field.leaf.dims]
+            if ready and not any(ragged[1:]) and _join(block, values, field, placement.lengths[run]):
+                continue
+            if not any(ragged):
+                for row, value in enumerate(values):
+                    block[row] = value
+            elif not any(ragged[1:]):
+                for row, value in enumerate(values):
+                    block[row, : len(value)] = value
+            else:
+                for row, value in enumerate(values):
+                    block[(row, *map(slice, value.shape))] = value
+    return slabs
+
+
+def _join(block: np.ndarray, values: Sequence[np.ndarray], field: LeafLayout, lengths: np.ndarray) -> bool:
+    """For many small arrays, two copies in bulk are faster than one copy each. Returns whether it could be done."""
+    if len(values) < _MANY or not 0 < block[0].nbytes <= _SMALL_BYTES:
+        return False
+    if block.nbytes > _JOINED_BYTES:  # In halves, until what is joined stays in the cache.
+        halves = slice(len(block) // 2), slice(len(block) // 2, None)
+        return all(_join(block[half], values[half], field, lengths[half]) for half in halves)
+    try:
+        joined = b"".join(values)  # pyright: ignore[reportArgumentType]
+    except (TypeError, ValueError):  # One is not contiguous, or the dtype is none of NumPy's own.
+        return False
+    if not field.leaf.ragged:
+        block[...] = np.frombuffer(joined, block.dtype).reshape(block.shape)
+        return True
+    row = np.dtype((np.void, block[0, 0].nbytes))
+    real = np.arange(block.shape[1]) < sizes.tabulate(field.leaf.dims[:1], lengths)
+    block.reshape(len(block), -1).view(row)[real] = np.frombuffer(joined, row)
+    return True
+
+
+def write_table(layout: Layout, placement: Placement) -> np.ndarray:
+    table = staging((layout.devices, table_length(layout)), np.int32)
+    placement.write_table(layout, table)
+    return table
+
+
+def to_devices(tree: Any, site: Site) -> Any:
+    """From arrays with a row for each of this process's devices, to arrays with one for each of the site's."""
+
+    def joined(rows: np.ndarray) -> jax.Array:
+        own = dict(zip(site.rows, rows))
+        shape = (site.devices, rows.shape[1])
+        return jax.make_array_from_callback(shape, site.by_device, lambda at: own[at[0].start or 0][None])  # pyright: ignore
+
+    with compat.eagerly():
+        return jax.device_put(tree, site.by_device) if len(site.processes) == 1 else jax.tree.map(joined, tree)
+
+
+def from_devices(array: Any, layout: Layout) -> Rows:
+    """The rows that hold this process's items. From a CPU device they are not copied."""
+    if isinstance(array, jax.Array) and (layout.owned or array.is_fully_addressable):
+        shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+        if all(data.shape == (1, array.shape[1]) for data in shards.values()):
+            return {device: row[0] for device, row in jax.device_get(shards).items()}
+    return dict(enumerate(processes.to_host(array)))
+
+
+def _frozen_copy(view: np.ndarray) -> np.ndarray:
+    """Read-only like the view, so that what a caller may do does not depend on the size of the call."""
+    array = view.copy()
+    array.setflags(write=False)
+    return array
+
+
+def read(
+    layout: Layout, placement: Placement, slabs: dict[str, Any], copy: bool = False
+) -> Iterator[tuple[slice, list[list[Any]]]]:
+    """For each run of items, a list per leaf of their unpadded views, or copies. Keys come as their data."""
+    for run, blocks in _blocks(layout, placement, {name: from_devices(slab, layout) for name, slab in slabs.items()}):
+        columns = []
+        for field, block in blocks:
+            if not field.leaf.ragged:
+                block = _frozen_copy(block) if copy else block
+                columns.append(list(block) if field.shape else [block[row, ...] for row in range(len(block))])
+                continue
+            shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run])
+            if all(isinstance(dim, int) for dim in field.leaf.dims[1:]):
+                views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
+            else:
+                views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
+            columns.append(list(map(_frozen_copy, views)) if copy else views)
+        yield run, columns

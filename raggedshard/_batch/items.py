@@ -1,0 +1,235 @@
+"""Read a list of pytrees: check their leaves, and group them by kind."""
+
+import contextlib
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import (
+    StaticLeaf,
+    Structure,
+    TextLeaf,
+    check_fits,
+    is_array,
+    jax_dtype,
+    locate,
+    outside_modules,
+    paths_of,
+    static,
+)
+from raggedshard._plan.signature import Group, Kind
+
+NUMBERS = (bool, int, float, complex)
+_TEXT = "text"
+
+
+class Arrays(NamedTuple):
+    """The array leaves of a call's items, kept in columns so that nothing is built for each item."""
+
+    tables: list[list[Sequence[Any]]]  # For each set of like items, a column per leaf.
+    ready: list[list[bool]]  # For each column, whether it has only NumPy arrays that need no conversion.
+    table: np.ndarray  # By item, its table
+    row: np.ndarray  # and its row there.
+    first: int = 0  # The position of the first item, after those of other processes.
+
+    @property
+    def size(self) -> int:
+        return len(self.row)
+
+    def take(self, index: np.ndarray) -> list[tuple[Sequence[Any], bool]]:
+        """For each leaf, its values in these items of one kind, and whether they are ready."""
+        tables, rows = self.table[index - self.first], self.row[index - self.first].tolist()
+        if len(rows) > 1 and (tables == tables[0]).all():
+            pick = operator.itemgetter(*rows)
+            return [(pick(column), ready) for column, ready in zip(self.tables[tables[0]], self.ready[tables[0]])]
+        leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows)]
+        return [(values, False) for values in zip(*leaves)]
+
+    def of(self, index: int) -> list[Any]:
+        return [values[0] for values, _ in self.take(np.array([index]))]
+
+
+class Items(NamedTuple):
+    groups: list[Group]
+    arrays: Arrays
+    texts: dict[int, list[str]]  # By item, the strings that stay on the host.
+    on_device: bool  # Whether any leaf is a `jax.Array`.
+    traced: bool
+    name: Callable[[int], str]
+    shares: tuple[int, ...] = ()  # If several processes bring their own, how many each.
+
+
+class _Column(NamedTuple):
+    """One leaf of items that share a tree structure."""
+
+    values: Sequence[Any]
+    codes: list[Hashable]  # A `StaticLeaf`, `_TEXT` or `(dtype, weak, rank)` each; one for all if they agree.
+    on_device: bool = False
+    traced: bool = False
+    shapes: np.ndarray | None = None  # A row each, if all are NumPy arrays of one dtype and rank.
+
+    def only(self, rows: list[int]) -> "_Column":
+        shapes = None if self.shapes is None else self.shapes[rows]
+        return self._replace(values=[self.values[row] for row in rows], shapes=shapes)
+
+
+def number_item(index: int) -> str:
+    return f"Item {index}"
+
+
+def as_list(items: Any, what: str) -> Sequence[Any]:
+    """The items of a list, a tuple or an array, whose rows they are."""
+    if isinstance(items, (list, tuple)):
+        return items
+    if isinstance(items, (np.ndarray, jax.Array)) and items.ndim > 0:
+        if isinstance(items, np.ndarray):
+            jax_dtype(items.dtype, lambda: what)
+            return list(items)
+        if not isinstance(items, compat.Tracer) and not items.is_fully_addressable:
+            raise RaggedError(f"{what} spans several processes, but each maps its own items. Pass this one's rows.")
+        if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
+            return list(items)
+        return jax.device_put(list(np.asarray(items)))
+    raise RaggedError(
+        f"{what} is a {type(items).__name__}{' of rank 0' * is_array(items)}, not a list of items. Pass a list, "
+        "a tuple, an array of rows or a Batch; use in_axes=None for an argument that all items share, "
+        "and rs.tree_map for the leaves of a tree."
+    )
+
+
+def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], str]) -> tuple[Any, Hashable]:
+    if isinstance(value, np.ma.MaskedArray):
+        raise RaggedError(f"{where()} is a masked array, whose mask JAX would ignore. Pass x.filled(...).")
+    if isinstance(value, (str, bytes)):
+        return value, _TEXT if hide_text and is_data and isinstance(value, str) else StaticLeaf(value)
+    if type(value) in NUMBERS and is_data:
+        dtype = jax_dtype(np.dtype(type(value)), where)
+        check_fits(value, dtype, where)
+        return value, (dtype, type(value) is not bool, 0)
+    if not is_array(value):
+        if not (is_data and hasattr(value, "__array__")) or isinstance(value, type):
+            return value, static(value, where)
+        try:
+            value = np.asarray(value)
+        except (TypeError, RuntimeError) as error:
+            raise RaggedError(f"{where()} cannot become a NumPy array ({error}). Convert it yourself.") from error
+    dtype = jax_dtype(value.dtype, where)
+    if dtype != value.dtype and not isinstance(value, compat.Tracer):
+        check_fits(value, dtype, where)
+    return value, (dtype, bool(getattr(value, "weak_type", False)), value.ndim)
+
+
+def _all_of(kind: type, values: Sequence[Any]) -> bool:
+    return operator.countOf(map(type, values), kind) == len(values)
+
+
+def is_plain(items: Any) -> bool:
+    """Whether it is a list of bare NumPy arrays, the case that is read without a Python call per item."""
+    return isinstance(items, (list, tuple)) and len(items) > 0 and _all_of(np.ndarray, items)
+
+
+def _shapes_of(values: Sequence[Any]) -> np.ndarray | None:
+    """`None` if they differ in rank."""
+    if operator.countOf(map(operator.attrgetter("ndim"), values), rank := values[0].ndim) < len(values):
+        return None
+    flat = itertools.chain.from_iterable(map(operator.attrgetter("shape"), values))
+    return np.fromiter(flat, np.int64, len(values) * rank).reshape(len(values), rank)
+
+
+def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
+    kind, shapes = type(values[0]), None
+    if (kind is np.ndarray or (is_data and kind in NUMBERS)) and _all_of(kind, values):
+        # The common cases, without a Python call per item.
+        arrays = kind is np.ndarray
+        if arrays and operator.countOf(map(operator.attrgetter("dtype"), values), values[0].dtype) == len(values):
+            shapes = _shapes_of(values)
+        if not arrays or shapes is not None:
+            code: Any = _describe(values[0], is_data, hide_text, lambda: where(0))[1]
+            with contextlib.suppress(RaggedError):  # It is found again below, with the item's name.
+                if code[0].kind in "iu" and not (arrays and values[0].dtype == code[0]):
+                    check_fits(np.concatenate(values, axis=None) if arrays else values, code[0], str)
+                return _Column(values, [code], shapes=shapes)
+    described = [_describe(value, is_data, hide_text, lambda i=i: where(i)) for i, value in enumerate(values)]
+    values, codes = zip(*described)
+    one_each = dict(zip(map(type, values), values)).values()
+    on_device = any(isinstance(value, jax.Array) for value in one_each)
+    traced = any(isinstance(value, compat.Tracer) for value in one_each)
+    return _Column(values, list(codes[:1] if len(set(codes)) == 1 else codes), on_device, traced)
+
+
+def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Sequence[_Column]) -> list[Group]:
+    texts = itertools.count()
+    slots = tuple(None if isinstance(c, tuple) else TextLeaf(next(texts)) if c is _TEXT else c for c in codes)
+    types = [code for code in codes if isinstance(code, tuple)]
+    dims: list[Any] = [np.empty((len(index), 0), np.int64)]
+    for column, (_, _, rank) in zip(arrays, types):
+        if rank:
+            dims.append(_shapes_of(column.values) if column.shapes is None else column.shapes)
+    kind = Kind(Structure(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
+    group = Group(kind, index, np.hstack(dims))
+    if group.dims.all():
+        return [group]
+    parts = dataclasses.replace(group, dims=group.dims == 0, index=np.arange(len(index))).by_columns()
+    return [
+        Group(kind._replace(empty=tuple(np.flatnonzero(p.dims[0]).tolist())), index[p.index], group.dims[p.index])
+        for p in parts
+    ]
+
+
+def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
+    by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
+    if is_plain(items):
+        by_structure[jax.tree.structure(0)] = (range(len(items)), [items])
+    else:
+        members: dict[Any, list[tuple[Any, ...]]] = {}
+        flatten = jax.tree_util.default_registry.flatten
+        for position, item in enumerate(items):
+            leaves, treedef = flatten(item)
+            members.setdefault(treedef, []).append((position, *leaves))
+        for treedef, rows in members.items():
+            positions, *columns = zip(*rows)
+            by_structure[treedef] = (positions, columns)
+
+    groups: list[Group] = []
+    arrays = Arrays([], [], np.empty(len(items), np.int64), np.empty(len(items), np.int64))
+    texts: dict[int, list[str]] = {}
+    on_device = traced = False
+    for treedef, (positions, raw) in by_structure.items():
+        columns = []
+        for leaf, (values, is_data) in enumerate(zip(raw, outside_modules(treedef))):
+
+            def where(row: int, at: Any = (treedef, positions, leaf)) -> str:
+                return locate(name(at[1][row]), paths_of(at[0])[at[2]])
+
+            columns.append(_read_column(values, is_data, hide_text, where))
+        on_device |= any(column.on_device for column in columns)
+        traced |= any(column.traced for column in columns)
+        every = np.arange(len(items)) if isinstance(positions, range) else np.array(positions, np.int64)
+        for codes, rows in _by_codes(columns).items():
+            index, own = (every, columns) if rows is None else (every[rows], [c.only(rows) for c in columns])
+            data = [(column, code) for column, code in zip(own, codes) if isinstance(code, tuple)]
+            groups += _groups(treedef, codes, index, [column for column, _ in data])
+            arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))
+            arrays.tables.append([column.values for column, _ in data])
+            arrays.ready.append([c.shapes is not None and c.values[0].dtype == code[0] for c, code in data])
+            if strings := [column.values for column, code in zip(own, codes) if code is _TEXT]:
+                texts.update(zip(index.tolist(), map(list, zip(*strings))))
+    groups.sort(key=lambda group: group.index[0])
+    return Items(groups, arrays, texts=texts, on_device=on_device, traced=traced, name=name)
+
+
+def _by_codes(columns: Sequence[_Column]) -> dict[tuple[Hashable, ...], list[int] | None]:
+    """The rows that agree in every column's code; `None` stands for all rows."""
+    if all(len(column.codes) == 1 for column in columns):
+        return {tuple(column.codes[0] for column in columns): None}
+    members: dict[Any, Any] = {}
+    for row, codes in enumerate(zip(*(itertools.cycle(c.codes) if len(c.codes) == 1 else c.codes for c in columns))):
+        members.setdefault(codes, []).append(row)
+    return members

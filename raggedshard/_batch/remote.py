@@ -1,0 +1,133 @@
+"""Items across processes. Each learns the others' kinds and shapes, so that all make the same plan."""
+
+import io
+import itertools
+import pickle
+import pkgutil
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._base import compat, processes
+from raggedshard._base.cache import Cache
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.mesh import Site
+from raggedshard._batch.items import Items
+from raggedshard._plan.layout import Layout
+from raggedshard._plan.signature import Group, Kind
+
+_pickled: Cache[bytes] = Cache(1024)
+_kinds: Cache[Kind] = Cache(1024)
+
+
+class RemoteItems(NamedTuple):
+    """One process's items, without their data."""
+
+    items: int
+    groups: list[tuple[bytes, np.ndarray, np.ndarray]]
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], items: int) -> "RemoteItems":
+        return cls(items, [(_pickled.get(g.kind, lambda g=g: _pickle(g)), g.index, g.dims) for g in groups])
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """What is equal only to itself goes by its name in its module: a wrapped function, a lambda, a sentinel."""
+        if type(obj).__eq__ is object.__eq__ and not isinstance(obj, type) and obj is not pkgutil.resolve_name:
+            home, own = getattr(obj, "__module__", ""), getattr(obj, "__name__", "")
+            found = vars(sys.modules[home]) if home in sys.modules else {}
+            for name in [own] if home == "__main__" else [own, *found]:  # A script's variables may differ by process.
+                if found.get(name) is obj:
+                    return pkgutil.resolve_name, (f"{home}:{name}",)
+        return NotImplemented
+
+
+def _pickle(group: Group) -> bytes:
+    try:
+        _Pickler(file := io.BytesIO()).dump(group.kind)
+        return file.getvalue()
+    except Exception as error:
+        raise RaggedError(
+            f"Item {group.index[0]} has a part that is no array and cannot be described to the other processes "
+            f"({error}). Define its class or function at the top level of a module, or leave it out."
+        ) from error
+
+
+def merge(outlines: Sequence[RemoteItems]) -> list[Group]:
+    """The groups of all processes, with items numbered in process order.
+
+    Even a process's own kinds are read back from their pickles, or two might be equal here and not elsewhere.
+    """
+    parts: dict[Kind, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for outline, first in zip(outlines, itertools.accumulate((o.items for o in outlines), initial=0)):
+        for kind, index, dims in outline.groups:
+            parts.setdefault(_kinds.get(kind, lambda kind=kind: pickle.loads(kind)), []).append((index + first, dims))
+    return [Group(kind, *map(np.concatenate, zip(*pieces))) for kind, pieces in parts.items()]
+
+
+def among(own: Items, outlines: Sequence[RemoteItems], site: Site) -> Items:
+    """The global batch, in which only this process's items have arrays."""
+    shares = tuple(outline.items for outline in outlines)
+    starts = np.cumsum((0, *shares))
+    first = int(starts[site.rank])
+
+    def name(index: int) -> str:
+        rank = int(np.searchsorted(starts, index, "right")) - 1
+        return own.name(index - first) if rank == site.rank else f"An item of process {site.processes[rank]}"
+
+    texts = {index + first: strings for index, strings in own.texts.items()}
+    return own._replace(
+        groups=merge(outlines), arrays=own.arrays._replace(first=first), texts=texts, name=name, shares=shares
+    )
+
+
+def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
+    """What `read` gives: `owned` items join the other processes', and the rest must be the same in all."""
+    if len(site.processes) == 1:
+        return read()
+    if not owned:
+        items = read()
+        if not compat.tracing():
+            leaves = (
+                (items.name(index), leaf) for index in range(items.arrays.size) for leaf in items.arrays.of(index)
+            )
+            processes.require_same(
+                site.mesh,
+                leaves,
+                "A tree must be the same in all. For a process's own, pass a mesh of its own devices.",
+            )
+        return items
+    found: list[Items] = []
+
+    def outline() -> RemoteItems:
+        found.append(own := read())
+        if own.traced:
+            raise RaggedError(
+                "With several processes a list holds each one's own items, but traced values are common to all. "
+                "Pack the items outside the transformation and pass the Batch in, or use rs.tree_map."
+            )
+        return RemoteItems.of(own.groups, own.arrays.size)
+
+    outlines = processes.agree(site.mesh, outline)
+    return among(found[0], outlines, site)
+
+
+def confirm(site: Site, layouts: Callable[[], Sequence[Layout]]) -> None:
+    """Check that all processes are about to run one program. Otherwise they would hang, or mix up their data."""
+
+    def digest() -> Any:
+        facts = [
+            ([(str(cell.signature), cell.bucket, cell.tile) for cell in one.cells], one.slabs, one.slots, one.capacity)
+            for one in layouts()
+        ]
+        return zlib.crc32(repr(facts).encode())
+
+    if len(site.processes) > 1 and len(set(processes.agree(site.mesh, digest))) > 1:
+        raise RaggedError(
+            "The processes planned different layouts. Make the same calls in each, in the same order, with the "
+            "same function and options."
+        )

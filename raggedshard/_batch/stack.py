@@ -1,0 +1,67 @@
+"""One array per leaf from a `Batch` whose placement is known only at run time."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import is_key
+from raggedshard._base.mesh import Site
+from raggedshard._batch.batch import Batch
+from raggedshard._plan.layout import Layout, split_table
+from raggedshard._plan.signature import Signature
+
+
+def stack_batch(layout: Layout, parts: Sequence[Batch]) -> Any:
+    """`capacity` rows, in input order, and zero after the last item. `parts` share out the leaves."""
+    signatures = [cell.signature for cell in layout.cells if not cell.vacant]
+    if not signatures:
+        return jnp.zeros(layout.capacity)
+    if (odd := _odd_one(signatures)) is not None:
+        raise RaggedError(
+            f'out="stack" needs results of one shape and dtype, but some are {odd}'
+            f"{'' if odd is signatures[0] else f' and others {signatures[0]}'}. "
+            "Reduce the ragged axes inside the function."
+        )
+    if signatures[0].structure.has_text:
+        raise RaggedError('out="stack" cannot stack strings. Leave them out of the result.')
+    stacked = [_stack(part._frame.layout, part._frame.site, part._table, part.slabs) for part in parts]
+    return signatures[0].structure.build(leaf for leaves in stacked for leaf in leaves)
+
+
+def _odd_one(signatures: Sequence[Signature]) -> Signature | None:
+    def form(signature: Signature) -> Any:
+        return signature.structure, [(leaf.dims, leaf.dtype) for leaf in signature.leaves]
+
+    return next((s for s in signatures if form(s) != form(signatures[0]) or any(x.ragged for x in s.leaves)), None)
+
+
+def stackable(layout: Layout) -> bool:
+    return _odd_one([cell.signature for cell in layout.cells if not cell.vacant]) is None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _stack(layout: Layout, site: Site, table: jax.Array, slabs: dict[str, jax.Array]) -> list[jax.Array]:
+    """Every cell has the same record, so a slab is simply a row per slot."""
+    record = next(cell.record for cell in layout.cells if not cell.vacant)
+
+    def stack(table: Any, slabs: dict[str, jax.Array]) -> list[jax.Array]:
+        counts, slots = split_table(layout, table[0])
+        rows = {}
+        for name, size in record.sizes.items():
+            held = min(layout.slots, slabs[name].shape[1] // max(1, size))
+            index = jnp.where(jnp.arange(held) < counts.sum(), slots[:held, 0], layout.capacity)
+            own = slabs[name][0, : held * size].reshape(held, size)
+            index, own = lax.all_gather((index, own), site.axes, tiled=True)
+            rows[name] = jnp.zeros((layout.capacity, size), own.dtype).at[index].set(own, mode="drop")
+        return [rows[f.slab][:, f.start : f.stop].reshape(layout.capacity, *f.shape) for f in record.fields]
+
+    by_device = PartitionSpec(site.axes)
+    stacked = site.per_device(stack, (by_device, by_device), PartitionSpec())(table, slabs)
+    return [compat.wrap_keys(x, f.leaf.dtype) if is_key(f.leaf.dtype) else x for x, f in zip(stacked, record.fields)]

@@ -1,0 +1,143 @@
+"""`unpack`: from slabs back to items, in input order."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Structure, is_key, locate, split
+from raggedshard._base.options import Out, check_choice
+from raggedshard._batch import eager, traced
+from raggedshard._batch.batch import Batch, own_placement, placement_of
+from raggedshard._batch.stack import stack_batch
+from raggedshard._plan.layout import Layout, Placement
+
+
+def is_traced(slabs: Any) -> bool:
+    return any(isinstance(slab, compat.Tracer) for slab in jax.tree.leaves(slabs))
+
+
+def read_leaves(
+    batch: Batch, placement: Placement, as_jax: bool, copy: bool = False
+) -> list[tuple[slice, list[list[Any]]]]:
+    """For each run of items, a list per leaf of their arrays."""
+    layout, site = batch._frame.layout, batch._frame.site
+    if is_traced(batch.slabs):
+        if not as_jax:
+            raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
+        if layout.owned:
+            raise RaggedError(
+                "With several processes a list holds each one's own results, but traced values are common to all. "
+                'Use reduce= or out="stack".'
+            )
+        runs = list(traced.read(layout, site, placement, batch.slabs))
+    else:
+        runs = list(eager.read(layout, placement, batch.slabs, copy))
+        if as_jax:
+            with compat.eagerly():
+                runs = list(zip([run for run, _ in runs], jax.device_put([columns for _, columns in runs])))
+    for run, columns in runs:
+        for position, leaf in enumerate(layout.cells[placement.cell[run.start]].signature.leaves):
+            if is_key(leaf.dtype):
+                columns[position] = [compat.wrap_keys(data, leaf.dtype) for data in columns[position]]
+    return runs
+
+
+def build_items(
+    layout: Layout,
+    placement: Placement,
+    runs: Iterable[tuple[slice, list[list[Any]]]],
+    texts: dict[int, list[str]] | None,
+) -> list[Any]:
+    """In the placement's order."""
+    built: list[Any] = []
+    for run, columns in runs:
+        structure = layout.cells[placement.cell[run.start]].signature.structure
+        rows = zip(*columns) if columns else [()] * (run.stop - run.start)
+        if structure.has_text and texts is None:
+            raise RaggedError(
+                "This Batch has been through jit or another pytree operation, and its strings stayed behind on "
+                "the host. Take them from the original batch, or leave them out of the result."
+            )
+        if any(slot is not None for slot in structure.slots):
+            index = placement.index[run].tolist()
+            built += [structure.build(row, texts and texts.get(i)) for i, row in zip(index, rows)]  # pyright: ignore
+        elif jax.tree_util.treedef_is_leaf(structure.treedef) and columns:
+            built += columns[0]
+        else:
+            built += map(structure.treedef.unflatten, rows)
+    return built
+
+
+def in_input_order(items: list[Any], index: np.ndarray) -> list[Any]:
+    """`index` has each one's position. With several processes, those start after the others' items."""
+    if len(items) < 2:
+        return items
+    order = np.empty_like(index)
+    order[index - index.min()] = np.arange(len(index))
+    return list(operator.itemgetter(*order.tolist())(items))
+
+
+def stack_items(items: Sequence[Any]) -> Any:
+    """One array per leaf, with a row per item."""
+    if not items:
+        return jnp.zeros(0)
+    structures, rows = zip(*(split(item, "A result") for item in items))
+    types = [[(leaf.shape, leaf.dtype) for leaf in row] for row in rows]
+    for index, (structure, row) in enumerate(zip(structures, types)):
+        if structure != structures[0] or row != types[0]:
+            raise unequal_results('out="stack"', (0, structures[0], types[0]), (index, structure, row))
+    if is_traced(rows) or any(is_key(dtype) for _, dtype in types[0]):
+        return structures[0].build(map(jnp.stack, zip(*rows)))
+    return structures[0].build(jax.device_put([np.stack(column) for column in zip(*rows)]))
+
+
+def unequal_results(option: str, *pair: tuple[Any, Structure, Sequence[tuple[Any, Any]]]) -> RaggedError:
+    """For two items, each with the structure of its result and the shape and dtype of its arrays."""
+    (first, structure, types), (second, other_structure, other_types) = pair
+    difference = f"Item {second} differs from item {first} in its structure or in a leaf that is no array"
+    if structure == other_structure:
+        leaf = next(i for i, (a, b) in enumerate(zip(types, other_types)) if a != b)
+        (shape, dtype), (other_shape, other_dtype) = types[leaf], other_types[leaf]
+        where = locate(f"Item {second}", structure.array_paths()[leaf])
+        difference = f"{where} gives {other_dtype}{list(other_shape)} and item {first} gives {dtype}{list(shape)}"
+    return RaggedError(
+        f"{difference}, but {option} needs results of one shape and dtype. "
+        "Reduce the ragged axes inside the function, or take the results as a list."
+    )
+
+
+def unpack(batch: Batch, *, out: Out = None) -> Any:
+    """The list of items, or the tree, that a `Batch` holds: bit for bit, after JAX's dtype conversion.
+
+    >>> rs.unpack(rs.pack([np.arange(2), np.arange(3)]))
+    [array([0, 1], dtype=int32), array([0, 1, 2], dtype=int32)]
+
+    Args:
+        batch: From `rs.pack`, `rs.pack_tree` or a mapping.
+        out: `"numpy"` for read-only views, `"jax"` for JAX arrays, or `"stack"` for one array per leaf.
+            By default NumPy, if the batch was packed from NumPy items and has not been through `jit`.
+    """
+    if not isinstance(batch, Batch):
+        raise RaggedError(f"unpack takes a Batch, as rs.pack returns; got a {type(batch).__name__}.")
+    check_choice("out", out, (None, "numpy", "jax", "batch", "stack"))
+    if out == "batch":
+        return batch
+    if out == "stack" and is_traced(batch._table) and placement_of(batch) is None:
+        return stack_batch(batch._frame.layout, [batch])
+    items = unpack_items(batch, "numpy" if out == "stack" and not is_traced(batch.slabs) else out)
+    if out == "stack":
+        return stack_items(items)
+    return items if batch._frame.tree is None else batch._frame.tree.structure.build(items)
+
+
+def unpack_items(batch: Batch, out: Out) -> list[Any]:
+    placement = own_placement(batch, "a list of items")
+    as_jax = out != "numpy" if out else is_traced(batch.slabs) or not batch._host.from_numpy
+    items = build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts)
+    return in_input_order(items, placement.index)

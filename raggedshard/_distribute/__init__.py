@@ -1,0 +1,1 @@
+"""Different functions of no arguments, each run on one device."""

@@ -1,0 +1,173 @@
+"""What `map`, `tree_map` and `value_and_grad` share: sort out the arguments, find the engine, run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.mesh import Site, default_mesh, entered
+from raggedshard._base.options import Options
+from raggedshard._batch.batch import Batch, placement_of
+from raggedshard._batch.items import Items, as_list, is_plain, number_item, read_items
+from raggedshard._batch.remote import pooled
+from raggedshard._batch.repack import UnsuitableBatchError
+from raggedshard._batch.tree import as_tree
+from raggedshard._batch.unpack import unpack_items
+from raggedshard._map.collect import Collector
+from raggedshard._map.engine import Engine, Prepared, engine_for
+from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apart
+from raggedshard._map.task import Task
+from raggedshard._plan.report import Plan
+from raggedshard._trace.trace import is_tracing_item
+from raggedshard._uneven.shard import sharded_leaves, true_arrays, unshard
+
+
+def check_in_axes(in_axes: Any) -> tuple[int | None, ...]:
+    axes = tuple(in_axes) if isinstance(in_axes, (tuple, list)) else (in_axes,)
+    if not axes or not all(axis is None or (type(axis) is int and axis == 0) for axis in axes):
+        raise RaggedError(
+            f"in_axes must be 0 (mapped), None (shared) or a tuple of those, one per argument; got {in_axes!r}."
+        )
+    return axes
+
+
+def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, PerItem):
+            check_key(arg)
+    axes = task.in_axes
+    positions = [i for i, arg in enumerate(args) if axes[min(i, len(axes) - 1)] == 0 and not isinstance(arg, PerItem)]
+    if not positions:
+        raise RaggedError(
+            f"None of the {len(args)} positional argument(s) is mapped by in_axes={axes}. Pass the items by "
+            "position, where in_axes has a 0; keyword arguments are shared."
+        )
+    return positions
+
+
+def _items_of(arg: Any, what: str) -> Sequence[Any]:
+    if isinstance(arg, Batch):
+        return unpack_items(arg, None)
+    return as_list(arg if is_plain(arg) else unshard(arg), what)
+
+
+def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[Any]]:
+    lists = [_items_of(args[i], f"Argument {i}") for i in positions]
+    for position, items in zip(positions, lists):
+        if len(items) != len(lists[0]):
+            raise RaggedError(
+                f"The mapped arguments differ in length: argument {positions[0]} has {len(lists[0])} items and "
+                f"argument {position} has {len(items)}, so item {min(len(items), len(lists[0]))} has no partner. "
+                "Give each one entry per item, or share an argument with in_axes=None."
+            )
+    return lists
+
+
+class Invocation:
+    """A task with its arguments. Items have a `name` if they are the leaves of a tree, whose shapes are fixed."""
+
+    def __init__(
+        self, task: Task, args: Sequence[Any], kwargs: dict[str, Any], name: Callable[[int], str] | None = None
+    ) -> None:
+        if is_tracing_item() or jax.sharding.get_abstract_mesh().manual_axes:
+            raise RaggedError(
+                "A mapping cannot run inside another mapping or inside shard_map, since it takes all the devices "
+                "itself. Use a Python loop or jax.vmap for the inner one."
+            )
+        if compat.in_forward_mode((task.fn, args, kwargs)):
+            raise RaggedError(
+                "Forward-mode derivatives (jax.jvp, jax.jacfwd) cannot pass through a mapping. Use jax.grad, "
+                "jax.vjp or jax.jacrev around it, or take the forward derivative inside the mapped function."
+            )
+        self._task, self._args, self._name = task, list(args), name
+        self._positions = mapped_positions(task, args, kwargs)
+        batches = [args[i] for i in self._positions if isinstance(args[i], Batch)]
+        self._source: Batch | None = batches[0] if batches else None
+        if len(self._positions) > 1 and any(placement_of(batch) is None for batch in batches):
+            self._read_rows_by_index()
+        out = task.options.out or ("batch" if batches else None)
+        self._out = out if task.keeps_items else "numpy"
+        whole = Shared.of(task.fn, self._args, kwargs, self._positions)
+        leaves, _, splits = sharded_leaves(whole, "The call")
+        with default_mesh(next((split.mesh for split in splits.values()), None)):
+            site = self._site = self._choose_site()
+        if splits and (other := leaves[min(splits)]._split.mesh) != site.mesh:
+            raise RaggedError(
+                f"The shared arrays are sharded on {other}, but the items are on {site.mesh}. Use one mesh."
+            )
+        with entered(site.mesh):
+            function, self._shared = take_apart(true_arrays(whole) if splits else whole, self._positions)
+        self._task = task._replace(fn=function)
+
+    def _choose_site(self) -> Site:
+        """A batch brings its own, unless the options name another."""
+        options = self._task.options
+        if self._source is None:
+            return options.site()
+        own = self._source._frame.site
+        if options.mesh in (None, own.mesh):
+            return own if options.data_axis is None else Options(mesh=own.mesh, data_axis=options.data_axis).site()
+        return options.site()
+
+    def _read_rows_by_index(self) -> None:
+        """Beside a traced batch, an array with `capacity` rows is shared, and indexed by each item."""
+        (position, *more) = [i for i in self._positions if isinstance(self._args[i], Batch)]
+        capacity, owned = self._args[position].capacity, self._args[position]._frame.layout.owned
+        for other in self._positions:
+            value = self._args[other]
+            if other != position:
+                if more or not isinstance(value, (np.ndarray, jax.Array)) or value.shape[:1] != (capacity,):
+                    raise RaggedError(
+                        f"Under jit, argument {other} cannot be matched to the items of the Batch. Pack the "
+                        f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
+                        "the batch's capacity."
+                        + " Those are the global batch's rows, the same in all processes."
+                        * owned
+                    )
+                self._args[other] = Rows(value)
+        self._positions = [position]
+
+    def _read(self, hide_text: bool) -> Items:
+        def read() -> Items:
+            lists = item_lists(self._args, self._positions)
+            values = lists[0] if len(lists) == 1 else list(zip(*lists))
+            return read_items(values, hide_text=hide_text, name=self._name or number_item)
+
+        owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
+        return pooled(read, self._site, owned=owned)
+
+    def _prepare(self, engine: Engine, fallback: str) -> Prepared:
+        """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
+        batch, single = self._source, self._out == "batch"
+        if batch is not None and len(self._positions) == 1 and batch._frame.site == self._site:
+            if (prepared := engine.check_layout(batch, single=single)) is not None:
+                return prepared
+        return engine.choose_layout(self._read, single=single, tree=self._name is not None, fallback=fallback)
+
+    def plan(self) -> Plan:
+        with engine_for(self._task, self._site) as engine:
+            prepared = self._prepare(engine, "error" if self._task.options.fallback == "error" else "ignore")
+        return prepared.launches[0].batch().plan if prepared.plan is None else prepared.plan
+
+    def run(self) -> tuple[tuple[Any, ...] | None, Any]:
+        """The finished terms, if any item was traced, and the per-item results."""
+        with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
+            try:
+                prepared = self._prepare(engine, self._task.options.fallback)
+            except UnsuitableBatchError as error:
+                # An enclosing `rs.jit` would repack the batch, which is a fallback.
+                raise (RaggedError(*error.args) if self._task.options.fallback == "error" else error) from None
+            out = self._out or ("jax" if (prepared.items and prepared.items.on_device) or compat.tracing() else "numpy")
+            programs = [id(launch.executable) for launch in prepared.launches]
+            large = len(set(programs)) < len(programs)
+            collector = Collector(out if self._task.keeps_items else None, launches=len(programs), copy=large)
+            engine.launch(prepared, self._shared, collector.add)
+            terms, results = collector.terms(prepared.example and prepared.example.terms), collector.each()
+        if self._source is not None and isinstance(results, Batch):
+            results._host = results._host._replace(indices=self._source._host.indices)
+            if self._source._frame.tree is not None:
+                results = as_tree(results, self._source._frame.tree.structure)
+        return terms, results

@@ -1,0 +1,92 @@
+"""`.check`: compare a mapping with the plain loop that it must equal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import is_inexact, is_key, locate
+from raggedshard._map import manual
+from raggedshard._map.arguments import item_lists, mapped_positions
+from raggedshard._map.function import Shared, take_apart
+from raggedshard._map.task import Task
+from raggedshard._trace.results import split_result
+from raggedshard._uneven.shard import unshard
+
+
+def plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """`jit(fn)` on each item at its own shape. With manual padding, a `Padded` has no padding."""
+    positions = mapped_positions(task, args, kwargs)
+    function, shared = take_apart(unshard(Shared.of(task.fn, args, kwargs, positions)), positions)
+    lists = item_lists(args, positions)
+    is_manual = task.options.padding == "manual"
+
+    @eqx.filter_jit
+    def one(shared: list[Any], item: Any, index: Any) -> Any:
+        if is_manual:
+            item = jax.tree.map(_unpadded, item)
+        structure, arrays = split_result(function(shared, item, index))
+        return structure.build(arrays)
+
+    results = []
+    for index, item in enumerate(lists[0] if len(lists) == 1 else zip(*lists)):
+        structure, arrays = split_result(jax.tree.map(_as_array, item))
+        result = one(shared, structure.build(arrays), np.int32(index))
+        results.append(jax.tree.map(_cut, result, is_leaf=lambda value: isinstance(value, manual.Padded)))
+    return results
+
+
+def _as_array(leaf: Any) -> Any:
+    return np.asarray(leaf) if hasattr(leaf, "__array__") and not isinstance(leaf, (jax.Array, str, type)) else leaf
+
+
+def _unpadded(leaf: Any) -> Any:
+    return manual.Padded(leaf, tuple(map(jnp.int32, leaf.shape))) if eqx.is_array(leaf) and leaf.ndim else leaf
+
+
+def _cut(value: Any) -> Any:
+    if not isinstance(value, manual.Padded):
+        return value
+    return np.asarray(value.data)[tuple(slice(max(0, int(length))) for length in value.shape)]
+
+
+def _excess(got: Any, want: Any) -> tuple[float, float]:
+    """The largest difference, as a multiple of what rounding explains and as it is."""
+    got, want = (np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x) for x in (got, want))
+    wide = np.complex128 if np.iscomplexobj(want) else np.float64
+    with np.errstate(all="ignore"):
+        a, b = got.astype(wide), want.astype(wide)
+        differs = (got != want) & ~(np.isnan(a) & np.isnan(b))
+        gap = float(np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)[differs].max(initial=0))
+    if not is_inexact(want.dtype):
+        return (np.inf if differs.any() else 0.0), gap
+    scale = float(np.abs(b[np.isfinite(b)]).max(initial=0))
+    tolerance = min(float(jnp.finfo(want.dtype).eps) ** 0.5, 0.05)
+    return gap / (tolerance * (scale + 0.01)), gap
+
+
+def compare(got: Sequence[Any], want: Sequence[Any]) -> None:
+    """Raise for the item and leaf that differ most, if any differs by more than rounding."""
+    worst = (1.0, "")
+    for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        (structure, arrays), (expected, wanted) = split_result(ours), split_result(theirs)
+        if structure != expected:
+            worst = max(worst, (np.inf, f"Item {index} gives {ours!r}, and the plain loop {theirs!r}."))
+            continue
+        for path, a, b in zip(structure.array_paths(), arrays, wanted):
+            where = locate(f"Item {index}", path)
+            if (a.shape, a.dtype) != (b.shape, b.dtype):
+                found = (np.inf, f"{where} is {a.dtype}{list(a.shape)}, and the plain loop's {b.dtype}{list(b.shape)}.")
+            else:
+                excess, gap = _excess(a, b)
+                found = excess, f"{where} differs from the plain loop by up to {gap:.3g}."
+            worst = found if found[0] > worst[0] else worst
+    if worst[1]:
+        raise RaggedError(
+            f"{worst[1]} The function may depend on padding, or look at a size in a way that tracing cannot see, "
+            'such as isinstance(n, int). padding="none" runs it at exact shapes.'
+        )

@@ -1,0 +1,194 @@
+"""All that is remembered about one task. A call chooses a layout or checks a given one, and then launches."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat, errors
+from raggedshard._base.cache import Cache
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.mesh import Site
+from raggedshard._batch.batch import Batch, placement_of
+from raggedshard._batch.items import Items
+from raggedshard._batch.remote import confirm
+from raggedshard._batch.repack import UnsuitableBatchError
+from raggedshard._batch.streams import blank, send
+from raggedshard._map.branches import RAGGED_RESULT, TraceTable
+from raggedshard._map.given_layout import traces_for
+from raggedshard._map.retraces import note_new_function
+from raggedshard._map.task import Task
+from raggedshard._plan.layout import Layout
+from raggedshard._plan.planner import CallPlan, Planner
+from raggedshard._plan.report import Plan
+from raggedshard._plan.signature import Group
+from raggedshard._program.executable import Executable, ResultBatches
+from raggedshard._program.item_trace import ItemTrace
+from raggedshard.progress._items import call_marks
+
+
+class Launch(NamedTuple):
+    executable: Executable
+    batch: Callable[[], Batch]  # Packed only when its turn comes.
+    held: np.ndarray  # By device, its items. They matter only beside other launches.
+
+
+class Prepared(NamedTuple):
+    """What both routes give."""
+
+    launches: list[Launch]
+    example: ItemTrace | None  # Any trace that runs. All agree on their terms.
+    plan: Plan | None = None  # Where the layout was chosen,
+    items: Items | None = None  # and for what.
+
+
+class Engine:
+    """The traces, sticky layouts and executables of one task on one site. Get one from `engine_for`."""
+
+    def __init__(self, task: Task, site: Site) -> None:
+        self._task, self._site = task, site
+        self._table = TraceTable(task, site.mesh.abstract_mesh)
+        self._planner = Planner(task.options, site, self._table)
+        self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
+        self._reads_text = False  # Whether the function turned out to look at strings, which are then static.
+        self._warned = self._launched = False
+        self._trees: Cache[CallPlan] = Cache(16)
+        self._executables: Cache[Executable] = Cache(256)
+
+    def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool, fallback: str) -> Prepared:
+        """Trace and plan. `read` is told whether strings stay on the host. With `single`, there is one launch."""
+        settings = {"tree": tree, "kept": tree, "max_bytes": None if single else self._task.options.max_bytes}
+
+        def plan(items: Items) -> tuple[Items, CallPlan]:
+            make = functools.partial(self._planner.plan, items.groups, _lower(items.name), shares=items.shares)
+            return items, self._plan(lambda: make(**settings), items.groups if tree else None, single)
+
+        items = read(not self._reads_text)
+        try:
+            items, planned = plan(items)
+        except Exception:
+            if not any(group.kind.structure.has_text for group in items.groups):
+                raise
+            items, planned = plan(read(False))  # Perhaps it reads a string. Then each distinct one is a kind.
+            self._reads_text = True
+        prepared = self._prepared(planned, functools.partial(send, items), single)
+        self._report(planned, _lower(items.name), fallback)
+        return prepared._replace(items=items)
+
+    def choose_storage(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> Prepared:
+        """As `choose_layout`, for a task that fills a tree of these shapes."""
+        planned = self._plan(lambda: self._planner.store(groups, name, capped=capped), groups, capped)
+        self._report(planned, name, "warn")
+        return self._prepared(planned, blank, True)
+
+    def check_layout(self, batch: Batch, *, single: bool) -> Prepared | None:
+        """How to run the batch as it lies; `None` if its items must be planned again."""
+        try:
+            with self._lock, self._table.tentatively():
+                traces, example, checks = traces_for(self._table, batch)
+        except UnsuitableBatchError:
+            if placement_of(batch) is None:
+                raise
+            return None
+        executable = self._executable(batch._frame.layout, traces, example, single, finished=True, **checks)
+        return Prepared([Launch(executable, lambda: batch, np.zeros(self._site.devices))], example)
+
+    def launch(self, prepared: Prepared, shared: Sequence[Any], collect: Callable[[ResultBatches], None]) -> None:
+        """The next launch is packed while one runs, and no more than that are held."""
+        launches, task, site = prepared.launches, self._task, self._site
+        if prepared.items is not None:
+            if not (self._launched or compat.tracing()):
+                kinds = tuple(group.kind for group in prepared.items.groups)
+                note_new_function(task.fn.structure, (task.options, site, task.reduce, kinds))
+            confirm(site, lambda: [launch.executable.layout for launch in launches])
+        self._launched = True
+        marks = call_marks([launch.held for launch in launches]) if task.options.progress and launches else iter(())
+        pending: list[ResultBatches] = []
+        for executable, pack, _ in launches:
+            if len(pending) == 2 and not compat.tracing():
+                jax.block_until_ready((pending[0].reduced, pending[0].parts))
+                collect(pending.pop(0))
+                gc.collect(0)  # JAX lets go of a finished launch's host buffers only when something prompts it.
+            operands = executable.operands(shared, batch := pack(), next(marks, None))
+            executable.compile(operands)
+            pending.append(executable.launch(operands, batch))
+            del operands, batch
+        while pending:
+            collect(pending.pop(0))
+
+    def _plan(self, make: Callable[[], CallPlan], tree: Sequence[Group] | None, variant: bool) -> CallPlan:
+        with self._lock, self._table.tentatively():
+            if tree is None:
+                return make()
+            return self._trees.get((variant, *((g.kind, g.index.tobytes(), g.dims.tobytes()) for g in tree)), make)
+
+    def _prepared(self, planned: CallPlan, pack: Callable[..., Batch], single: bool) -> Prepared:
+        parts, plan, _ = planned
+        if self._task.manual:
+            parts = [part._replace(traces=tuple(map(self._table.at_bucket, part.layout.cells))) for part in parts]
+        used = [
+            (int(part.report.index[first]), part.traces[cell])
+            for part in parts
+            for cell, first in zip(*np.unique(part.report.cell, return_index=True))
+        ]
+        example = self._table.agree(sorted(used, key=lambda pair: pair[0]))
+        launches, only = [], sum(len(part.launches) for part in parts) == 1
+        for part in parts:
+            executable = self._executable(part.layout, part.traces, example, single, finished=only)
+            for placement in part.launches:
+                batch = functools.partial(pack, part.layout, placement, self._site, plan)
+                launches.append(Launch(executable, batch, placement.counts.sum(axis=1)))
+        return Prepared(launches, example, plan)
+
+    def _executable(
+        self, layout: Layout, traces: Sequence[Any], example: ItemTrace | None, single: bool, **fields: Any
+    ) -> Executable:
+        task, traces = self._task, tuple(self._table.compatible(trace, example) for trace in traces)
+        fields |= {"apart": compat.tracing() and not single, "fills": task.fills, "progress": task.options.progress}
+        wanted = Executable(layout=layout, site=self._site, traces=traces, shared=len(task.fn.types), **fields)
+        return self._executables.get(wanted, lambda: wanted)
+
+    def _report(self, planned: CallPlan, name: Callable[[int], str], policy: str) -> None:
+        """Items whose results merely need one shape, and have it, are no fallback."""
+        fallbacks = [(why, g) for why, g in planned.fallbacks if why != RAGGED_RESULT or len(g.by_columns()) > 1]
+        if not fallbacks:
+            return
+        count, (reason, group) = sum(len(group.index) for _, group in fallbacks), fallbacks[0]
+        message = f"cannot run padded for {name(group.index[0])}{f' and {count - 1} more' * (count > 1)}: {reason}."
+        if self._task.fills:
+            subject, price, ways = "init", "a longer compile", 'Accept that with padding="none".'
+        else:
+            subject, price = "The function", "a compile per shape"
+            ways = 'Rewrite that line, mask by hand with padding="manual", or accept exact shapes with padding="none".'
+        if policy == "error":
+            raise RaggedError(f"{subject} {message} {ways}")
+        if policy == "warn" and not self._warned:
+            errors.warn(f"{subject} {message} It runs at exact shapes, with right results but {price}. {ways}")
+            self._warned = True
+
+
+_engines: Cache[Engine] = Cache(64)
+
+
+@contextlib.contextmanager
+def engine_for(task: Task, site: Site) -> Iterator[Engine]:
+    """For a task that has its arguments. Options that change no program do not tell engines apart."""
+    options = dataclasses.replace(task.options, out="stack" if task.fixed else None, fallback="warn")
+    task = task._replace(options=dataclasses.replace(options, mesh=None, data_axis=None), in_axes=())
+    key: Hashable = (task, site, compat.trace_settings())
+    engine = _engines.get(key, lambda: Engine(task, site))
+    try:
+        yield engine
+    finally:
+        if engine._table.holds_tracers:
+            _engines.discard(key)
+
+
+def _lower(name: Callable[[int], str]) -> Callable[[int], str]:
+    return lambda index: (text := name(int(index)))[0].lower() + text[1:]

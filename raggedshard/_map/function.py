@@ -1,0 +1,122 @@
+"""One call of a mapped function, taken apart: what is mapped, what is shared and what is static."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Leaf, Structure, check_fits, is_key, jax_dtype, locate, paths_of, split
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PerItem:
+    """As any argument, gives item `i` the key `jax.random.fold_in(key, i)`, on any device count.
+
+    >>> key = jax.random.key(0)
+    >>> noisy = rs.map(lambda x, key: x + jax.random.normal(key))([0.0, 0.0], rs.PerItem(key))
+    >>> bool(np.isclose(noisy[1], jax.random.normal(jax.random.fold_in(key, 1))))
+    True
+    """
+
+    __module__ = "raggedshard"
+
+    key: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A mapped array beside a traced `Batch`: it is shared, and item `i` reads row `i`."""
+
+    array: Any
+
+
+class Shared(NamedTuple):
+    """The fields name the roots of the paths in error messages."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]  # With `None` for each mapped argument.
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], positions: Sequence[int]) -> "Shared":
+        return cls(fn, tuple(None if i in positions else arg for i, arg in enumerate(args)), kwargs)
+
+
+def _is_indexed(value: Any) -> bool:
+    return isinstance(value, (PerItem, Rows))
+
+
+def _for_item(value: Any, index: Any) -> Any:
+    if isinstance(value, PerItem):
+        return jax.random.fold_in(value.key, index)
+    return value.array[index] if isinstance(value, Rows) else value
+
+
+class Function(NamedTuple):
+    """All that is static about a call. Equal functions share their traces and programs."""
+
+    structure: Structure
+    types: tuple[Leaf, ...]
+    positions: tuple[int, ...]  # Of the mapped arguments. With several, an item is the tuple of theirs.
+
+    def __call__(self, shared: Sequence[Any], item: Any, index: Any) -> Any:
+        whole: Shared = self.structure.build(shared)
+        args, kwargs = whole.args, whole.kwargs
+        if any(map(_is_indexed, jax.tree.leaves((args, kwargs), _is_indexed))):
+            args, kwargs = jax.tree.map(lambda x: _for_item(x, index), (args, kwargs), is_leaf=_is_indexed)
+        shared_values = Unchanged(Shared(whole.fn, args, kwargs))
+        filled = list(args)
+        for position, value in zip(self.positions, item if len(self.positions) > 1 else [item]):
+            filled[position] = value
+        result = whole.fn(*filled, **kwargs)
+        shared_values.check()
+        return result
+
+
+class Unchanged:
+    """Watches shared values for a mutation, which would be lost."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
+        self._leaves, self._treedef = jax.tree.flatten(shared)
+
+    def check(self) -> None:
+        leaves, treedef = jax.tree.flatten(self._shared)
+        changed = [i for i, (a, b) in enumerate(zip(self._leaves, leaves)) if a is not b]
+        if treedef == self._treedef and not changed:
+            return
+        where = f"the shared leaf {paths_of(treedef)[changed[0]]}" if treedef == self._treedef else "a shared argument"
+        raise RaggedError(
+            f"The function changes {where}, but items do not see each other, so the change would be lost. Return the "
+            "new value instead; put layers with running statistics in inference mode, and draw keys from rs.PerItem."
+        )
+
+
+def take_apart(shared: Shared, positions: Sequence[int]) -> tuple[Function, list[Any]]:
+    """The static function, and the arrays that all items share."""
+    structure, arrays = split(shared, "The call")
+    types = []
+    for index, array in enumerate(arrays):
+        if isinstance(array, jax.Array):
+            types.append(Leaf(array.shape, array.dtype, getattr(array, "weak_type", False)))
+            continue
+
+        def where(index: int = index) -> str:
+            return locate("The call", structure.array_paths()[index])
+
+        types.append(Leaf(array.shape, jax_dtype(array.dtype, where)))
+        check_fits(array, types[-1].dtype, where)
+        arrays[index] = np.asarray(array, types[-1].dtype)
+    return Function(structure, tuple(types), tuple(positions)), arrays
+
+
+def check_key(value: PerItem) -> None:
+    key = value.key
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is None or not (shape == () if is_key(dtype) else dtype == np.uint32 and len(shape or ()) == 1):
+        raise RaggedError(f"rs.PerItem takes a single random key, such as jax.random.key(0); got {key!r}.")

@@ -1,0 +1,155 @@
+"""`value_and_grad`: each item's loss is differentiated on its own, and the gradients are added up."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, Unpack
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import widened
+from raggedshard._base.options import RunOptions, check_choice
+from raggedshard._batch.pack import layout_options
+from raggedshard._map.arguments import Invocation, check_in_axes
+from raggedshard._map.function import Unchanged
+from raggedshard._map.map import check_callable
+from raggedshard._map.reduce import Sum, divide, weighted_pair
+from raggedshard._map.task import Task
+from raggedshard._uneven.shard import shard_like, unshard
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Quotient:
+    """A weighted loss and its gradient. The weights may depend on the parameters too."""
+
+    total: Sum  # Of the loss and its gradient.
+    weight: Any
+    slopes: list[Any] | None  # The weight's gradient, unless it has none.
+
+    def finish(self, _: Any) -> Any:
+        loss, *grads = self.total.values
+        if self.slopes is not None:
+            grads = [grad - divide(loss, self.weight) * slope for grad, slope in zip(grads, self.slopes)]
+        return dataclasses.replace(self.total, values=[loss, *grads]).finish(self.weight)
+
+
+def _scalar(loss: Any) -> Any:
+    is_number = isinstance(loss, float) or eqx.is_array(loss)
+    if not is_number or jnp.ndim(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+        found = f"{jnp.result_type(loss)}{list(jnp.shape(loss))}" if eqx.is_array(loss) else f"a {type(loss).__name__}"
+        raise RaggedError(
+            f"The loss of one item must be a real floating-point scalar, but it is {found}. "
+            "Take its sum or mean, or pass has_aux=True and return (loss, aux)."
+        )
+    return jnp.asarray(loss)
+
+
+def _noting_derivative(value: Any, moved: list[bool]) -> Any:
+    """`value`, noting in `moved` if it is being differentiated."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        moved.append(True)
+        return primals[0], tangents[0]
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(rule)
+    return identity(value)
+
+
+class _Differentiated(eqx.Module):
+    """From one item's arguments to its terms and its per-item part."""
+
+    fn: Callable[..., Any]
+    reduce: str = eqx.field(static=True)
+    has_aux: bool = eqx.field(static=True)
+    aux_reduce: str | None = eqx.field(static=True)
+
+    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], Any]:
+        moving, fixed = eqx.partition(params, eqx.is_inexact_array)
+        weight_moves: list[bool] = []
+        aux = [None]
+
+        def evaluate(moving: Any) -> tuple[Any, Any]:
+            whole = eqx.combine(moving, fixed)
+            given = Unchanged({"params": whole})
+            result, extra = self.fn(whole, *args, **kwargs), None
+            given.check()
+            if self.has_aux:
+                if not (isinstance(result, (tuple, list)) and len(result) == 2):
+                    raise RaggedError(f"With has_aux=True the function must return (loss, aux); got {result!r}.")
+                result, extra = result
+            extra, aux[0] = eqx.partition(extra, eqx.is_array)
+            if self.reduce != "weighted":
+                return [_scalar(result)], extra
+            total, weight = weighted_pair(result)
+            weight = _noting_derivative(weight, weight_moves)
+            return ([_scalar(total), weight] if weight_moves else [_scalar(total)]), (extra, weight)
+
+        (loss, *weights), pull_back, extra = jax.vjp(evaluate, moving, has_aux=True)
+        (grads,) = pull_back([jnp.ones_like(loss), *map(jnp.zeros_like, weights)])
+        term: Any = Sum.of((loss, grads), mean=self.reduce != "sum")
+        if self.reduce == "weighted":
+            extra, weight = extra
+            slopes = jax.tree.leaves(pull_back([jnp.zeros_like(loss), jnp.ones_like(weight)])) if weights else None
+            term = _Quotient(term, weight, slopes and [slope.astype(widened(slope.dtype)) for slope in slopes])
+        extra = eqx.combine(extra, aux[0])
+        return ((term, Sum.of(extra, self.aux_reduce == "mean")), None) if self.aux_reduce else ((term,), extra)
+
+
+def value_and_grad(
+    fn: Callable[..., Any],
+    *,
+    in_axes: tuple[int | None, ...] = (None, 0),
+    reduce: Literal["sum", "mean", "weighted"] = "mean",
+    has_aux: bool = False,
+    aux_reduce: Literal["sum", "mean"] | None = None,
+    **options: Unpack[RunOptions],
+) -> Callable[..., Any]:
+    """The loss over mixed-size items, and its gradient with respect to the first argument.
+
+    >>> loss = lambda w, x: (w * x.sum()) ** 2
+    >>> value, grad = rs.value_and_grad(loss)(jnp.float32(1), [np.ones(1), np.ones(2), np.ones(5)])
+    >>> float(value), float(grad)
+    (10.0, 20.0)
+
+    Stream holds one tile's activations, whatever the number of items. The gradients are as
+    `eqx.filter_grad` gives them, and are sharded if the parameters are.
+
+    Args:
+        fn: `fn(params, item, ...)` is one item's loss. With `reduce="weighted"` it returns `(total, weight)`.
+        in_axes: As for `rs.map`. The first argument must be shared.
+        reduce: How the items' losses combine.
+        has_aux: Whether `fn` returns `(loss, aux)`. The result is then `((loss, aux), grads)`.
+        aux_reduce: `"sum"` or `"mean"` over items. By default `aux` is per item, as `out` says.
+        **options: As for `rs.map`.
+    """
+    check_callable(fn)
+    check_choice("reduce", reduce, ("sum", "mean", "weighted"))
+    check_choice("aux_reduce", aux_reduce, (None, "sum", "mean"))
+    axes, parsed = check_in_axes(in_axes), layout_options(options, RunOptions)
+    if axes[0] is not None:
+        raise RaggedError(
+            f"in_axes is {in_axes!r}, but the first argument is the parameters, which all items share. Start it "
+            "with None; for a gradient per item, use rs.map(jax.grad(fn))."
+        )
+    if aux_reduce and not has_aux:
+        raise RaggedError("aux_reduce needs has_aux=True.")
+    per_item = has_aux and aux_reduce is None
+    if parsed.out is not None and not per_item:
+        raise RaggedError("out= says how per-item aux comes back, so it needs has_aux=True and no aux_reduce.")
+    task = Task(
+        _Differentiated(fn, reduce, has_aux, aux_reduce), parsed, divided=True, in_axes=axes, keeps_items=per_item
+    )
+
+    def loss_and_gradients(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        terms, aux = Invocation(task, (params, *args), kwargs).run()
+        if terms is None:  # No items, so nothing was traced.
+            zeros = jax.tree.map(jnp.zeros_like, eqx.filter(unshard(params), eqx.is_inexact_array))
+            terms = (jnp.zeros(()), zeros), jnp.zeros(())
+        loss, grads = terms[0]
+        return (loss, aux if per_item else terms[1]) if has_aux else loss, shard_like(grads, params)
+
+    return loss_and_gradients

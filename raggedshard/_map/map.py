@@ -1,0 +1,145 @@
+"""`map` and `tree_map`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, Unpack
+
+import jax.numpy as jnp
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.options import RunOptions, check_choice
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.pack import layout_options
+from raggedshard._batch.tree import TreeItems, as_tree
+from raggedshard._batch.unpack import unpack
+from raggedshard._map import check
+from raggedshard._map.arguments import Invocation, check_in_axes
+from raggedshard._map.function import PerItem
+from raggedshard._map.task import Task
+from raggedshard._plan.report import Plan
+from raggedshard._uneven.shard import unshard
+
+
+def check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise RaggedError(f"The first argument must be the function to run; got a {type(fn).__name__}.")
+
+
+def _task(fn: Callable[..., Any], in_axes: Any, reduce: str | None, given: Any) -> Task:
+    check_callable(fn)
+    check_choice("reduce", reduce, (None, "sum", "mean", "weighted"))
+    options = layout_options(given, RunOptions)
+    if reduce is not None and options.out is not None:
+        raise RaggedError(f"reduce={reduce!r} gives one result for all items, so it excludes out=. Pass only one.")
+    return Task(fn, options, reduce=reduce, in_axes=check_in_axes(in_axes), keeps_items=reduce is None)
+
+
+def _run(task: Task, args: Any, kwargs: dict[str, Any], name: Callable[[int], str] | None = None) -> Any:
+    terms, results = Invocation(task, args, kwargs, name).run()
+    return results if task.keeps_items else jnp.zeros(()) if terms is None else terms[0]
+
+
+class Mapped:
+    """What `rs.map` returns."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(self._task, args, kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan of a call with these arguments. It traces the function, and runs nothing."""
+        return Invocation(self._task, args, kwargs).plan()
+
+    def check(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compare each item's result with the plain loop's, and raise an error naming the worst item and leaf."""
+        options = dataclasses.replace(self._task.options, out="numpy")
+        task = self._task._replace(reduce=None, options=options, keeps_items=True)
+        check.compare(_run(task, args, kwargs), check.plain_loop(task, args, kwargs))
+
+
+def map(
+    fn: Callable[..., Any],
+    *,
+    in_axes: int | tuple[int | None, ...] | None = 0,
+    reduce: Literal["sum", "mean", "weighted"] | None = None,
+    **options: Unpack[RunOptions],
+) -> Mapped:
+    """Run `fn` on each of many mixed-size items, on all devices, with few compiles.
+
+    `rs.map(fn)(items)` equals `[jax.jit(fn)(item) for item in items]`.
+
+    >>> rs.map(jnp.mean)([np.array([1.0, 3.0]), np.array([2.0, 4.0, 9.0])])
+    [array(2., dtype=float32), array(5., dtype=float32)]
+    >>> float(rs.map(jnp.dot, in_axes=(None, 0), reduce="sum")(2.0, [1.0, 2.0]))
+    6.0
+
+    The callable also has `.plan(*args)`, which runs nothing, and `.check(*args)`, which compares with the loop.
+
+    Args:
+        fn: A function of one item. Its arrays are traced, as are those of shared arguments; the rest is static.
+        in_axes: `0` (mapped) or `None` (shared), or a tuple by position whose last entry repeats. A mapped
+            argument is a list or tuple of pytrees, an array of rows, or a `Batch`. Keywords are shared.
+        reduce: `"sum"` or `"mean"` over items, or `"weighted"`: `fn` returns `(total, weight)`, and the result
+            is the sum of totals over the sum of weights.
+        padding: `"auto"` masks padding for you, `"none"` runs exact shapes, `"manual"` hands `fn` `Padded`s.
+        pattern: Which axes vary, such as `"3, h, w"`, one per mapped argument or leaf. Inferred by default.
+        buckets: The most padded shapes to compile per kind of item, or a `Buckets`.
+        cost: From an item's shape to its work. Counted from `fn` by default.
+        mesh: By default the mesh of `jax.set_mesh`, or else all devices.
+        data_axis: The mesh axis, or axes, over which items are spread. By default the first.
+        out: `"numpy"`, `"jax"`, `"batch"` or `"stack"`. By default the results are like the items.
+            NumPy results are read-only views.
+        fallback: If `fn` cannot be masked, `"warn"` runs exact shapes and `"error"` raises.
+        max_bytes: The most input that one launch holds on a device (256 MiB). More runs as several launches.
+        progress: Whether to show a bar per device on stderr, which counts its items.
+    """
+    return Mapped(_task(fn, in_axes, reduce, options))
+
+
+def tree_map(
+    fn: Callable[..., Any],
+    tree: Any,
+    *rest: Any,
+    is_leaf: Callable[[Any], bool] | None = None,
+    reduce: Literal["sum", "mean", "weighted"] | None = None,
+    **options: Unpack[RunOptions],
+) -> Any:
+    """Run `fn` on each array leaf of a tree, balanced over devices, and return the same tree.
+
+    >>> rs.tree_map(jnp.sum, {"a": np.ones((4, 3, 2)), "b": np.ones((7, 5, 1)), "name": "x"})
+    {'a': array(24., dtype=float32), 'b': array(35., dtype=float32), 'name': 'x'}
+
+    Nothing is padded while the tree has no more distinct shapes than `buckets`.
+
+    Args:
+        fn: A function of one leaf, and of the matching subtree of each of `rest`.
+        tree: Any pytree, or one packed by `rs.pack_tree`. TreeItems that are not arrays come back untouched.
+        *rest: Trees that have `tree` as a prefix, or `rs.PerItem`.
+        is_leaf: Marks subtrees that are to be single items.
+        reduce: As for `rs.map`.
+        **options: As for `rs.map`.
+    """
+    task = _task(fn, 0, reduce, options)
+    if isinstance(tree, Batch):
+        if not rest and task.options.out in (None, "batch"):
+            return _run(task, [tree], {})
+        task = task._replace(options=dataclasses.replace(task.options, out=task.options.out or "batch"))
+        tree = unpack(tree)
+    leaves = TreeItems.of(unshard(tree), is_leaf)
+    args: list[Any] = [leaves.items]
+    for number, other in enumerate(rest, 2):
+        args.append(other if isinstance(other, PerItem) else _matching(leaves, other, number))
+    results = _run(task, args, {}, leaves.name)
+    if reduce is not None or task.options.out == "stack":
+        return results
+    return as_tree(results, leaves.structure()) if task.options.out == "batch" else leaves.rebuild(results)
+
+
+def _matching(leaves: TreeItems, other: Any, number: int) -> list[Any]:
+    try:
+        subtrees = leaves.treedef.flatten_up_to(unpack(other) if isinstance(other, Batch) else unshard(other))
+    except (ValueError, TypeError) as error:
+        raise RaggedError(f"Tree {number} does not have the structure of the first: {error}") from None
+    return [subtrees[position] for position in leaves.positions]

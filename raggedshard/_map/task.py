@@ -1,0 +1,92 @@
+"""A task: what a mapping does with each item, and how it is traced."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Leaf
+from raggedshard._base.options import Options
+from raggedshard._map import manual
+from raggedshard._map.reduce import term
+from raggedshard._padded.lower import PaddedTrace
+from raggedshard._plan.signature import Signature
+from raggedshard._program.item_trace import ItemTrace
+from raggedshard._trace.results import split_result
+from raggedshard._trace.trace import PendingTrace
+
+_INT = np.dtype(np.int32)
+
+
+class Task(NamedTuple):
+    """A mapping. Once it has arguments, `fn` is their static `Function`, and equal tasks share an engine."""
+
+    fn: Any
+    options: Options
+    reduce: str | None = None
+    divided: bool = False  # Whether `fn` itself gives a tuple of terms to add up, and a part per item.
+    in_axes: tuple[int | None, ...] = (0,)
+    keeps_items: bool = True  # Whether there is a per-item part.
+    fills: bool = False  # Whether `fn` reads only its item's type, and gives what takes the item's place.
+
+    @property
+    def manual(self) -> bool:
+        return self.options.padding == "manual"
+
+    @property
+    def fixed(self) -> bool:
+        """Whether the per-item part must have one shape, to be stacked."""
+        return self.options.out == "stack"
+
+
+def trace_item(task: Task, pending: PendingTrace, signature: Signature, leaves: Sequence[Leaf]) -> ItemTrace:
+    """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`."""
+    shared = len(task.fn.types)
+    seen: dict[str, Any] = {}
+
+    def flat(*args: Any) -> list[Any]:
+        index, lengths, *arrays = args[shared:]
+        if task.manual:
+            arrays = manual.wrap(signature.leaves, arrays, lengths)
+        result = task.fn(args[:shared], signature.structure.build(arrays), index)
+        terms, each = result if task.divided else ((term(result, task.reduce),), None) if task.reduce else ((), result)
+        each, shapes = manual.unwrap(each) if task.manual else (each, {})
+        seen["terms"], summed = split_result(terms)
+        seen["each"], results = split_result(each)
+        seen["counts"], seen["cut"] = (len(summed), len(results)), [id(result) in shapes for result in results]
+        slot = [index, *(length + 1 for result in results for length in shapes.get(id(result), ()))]
+        return [*summed, *results, *([jnp.stack(slot)] if task.manual else [])]
+
+    inputs = [*task.fn.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
+    try:
+        trace = pending.trace(flat, inputs, shared)
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        raise RaggedError(
+            f"The function uses a collective over an axis that it does not bind itself ({str(error).split('.')[0]}), "
+            'but items do not see each other. To combine them, use reduce= or out="stack". For BatchNorm, call '
+            "eqx.nn.inference_mode(model), or use a norm of one item, such as GroupNorm."
+        ) from error
+    if any(isinstance(const, jax.Ref) for const in trace.consts):
+        raise RaggedError(
+            "The function uses a shared jax.Ref, but items do not see each other, so a write would be lost. "
+            "Pass ref[...] instead, and return the new value."
+        )
+    summed, results = seen["counts"]
+    each = trace.outputs[summed : summed + results]
+    cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
+    if task.fills:
+        trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
+    return ItemTrace(
+        PaddedTrace(trace),
+        terms=seen["terms"],
+        summed=trace.outputs[:summed],
+        structure=seen["each"],
+        results=each,
+        cut=cut,
+    )

@@ -1,1 +1,0 @@
-"""Automatic masking: trace a function once with symbolic sizes, then run it on padded arrays."""

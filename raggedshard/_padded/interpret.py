@@ -1,0 +1,58 @@
+"""Walk a symbolic jaxpr, and emit each equation at a bucket's padded shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+import raggedshard._padded.rules  # noqa: F401  Registers them.
+from raggedshard._base import compat
+from raggedshard._padded import rounding, softmax
+from raggedshard._padded.extent import Extent, resize
+from raggedshard._padded.registry import RULES, Op, Rule
+from raggedshard._trace import blame
+from raggedshard._trace.walk import is_ragged, shape_of
+
+
+def interpret(jaxpr: Any, args: Sequence[Any], extent: Extent, consts: Sequence[Any] | None = None) -> list[Any]:
+    """Evaluate `jaxpr`. The result is never differentiated: gradients are traced first, then masked."""
+    jaxpr, own = compat.open_jaxpr(jaxpr)
+    values = dict(zip(jaxpr.constvars, own if consts is None else consts, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    def write(variables: Sequence[Any], results: Sequence[Any], ragged: bool) -> None:
+        for var, value in zip(variables, results, strict=True):
+            values[var] = resize(value, extent.shape(shape_of(var))) if ragged else value
+
+    write(jaxpr.invars, args, True)
+    for eqn in jaxpr.eqns:
+        op = Op(eqn, [read(atom) for atom in eqn.invars], extent, interpret, jaxpr)
+        ragged = bool(extent.bucket) and is_ragged(eqn)
+        found = RULES.get(eqn.primitive.name)
+        note = softmax.prepare(op) if extent.bucket else None
+        if found is not None and (ragged or found.always):
+            result = _apply(found, op) if extent.bucket else found.apply(op)
+        else:
+            result = op.refuse() if ragged else op.bind(*op.args)
+        softmax.record(op, result, note)
+        rounding.follow(op, result)
+        write(eqn.outvars, result if eqn.primitive.multiple_results else [result], ragged)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(found: Rule, op: Op) -> Any:
+    """A rule that breaks, as on a form of its primitive that a new JAX brings, costs speed and not the result."""
+    try:
+        return found.apply(op)
+    except blame.UnmaskableError as refusal:
+        refusal.frames += compat.frames_of(op.eqn)
+        raise
+    except Exception as error:
+        op.refuse(f"in this form ({blame.summary(error)})")
+
+
+def evaluate(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+    """For a jaxpr with no symbolic sizes, which is to run inside a device's loop or branch."""
+    return interpret(jaxpr, args, Extent((), [], {}, on_cpu=False))

@@ -1,0 +1,77 @@
+"""A trace, checked against the masking rules and ready to run at any bucket."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._base.backend import Backend
+from raggedshard._base.leaves import is_key
+from raggedshard._base.sizes import Condition, Shape, power_of_two_below
+from raggedshard._padded.cpu.channels_last import Flat, channels_last
+from raggedshard._padded.extent import Extent
+from raggedshard._padded.interpret import interpret
+from raggedshard._padded.registry import RULES
+from raggedshard._padded.rules.control import must_run_alone
+from raggedshard._trace.trace import Trace, leaf_of
+from raggedshard._trace.walk import equations
+
+
+class PaddedTrace:
+    """Making one raises `UnmaskableError` if a rule refuses."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.expansions: dict[int, Any] = {}
+        self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
+        self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.
+        # Whether items must run one at a time, with no filler beside them.
+        self.alone = must_run_alone(trace.jaxpr) or any(map(_is_awkward, equations(trace.jaxpr)))
+        self.calls_host = any("callback" in eqn.params or eqn.effects for eqn in equations(trace.jaxpr))
+
+    def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
+        """How many items to run at once. The layout's own tile was chosen without knowing this function."""
+        if self.alone or most == 1:
+            return 1
+        return power_of_two_below(min(most, backend.tile_work / self.trace.work(np.array([bucket], np.int64))[0]))
+
+    def run(
+        self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend
+    ) -> list[Any]:
+        """The padded results for one item, whose padded `args` may hold anything in their padding."""
+        extent = Extent(bucket if self.trace.origin.witness else (), lengths, self.expansions, backend.cpu_rewrites)
+        if extent.on_cpu and (flat := self._channels_last) is not None:
+            return interpret(flat, args, extent, [*consts, *flat.consts])
+        return interpret(self.trace.jaxpr, args, extent, consts)
+
+    @functools.cached_property
+    def _channels_last(self) -> Flat | None:
+        return channels_last(self.trace.jaxpr)
+
+    def _rehearse(self) -> dict[Condition, str]:
+        """Interpret once without computing, so that a rule refuses now and not in the middle of a compile."""
+        jaxpr, origin = self.trace.jaxpr, self.trace.origin
+        bucket, needs = tuple(length + 1 for length in origin.witness), {}
+
+        def run(lengths: list[Any], consts: list[Any], args: list[Any]) -> None:
+            interpret(jaxpr, args, extent := Extent(bucket, lengths, self.expansions, on_cpu=False), consts)
+            needs.update(extent.needs)
+
+        def padded(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+            return [jax.ShapeDtypeStruct(leaf_of(var.aval).padded(bucket), var.aval.dtype) for var in variables]
+
+        lengths = [jax.ShapeDtypeStruct((), np.int32)] * len(bucket)
+        with origin.active():
+            jax.eval_shape(run, lengths, padded(jaxpr.constvars), padded(jaxpr.invars))
+        return needs
+
+
+def _is_awkward(eqn: Any) -> bool:
+    """Whether `vmap` might refuse this equation, or change its answer."""
+    name = eqn.primitive.name
+    if name.startswith("random_"):
+        dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if is_key(var.aval.dtype)]
+        return name not in RULES or any("fry" not in str(dtype) for dtype in dtypes)
+    return name not in RULES

@@ -1,0 +1,13 @@
+"""The masking rules, one module per family. Importing a module registers its rules."""
+
+from raggedshard._padded.rules import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    ordering,
+    products,
+    random,
+    rearranging,
+    reductions,
+    windows,
+)

@@ -1,0 +1,49 @@
+"""Operations in which no element reads another, so that padding stays where it is."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from raggedshard._padded.registry import Op, rule
+
+
+@rule(
+    "Elementwise",
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag integer_pow is_finite le le_to lgamma log log1p
+    log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square
+    optimization_barrier or polygamma polynomial population_count pow real reduce_precision rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh
+    tanpi xor zeta bitcast_convert_type""",
+)
+def unchanged(op: Op) -> Any:
+    return op.bind(*op.args)
+
+
+@rule("Elementwise", "igamma igammac igamma_grad_a regularized_incomplete_beta")
+def iterative(op: Op) -> Any:
+    """These loop until every element has converged, which padding might never do."""
+    return op.bind(*(op.filled(operand, 1) for operand in range(len(op.args))))
+
+
+@rule("Elementwise", "device_put reshard nonbatchable", always=True)
+def identity(op: Op) -> Any:
+    return op.args if op.eqn.primitive.multiple_results else op.args[0]
+
+
+@rule("Elementwise", "sharding_constraint", always=True)
+def constraint(op: Op) -> Any:
+    """Keep what a constraint says of the axes that are left to the compiler."""
+    spec = getattr(op.params["sharding"], "spec", ())
+    free = jax.sharding.get_abstract_mesh().auto_axes
+    kept = [entry if entry in free else jax.sharding.PartitionSpec.UNCONSTRAINED for entry in spec]
+    if not any(entry in free for entry in spec):
+        return op.args[0]
+    return lax.with_sharding_constraint(op.args[0], jax.sharding.PartitionSpec(*kept))
+
+
+@rule("Sizes", "dim_as_value")
+def size_as_value(op: Op) -> Any:
+    return lax.convert_element_type(op.extent.true(op.params["dim"]), op.eqn.outvars[0].aval.dtype)

@@ -1,0 +1,58 @@
+"""Operations that combine elements along an axis: fill its padding with their identity."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._padded.extent import highest, lowest
+from raggedshard._padded.registry import Op, rule
+from raggedshard._padded.softmax import unzeroed
+
+
+def _all_bits(dtype: Any) -> Any:
+    return np.invert(np.zeros((), dtype))
+
+
+def _reduces_with(identity: Callable[[Any], Any]) -> Callable[[Op], Any]:
+    def reduction(op: Op) -> Any:
+        axes = op.params["axes"] if "axes" in op.params else [op.params["axis"]]
+        return op.bind(op.filled(0, identity(op.args[0].dtype), axes))
+
+    return reduction
+
+
+# Ties in an arg-reduction go to the first index, so real data wins even where it equals the identity.
+for _names, _identity in {
+    "reduce_or reduce_xor cumsum": lambda _: 0,
+    "reduce_prod cumprod": lambda _: 1,
+    "reduce_and": _all_bits,
+    "reduce_max argmax cummax cumlogsumexp": lowest,
+    "reduce_min argmin cummin": highest,
+}.items():
+    rule("Reductions", _names)(_reduces_with(_identity))
+
+
+@rule("Reductions", "reduce_sum")
+def total(op: Op) -> Any:
+    return op.bind(op.filled(0, 0, unzeroed(op, 0, op.params["axes"])))
+
+
+def identities(op: Op) -> list[Any]:
+    """The initial values of a general reduction. JAX demands identities, but does not check."""
+    initial = op.args[len(op.args) // 2 :]
+    if not any(isinstance(value, compat.Tracer) for value in initial):
+        with compat.eagerly(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            twice = compat.eval_jaxpr(*compat.open_jaxpr(op.params["jaxpr"]), [*initial, *initial])
+            if not all(np.array_equal(a, b) for a, b in zip(twice, initial)):
+                op.refuse("with an initial value that is no identity")
+    return initial
+
+
+@rule("Reductions", "reduce")
+def general_reduction(op: Op) -> Any:
+    count = len(op.args) // 2
+    initial = identities(op)
+    return op.bind(*(op.filled(i, initial[i], op.params["dimensions"]) for i in range(count)), *initial)

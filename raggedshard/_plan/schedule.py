@@ -1,0 +1,225 @@
+"""Planning proper: a pure function from demands and the previous layout to launches and a layout."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.sizes import INT32_MAX
+from raggedshard._plan.balance import balance
+from raggedshard._plan.bucketing import BucketSet, Demand, Settings, fit_bucket_set
+from raggedshard._plan.fit import choose
+from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
+from raggedshard._plan.report import Part
+
+_MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stream:
+    """Successive calls on like data, which keep one layout for as long as they can."""
+
+    bucket_sets: dict[Hashable, BucketSet]
+    layout: Layout | None = None
+
+    @functools.cached_property
+    def cells(self) -> tuple[Cell, ...]:
+        return tuple(cell for bucket_set in self.bucket_sets.values() for cell in bucket_set.cells)
+
+    @functools.cached_property
+    def traces(self) -> tuple[Any, ...]:
+        return tuple(bucket_set.demand.trace for bucket_set in self.bucket_sets.values() for _ in bucket_set.cells)
+
+
+class LayoutPlan(NamedTuple):
+    """The items of a call that run in one layout."""
+
+    layout: Layout
+    traces: tuple[Any, ...]  # By cell.
+    launches: list[Placement]
+    report: Part
+
+
+def arrange(
+    demands: Sequence[Demand], stream: Stream | None, settings: Settings, loads: np.ndarray | None = None
+) -> tuple[LayoutPlan, Stream]:
+    """Plan a call, in the remembered layout if it will do. `loads` is what the devices already have to do.
+
+    Any change of layout costs a compile, so a change for one reason refits everything.
+    """
+    loads = np.zeros(settings.devices) if loads is None else loads
+    count = sum(len(demand.index) for demand in demands)
+    if settings.capacity is not None and count > settings.capacity:
+        raise RaggedError(f"There are {count} items, but capacity is {settings.capacity}. Raise capacity.")
+    old = {} if stream is None else stream.bucket_sets
+    if stream is not None and stream.layout is not None and (current := _still_good(demands, stream, settings)):
+        launches, report, bucket_sets = _place(demands, current, settings, loads)
+        if _holds(stream.layout, launches):
+            return LayoutPlan(stream.layout, stream.traces, launches, report), Stream(bucket_sets, stream.layout)
+    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
+    bucket_sets = {}
+    for demand in demands:
+        previous = old.get(demand.key)
+        bucket_sets[demand.key] = fit_bucket_set(
+            demand, previous if previous and previous.serves(demand) else None, share, settings
+        )
+    room = _MOST_IDLE_CELLS
+    for key, bucket_set in old.items():
+        if key not in bucket_sets and (room := room - len(bucket_set.cells)) >= 0:
+            bucket_sets[key] = bucket_set
+    fresh = Stream(bucket_sets)
+    launches, report, bucket_sets = _place(demands, fresh, settings, loads)
+    layout = _size_layout(fresh.cells, launches, stream and stream.layout, settings)
+    return LayoutPlan(layout, fresh.traces, launches, report), Stream(bucket_sets, layout)
+
+
+def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> list[LayoutPlan]:
+    """A schedule per lot, balanced as one. Lot by lot, the first would not know what the later ones bring."""
+    demands = [demand for lot in lots for demand in lot]
+    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
+    stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings) for demand in demands})
+    (whole,), report, _ = _place(demands, stream, settings._replace(max_bytes=None), np.zeros(settings.devices))
+    schedules, stop = [], 0
+    for lot in filter(None, lots):
+        start, stop = stop, stop + sum(len(stream.bucket_sets[demand.key].cells) for demand in lot)
+        cells = stream.cells[start:stop]
+        kept = (start <= whole.cell) & (whole.cell < stop)
+        placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
+        launches = _cut(placement, cells, settings.max_bytes)
+        part = report.among(start, stop)
+        schedules.append(
+            LayoutPlan(_size_layout(cells, launches, None, settings), stream.traces[start:stop], launches, part)
+        )
+    return schedules
+
+
+def _still_good(demands: Sequence[Demand], stream: Stream, settings: Settings) -> Stream | None:
+    bucket_sets = dict(stream.bucket_sets)
+    for demand in demands:
+        bucket_set = bucket_sets.get(demand.key)
+        if (
+            bucket_set is None
+            or not bucket_set.serves(demand)
+            or (choose(demand.lengths, bucket_set.buckets) < 0).any()
+        ):
+            return None
+        if (reviewed := bucket_set.review(settings)) is None:
+            return None
+        bucket_sets[demand.key] = reviewed
+    return Stream(bucket_sets)
+
+
+def _place(
+    demands: Sequence[Demand], stream: Stream, settings: Settings, loads: np.ndarray
+) -> tuple[list[Placement], Part, dict[Hashable, BucketSet]]:
+    bucket_sets, cells = dict(stream.bucket_sets), stream.cells
+    first = dict(
+        zip(bucket_sets, np.cumsum([0] + [len(bucket_set.cells) for bucket_set in bucket_sets.values()]).tolist())
+    )
+    count = sum(len(demand.index) for demand in demands)
+    index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
+    lengths = np.ones((count, max((len(c.bucket) for c in cells), default=0)), np.int64)
+    start = 0
+    for demand in demands:
+        rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
+        chosen = choose(demand.lengths, bucket_sets[demand.key].buckets)
+        bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, chosen)
+        index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + chosen, demand.true_cost
+        lengths[rows, : demand.signature.symbols] = demand.lengths
+
+    tiles = np.array([c.tile for c in cells], np.int64)
+    tile_costs = np.concatenate([np.zeros(0), *(bucket_set.costs for bucket_set in bucket_sets.values())]) * tiles
+    counts, device = np.zeros((settings.devices, len(cells)), np.int64), np.empty(count, np.int64)
+    by_cell = _sorting(cell)
+    for rows, devices in _teams(by_cell, index, settings):
+        members = np.bincount(cell[rows], minlength=len(cells))
+        held = balance(-(-members // tiles), tile_costs, loads[devices], settings.kept) * tiles
+        held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
+        counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
+
+    order = by_cell[_sorting(device[by_cell])]
+    whole = Placement(counts, index[order], lengths[order])
+    report = Part(index=index, device=device, cell=cell, cost=cost, cells=cells, work=-(-counts // tiles) * tile_costs)
+    return _cut(whole, cells, settings.max_bytes), report, bucket_sets
+
+
+def _sorting(keys: np.ndarray) -> np.ndarray:
+    """A stable order. On 16 bits NumPy takes linear time."""
+    return np.argsort(keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys, kind="stable")
+
+
+def _teams(rows: np.ndarray, index: np.ndarray, settings: Settings) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows of each process's items, in their order, with the devices that may run them."""
+    if not settings.shares:
+        return [(rows, np.arange(settings.devices))]
+    ends, owners = np.cumsum(settings.shares), np.array(settings.owners)
+    process = np.searchsorted(ends, index[rows], "right")
+    parts = np.split(rows[np.argsort(process, kind="stable")], np.bincount(process, minlength=len(ends)).cumsum()[:-1])
+    return [(part, np.flatnonzero(owners == rank)) for rank, part in enumerate(parts)]
+
+
+def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list[Placement]:
+    """Split each device's items, in order, into launches of at most `max_bytes`, or of a single item."""
+    nbytes = np.array([cell.record.nbytes for cell in cells], np.int64)
+    if max_bytes is None or (whole.counts @ nbytes).max(initial=0) <= max_bytes:
+        return [whole]
+    launch = np.zeros(len(whole.index), np.int64)
+    for device in range(len(whole.counts)):
+        (rows,) = np.nonzero(whole.device == device)
+        ends = np.cumsum(nbytes[whole.cell[rows]])
+        start = number = 0
+        while start < len(rows):
+            stop = max(start + 1, np.searchsorted(ends, (ends[start - 1] if start else 0) + max_bytes, "right"))
+            launch[rows[start:stop]] = number
+            start, number = stop, number + 1
+    launches = []
+    for number in range(launch.max() + 1):
+        kept = launch == number
+        counts = np.bincount(whole.device[kept] * len(cells) + whole.cell[kept], minlength=whole.counts.size)
+        counts = counts.reshape(whole.counts.shape)
+        launches.append(Placement(counts, whole.index[kept], whole.lengths[kept]))
+    return launches
+
+
+def _holds(layout: Layout, launches: Sequence[Placement]) -> bool:
+    tiles = np.array([cell.tile for cell in layout.cells], np.int64)
+    return all(
+        len(launch.index) <= layout.capacity
+        and extent(launch.counts, tiles, np.ones_like(tiles)) <= layout.slots
+        and all(extent(launch.counts, tiles, layout.record_sizes[name]) <= n for name, n in layout.slabs)
+        for launch in launches
+    )
+
+
+def _size_layout(
+    cells: tuple[Cell, ...], launches: Sequence[Placement], previous: Layout | None, settings: Settings
+) -> Layout:
+    """Capacities for these launches. With `spare` they leave geometric headroom, and never shrink."""
+    tiles = np.array([cell.tile for cell in cells], np.int64)
+    count = max(len(launch.index) for launch in launches)
+    slots = max(extent(launch.counts, tiles, np.ones_like(tiles)) for launch in launches)
+    capacity = count
+    if settings.spare:
+        capacity = max(1 << (count + count // 4).bit_length(), previous.capacity if previous else 0)
+    capacity = settings.capacity or capacity
+    if settings.spare:
+        # One outlier can fill a device, and leave all the other items to the rest.
+        roomy = min(capacity, max(256, 2 * slots, 2 * capacity // settings.devices))
+        slots = max(slots, roomy + int(tiles.max(initial=0)), previous.slots if previous else 0)
+    fullness = settings.capacity / count if settings.capacity and count else 1
+    slabs = []
+    for name, sizes in record_sizes([cell.record for cell in cells]).items():
+        need = max(extent(launch.counts, tiles, sizes) for launch in launches)
+        length = largest = int((tiles * sizes).max())
+        if settings.spare:
+            usual = max(need, max(int((p.counts @ sizes).sum()) for p in launches) * fullness / settings.devices)
+            length = int(min(2 * usual, 1.125 * usual + 2**22)) + largest
+            if settings.max_bytes is not None:
+                length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
+            length = min(max(length, dict(previous.slabs).get(name, 0) if previous else 0), INT32_MAX - 63)
+        slabs.append((name, slab_length(name, max(need, length, largest))))
+    slots = max(slots, int(tiles.max(initial=1)))
+    return Layout(cells, settings.devices, tuple(slabs), slots=slots, capacity=capacity, owned=bool(settings.shares))

@@ -1,0 +1,191 @@
+"""The program for a layout and its traces: lower it, compile it, and launch it on a batch."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from raggedshard._base import compat
+from raggedshard._base.leaves import Leaf
+from raggedshard._base.mesh import Site, anchor
+from raggedshard._base.replicas import on_mesh
+from raggedshard._base.sizes import Condition
+from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch
+from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
+from raggedshard._plan.signature import Signature
+from raggedshard._program.derivative import run
+from raggedshard._program.item_trace import ItemTrace
+from raggedshard._program.program import Program, Step
+from raggedshard._program.totals import finish
+
+_SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
+_Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
+
+
+class ResultBatches(NamedTuple):
+    """What one launch gives."""
+
+    reduced: Any  # `totals.Finished`, or else the totals and the count.
+    layout: Layout  # Of the per-item results, were they in one batch.
+    parts: list[Batch]  # They share out the results' leaves, in order.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Executable:
+    """Its fields decide the program. It compiles once, unless results outgrow their slabs."""
+
+    layout: Layout
+    site: Site
+    traces: tuple[ItemTrace | None, ...]  # By cell.
+    shared: int  # How many arrays all items share.
+    finished: bool  # Whether this is the only launch, and so also divides the totals.
+    apart: bool  # Whether each result leaf gets slabs of its own. A derivative can then tell which go unused.
+    fills: bool  # Whether the items have no data, and the results take their place in the layout.
+    progress: bool
+    checks: tuple[tuple[int, Condition], ...] = ()
+    complaint: str = ""
+    _jitted: dict[_Lengths, Any] = dataclasses.field(default_factory=dict, compare=False)
+    _compiled: set[_Lengths] = dataclasses.field(default_factory=set, compare=False)
+
+    def operands(self, shared: Sequence[Any], batch: Batch, marks: Any) -> tuple[Any, ...]:
+        """What the three steps take: the result slabs' lengths, and then the program's arguments."""
+        pool = on_mesh([*shared, *self._consts, *[marks] * self.progress], self.site)
+        lengths = (self.layout.slabs,) if self.fills else self._lengths(placement_of(batch))
+        return lengths, pool, batch._table, batch.slabs
+
+    def lower(self, operands: tuple[Any, ...]) -> Any:
+        return self._program(operands[0])[0].lower(*operands[1:])
+
+    def compile(self, operands: tuple[Any, ...]) -> None:
+        """Ahead of a launch, which then finds the program in `jit`'s cache. Under a trace, the caller compiles."""
+        if operands[0] not in self._compiled and not (compat.tracing() or jax.config.jax_disable_jit):
+            self.lower(operands).compile()
+            self._compiled.add(operands[0])
+
+    def launch(self, operands: tuple[Any, ...], batch: Batch) -> ResultBatches:
+        jitted, layouts = self._program(operands[0])
+        reduced, outputs, table = jitted(*operands[1:])
+        table = batch._table if table is None else table
+        parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
+        return ResultBatches(reduced, self._whole, parts)
+
+    @functools.cached_property
+    def _consts(self) -> list[Any]:
+        return list({id(const): const for one in self.traces if one for const in one.code.trace.consts}.values())
+
+    @functools.cached_property
+    def _cut(self) -> bool:
+        return any(trace.cut for trace in self.traces if trace)
+
+    @functools.cached_property
+    def _whole(self) -> Layout:
+        cells = tuple(_result_cell(*pair, self._cut) for pair in zip(self.layout.cells, self.traces))
+        return self.layout if self.fills else dataclasses.replace(self.layout, cells=cells, slabs=())
+
+    @functools.cached_property
+    def _shares(self) -> list[slice]:
+        """The leaves of each result batch."""
+        leaves = max((len(trace.results) for trace in self.traces if trace), default=0)
+        return [slice(i, i + 1) for i in range(leaves)] if self.apart and leaves else [slice(None)]
+
+    @functools.cached_property
+    def _cells(self) -> list[tuple[Cell, ...]]:
+        return [tuple(_share(cell, share) for cell in self._whole.cells) for share in self._shares]
+
+    @functools.cached_property
+    def _bounds(self) -> list[dict[str, int]]:
+        return [_bounds(self.layout, cells) for cells in self._cells]
+
+    def _lengths(self, placement: Placement | None) -> _Lengths:
+        """A bound can be far too loose, as for a result that is quadratic in the length."""
+        found = []
+        for cells, bounds in zip(self._cells, self._bounds):
+            bounds = dict(bounds)
+            for name in [name for name in bounds if bounds[name] > _SMALL_SLAB and placement is not None]:
+                sizes = record_sizes([cell.record for cell in cells])[name]
+                tiles = np.array([cell.tile for cell in cells])
+                need = max(extent(placement.counts, tiles, sizes), int((tiles * sizes).max()))  # pyright: ignore
+                while bounds[name] > max(_SMALL_SLAB, 4 * need):
+                    bounds[name] //= 4
+            found.append(tuple((name, slab_length(name, length)) for name, length in bounds.items()))
+        return tuple(found)
+
+    def _step(self, position: int, trace: ItemTrace) -> Step:
+        cell, places = self.layout.cells[position], {id(c): self.shared + i for i, c in enumerate(self._consts)}
+        results = cell.signature.leaves if self.fills else trace.results
+        outputs = [results[share] for share in self._shares]
+        return Step(
+            code=trace.code,
+            consts=tuple(places[id(const)] for const in trace.code.trace.consts),
+            shared=tuple(range(self.shared)),
+            inputs=() if self.fills else (cell.signature.leaves,),
+            adds=tuple(range(len(trace.summed))),
+            outputs=(*outputs, *[(Leaf((self._whole.width,), np.dtype(np.int32)),)] * self._cut),
+            tile=trace.code.tile(cell.tile, cell.bucket, self.site.backend),
+        )
+
+    def _program(self, lengths: _Lengths) -> tuple[Any, list[Layout]]:
+        """The jitted function, and the layout of each result batch."""
+        if lengths in self._jitted:
+            return self._jitted[lengths]
+        layout, site, cut, fills, finished = self.layout, self.site, self._cut, self.fills, self.finished
+        rows, first = PartitionSpec(site.axes), next(filter(None, self.traces), None)
+        program = Program(
+            layout=layout,
+            site=site,
+            steps=tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces)),
+            totals=first.summed if first else (),
+            slabs=(*lengths, *[(("int32", layout.slots * self._whole.width),)] * cut),
+            checks=self.checks,
+            complaint=self.complaint,
+            progress=self.progress,
+        )
+
+        def with_slots(table: Any, slots: Any) -> Any:
+            return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
+
+        def ragged_map(pool: list[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, ...]:
+            totals, outputs = run(program, pool, table, [] if fills else [slabs])
+            reduced = None
+            if first and first.terms.treedef.children():
+                reduced = (totals, count_items(layout, site, table))
+                reduced = finish(first.terms, *reduced) if finished else reduced
+            if cut:
+                return (
+                    reduced,
+                    outputs[:-1],
+                    site.per_device(with_slots, (rows, rows), rows)(table, outputs[-1]["int32"]),
+                )
+            return reduced, outputs, anchor(table, site.by_device) if fills else None
+
+        layouts = [dataclasses.replace(layout, cells=cells, slabs=slabs) for cells, slabs in zip(self._cells, lengths)]
+        return self._jitted.setdefault(lengths, (jax.jit(ragged_map), layouts))
+
+
+def _result_cell(cell: Cell, trace: ItemTrace | None, cut: bool) -> Cell:
+    if trace is None:
+        return dataclasses.replace(cell, bucket=() if cut else cell.bucket).vacated()
+    leaves, bucket = trace.cut or (trace.results, () if cut else cell.bucket)
+    return Cell(Signature(trace.structure, leaves, len(bucket)), bucket, cell.tile)
+
+
+def _bounds(layout: Layout, cells: Sequence[Cell]) -> dict[str, int]:
+    """For result cells, slab lengths that suffice for whatever the input layout can hold."""
+    tiles = np.array([cell.tile for cell in cells])
+    budgets = [(np.ones(len(cells)), layout.slots), *((layout.record_sizes[n], size) for n, size in layout.slabs)]
+    budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
+    lengths = {}
+    for name, sizes in record_sizes([cell.record for cell in cells]).items():
+        some = sizes > 0
+        limits = [size * (sizes[some] / used[some]).max(initial=0) for used, size in budgets if used[some].all()]
+        lengths[name] = int(np.ceil(min(limits))) + int((tiles * sizes).max())
+    return lengths
+
+
+def _share(cell: Cell, share: slice) -> Cell:
+    return dataclasses.replace(cell, signature=dataclasses.replace(cell.signature, leaves=cell.signature.leaves[share]))

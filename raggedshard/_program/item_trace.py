@@ -1,0 +1,36 @@
+"""A user's function, traced for the items of one signature."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from raggedshard._base.leaves import Leaf, Structure
+from raggedshard._base.sizes import Shape
+from raggedshard._padded.lower import PaddedTrace
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ItemTrace:
+    """The trace takes the shared arrays, an item's index, its lengths and its leaves.
+
+    It gives the terms' arrays, then the per-item ones, then, with manual padding, the item's new slot.
+    """
+
+    code: PaddedTrace
+    terms: Structure
+    summed: tuple[Leaf, ...]
+    structure: Structure
+    results: tuple[Leaf, ...]
+    cut: tuple[tuple[Leaf, ...], Shape] | None = None  # The results and their bucket, if any is a `Padded`.
+
+    @functools.cached_property
+    def terms_form(self) -> tuple[Structure, list[Any]]:
+        return self.terms, [(leaf.dims, leaf.dtype) for leaf in self.summed]
+
+    @functools.cached_property
+    def results_form(self) -> tuple[Structure, list[Any]]:
+        return self.structure, [(leaf.dims, leaf.dtype) for leaf in self.results]
+
+    @property
+    def work(self) -> Any:
+        return self.code.trace.work

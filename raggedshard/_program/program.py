@@ -1,0 +1,189 @@
+"""The device program: in one `shard_map`, a loop per cell, each with the device's own bounds.
+
+Devices loop different numbers of times, so nothing inside a loop may talk to another device. Sums
+are carried through the loops, and added across devices once at the end.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from raggedshard._base import compat, sizes
+from raggedshard._base.backend import Backend
+from raggedshard._base.leaves import Leaf, is_key
+from raggedshard._base.mesh import Site
+from raggedshard._base.sizes import Condition, Shape
+from raggedshard._padded.extent import fenced, resize, select
+from raggedshard._padded.lower import PaddedTrace
+from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
+from raggedshard.progress._items import item_counter
+
+Slabs = dict[str, Any]
+
+
+class Step(NamedTuple):
+    """What runs on one cell. A *set* is one dict of slabs, with the leaves that each record holds."""
+
+    code: PaddedTrace
+    consts: tuple[int, ...] | None  # Positions in the pool of shared arrays; `None` for the trace's own.
+    shared: tuple[int, ...]
+    inputs: tuple[tuple[Leaf, ...], ...]  # By set.
+    adds: tuple[int, ...]  # For each of the trace's first results, the total that it is added to.
+    outputs: tuple[tuple[Leaf, ...], ...]  # By set.
+    tile: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    layout: Layout
+    site: Site
+    steps: tuple[Step | None, ...]  # By cell.
+    totals: tuple[Leaf, ...]
+    slabs: tuple[tuple[tuple[str, int], ...], ...]  # By output set, each slab's name and length.
+    checks: tuple[tuple[int, Condition], ...] = ()  # A cell, and what its items are checked for at run time.
+    complaint: str = ""  # The error if they fail.
+    progress: bool = False  # If so, the pool ends with the bars' marks.
+
+
+def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+    """The totals, and the output sets."""
+    site, layout = program.site, program.layout
+    rows = PartitionSpec(site.axes)
+
+    def on_device(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        counts, slots = split_table(layout, table[0])
+        sets = [{name: slab[0] for name, slab in slabs.items()} for slabs in sets]
+        totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
+        outputs = [{name: jnp.zeros(length, name) for name, length in slabs} for slabs in program.slabs]
+        starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
+        told, advance, flush = item_counter(site.axes, pool[-1] if program.progress else None, counts)
+        first = 0
+        for position, (cell, step) in enumerate(zip(layout.cells, program.steps)):
+            count = counts[position]
+            if step is not None:
+                loop = _Loop(step, cell.bucket, site.backend, pool, sets, starts, slots, first, count, advance)
+                trips = lax.div(count + (step.tile - 1), np.int32(step.tile))
+                totals, outputs, told = lax.fori_loop(0, trips, loop, (totals, outputs, told))
+                starts = loop.moved(count)
+            first = first + count
+        flush(told)
+        return lax.psum(totals, site.axes), [{name: x[None] for name, x in slabs.items()} for slabs in outputs]
+
+    if program.checks:
+        table = site.per_device(lambda table: _checked(program, table), rows, rows, whole=True)(table)
+    whole = any(step.code.calls_host for step in program.steps if step)  # Callbacks refuse a partial mesh.
+    return site.per_device(on_device, (rows, PartitionSpec(), rows), (PartitionSpec(), rows), whole=whole)(
+        table, pool, sets
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class _Loop:
+    """The body of one cell's loop: read a tile, run it, add up and write back."""
+
+    step: Step
+    bucket: Shape
+    backend: Backend
+    pool: list[Any]
+    sets: list[Slabs]
+    starts: list[dict[str, Any]]
+    slots: Any
+    first: Any
+    items: Any
+    advance: Callable[..., Any]
+
+    @property
+    def records(self) -> list[RecordLayout]:
+        return [record_of(leaves, self.bucket) for leaves in (*self.step.inputs, *self.step.outputs)]
+
+    def moved(self, items: Any) -> list[dict[str, Any]]:
+        """By set and slab, the offset after this many of the cell's items."""
+        return [
+            {name: start + items * record.sizes[name] if name in record.sizes else start for name, start in at.items()}
+            for at, record in zip(self.starts, self.records)
+        ]
+
+    def __call__(self, number: Any, carry: Any) -> tuple[list[Any], list[Slabs], Any]:
+        tile, inputs = self.step.tile, len(self.sets)
+        done = lax.convert_element_type(number, np.int32) * tile
+        starts, told = self.moved(done), self.advance(carry[2], self.first + done)
+        slots = lax.dynamic_slice_in_dim(self.slots, self.first + done, tile, allow_negative_indices=False)
+        # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
+        slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
+        if tile == 1:
+            terms, results = self.run_item(*jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records)))
+        else:
+            # Past the cell's last item lie other cells' records. Their results are dropped.
+            real = done + lax.iota(np.int32, tile) < self.items
+            terms, results = jax.tree.map(
+                lambda x: select(lax.broadcast_in_dim(real, x.shape, [0]), x, 0),
+                jax.vmap(self.run_item)(slots, records),
+            )
+            terms = [lax.reduce_sum(term, [0]) for term in terms]
+        totals, outputs = list(carry[0]), [dict(slabs) for slabs in carry[1]]
+        for position, term in zip(self.step.adds, terms):
+            totals[position] = totals[position] + term
+        for slabs, written, at in zip(outputs, results, starts[inputs:]):
+            for name, block in written.items():
+                slabs[name] = lax.dynamic_update_slice(
+                    slabs[name], block.ravel(), [at[name]], allow_negative_indices=False
+                )
+        return totals, outputs, told
+
+    def run_item(self, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        step = self.step
+        lengths = [lax.index_in_dim(slot, 1 + i, keepdims=False) for i in range(len(self.bucket))]
+        args = [self.pool[position] for position in step.shared]
+        args += [lax.index_in_dim(slot, 0, keepdims=False), lax.slice(slot, [1], [1 + len(self.bucket)])]
+        for data, record in zip(records, self.records):
+            for field in record.fields:
+                leaf = lax.reshape(lax.slice(data[field.slab], [field.start], [field.stop]), field.shape)
+                args.append(compat.wrap_keys(leaf, field.leaf.dtype) if is_key(field.leaf.dtype) else leaf)
+        consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
+        results = iter(map(jnp.asarray, step.code.run(consts, args, self.bucket, lengths, self.backend)))
+        terms = [next(results) for _ in step.adds]
+        return terms, [_pack(record, results, lengths) for record in self.records[len(records) :]]
+
+
+def _read(slabs: Slabs, record: RecordLayout, starts: dict[str, Any], tile: int) -> Slabs:
+    return {
+        name: lax.dynamic_slice(slabs[name], [starts[name]], [tile * size], allow_negative_indices=False).reshape(
+            tile, size
+        )
+        for name, size in record.sizes.items()
+    }
+
+
+def _pack(record: RecordLayout, results: Any, lengths: Sequence[Any]) -> Slabs:
+    """One item's record, with zeros in its padding."""
+    pieces: dict[str, list[Any]] = {name: [] for name in record.sizes}
+    for field, result in zip(record.fields, results):
+        data = resize(jax.random.key_data(result) if is_key(result.dtype) else result, field.shape)
+        for axis, dim in enumerate(field.leaf.dims):
+            if not isinstance(dim, int):
+                real = lax.iota(np.int32, field.shape[axis]) < sizes.evaluate(dim, lengths, jnp)
+                data = select(lax.broadcast_in_dim(real, field.shape, [axis]), data, 0)
+        pieces[field.slab].append(data.ravel())
+    return {name: lax.concatenate(parts, 0) for name, parts in pieces.items()}
+
+
+def _checked(program: Program, table: Any) -> Any:
+    """The table, unless an item fails a check. Every device then raises, so that none waits for another."""
+    counts, slots = split_table(program.layout, table[0])
+    cell_of_slot = (jnp.arange(len(slots))[:, None] >= jnp.cumsum(counts)).sum(axis=1)
+    failed = jnp.zeros((), bool)
+    for position, condition in program.checks:
+        bucket = program.layout.cells[position].bucket
+        wide = any(max(map(abs, sizes.bounds(part, bucket))) > sizes.INT32_MAX for part in sizes.parts(condition.size))
+        lengths = slots[:, 1:].T.astype(np.float32 if wide else np.int32)
+        failed |= ((cell_of_slot == position) & jnp.logical_not(condition.holds(lengths, jnp))).any()
+    return eqx.error_if(
+        table, lax.psum(failed.astype(np.int32), program.site.axes) > 0, program.complaint, on_error="raise"
+    )

@@ -1,1 +1,0 @@
-"""Run a function over slabs: tracing by kind, the device program, and the public mappings."""

@@ -1,0 +1,1 @@
+"""Trace a function once over symbolic sizes: guards, counted work and blame. Nothing here lowers."""

@@ -1,0 +1,35 @@
+"""The symbolic sizes of a trace, and when another trace may have them.
+
+A trace needs symbols of its own: JAX would otherwise take an inner `jit` from its cache, and the guards that its Python
+raised would be missed. But that cache keeps an entry per symbol for ever. So symbols that nothing has asked about,
+whose cached traces hold for all sizes, are handed on once their trace is dropped.
+"""
+
+import collections
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from raggedshard._base import compat
+from raggedshard._trace.guards import Observer
+
+_free: dict[int, list[Sequence[Any]]] = collections.defaultdict(list)  # By their number.
+
+
+def _hand_on(lengths: Sequence[Any], observers: list[Observer]) -> None:
+    if lengths and not any(observer.guards or observer.unseen or observer.could_settle for observer in observers):
+        _free[len(lengths)].append(lengths)
+
+
+class Symbols:
+    def __init__(self, count: int) -> None:
+        try:
+            self.lengths = _free[count].pop()
+        except IndexError:
+            self.lengths = compat.symbolic_lengths(count)
+        self._observers: list[Observer] = []
+        weakref.finalize(self, _hand_on, self.lengths, self._observers)
+
+    def observer(self, witness: Sequence[int], settle: bool) -> Observer:
+        self._observers.append(observer := Observer(self.lengths[0].scope if self.lengths else None, witness, settle))
+        return observer

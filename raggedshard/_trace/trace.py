@@ -1,0 +1,99 @@
+"""Trace a function over symbolic sizes, and find out for which items the trace stands."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from raggedshard._base import compat, sizes
+from raggedshard._base.leaves import Leaf
+from raggedshard._base.sizes import Condition
+from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.symbols import Symbols
+from raggedshard._trace.walk import shape_of
+from raggedshard._trace.work import Work
+
+NO_MESH = AbstractMesh((), ())
+_inside = ContextVar("inside", default=False)
+
+
+def is_tracing_item() -> bool:
+    """Whether the caller is itself a function that is being mapped."""
+    return _inside.get()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    jaxpr: Any
+    consts: tuple[Any, ...]
+    outputs: tuple[Leaf, ...]
+    work: Work
+    origin: "PendingTrace"
+
+
+class PendingTrace:
+    """One attempt at a trace. After a failure, `guards` still says which items would fail alike."""
+
+    def __init__(
+        self, witness: Sequence[int], mesh: AbstractMesh, settle: bool = False, symbols: Symbols | None = None
+    ) -> None:
+        self.witness = tuple(map(int, witness))
+        self._mesh, self._scope = mesh, NO_MESH
+        self._settle = settle
+        self._symbols = symbols or Symbols(len(self.witness))
+        self._lengths, self._observer = self._symbols.lengths, self._symbols.observer(self.witness, settle)
+
+    def again(self) -> "PendingTrace":
+        """For a function made from this one's jaxpr, such as its derivative."""
+        pending = PendingTrace(self.witness, self._mesh, self._settle, self._symbols)
+        pending._scope = self._scope
+        return pending
+
+    @property
+    def guards(self) -> tuple[Condition, ...]:
+        return tuple(self._observer.guards)
+
+    @property
+    def could_settle(self) -> bool:
+        return self._observer.could_settle and not self._settle
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Questions about these sizes are answered by the witness, and become guards."""
+        with compat.scoped(_inside, True), compat.observing(self._observer if self._lengths else None):
+            with jax.sharding.use_abstract_mesh(self._scope):
+                yield
+
+    def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
+        shape = [sizes.evaluate(dim, self._lengths, compat.SymbolicMath) for dim in leaf.dims]
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
+
+    def trace(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], shared: int) -> Trace:
+        """`fn` maps flat arrays, of which the first `shared` are the same for all items, to flat arrays."""
+        try:
+            closed = self._make_jaxpr(fn, inputs)
+        except RuntimeError as error:
+            # With no mesh in scope, closed-over arrays may be on any. Only a sharding constraint needs one.
+            if "mesh" not in str(error):
+                raise
+            self._scope = self._mesh
+            closed = self._make_jaxpr(fn, inputs)
+        if self._observer.unseen:
+            raise UnmaskableError(self._observer.unseen)
+        jaxpr, consts = compat.open_jaxpr(closed)
+        outputs = [leaf_of(var.aval) for var in jaxpr.outvars]
+        work = Work(jaxpr, [shape_of(var) for var in (*jaxpr.invars[shared:], *jaxpr.outvars)])
+        return Trace(jaxpr=jaxpr, consts=tuple(consts), outputs=tuple(outputs), work=work, origin=self)
+
+    def _make_jaxpr(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Any:
+        with self.active():
+            types = [self.abstract(leaf) if isinstance(leaf, Leaf) else leaf for leaf in inputs]
+            return jax.make_jaxpr(lambda *args: fn(*args))(*types)
+
+
+def leaf_of(aval: Any) -> Leaf:
+    return Leaf(tuple(map(compat.to_size, aval.shape)), aval.dtype, bool(aval.weak_type))

@@ -1,0 +1,90 @@
+"""Count the work of a traced function, as a polynomial in its sizes."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from raggedshard._base import compat, sizes
+from raggedshard._base.sizes import Size
+from raggedshard._trace.walk import inner_jaxprs, shape_of
+
+# In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
+_ELEMENT = 4.0
+_WEIGHTS = {"sort": 200.0, "top_k": 50.0, "fft": 50.0, "random_bits": 60.0, "gather": 12.0, "scatter-add": 24.0}
+_WEIGHTS |= dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "erf_inv", "sin", "cos", "pow"), 16.0)
+_WEIGHTS |= dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "iota", "copy"), 0.0)
+_CUBIC = {"cholesky": 1.0, "lu": 2.0, "qr": 8.0, "geqrf": 4.0, "eigh": 24.0, "svd": 60.0, "eig": 100.0}
+_CUBIC |= {"schur": 100.0, "hessenberg": 10.0, "householder_product": 4.0}
+_WHILE_STEPS = 8.0
+
+Terms = Iterator[tuple[float, tuple[Any, ...]]]
+
+
+def _own_terms(eqn: Any) -> Terms:
+    name, params = eqn.primitive.name, eqn.params
+    ins, outs = [shape_of(var) for var in eqn.invars], [shape_of(var) for var in eqn.outvars]
+    if name == "dot_general":
+        yield 2.0, (*outs[0], *(ins[0][axis] for axis in params["dimension_numbers"][0][0]))
+    elif name == "conv_general_dilated":
+        yield 2.0, (*outs[0], *(ins[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:]))
+    elif name in _CUBIC:
+        yield _CUBIC[name], (*ins[0], ins[0][-1])
+    elif name == "triangular_solve":
+        yield 1.0, (*ins[1], ins[0][-1])
+    elif "window_dimensions" in params:
+        yield _ELEMENT, (*outs[0], *params["window_dimensions"])
+    elif name.startswith("scatter"):
+        yield _WEIGHTS["scatter-add"], ins[2]
+    elif name.startswith(("reduce", "arg", "top_k")) and ins:
+        yield _WEIGHTS.get(name, _ELEMENT), ins[0]
+    elif outs:
+        yield _WEIGHTS.get(name, _ELEMENT), outs[0]
+
+
+def _terms(jaxpr: Any) -> Terms:
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        inner = list(inner_jaxprs(eqn.params))
+        name = eqn.primitive.name
+        if name == "custom_linear_solve":
+            inner = [eqn.params["jaxprs"].solve]
+        elif not inner or name.startswith(("scatter", "reduce")):
+            yield from _own_terms(eqn)
+            continue
+        scale = 1 / len(inner) if name == "cond" else _WHILE_STEPS if name == "while" else 1.0
+        steps = (eqn.params["length"],) if name == "scan" else ()
+        for body in inner:
+            for weight, dims in _terms(body):
+                yield scale * weight, (*dims, *steps)
+
+
+class Work:
+    """Called with a row of lengths per item, it gives their work."""
+
+    def __init__(self, jaxpr: Any, touched: list[tuple[Any, ...]]) -> None:
+        """`touched` has the shapes of arrays that are moved whatever the function does."""
+        totals: dict[tuple[Any, ...], float] = collections.defaultdict(float)
+        self.operations = 0
+        for weight, dims in [*_terms(jaxpr), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
+            constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
+            totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
+            self.operations += 1
+        self._terms: list[tuple[float, list[Size]]] = [
+            (weight, [compat.to_size(dim) for dim in dims]) for dims, weight in totals.items() if weight
+        ]
+        self._sizes = {size for _, factors in self._terms for size in factors}
+
+    def __call__(self, lengths: np.ndarray) -> np.ndarray:
+        columns = lengths.T.astype(np.float64)
+        values = {size: np.maximum(sizes.evaluate(size, columns), 0) for size in self._sizes}
+        total = np.zeros(len(lengths))
+        for weight, factors in self._terms:
+            total += math.prod((values[size] for size in factors), start=weight)
+        return total
+
+
+def counted_cost(jaxpr: Any) -> float:
+    work = Work(jaxpr, [shape_of(var) for var in jaxpr.outvars])
+    return float(work(np.zeros((1, 0), np.int64))[0])

@@ -1,0 +1,92 @@
+"""Arrays with a leading device axis, as `pmap` takes and returns them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from raggedshard._base import compat, processes
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import is_key
+from raggedshard._base.mesh import choose_mesh, entered
+
+
+def mesh_for_rows(mesh: Mesh | None) -> Mesh:
+    """The mesh that is named or set, or else this process's devices, over which `pmap` maps."""
+    if mesh is None and compat.current_mesh() is None:
+        return Mesh(np.array(jax.local_devices()), ("data",), axis_types=(AxisType.Auto,))
+    return choose_mesh(mesh)
+
+
+def _repeated(arrays: list[Any], count: int) -> list[Any]:
+    return [jnp.broadcast_to(array, (count, *array.shape)) for array in arrays]
+
+
+def _split(key: Any, rows: tuple[int, ...], count: int) -> Any:
+    return jax.random.split(key, count)[np.array(rows)]
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(fn: Callable[..., Any], mesh: Mesh, static: tuple[Any, ...]) -> Any:
+    return jax.jit(lambda x: fn(x, *static), out_shardings=NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+
+
+def _everywhere(x: Any, mesh: Mesh) -> Any:
+    """`device_put`, also between one process's devices and those of all."""
+    if isinstance(x, compat.Tracer) or (getattr(x, "is_fully_addressable", True) and not mesh.is_multi_process):
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+    return processes.replicate(x, mesh)
+
+
+def _by_device(fn: Callable[..., Any], mesh: Mesh, operand: Any, *static: Any) -> Any:
+    """`fn(operand, *static)`, whose results have a row per device. Each device computes its own."""
+    with entered(mesh):
+        return _jitted(fn, mesh, static)(jax.tree.map(lambda x: _everywhere(x, mesh), operand))
+
+
+def repeat(arrays: list[Any], mesh: Mesh) -> list[jax.Array]:
+    return _by_device(_repeated, mesh, arrays, mesh.size) if arrays else []
+
+
+def split(key: Any, mesh: Mesh) -> jax.Array:
+    """A key per device. Processes that each have a mesh of their own take different parts of one split."""
+    count, process = (1, 0) if mesh.is_multi_process else (jax.process_count(), jax.process_index())
+    rows = tuple(range(process * mesh.size, (process + 1) * mesh.size))
+    return _by_device(_split, mesh, key, rows, count * mesh.size)
+
+
+def row(array: Any, index: int, where: str) -> Any:
+    """The `index`-th of the rows that this process holds, left on its device."""
+    if is_key(array.dtype):
+        return compat.wrap_keys(row(jax.random.key_data(array), index, where), array.dtype)
+    if isinstance(array, jax.Array):
+        held = array.sharding.shard_shape(array.shape)
+        if held != (1, *array.shape[1:]):
+            raise RaggedError(
+                f"{where} has no leading device axis: its shape is {array.shape}, of which a device holds {held}. "
+                "Pass what rs.parallel.replicate or pmap returned."
+            )
+        shards = {shard.index[0].start or 0: shard.data for shard in reversed(array.addressable_shards)}
+        rows = [shards[start] for start in sorted(shards)]
+    elif array.ndim:
+        rows = array[:, None]
+    else:
+        raise RaggedError(f"{where} is a scalar, so it has no leading device axis.")
+    if index >= len(rows):
+        raise RaggedError(f"{where} has rows for {len(rows)} device(s) in this process, so index {index} is too large.")
+    return _squeezed(rows[index])
+
+
+def _squeezed(shard: Any) -> Any:
+    if not isinstance(shard, jax.Array):
+        return shard[0, ...]
+    (device,) = shard.devices()
+    with jax.set_mesh(None):
+        if device.platform != "cpu":
+            return jax.lax.squeeze(shard, [0])
+        # Even a reshape would compile. A CPU device shares an aligned buffer with NumPy, in both directions.
+        return jax.device_put(np.asarray(shard)[0, ...], device, may_alias=True)
