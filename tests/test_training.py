@@ -15,11 +15,15 @@ from tests.helpers import compiles, mesh_of, padded_items
 
 STEPS = 20
 OPTIM = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(3e-3))
-KEYS = list(jax.random.split(jax.random.key(1), STEPS))
 TASKS = {
     "cnn": (zoo.CNN, lambda seed: zoo.images([(9, 14), (12, 7), (5, 11)], seed)),
     "transformer": (zoo.Transformer, lambda seed: zoo.sentences([9, 4, 13], seed)),
 }
+
+
+def fresh_keys():
+    """A step that donates its arguments deletes its key."""
+    return list(jax.random.split(jax.random.key(1), STEPS))
 
 
 def loss_of_one(model, item, key):
@@ -51,7 +55,7 @@ def step(model, state, batch, key):
 def reference(task):
     one = eqx.filter_jit(eqx.filter_value_and_grad(loss_of_one))
     (model, state), losses = start(task), []
-    for number, key in enumerate(KEYS):
+    for number, key in enumerate(fresh_keys()):
         each = [one(model, item, jax.random.fold_in(key, i)) for i, item in enumerate(examples(task, number))]
         loss, grads = jax.tree.map(lambda *values: np.mean(values, 0), *each)
         model, state = eqx.filter_jit(update)(model, state, grads)
@@ -59,13 +63,14 @@ def reference(task):
     return losses
 
 
-def train(task, jitted, model, state, mesh, steps=range(STEPS)):
+def train(task, jitted, model, state, mesh, steps=range(STEPS), keys=None):
+    keys = keys or fresh_keys()
     losses = []
     for number in steps:
         items = examples(task, number)
         batch = rs.pack(items, mesh=mesh, buckets=1)
         assert padded_items(batch.plan, items) >= 2
-        model, state, loss = jitted(model, state, batch, KEYS[number])
+        model, state, loss = jitted(model, state, batch, keys[number])
         losses.append(float(loss))
     return model, state, losses
 
@@ -75,10 +80,10 @@ def train(task, jitted, model, state, mesh, steps=range(STEPS)):
 @pytest.mark.parametrize("task", TASKS)
 def test_twenty_steps_give_the_loops_losses(task, sharded, devices):
     mesh = jax.make_mesh(devices, ("data", "model")) if devices == (4, 2) else mesh_of(devices)
-    expected, initial = reference(task), start(task)
+    expected, initial, keys = reference(task), start(task), fresh_keys()
     with compiles() as seen:
         jitted = rs.jit(step, donate=True) if sharded else eqx.filter_jit(step)
-        model, _, losses = train(task, jitted, *(rs.shard(initial, mesh=mesh) if sharded else initial), mesh)
+        model, _, losses = train(task, jitted, *(rs.shard(initial, mesh=mesh) if sharded else initial), mesh, keys=keys)
     np.testing.assert_allclose(losses, expected, atol=1e-4, rtol=0)
     assert len(seen) <= (1 if sharded else 2)
     assert isinstance(model.head.weight, rs.ShardedArray) == sharded
