@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import equinox as eqx
 import jax
 import numpy as np
 
 import raggedshard as rs
+from raggedshard._base import mesh
 from raggedshard._batch import eager
+from raggedshard._map import task
+from raggedshard._packed.staged import stage
+from raggedshard._program import derivative
 
 clean_staging = eager.staging
 
@@ -25,6 +30,25 @@ def poisoned(chosen):
         return array
 
     return staging
+
+
+def packing(**changes):
+    """Within it, whatever can run packed does: in blocks that items straddle, with NaN after the last row."""
+    small = {"block_rows": 4, "block_elements": 1, "pack_blocks": 5, "always_packs": True, "filler": np.nan}
+    return mock.patch.object(mesh, "CPU", mesh.CPU._replace(**small | changes))
+
+
+@contextlib.contextmanager
+def staged_traces():
+    """Yields a list that gains, for each trace of a function or of its derivative, its stages or `None`."""
+    found = []
+
+    def spy(*args, **kwargs):
+        found.append(stage(*args, **kwargs))
+        return found[-1]
+
+    with mock.patch.object(task, "stage", spy), mock.patch.object(derivative, "stage", spy):
+        yield found
 
 
 @functools.cache

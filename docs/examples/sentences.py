@@ -113,7 +113,7 @@ def main() -> None:
     encode = tokenizer.compile().encode
     ids = [np.array(encode(sentence).ids, np.int32) for sentence in SENTENCES]
 
-    mapped = rs.map(model, buckets=2, fallback="error")
+    mapped = rs.map(model, fallback="error")
     embeddings = np.stack(compare_with_loop(model, mapped, ids, tolerance=1e-3))
 
     similarity = embeddings @ embeddings.T

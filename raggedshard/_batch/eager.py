@@ -1,5 +1,7 @@
 """Copy items into slabs and view them again, with NumPy alone, so that nothing compiles per shape."""
 
+import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -16,7 +18,7 @@ from raggedshard._plan.layout import Layout, LeafLayout, Placement, table_length
 Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
-_MANY, _SMALL_BYTES, _JOINED_BYTES = 16, 2**12, 2**19
+_MANY, _MANY_JOINED, _SMALL_BYTES, _JOINED_BYTES = 16, 2**9, 2**12, 2**19
 
 
 def staging(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -45,11 +47,12 @@ def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequenc
     """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
     slabs = {name: staging((len(devices), length), name) for name, length in layout.slabs}
     placement = placement.only(devices)
+    if layout.dense:
+        _write_dense(layout, placement, arrays, {name: dict(zip(devices, slab)) for name, slab in slabs.items()})
+        return slabs
     for run, blocks in _blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
         for (field, block), (values, ready) in zip(blocks, arrays.take(placement.index[run])):
-            if is_key(field.leaf.dtype):
-                with compat.eagerly():
-                    values = [jax.random.key_data(value) for value in values]
+            values = _as_stored(values, field)
             ragged = [not isinstance(dim, int) for dim in field.leaf.dims]
             if ready and not any(ragged[1:]) and _join(block, values, field, placement.lengths[run]):
                 continue
@@ -65,6 +68,39 @@ def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequenc
     return slabs
 
 
+def _as_stored(values: Sequence[Any], field: LeafLayout) -> Sequence[Any]:
+    if not is_key(field.leaf.dtype):
+        return values
+    with compat.eagerly():
+        return [jax.random.key_data(value) for value in values]
+
+
+def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
+    ends: dict[tuple[str, int], int] = collections.defaultdict(int)
+    for device, cell, run in placement.runs():
+        columns = collections.defaultdict(list)
+        for field, (values, ready) in zip(layout.cells[cell].record.fields, arrays.take(placement.index[run])):
+            values = values if ready else [np.asarray(value, field.slab) for value in _as_stored(values, field)]
+            columns[field.slab].append(values)
+        for name, own in columns.items():
+            values = own[0] if len(own) == 1 else list(itertools.chain.from_iterable(zip(*own)))
+            step = _MANY_JOINED if 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes else 1
+            for first in range(0, len(values), step):
+                flat, start = _flat(values[first : first + step], name), ends[name, device]
+                slabs[name][device][start : start + len(flat)] = flat
+                ends[name, device] += len(flat)
+
+
+def _flat(values: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
+    """The arrays' elements, end to end. For many small ones, joining bytes is several times faster than NumPy."""
+    if len(values) == 1:
+        return values[0].ravel()
+    try:
+        return np.frombuffer(b"".join(values), dtype)  # pyright: ignore[reportArgumentType]
+    except (TypeError, ValueError):  # One is not contiguous, or the dtype is none of NumPy's own.
+        return np.concatenate(values, axis=None)
+
+
 def _join(block: np.ndarray, values: Sequence[np.ndarray], field: LeafLayout, lengths: np.ndarray) -> bool:
     """For many small arrays, two copies in bulk are faster than one copy each. Returns whether it could be done."""
     if len(values) < _MANY or not 0 < block[0].nbytes <= _SMALL_BYTES:
@@ -72,16 +108,13 @@ def _join(block: np.ndarray, values: Sequence[np.ndarray], field: LeafLayout, le
     if block.nbytes > _JOINED_BYTES:  # In halves, until what is joined stays in the cache.
         halves = slice(len(block) // 2), slice(len(block) // 2, None)
         return all(_join(block[half], values[half], field, lengths[half]) for half in halves)
-    try:
-        joined = b"".join(values)  # pyright: ignore[reportArgumentType]
-    except (TypeError, ValueError):  # One is not contiguous, or the dtype is none of NumPy's own.
-        return False
+    joined = _flat(values, block.dtype)
     if not field.leaf.ragged:
-        block[...] = np.frombuffer(joined, block.dtype).reshape(block.shape)
+        block[...] = joined.reshape(block.shape)
         return True
     row = np.dtype((np.void, block[0, 0].nbytes))
     real = np.arange(block.shape[1]) < sizes.tabulate(field.leaf.dims[:1], lengths)
-    block.reshape(len(block), -1).view(row)[real] = np.frombuffer(joined, row)
+    block.reshape(len(block), -1).view(row)[real] = joined.view(row)
     return True
 
 
@@ -100,7 +133,7 @@ def to_devices(tree: Any, site: Site) -> Any:
         return jax.make_array_from_callback(shape, site.by_device, lambda at: own[at[0].start or 0][None])  # pyright: ignore
 
     with compat.eagerly():
-        return jax.device_put(tree, site.by_device) if len(site.processes) == 1 else jax.tree.map(joined, tree)
+        return jax.tree.map(joined, tree)
 
 
 def from_devices(array: Any, layout: Layout) -> Rows:

@@ -45,11 +45,12 @@ class Arrays(NamedTuple):
 
     def take(self, index: np.ndarray) -> list[tuple[Sequence[Any], bool]]:
         """For each leaf, its values in these items of one kind, and whether they are ready."""
-        tables, rows = self.table[index - self.first], self.row[index - self.first].tolist()
+        tables, rows = self.table[index - self.first], self.row[index - self.first]
         if len(rows) > 1 and (tables == tables[0]).all():
-            pick = operator.itemgetter(*rows)
+            in_order = (rows[1:] - rows[:-1] == 1).all()
+            pick = operator.itemgetter(*([slice(rows[0], rows[-1] + 1)] if in_order else rows.tolist()))
             return [(pick(column), ready) for column, ready in zip(self.tables[tables[0]], self.ready[tables[0]])]
-        leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows)]
+        leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows.tolist())]
         return [(values, False) for values in zip(*leaves)]
 
     def of(self, index: int) -> list[Any]:
@@ -130,7 +131,7 @@ def _all_of(kind: type, values: Sequence[Any]) -> bool:
     return operator.countOf(map(type, values), kind) == len(values)
 
 
-def is_plain(items: Any) -> bool:
+def _is_plain(items: Any) -> bool:
     """Whether it is a list of bare NumPy arrays, the case that is read without a Python call per item."""
     return isinstance(items, (list, tuple)) and len(items) > 0 and _all_of(np.ndarray, items)
 
@@ -139,6 +140,13 @@ def _shapes_of(values: Sequence[Any]) -> np.ndarray | None:
     """`None` if they differ in rank."""
     if operator.countOf(map(operator.attrgetter("ndim"), values), rank := values[0].ndim) < len(values):
         return None
+    if rank in (1, 2):  # Reading a shape makes a tuple, which takes longer than reading two numbers.
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        if rank == 1:
+            return lengths[:, None]
+        if lengths.all():
+            elements = np.fromiter(map(operator.attrgetter("size"), values), np.int64, len(values))
+            return np.stack([lengths, elements // lengths], axis=1)
     flat = itertools.chain.from_iterable(map(operator.attrgetter("shape"), values))
     return np.fromiter(flat, np.int64, len(values) * rank).reshape(len(values), rank)
 
@@ -185,14 +193,19 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
 
 def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
     by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
-    if is_plain(items):
+    if _is_plain(items):
         by_structure[jax.tree.structure(0)] = (range(len(items)), [items])
     else:
         members: dict[Any, list[tuple[Any, ...]]] = {}
         flatten = jax.tree_util.default_registry.flatten
-        for position, item in enumerate(items):
-            leaves, treedef = flatten(item)
-            members.setdefault(treedef, []).append((position, *leaves))
+        leaves, whole = flatten(tuple(items))
+        if items and whole == jax.tree_util.treedef_tuple([first := flatten(items[0])[1]] * len(items)):
+            count = first.num_leaves
+            by_structure[first] = (range(len(items)), [leaves[leaf::count] for leaf in range(count)])
+        else:
+            for position, item in enumerate(items):
+                leaves, treedef = flatten(item)
+                members.setdefault(treedef, []).append((position, *leaves))
         for treedef, rows in members.items():
             positions, *columns = zip(*rows)
             by_structure[treedef] = (positions, columns)

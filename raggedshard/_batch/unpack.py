@@ -76,7 +76,7 @@ def build_items(
 
 def in_input_order(items: list[Any], index: np.ndarray) -> list[Any]:
     """`index` has each one's position. With several processes, those start after the others' items."""
-    if len(items) < 2:
+    if (index[:-1] < index[1:]).all():
         return items
     order = np.empty_like(index)
     order[index - index.min()] = np.arange(len(index))

@@ -15,10 +15,11 @@ from raggedshard._base.cache import Cache
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site, axes_of, choose_mesh, choose_site, entered
 from raggedshard._base.replicas import on_mesh
-from raggedshard._distribute.fingerprint import Fingerprint, lift
+from raggedshard._distribute.lift import lift
 from raggedshard._distribute.program import Piece, Team, ThunkProgram, execute, run
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._plan.balance import owners_of
+from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import is_tracing_item
 from raggedshard._trace.work import counted_cost
 
@@ -155,7 +156,7 @@ def _eagerly(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None)
             column = arrays if name is None else scalars.setdefault(name, [])
             sources.append((name, len(column)))
             column.append(value if isinstance(value, jax.Array) else np.asarray(value, var.aval.dtype))
-    key = (team, tuple(map(Fingerprint, jaxprs)), tuple(sources), compat.trace_settings())
+    key = (team, tuple(map(fingerprint, jaxprs)), tuple(sources), compat.trace_settings())
     owners = _owners.get((key, costs), lambda: _deal(team, jaxprs, costs))
     program = _programs.get((key, owners), lambda: _program(team, jaxprs, owners, sources))
     placed = _replicated([*arrays, *map(np.stack, scalars.values())], team.site)

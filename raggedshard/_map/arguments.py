@@ -11,7 +11,7 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site, default_mesh, entered
 from raggedshard._base.options import Options
 from raggedshard._batch.batch import Batch, placement_of
-from raggedshard._batch.items import Items, as_list, is_plain, number_item, read_items
+from raggedshard._batch.items import Items, as_list, number_item, read_items
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.tree import as_tree
@@ -22,7 +22,7 @@ from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apa
 from raggedshard._map.task import Task
 from raggedshard._plan.report import Plan
 from raggedshard._trace.trace import is_tracing_item
-from raggedshard._uneven.shard import sharded_leaves, true_arrays, unshard
+from raggedshard._uneven.shard import has_sharded, sharded_leaves, true_arrays, unshard
 
 
 def check_in_axes(in_axes: Any) -> tuple[int | None, ...]:
@@ -51,7 +51,7 @@ def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) ->
 def _items_of(arg: Any, what: str) -> Sequence[Any]:
     if isinstance(arg, Batch):
         return unpack_items(arg, None)
-    return as_list(arg if is_plain(arg) else unshard(arg), what)
+    return as_list(arg if isinstance(arg, (list, tuple)) else unshard(arg), what)
 
 
 def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[Any]]:
@@ -134,7 +134,10 @@ class Invocation:
         def read() -> Items:
             lists = item_lists(self._args, self._positions)
             values = lists[0] if len(lists) == 1 else list(zip(*lists))
-            return read_items(values, hide_text=hide_text, name=self._name or number_item)
+            items = read_items(values, hide_text=hide_text, name=self._name or number_item)
+            if any(has_sharded(group.kind.structure.treedef) for group in items.groups):
+                return read_items(unshard(values), hide_text=hide_text, name=self._name or number_item)
+            return items
 
         owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
         return pooled(read, self._site, owned=owned)
@@ -150,7 +153,7 @@ class Invocation:
     def plan(self) -> Plan:
         with engine_for(self._task, self._site) as engine:
             prepared = self._prepare(engine, "error" if self._task.options.fallback == "error" else "ignore")
-        return prepared.launches[0].batch().plan if prepared.plan is None else prepared.plan
+        return prepared.report(self._site.devices)
 
     def run(self) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results."""

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AxisType
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.cache import Cache
+from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Size, all_hold
 from raggedshard._batch.unpack import unequal_results
 from raggedshard._map.task import Task, trace_item
@@ -40,12 +41,15 @@ class _ByHand(NamedTuple):
     """While a call is planned, it stands for the traces of a function that masks by hand, which are by bucket."""
 
     work: Any
+    staged: None = None
+    takes_dense: bool = False
 
 
 class TraceTable:
     """The traces of one task."""
 
-    def __init__(self, task: Task, mesh: AbstractMesh) -> None:
+    def __init__(self, task: Task, site: Site) -> None:
+        mesh, self._backend = site.mesh.abstract_mesh, site.backend
         self.branches: dict[Signature, tuple[Branch, ...]] = {}
         self.holds_tracers = False  # Whether the function closes over traced values, and so must not be kept.
         self.arguments = len(task.fn.positions)
@@ -102,8 +106,12 @@ class TraceTable:
             return None
         return trace if not self.task.fixed or trace.cut or trace.results_form == example.results_form else None
 
-    def _trace(self, signature: Signature, seen: Signature, pending: PendingTrace | None = None) -> ItemTrace:
-        trace = trace_item(self.task, pending or PendingTrace((), self._mesh), signature, seen.leaves)
+    def _trace(
+        self, signature: Signature, seen: Signature, pending: PendingTrace | None = None, usual: Any = None
+    ) -> ItemTrace:
+        trace = trace_item(
+            self.task, pending or PendingTrace((), self._mesh), signature, seen.leaves, self._backend, usual
+        )
         self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
         return trace
 
@@ -153,8 +161,9 @@ class TraceTable:
 
     def _discover(self, signature: Signature, lengths: np.ndarray, name: Callable[[], str]) -> Branch:
         """A branch for the first row, as wide as will trace."""
-        witness = lengths[0].tolist()
-        branch = self._attempt(signature, signature, witness)
+        # The root mean square, as long items weigh more.
+        witness, usual = lengths[0].tolist(), np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int)
+        branch = self._attempt(signature, signature, witness, usual)
         if branch.trace is not None:
             return branch
         self.at_shape(signature, witness, name)
@@ -164,7 +173,7 @@ class TraceTable:
             with contextlib.suppress(Exception):
                 self.at_shape(signature, (factor * alike[element_count(signature, alike).argmax()]).tolist(), name)
                 break
-        retried = self._attempt(signature, signature, witness)
+        retried = self._attempt(signature, signature, witness, usual)
         return retried if retried.trace else self._narrow(signature, alike) or branch
 
     def _narrow(self, signature: Signature, lengths: np.ndarray) -> Branch | None:
@@ -179,13 +188,13 @@ class TraceTable:
                 failures[narrowed] = branch.guards
         return None
 
-    def _attempt(self, signature: Signature, narrowed: Signature, witness: list[int]) -> Branch:
+    def _attempt(self, signature: Signature, narrowed: Signature, witness: list[int], usual: Any = None) -> Branch:
         same = tuple(Condition(sizes.sub(a, b), "==") for a, b in zip(signature.dims, narrowed.dims) if a != b)
         reason, pending = "", None
         for settle in (False, True):  # Settling `min(n, 512)` supplies the bound that a position table needs.
             pending = PendingTrace(witness, self._mesh, settle)
             try:
-                trace = self._trace(signature, narrowed, pending)
+                trace = self._trace(signature, narrowed, pending, usual)
                 if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):
                     raise UnmaskableError(RAGGED_RESULT)
                 return Branch((*same, *pending.guards), trace)

@@ -22,7 +22,7 @@ def plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     """`jit(fn)` on each item at its own shape. With manual padding, a `Padded` has no padding."""
     positions = mapped_positions(task, args, kwargs)
     function, shared = take_apart(unshard(Shared.of(task.fn, args, kwargs, positions)), positions)
-    lists = item_lists(args, positions)
+    lists = unshard(item_lists(args, positions))
     is_manual = task.options.padding == "manual"
 
     @eqx.filter_jit

@@ -24,10 +24,11 @@ from raggedshard._map.branches import RAGGED_RESULT, TraceTable
 from raggedshard._map.given_layout import traces_for
 from raggedshard._map.retraces import note_new_function
 from raggedshard._map.task import Task
-from raggedshard._plan.layout import Layout
+from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
 from raggedshard._plan.report import Plan
 from raggedshard._plan.signature import Group
+from raggedshard._program.accounts import counted_plan
 from raggedshard._program.executable import Executable, ResultBatches
 from raggedshard._program.item_trace import ItemTrace
 from raggedshard.progress._items import call_marks
@@ -36,7 +37,7 @@ from raggedshard.progress._items import call_marks
 class Launch(NamedTuple):
     executable: Executable
     batch: Callable[[], Batch]  # Packed only when its turn comes.
-    held: np.ndarray  # By device, its items. They matter only beside other launches.
+    placement: Placement | None  # Unless it is known only at run time.
 
 
 class Prepared(NamedTuple):
@@ -47,13 +48,20 @@ class Prepared(NamedTuple):
     plan: Plan | None = None  # Where the layout was chosen,
     items: Items | None = None  # and for what.
 
+    def report(self, devices: int) -> Plan:
+        """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
+        known = [(executable, placement) for executable, _, placement in self.launches if placement is not None]
+        if any(trace and trace.staged for executable, _ in known for trace in executable.traces):
+            return counted_plan(known, devices)
+        return self.launches[0].batch().plan if self.plan is None else self.plan
+
 
 class Engine:
     """The traces, sticky layouts and executables of one task on one site. Get one from `engine_for`."""
 
     def __init__(self, task: Task, site: Site) -> None:
         self._task, self._site = task, site
-        self._table = TraceTable(task, site.mesh.abstract_mesh)
+        self._table = TraceTable(task, site)
         self._planner = Planner(task.options, site, self._table)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
         self._reads_text = False  # Whether the function turned out to look at strings, which are then static.
@@ -67,7 +75,8 @@ class Engine:
 
         def plan(items: Items) -> tuple[Items, CallPlan]:
             make = functools.partial(self._planner.plan, items.groups, _lower(items.name), shares=items.shares)
-            return items, self._plan(lambda: make(**settings), items.groups if tree else None, single)
+            dense = not (single or tree or items.traced or compat.tracing())
+            return items, self._plan(lambda: make(dense=dense, **settings), items.groups if tree else None, single)
 
         items = read(not self._reads_text)
         try:
@@ -96,8 +105,16 @@ class Engine:
             if placement_of(batch) is None:
                 raise
             return None
-        executable = self._executable(batch._frame.layout, traces, example, single, finished=True, **checks)
-        return Prepared([Launch(executable, lambda: batch, np.zeros(self._site.devices))], example)
+        executable = self._executable(
+            batch._frame.layout,
+            traces,
+            example,
+            single,
+            finished=True,
+            merges=isinstance(self._task.options.buckets, int),
+            **checks,
+        )
+        return Prepared([Launch(executable, lambda: batch, placement_of(batch))], example)
 
     def launch(self, prepared: Prepared, shared: Sequence[Any], collect: Callable[[ResultBatches], None]) -> None:
         """The next launch is packed while one runs, and no more than that are held."""
@@ -108,7 +125,8 @@ class Engine:
                 note_new_function(task.fn.structure, (task.options, site, task.reduce, kinds))
             confirm(site, lambda: [launch.executable.layout for launch in launches])
         self._launched = True
-        marks = call_marks([launch.held for launch in launches]) if task.options.progress and launches else iter(())
+        held = (np.zeros(site.devices) if one is None else one.counts.sum(axis=1) for *_, one in launches)
+        marks = call_marks(list(held)) if task.options.progress and launches else iter(())
         pending: list[ResultBatches] = []
         for executable, pack, _ in launches:
             if len(pending) == 2 and not compat.tracing():
@@ -132,18 +150,14 @@ class Engine:
         parts, plan, _ = planned
         if self._task.manual:
             parts = [part._replace(traces=tuple(map(self._table.at_bucket, part.layout.cells))) for part in parts]
-        used = [
-            (int(part.report.index[first]), part.traces[cell])
-            for part in parts
-            for cell, first in zip(*np.unique(part.report.cell, return_index=True))
-        ]
+        used = [(first, part.traces[cell]) for part in parts for cell, first in part.report.firsts()]
         example = self._table.agree(sorted(used, key=lambda pair: pair[0]))
         launches, only = [], sum(len(part.launches) for part in parts) == 1
         for part in parts:
             executable = self._executable(part.layout, part.traces, example, single, finished=only)
             for placement in part.launches:
                 batch = functools.partial(pack, part.layout, placement, self._site, plan)
-                launches.append(Launch(executable, batch, placement.counts.sum(axis=1)))
+                launches.append(Launch(executable, batch, placement))
         return Prepared(launches, example, plan)
 
     def _executable(
@@ -181,7 +195,7 @@ def engine_for(task: Task, site: Site) -> Iterator[Engine]:
     """For a task that has its arguments. Options that change no program do not tell engines apart."""
     options = dataclasses.replace(task.options, out="stack" if task.fixed else None, fallback="warn")
     task = task._replace(options=dataclasses.replace(options, mesh=None, data_axis=None), in_axes=())
-    key: Hashable = (task, site, compat.trace_settings())
+    key: Hashable = (task, site, site.backend, compat.trace_settings())
     engine = _engines.get(key, lambda: Engine(task, site))
     try:
         yield engine

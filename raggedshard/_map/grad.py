@@ -115,7 +115,7 @@ def value_and_grad(
     >>> float(value), float(grad)
     (10.0, 20.0)
 
-    Stream holds one tile's activations, whatever the number of items. The gradients are as
+    Memory holds the activations of a few items, whatever the number of items. The gradients are as
     `eqx.filter_grad` gives them, and are sharded if the parameters are.
 
     Args:

@@ -115,7 +115,7 @@ def tree_map(
 
     Args:
         fn: A function of one leaf, and of the matching subtree of each of `rest`.
-        tree: Any pytree, or one packed by `rs.pack_tree`. TreeItems that are not arrays come back untouched.
+        tree: Any pytree, or one packed by `rs.pack_tree`. Leaves that are not arrays come back untouched.
         *rest: Trees that have `tree` as a prefix, or `rs.PerItem`.
         is_leaf: Marks subtrees that are to be single items.
         reduce: As for `rs.map`.

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from raggedshard._base.backend import Backend
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf
 from raggedshard._base.options import Options
 from raggedshard._map import manual
 from raggedshard._map.reduce import term
+from raggedshard._packed.staged import stage
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._plan.signature import Signature
 from raggedshard._program.item_trace import ItemTrace
@@ -43,8 +45,13 @@ class Task(NamedTuple):
         return self.options.out == "stack"
 
 
-def trace_item(task: Task, pending: PendingTrace, signature: Signature, leaves: Sequence[Leaf]) -> ItemTrace:
-    """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`."""
+def trace_item(
+    task: Task, pending: PendingTrace, signature: Signature, leaves: Sequence[Leaf], backend: Backend, usual: Any
+) -> ItemTrace:
+    """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`.
+
+    Given their `usual` lengths, it is cut into stages if that pays.
+    """
     shared = len(task.fn.types)
     seen: dict[str, Any] = {}
 
@@ -82,8 +89,10 @@ def trace_item(task: Task, pending: PendingTrace, signature: Signature, leaves: 
     cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
     if task.fills:
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
+    code, packs = PaddedTrace(trace), usual is not None and not task.fills
     return ItemTrace(
-        PaddedTrace(trace),
+        code,
+        staged=stage(code, shared, summed, backend, usual) if packs else None,
         terms=seen["terms"],
         summed=trace.outputs[:summed],
         structure=seen["each"],

@@ -24,7 +24,8 @@ def interpret(jaxpr: Any, args: Sequence[Any], extent: Extent, consts: Sequence[
 
     def write(variables: Sequence[Any], results: Sequence[Any], ragged: bool) -> None:
         for var, value in zip(variables, results, strict=True):
-            values[var] = resize(value, extent.shape(shape_of(var))) if ragged else value
+            if not isinstance(var, Literal):
+                values[var] = resize(value, extent.shape(shape_of(var))) if ragged else value
 
     write(jaxpr.invars, args, True)
     for eqn in jaxpr.eqns:

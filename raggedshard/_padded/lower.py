@@ -10,13 +10,13 @@ import numpy as np
 from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import Condition, Shape, power_of_two_below
-from raggedshard._padded.cpu.channels_last import Flat, channels_last
+from raggedshard._padded.cpu.channels_last import channels_last
 from raggedshard._padded.extent import Extent
 from raggedshard._padded.interpret import interpret
 from raggedshard._padded.registry import RULES
 from raggedshard._padded.rules.control import must_run_alone
 from raggedshard._trace.trace import Trace, leaf_of
-from raggedshard._trace.walk import equations
+from raggedshard._trace.walk import FlatTrace, equations
 
 
 class PaddedTrace:
@@ -27,8 +27,7 @@ class PaddedTrace:
         self.expansions: dict[int, Any] = {}
         self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
         self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.
-        # Whether items must run one at a time, with no filler beside them.
-        self.alone = must_run_alone(trace.jaxpr) or any(map(_is_awkward, equations(trace.jaxpr)))
+        self.alone = runs_alone(trace.jaxpr)
         self.calls_host = any("callback" in eqn.params or eqn.effects for eqn in equations(trace.jaxpr))
 
     def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
@@ -46,8 +45,16 @@ class PaddedTrace:
             return interpret(flat, args, extent, [*consts, *flat.consts])
         return interpret(self.trace.jaxpr, args, extent, consts)
 
+    def run_part(
+        self, part: FlatTrace, args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend
+    ) -> list[Any]:
+        """As `run`, for some of the trace's equations."""
+        extent = Extent(bucket, lengths, self.expansions, backend.cpu_rewrites)
+        part = (extent.on_cpu and channels_last(part)) or part
+        return [jax.numpy.asarray(result) for result in interpret(part, args, extent, part.consts)]
+
     @functools.cached_property
-    def _channels_last(self) -> Flat | None:
+    def _channels_last(self) -> FlatTrace | None:
         return channels_last(self.trace.jaxpr)
 
     def _rehearse(self) -> dict[Condition, str]:
@@ -66,6 +73,11 @@ class PaddedTrace:
         with origin.active():
             jax.eval_shape(run, lengths, padded(jaxpr.constvars), padded(jaxpr.invars))
         return needs
+
+
+def runs_alone(jaxpr: Any) -> bool:
+    """Whether items must run one at a time, with no filler beside them."""
+    return must_run_alone(jaxpr) or any(map(_is_awkward, equations(jaxpr)))
 
 
 def _is_awkward(eqn: Any) -> bool:

@@ -11,6 +11,14 @@ from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.walk import shape_of
 
 
+def rebind(eqn: Any, args: Sequence[Any], **changes: Any) -> Any:
+    """Apply an equation's primitive. Parameters that are not changed pass through unread."""
+    params = {**eqn.params, **changes}
+    for name in params.keys() & {"sharding", "out_sharding"}:
+        params[name] = None  # They name the mesh of the trace; placement is ours.
+    return compat.bind(eqn, args, params)
+
+
 @dataclasses.dataclass
 class Op:
     """One equation at one bucket. A rule may return arrays of any length, with the real data in front."""
@@ -43,11 +51,7 @@ class Op:
         return self.extent.fill(self.args[operand], shape_of(self.eqn.invars[operand]), value, axes)
 
     def bind(self, *args: Any, **changes: Any) -> Any:
-        """Apply the primitive. Parameters that are not changed pass through unread."""
-        params = {**self.params, **changes}
-        for name in params.keys() & {"sharding", "out_sharding"}:
-            params[name] = None  # They name the mesh of the trace; placement is ours.
-        return compat.bind(self.eqn, args, params)
+        return rebind(self.eqn, args, **changes)
 
     def refuse(self, how: str = "on a ragged axis") -> NoReturn:
         refusal = UnmaskableError(f"the primitive '{self.eqn.primitive.name}' {how} cannot be masked")

@@ -8,6 +8,7 @@ import numpy as np
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.
 _STEPS = 200_000
+_GRAIN = 0.02  # Of a device's load. Items this small unbalance it by at most half as much.
 
 
 def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, thorough: bool = False) -> np.ndarray:
@@ -112,3 +113,26 @@ def _search(costs: list[float], loads: list[float], limit: float, steps: int) ->
             owners.pop()
             loads = earlier.pop()
     return owners, steps
+
+
+def deal_items(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """The device of each item, where each has a cost of its own. Many small ones are poured in order, in runs."""
+    devices, level = len(start), (start.sum() + costs.sum()) / len(start)
+    device = np.zeros(len(costs), np.int64)
+    if devices == 1:
+        return device
+    small = costs <= level * _GRAIN
+    if not small.all():
+        (large,) = np.nonzero(~small)
+        values, which, counts = np.unique(costs[large], return_inverse=True, return_counts=True)
+        dealt = balance(counts, values, start)
+        device[large[np.argsort(which, kind="stable")]] = np.repeat(
+            np.tile(np.arange(devices), len(values)), dealt.T.ravel()
+        )
+        start = start + dealt @ values
+    if small.any():
+        grains = costs[small]
+        levels = (grains.sum() + np.sort(start).cumsum()) / np.arange(1, devices + 1)
+        ends = np.maximum(levels.min() - start, 0).cumsum()
+        device[small] = np.searchsorted(ends[:-1], grains.cumsum() - grains / 2)
+    return device

@@ -17,6 +17,7 @@ from raggedshard._plan.signature import Signature
 _HISTORY = 4096
 _UNCOUNTED_PRICE = 2000  # A compile, in average items, where costs have no unit.
 _HORIZON = 300  # Calls, within which a bucket should have paid for its compile.
+_SHORT = 512
 _ALWAYS_WORTH = 0.08  # But one that saves this share of the work is added anyway.
 
 
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
     owners: tuple[int, ...] = ()  # Then, by device, its process.
     kept: bool = False  # Whether the plan itself is reused, as a tree's is, and so worth a longer search.
     refit: bool = True  # Whether waste is a reason to change the layout.
+    dense: bool = False  # Whether records are to have no padding.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,13 +47,23 @@ class Demand:
     true_cost: np.ndarray
     trace: Any = None  # Planning only hands it on.
     rivals: int = 1  # How many demands share the allowance of buckets.
+    packed_cost: np.ndarray | None = None  # By item, the work on packed rows. `cost` is then the rest, which is padded.
+    item_stages: int = 1
+
+    @property
+    def usual_packed(self) -> float:
+        return 0.0 if self.packed_cost is None else float(self.packed_cost.mean())
+
+    def take(self, rows: Any) -> "Demand":
+        arrays = {name: getattr(self, name) for name in ("index", "lengths", "true_cost", "packed_cost")}
+        return dataclasses.replace(self, **{name: x[rows] for name, x in arrays.items() if x is not None})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BucketSet:
     """A demand's buckets, cheapest first, with a sample of the lengths seen and the work spent on them."""
 
-    demand: Demand  # The latest one, without its items.
+    demand: Demand  # The latest one, with just one of its items.
     buckets: np.ndarray
     costs: np.ndarray
     cells: tuple[Cell, ...]
@@ -149,10 +161,17 @@ def _choose_buckets(
     else:
         count = max(1, allowance(settings.buckets) // demand.rivals)
         spares, reach = _spares(sample, count) if settings.spare else [], _reach(sample)
-        least = LEAST_SAVING
+        least, packed = LEAST_SAVING, demand.usual_packed
+        if packed:  # Little is padded, so one spare will do. Every call zeroes buffers for it, so a long one is modest.
+            spares = spares[-1:] if top.max() < _SHORT else spares[:1]
         if settings.spare and demand.cost.compile_price is not None:
-            least = float(np.clip(demand.cost.compile_price / max(work, 1), LEAST_SAVING, _ALWAYS_WORTH))
-        buckets = fit_buckets(_hedged(sample) if settings.spare else sample, count - len(spares), cost, least)
+            floor = min(
+                LEAST_SAVING * max(1, demand.item_stages * 3 / 4), _ALWAYS_WORTH
+            )  # Each compiles a bucket anew.
+            least = float(np.clip(demand.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
+        buckets = fit_buckets(
+            _hedged(sample) if settings.spare else sample, count - len(spares), lambda b: cost(b) + packed, least
+        )
         if spares:
             buckets = np.vstack([buckets, *(_scaled(reach, factor, demand, most) for factor, most in spares)])
         elif previous is not None and (choose(demand.lengths, previous.buckets) < 0).any():
@@ -186,7 +205,10 @@ def fit_bucket_set(
     """
     past = demand.lengths[:0] if previous is None else previous.history
     sample = np.vstack([past, demand.lengths])
-    work = max(_HORIZON * portion * float(demand.true_cost.sum()), 4 * previous.spent if previous else 0)
+    work = max(
+        _HORIZON * portion * (float(demand.true_cost.sum()) + len(demand.index) * demand.usual_packed),
+        4 * previous.spent if previous else 0,
+    )
     buckets, costs = _choose_buckets(demand, sample, previous, settings, work)
     chosen = choose(sample, buckets)
     members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * portion * len(demand.lengths) / len(sample)
@@ -195,9 +217,7 @@ def fit_bucket_set(
         for bucket, cost, count in zip(buckets, costs, members)
     )
     price = demand.cost.compile_price or _UNCOUNTED_PRICE * float(demand.true_cost.mean()) / 16
-    bare = dataclasses.replace(
-        demand, index=demand.index[:0], lengths=demand.lengths[:0], true_cost=demand.true_cost[:0]
-    )
+    bare = demand.take([0])
     return BucketSet(
         demand=bare, buckets=buckets, costs=costs, cells=cells, history=past, price=price * max(len(cells), 8)
     )

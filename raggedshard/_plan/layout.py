@@ -3,16 +3,20 @@
 A device's slab holds its items cell by cell, each as one *record*: its leaves of that dtype, padded
 to the cell's bucket, end to end. Offsets thus follow from the number of items in each cell. The
 table gives those counts, and then a *slot* per item: its position in the input, and its lengths.
+
+In a *dense* layout the records are not padded, and offsets follow from the lengths. Only a staged program reads one.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from raggedshard._base import sizes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, StaticLeaf, Structure
 from raggedshard._base.sizes import INT32_MAX, Shape
@@ -80,6 +84,7 @@ class Layout:
     slots: int  # Per device, with room for a last tile to overhang.
     capacity: int  # Items, over all devices.
     owned: bool = False  # Whether each of several processes has its own items, rather than all the same.
+    dense: bool = False
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -153,6 +158,24 @@ class Placement:
         kept = np.isin(np.arange(len(self.counts)), devices)
         return Placement(self.counts * kept[:, None], self.index[kept[self.device]], self.lengths[kept[self.device]])
 
+    def elements(self, cells: Sequence[Cell]) -> dict[str, np.ndarray]:
+        """By slab, the length of each item's record without its padding."""
+        found = {name: np.zeros(len(self.index), np.int64) for name in record_sizes([cell.record for cell in cells])}
+        for _, cell, run in self.runs():
+            for field in cells[cell].record.fields:
+                dims = (sizes.evaluate(dim, self.lengths[run].T) for dim in field.leaf.stored.dims)
+                found[field.slab][run] += math.prod(dims)
+        return found
+
+    def reach(self, cells: Sequence[Cell], dense: bool) -> dict[str, int]:
+        """By slab, how far any device reads."""
+        if dense:
+            ends = self.counts.sum(axis=1).cumsum().tolist()
+            rows = list(map(slice, [0, *ends], ends))
+            return {name: max(int(each[own].sum()) for own in rows) for name, each in self.elements(cells).items()}
+        tiles = np.array([cell.tile for cell in cells], np.int64)
+        return {name: extent(self.counts, tiles, n) for name, n in record_sizes([c.record for c in cells]).items()}
+
     def starts(self, layout: Layout) -> dict[str, list[list[int]]]:
         """By slab, device and cell, the offset of the first record."""
         held = {name: self.counts * sizes for name, sizes in layout.record_sizes.items()}
@@ -162,10 +185,10 @@ class Placement:
         cells = len(layout.cells)
         table[:, :cells] = self.counts
         slots = table[:, cells : cells + layout.slots * layout.width].reshape(-1, layout.slots, layout.width)
-        held = self.counts.sum(axis=1)
-        position = np.arange(len(self.index)) - np.repeat(np.cumsum(held) - held, held)
-        slots[self.device, position, 0] = self.index
-        slots[self.device, position, 1:] = self.lengths[:, : layout.width - 1]
+        ends = self.counts.sum(axis=1).cumsum().tolist()
+        for own, start, stop in zip(slots, [0, *ends], ends):
+            own[: stop - start, 0] = self.index[start:stop]
+            own[: stop - start, 1:] = self.lengths[start:stop, : layout.width - 1]
 
     @classmethod
     def from_table(cls, layout: Layout, table: np.ndarray) -> "Placement":

@@ -23,6 +23,7 @@ from raggedshard._plan.signature import Group, Kind, Signature, exact, infer
 from raggedshard._plan.storage import store
 
 _MOST_EXACT_SHAPES = 4096
+_LONG = 2**13, 2**17, 2**21  # Lengths from which items with packed rows get a program of their own.
 _MOST_FORESEEN_SHAPES = 64  # With more exact ones, one program for them all would take too long to compile.
 
 
@@ -42,7 +43,7 @@ class Planner:
         self.signatures: dict[Kind, Signature] = {}
         self._options, self._site, self._traces = options, site, traces
         self._devices, self._backend = (site, CPU) if isinstance(site, int) else (site.devices, site.backend)
-        self._streams: dict[Hashable, Stream] = {}
+        self._streams: dict[tuple[Hashable, bool], Stream] = {}
         self._pages: dict[Signature, int] = {}  # For each exact shape, the program that it belongs to.
 
     def copy(self) -> "Planner":
@@ -51,9 +52,18 @@ class Planner:
         return twin
 
     def plan(
-        self, groups: Sequence[Group], name: Callable[[int], str] = str, *, tree: bool = False, **given: Any
+        self,
+        groups: Sequence[Group],
+        name: Callable[[int], str] = str,
+        *,
+        tree: bool = False,
+        dense: bool = False,
+        **given: Any,
     ) -> CallPlan:
-        """`given` are fields of `Settings`; without `max_bytes` there is one launch. A `tree` is not remembered."""
+        """`given` are fields of `Settings`; without `max_bytes` there is one launch. A `tree` is not remembered.
+
+        With `dense`, the records of padded items have no padding if none of their traces needs it.
+        """
         signatures = {} if tree else dict(self.signatures)
         padded, exacts, fallbacks = self._demands(groups, signatures, name, tree=tree)
         settings = self._settings(**{"spare": not tree, **given})
@@ -62,16 +72,17 @@ class Planner:
         else:
             self.signatures = signatures
         single = settings.max_bytes is None
-        lots = {"whole": padded + exacts} if single else {"padded": padded, **self._paged(exacts)}
+        lots = {"whole": padded + exacts} if single else {**_by_length(padded), **self._paged(exacts)}
         parts, loads = [], np.zeros(self._devices)
         if tree and not single and self._options.padding != "manual":
             parts, lots = arrange_together([*lots.values()], settings), {}
         streams = {} if tree or (single and exacts) else self._streams
         for lot, demands in lots.items():
             if demands or single:
-                part, streams[lot] = arrange(demands, streams.get(lot), settings, loads)
+                own = settings._replace(dense=dense and bool(demands) and all(d.trace.takes_dense for d in demands))
+                part, streams[lot, own.dense] = arrange(demands, streams.get((lot, own.dense)), own, loads)
                 parts.append(part)
-                loads = loads + part.report.work.sum(axis=1)
+                loads = loads + part.report.loads
         return CallPlan(parts, Plan([part.report for part in parts], self._devices), fallbacks)
 
     def store(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> CallPlan:
@@ -84,7 +95,10 @@ class Planner:
         """Adopt a layout that holds any batch of items with these `shapes`. Returns whether there is one."""
         demands, _, _ = self._demands(like(shapes, examples), signatures := {}, str)
         if fits := self._options.padding != "none" or len(demands) <= _MOST_FORESEEN_SHAPES:
-            self.signatures, self._streams = signatures, {"whole": foresee(demands, draws, self._settings(**given))}
+            self.signatures, self._streams = (
+                signatures,
+                {("whole", False): foresee(demands, draws, self._settings(**given))},
+            )
         return fits
 
     @property
@@ -116,7 +130,11 @@ class Planner:
             if options.cost is None and counted and trace is not None and trace.work is not None:
                 cost = Cost(trace.work, self._backend.compile_price(trace.work.operations))
             true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)
-            return Demand(key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals)
+            found = Demand(key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals)
+            if trace is None or cost.compile_price is None or trace.staged is None:
+                return found
+            packed = trace.staged.packed_work(lengths)
+            return dataclasses.replace(found, packed_cost=packed, item_stages=trace.staged.item_stages)
 
         signed = _sign(groups, options, signatures, traces.arguments if traces else 1)
         if traces is None:
@@ -145,7 +163,7 @@ class Planner:
         """Exact shapes go at most `buckets` to a program, and stay in the program that first had them."""
         if len(self._pages) > _MOST_EXACT_SHAPES:
             self._pages.clear()
-            self._streams = {lot: stream for lot, stream in self._streams.items() if isinstance(lot, str)}
+            self._streams = {lot: stream for lot, stream in self._streams.items() if isinstance(lot[0], str)}
         new = [demand.signature for demand in demands if demand.signature not in self._pages]
         first, count = len(self._pages), -(-len(new) // allowance(self._options.buckets))
         # Dealt in turn, so that every program has large and small shapes to balance.
@@ -154,6 +172,19 @@ class Planner:
         for demand in sorted(demands, key=lambda demand: -demand.true_cost[0]):
             pages.setdefault(self._pages[demand.signature], []).append(demand)
         return pages
+
+
+def _by_length(demands: Sequence[Demand]) -> dict[Hashable, list[Demand]]:
+    """A staged program's buffers hold its longest item, and cost that much in every call. So long ones run apart."""
+    lots: dict[Hashable, list[Demand]] = {"padded": []}
+    for demand in demands:
+        if demand.packed_cost is None or demand.lengths.max() < _LONG[0]:
+            lots["padded"].append(demand)
+            continue
+        classes = np.searchsorted(_LONG, demand.lengths.max(axis=1), "right")
+        for number in np.unique(classes).tolist():
+            lots.setdefault(f"long {number}" if number else "padded", []).append(demand.take(classes == number))
+    return lots
 
 
 def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:

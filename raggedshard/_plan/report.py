@@ -15,9 +15,11 @@ from raggedshard._plan.layout import Cell, Layout, Placement
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PACKED = "packed rows"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Part:
+class PartialPlan:
     """The share of a plan that one layout carries. The first four arrays have an entry per item."""
 
     index: np.ndarray
@@ -26,12 +28,41 @@ class Part:
     cost: np.ndarray
     cells: tuple[Cell, ...]
     work: np.ndarray  # (devices, cells): the padded cost, filler included.
+    packed: np.ndarray | None = None  # By item, its work on packed rows, which is not in `cost`.
+    filler: np.ndarray | None = None  # By device, the work on rows past the end of a pack.
 
-    def among(self, start: int, stop: int) -> "Part":
+    @property
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """By device, the real work on packed rows, and that with the filler."""
+        real = (
+            np.zeros(len(self.work)) if self.packed is None else np.bincount(self.device, self.packed, len(self.work))
+        )
+        return real, real + (0 if self.filler is None else self.filler)
+
+    @property
+    def loads(self) -> np.ndarray:
+        return self.work.sum(axis=1) + self.rows[1]
+
+    @property
+    def padded_cells(self) -> list[int]:
+        """Those that have items, unless all their work is on packed rows."""
+        return [cell for cell in np.unique(self.cell).tolist() if self.packed is None or self.work[:, cell].any()]
+
+    def firsts(self) -> list[tuple[int, int]]:
+        """Each cell that has items, and one of them: the first that was planned."""
+        cells = np.flatnonzero(np.bincount(self.cell)).tolist()
+        return [(cell, int(self.index[(self.cell == cell).argmax()])) for cell in cells]
+
+    def among(self, start: int, stop: int) -> "PartialPlan":
         """The items in that range of cells."""
         rows = (start <= self.cell) & (self.cell < stop)
-        kept = {name: getattr(self, name)[rows] for name in ("index", "device", "cost")}
-        return Part(**kept, cell=self.cell[rows] - start, cells=self.cells[start:stop], work=self.work[:, start:stop])
+        kept = {
+            name: getattr(self, name)[rows]
+            for name in ("index", "device", "cost", *["packed"] * (self.packed is not None))
+        }
+        return PartialPlan(
+            **kept, cell=self.cell[rows] - start, cells=self.cells[start:stop], work=self.work[:, start:stop]
+        )
 
 
 def _padded_shapes(cell: Cell) -> Any:
@@ -56,7 +87,7 @@ class Plan:
 
     __module__ = "raggedshard"
 
-    def __init__(self, parts: Sequence[Part], devices: int) -> None:
+    def __init__(self, parts: Sequence[PartialPlan], devices: int) -> None:
         self._parts = tuple(parts)
         self._devices = devices
 
@@ -73,7 +104,7 @@ class Plan:
 
     @property
     def padded_shapes(self) -> list[Any]:
-        """For each item, the shape at which it runs; a pytree of shapes for a pytree item."""
+        """For each item, the shape at which what is padded runs; a pytree of shapes for a pytree item."""
         shapes: list[Any] = [None] * len(self)
         for part in self._parts:
             options = [_padded_shapes(cell) for cell in part.cells]
@@ -83,12 +114,18 @@ class Plan:
 
     @functools.cached_property
     def _loads(self) -> np.ndarray:
-        return sum((part.work.sum(axis=1) for part in self._parts), np.zeros(self._devices))
+        return sum((part.loads for part in self._parts), np.zeros(self._devices))
+
+    @functools.cached_property
+    def _packed(self) -> tuple[int, np.ndarray, np.ndarray]:
+        """How many items have rows that run packed; and by device, the real work on those and all of it."""
+        real, run = sum((np.array(part.rows) for part in self._parts), np.zeros((2, self._devices)))
+        return sum(int(np.count_nonzero(part.packed)) for part in self._parts if part.packed is not None), real, run
 
     @property
     def efficiency(self) -> float:
         """The items' true cost, over the devices times the padded cost of the busiest one."""
-        true = sum(float(part.cost.sum()) for part in self._parts)
+        true = sum(float(part.cost.sum() + part.rows[0].sum()) for part in self._parts)
         return true / (self._devices * float(self._loads.max())) if self._loads.any() else 1.0
 
     def plot(self) -> "Figure":
@@ -106,11 +143,11 @@ class Plan:
         return picture.svg(self._chart())
 
     def _chart(self) -> picture.Chart:
-        buckets = []
+        buckets = [picture.Bucket(_PACKED, *self._packed[1:])] * bool(self._packed[0])
         for part in self._parts:
             real = np.zeros(part.work.shape)
             np.add.at(real, (part.device, part.cell), part.cost)
-            for cell in np.unique(part.cell).tolist():
+            for cell in part.padded_cells:
                 buckets.append(picture.Bucket(str(_padded_shapes(part.cells[cell])), real[:, cell], part.work[:, cell]))
         return picture.chart(self._summary(), buckets, self._devices)
 
@@ -118,15 +155,20 @@ class Plan:
         return f"<Plan: {self._summary()}>"
 
     def _summary(self) -> str:
-        buckets = sum(len(np.unique(part.cell)) for part in self._parts)
+        buckets = sum(len(part.padded_cells) for part in self._parts)
         counts = [(len(self), "item"), (buckets, "bucket"), (self._devices, "device")]
         items, used, devices = (f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
+        used = " and ".join([_PACKED, *[used] * bool(buckets)]) if self._packed[0] else used
         return f"{items} in {used} on {devices}, efficiency {self.efficiency:.2f}"
 
     def __str__(self) -> str:
-        buckets = []
+        buckets, (items, real, run) = [], self._packed
+        if items:
+            buckets.append(
+                (_PACKED, items, "", f"{run.sum() / self._loads.sum():.0%}", f"{1 - real.sum() / run.sum():.0%}")
+            )
         for part in self._parts:
-            for position in np.unique(part.cell).tolist():
+            for position in part.padded_cells:
                 members, work = part.cell == position, part.work[:, position].sum()
                 share = work / self._loads.sum() if work else 0
                 padding = max(0, 1 - part.cost[members].sum() / work) if work else 0
@@ -152,5 +194,5 @@ def rebuild_plan(layout: Layout, placement: Placement) -> Plan:
         cost[run] = element_count(cell.signature, placement.lengths[run])
         held = -(-(run.stop - run.start) // cell.tile) * cell.tile
         work[device, position] = held * element_count(cell.signature, np.array([cell.bucket], np.int64))[0]
-    part = Part(placement.index, placement.device, placement.cell, cost=cost, cells=layout.cells, work=work)
+    part = PartialPlan(placement.index, placement.device, placement.cell, cost=cost, cells=layout.cells, work=work)
     return Plan([part], layout.devices)

@@ -9,11 +9,11 @@ import numpy as np
 
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.sizes import INT32_MAX
-from raggedshard._plan.balance import balance
+from raggedshard._plan.balance import balance, deal_items
 from raggedshard._plan.bucketing import BucketSet, Demand, Settings, fit_bucket_set
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
-from raggedshard._plan.report import Part
+from raggedshard._plan.report import PartialPlan
 
 _MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
 
@@ -40,7 +40,7 @@ class LayoutPlan(NamedTuple):
     layout: Layout
     traces: tuple[Any, ...]  # By cell.
     launches: list[Placement]
-    report: Part
+    report: PartialPlan
 
 
 def arrange(
@@ -88,7 +88,7 @@ def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> li
         cells = stream.cells[start:stop]
         kept = (start <= whole.cell) & (whole.cell < stop)
         placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
-        launches = _cut(placement, cells, settings.max_bytes)
+        launches = _cut(placement, cells, settings)
         part = report.among(start, stop)
         schedules.append(
             LayoutPlan(_size_layout(cells, launches, None, settings), stream.traces[start:stop], launches, part)
@@ -114,7 +114,7 @@ def _still_good(demands: Sequence[Demand], stream: Stream, settings: Settings) -
 
 def _place(
     demands: Sequence[Demand], stream: Stream, settings: Settings, loads: np.ndarray
-) -> tuple[list[Placement], Part, dict[Hashable, BucketSet]]:
+) -> tuple[list[Placement], PartialPlan, dict[Hashable, BucketSet]]:
     bucket_sets, cells = dict(stream.bucket_sets), stream.cells
     first = dict(
         zip(bucket_sets, np.cumsum([0] + [len(bucket_set.cells) for bucket_set in bucket_sets.values()]).tolist())
@@ -122,32 +122,53 @@ def _place(
     count = sum(len(demand.index) for demand in demands)
     index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
     lengths = np.ones((count, max((len(c.bucket) for c in cells), default=0)), np.int64)
-    start = 0
+    packed, is_packed, start = np.zeros(count), np.zeros(count, bool), 0
     for demand in demands:
         rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
         chosen = choose(demand.lengths, bucket_sets[demand.key].buckets)
         bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, chosen)
         index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + chosen, demand.true_cost
         lengths[rows, : demand.signature.symbols] = demand.lengths
+        if demand.packed_cost is not None:
+            packed[rows], is_packed[rows] = demand.packed_cost, True
 
     tiles = np.array([c.tile for c in cells], np.int64)
-    tile_costs = np.concatenate([np.zeros(0), *(bucket_set.costs for bucket_set in bucket_sets.values())]) * tiles
+    costs = np.concatenate([np.zeros(0), *(bucket_set.costs for bucket_set in bucket_sets.values())])
     counts, device = np.zeros((settings.devices, len(cells)), np.int64), np.empty(count, np.int64)
     by_cell = _sorting(cell)
-    for rows, devices in _teams(by_cell, index, settings):
+    for team, devices in _teams(by_cell, index, settings):
+        rows, singly = team[~is_packed[team]], team[is_packed[team]]
         members = np.bincount(cell[rows], minlength=len(cells))
-        held = balance(-(-members // tiles), tile_costs, loads[devices], settings.kept) * tiles
+        dealt = balance(-(-members // tiles), costs * tiles, loads[devices], settings.kept)
+        held = dealt * tiles
         held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
         counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
+        if len(singly):  # Their rows are not padded, so each has a cost of its own.
+            device[singly] = devices[
+                deal_items(packed[singly] + costs[cell[singly]], loads[devices] + dealt @ (costs * tiles))
+            ]
+            counts += np.bincount(device[singly] * len(cells) + cell[singly], minlength=counts.size).reshape(
+                counts.shape
+            )
 
     order = by_cell[_sorting(device[by_cell])]
     whole = Placement(counts, index[order], lengths[order])
-    report = Part(index=index, device=device, cell=cell, cost=cost, cells=cells, work=-(-counts // tiles) * tile_costs)
-    return _cut(whole, cells, settings.max_bytes), report, bucket_sets
+    report = PartialPlan(
+        index=index,
+        device=device,
+        cell=cell,
+        cost=cost,
+        cells=cells,
+        work=-(-counts // tiles) * tiles * costs,
+        packed=packed if is_packed.any() else None,
+    )
+    return _cut(whole, cells, settings), report, bucket_sets
 
 
 def _sorting(keys: np.ndarray) -> np.ndarray:
     """A stable order. On 16 bits NumPy takes linear time."""
+    if (keys[:-1] <= keys[1:]).all():
+        return np.arange(len(keys))
     return np.argsort(keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys, kind="stable")
 
 
@@ -161,22 +182,25 @@ def _teams(rows: np.ndarray, index: np.ndarray, settings: Settings) -> list[tupl
     return [(part, np.flatnonzero(owners == rank)) for rank, part in enumerate(parts)]
 
 
-def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list[Placement]:
+def _cut(whole: Placement, cells: Sequence[Cell], settings: Settings) -> list[Placement]:
     """Split each device's items, in order, into launches of at most `max_bytes`, or of a single item."""
-    nbytes = np.array([cell.record.nbytes for cell in cells], np.int64)
+    nbytes, max_bytes = np.array([cell.record.nbytes for cell in cells], np.int64), settings.max_bytes
     if max_bytes is None or (whole.counts @ nbytes).max(initial=0) <= max_bytes:
         return [whole]
+    nbytes = nbytes[whole.cell]
+    if settings.dense:
+        nbytes = sum((n * np.dtype(name).itemsize for name, n in whole.elements(cells).items()), 0 * nbytes)
     launch = np.zeros(len(whole.index), np.int64)
     for device in range(len(whole.counts)):
         (rows,) = np.nonzero(whole.device == device)
-        ends = np.cumsum(nbytes[whole.cell[rows]])
+        ends = np.cumsum(nbytes[rows])
         start = number = 0
         while start < len(rows):
             stop = max(start + 1, np.searchsorted(ends, (ends[start - 1] if start else 0) + max_bytes, "right"))
             launch[rows[start:stop]] = number
             start, number = stop, number + 1
     launches = []
-    for number in range(launch.max() + 1):
+    for number in range(launch.max(initial=0) + 1):
         kept = launch == number
         counts = np.bincount(whole.device[kept] * len(cells) + whole.cell[kept], minlength=whole.counts.size)
         counts = counts.reshape(whole.counts.shape)
@@ -185,11 +209,11 @@ def _cut(whole: Placement, cells: Sequence[Cell], max_bytes: int | None) -> list
 
 
 def _holds(layout: Layout, launches: Sequence[Placement]) -> bool:
-    tiles = np.array([cell.tile for cell in layout.cells], np.int64)
+    tiles, room = np.array([cell.tile for cell in layout.cells], np.int64), dict(layout.slabs)
     return all(
         len(launch.index) <= layout.capacity
         and extent(launch.counts, tiles, np.ones_like(tiles)) <= layout.slots
-        and all(extent(launch.counts, tiles, layout.record_sizes[name]) <= n for name, n in layout.slabs)
+        and all(n <= room[name] for name, n in launch.reach(layout.cells, layout.dense).items())
         for launch in launches
     )
 
@@ -210,16 +234,25 @@ def _size_layout(
         roomy = min(capacity, max(256, 2 * slots, 2 * capacity // settings.devices))
         slots = max(slots, roomy + int(tiles.max(initial=0)), previous.slots if previous else 0)
     fullness = settings.capacity / count if settings.capacity and count else 1
-    slabs = []
+    slabs, reaches = [], [launch.reach(cells, settings.dense) for launch in launches]
     for name, sizes in record_sizes([cell.record for cell in cells]).items():
-        need = max(extent(launch.counts, tiles, sizes) for launch in launches)
-        length = largest = int((tiles * sizes).max())
+        need = max(reach[name] for reach in reaches)
+        length = largest = int((sizes if settings.dense else tiles * sizes).max())
         if settings.spare:
-            usual = max(need, max(int((p.counts @ sizes).sum()) for p in launches) * fullness / settings.devices)
+            held = 0 if settings.dense else max(int((launch.counts @ sizes).sum()) for launch in launches)
+            usual = max(need, held * fullness / settings.devices)
             length = int(min(2 * usual, 1.125 * usual + 2**22)) + largest
             if settings.max_bytes is not None:
                 length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
             length = min(max(length, dict(previous.slabs).get(name, 0) if previous else 0), INT32_MAX - 63)
         slabs.append((name, slab_length(name, max(need, length, largest))))
     slots = max(slots, int(tiles.max(initial=1)))
-    return Layout(cells, settings.devices, tuple(slabs), slots=slots, capacity=capacity, owned=bool(settings.shares))
+    return Layout(
+        cells,
+        settings.devices,
+        tuple(slabs),
+        slots=slots,
+        capacity=capacity,
+        owned=bool(settings.shares),
+        dense=settings.dense,
+    )

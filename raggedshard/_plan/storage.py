@@ -11,7 +11,7 @@ from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
-from raggedshard._plan.report import Part
+from raggedshard._plan.report import PartialPlan
 from raggedshard._plan.schedule import LayoutPlan
 
 _MOST_PADDING = 0.15  # Of the true bytes. With 4% of imbalance, a device holds under 1.2 times its share.
@@ -88,5 +88,5 @@ def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, cappe
     sizes = record_sizes([c.record for c in cells])
     slabs = tuple((name, slab_length(name, int((counts @ sizes[name]).max()))) for name in sizes)
     layout = Layout(tuple(cells), devices, slabs, slots=max(1, int(counts.sum(axis=1).max())), capacity=count)
-    report = Part(np.arange(count), device, cell, cost=cost, cells=layout.cells, work=counts * costs)
+    report = PartialPlan(np.arange(count), device, cell, cost=cost, cells=layout.cells, work=counts * costs)
     return LayoutPlan(layout, tuple(traces), [Placement(counts, order, lengths[order])], report)

@@ -16,8 +16,11 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import InconclusiveDimensionOperation
 
 from raggedshard._base import compat
+from raggedshard._base.backend import Backend
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, is_inexact, widened
+from raggedshard._packed.flatten import unless_unused
+from raggedshard._packed.staged import StagedTrace, stage
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._program.program import Program, Slabs, Step, execute
 from raggedshard._trace.blame import UnmaskableError
@@ -84,10 +87,20 @@ def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], 
         reads = (*(step.consts or ()), *step.shared)
         asked = (*(i in wanted.whole for i in reads), False, False, *wanted.flags(step.inputs))
         known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
-        code = pull_back(step.code.trace, step.consts is not None, len(reads), len(step.adds), asked, known)
+        code, staged = pull_back(
+            step.code.trace,
+            step.staged is not None,
+            program.site.backend,
+            step.consts is not None,
+            len(reads),
+            len(step.adds),
+            asked,
+            known,
+        )
         steps.append(
             Step(
                 code=code,
+                staged=staged,
                 consts=None,
                 shared=(*reads, *(len(pool) + given.whole.index(i) for i in step.adds if i in given.whole)),
                 inputs=(*step.inputs, *given.leaves(step.outputs)),
@@ -102,12 +115,28 @@ def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], 
     totals = tuple(Leaf(pool[i].shape, widened(pool[i].dtype)) for i in wanted.whole)
     slabs = tuple(tuple((n, of[n].shape[1]) for n in sorted(names)) for of, names in zip(sets, wanted.sets))
     complaint = f"The function's derivative branches on a size in a way that one item fails. {_WAY_OUT}"
-    return Program(program.layout, program.site, tuple(steps), totals, slabs, checks=tuple(checks), complaint=complaint)
+    return Program(
+        program.layout,
+        program.site,
+        tuple(steps),
+        totals,
+        slabs,
+        checks=tuple(checks),
+        complaint=complaint,
+        merges=program.merges,
+    )
 
 
 def _pull_back(
-    trace: Trace, with_consts: bool, reads: int, summed: int, asked: tuple[bool, ...], known: tuple[bool, ...]
-) -> PaddedTrace:
+    trace: Trace,
+    packed: bool,
+    backend: Backend,
+    with_consts: bool,
+    reads: int,
+    summed: int,
+    asked: tuple[bool, ...],
+    known: tuple[bool, ...],
+) -> tuple[PaddedTrace, StagedTrace | None]:
     """Trace the vector-Jacobian product from the `known` results to the `asked` operands."""
     jaxpr = trace.jaxpr
     consts = len(jaxpr.constvars) if with_consts else 0
@@ -128,16 +157,15 @@ def _pull_back(
 
         (gradients,) = jax.vjp(forward, [primal for primal, flag in zip(primals, asked) if flag])[1](cotangents)
         if cotangents and not of_totals:
-            # An item whose result went unused adds nothing, even where its own gradient is not finite.
             used = functools.reduce(jnp.logical_or, [(cotangent != 0).any() for cotangent in cotangents])
-            gradients = [jnp.where(used | jnp.isfinite(gradient), gradient, 0) for gradient in gradients]
+            gradients = [unless_unused(gradient, used) for gradient in gradients]
         shared = sum(asked[:reads])
         return [*(g.astype(widened(g.dtype)) for g in gradients[:shared]), *gradients[shared:]]
 
     avals = [*operands[:reads], *results[:of_totals], *operands[reads:], *results[of_totals:]]
     inputs = [compat.struct_of(aval) for aval in avals]
     try:
-        return PaddedTrace(trace.origin.again().trace(flat, inputs, reads + of_totals))
+        code = PaddedTrace(trace.origin.again().trace(flat, inputs, reads + of_totals))
     except (UnmaskableError, InconclusiveDimensionOperation) as error:
         cause = str(error).partition("\n")[0]
         raise RaggedError(f"The function's derivative cannot run padded: {cause}. {_WAY_OUT}") from error
@@ -145,3 +173,4 @@ def _pull_back(
         if trace.origin.witness:
             error.add_note(f"raggedshard: raised while differentiating over symbolic sizes. {_WAY_OUT}")
         raise
+    return code, stage(code, reads + of_totals, sum(asked[:reads]), backend, None) if packed else None

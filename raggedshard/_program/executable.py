@@ -47,6 +47,9 @@ class Executable:
     apart: bool  # Whether each result leaf gets slabs of its own. A derivative can then tell which go unused.
     fills: bool  # Whether the items have no data, and the results take their place in the layout.
     progress: bool
+    merges: bool = (
+        False  # Whether the buckets were fitted without the function, so that its item stages may share some.
+    )
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
     _jitted: dict[_Lengths, Any] = dataclasses.field(default_factory=dict, compare=False)
@@ -85,7 +88,7 @@ class Executable:
     @functools.cached_property
     def _whole(self) -> Layout:
         cells = tuple(_result_cell(*pair, self._cut) for pair in zip(self.layout.cells, self.traces))
-        return self.layout if self.fills else dataclasses.replace(self.layout, cells=cells, slabs=())
+        return self.layout if self.fills else dataclasses.replace(self.layout, cells=cells, slabs=(), dense=False)
 
     @functools.cached_property
     def _shares(self) -> list[slice]:
@@ -121,6 +124,7 @@ class Executable:
         outputs = [results[share] for share in self._shares]
         return Step(
             code=trace.code,
+            staged=trace.staged,
             consts=tuple(places[id(const)] for const in trace.code.trace.consts),
             shared=tuple(range(self.shared)),
             inputs=() if self.fills else (cell.signature.leaves,),
@@ -144,6 +148,7 @@ class Executable:
             checks=self.checks,
             complaint=self.complaint,
             progress=self.progress,
+            merges=self.merges,
         )
 
         def with_slots(table: Any, slots: Any) -> Any:
@@ -163,7 +168,10 @@ class Executable:
                 )
             return reduced, outputs, anchor(table, site.by_device) if fills else None
 
-        layouts = [dataclasses.replace(layout, cells=cells, slabs=slabs) for cells, slabs in zip(self._cells, lengths)]
+        layouts = [
+            dataclasses.replace(layout, cells=cells, slabs=slabs, dense=False)
+            for cells, slabs in zip(self._cells, lengths)
+        ]
         return self._jitted.setdefault(lengths, (jax.jit(ragged_map), layouts))
 
 
@@ -177,7 +185,10 @@ def _result_cell(cell: Cell, trace: ItemTrace | None, cut: bool) -> Cell:
 def _bounds(layout: Layout, cells: Sequence[Cell]) -> dict[str, int]:
     """For result cells, slab lengths that suffice for whatever the input layout can hold."""
     tiles = np.array([cell.tile for cell in cells])
-    budgets = [(np.ones(len(cells)), layout.slots), *((layout.record_sizes[n], size) for n, size in layout.slabs)]
+    budgets = [
+        (np.ones(len(cells)), layout.slots),
+        *((layout.record_sizes[n], size) for n, size in layout.slabs if not layout.dense),
+    ]
     budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
     lengths = {}
     for name, sizes in record_sizes([cell.record for cell in cells]).items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from raggedshard._base.leaves import Leaf, Structure
 from raggedshard._base.sizes import Shape
+from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.lower import PaddedTrace
 
 
@@ -22,6 +23,7 @@ class ItemTrace:
     structure: Structure
     results: tuple[Leaf, ...]
     cut: tuple[tuple[Leaf, ...], Shape] | None = None  # The results and their bucket, if any is a `Padded`.
+    staged: StagedTrace | None = None  # Unless the whole function runs padded.
 
     @functools.cached_property
     def terms_form(self) -> tuple[Structure, list[Any]]:
@@ -33,4 +35,10 @@ class ItemTrace:
 
     @property
     def work(self) -> Any:
-        return self.code.trace.work
+        """What of an item's work depends on its bucket."""
+        return self.code.trace.work if self.staged is None else self.staged.padded_work
+
+    @property
+    def takes_dense(self) -> bool:
+        """Whether its inputs need no padding. Ragged results have some, and their slabs are sized by the inputs'."""
+        return self.staged is not None and not any(leaf.ragged for leaf in self.results)

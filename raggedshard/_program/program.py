@@ -1,4 +1,4 @@
-"""The device program: in one `shard_map`, a loop per cell, each with the device's own bounds.
+"""The device program: in one `shard_map`, a loop per cell or a loop over packs, each with the device's own bounds.
 
 Devices loop different numbers of times, so nothing inside a loop may talk to another device. Sums
 are carried through the loops, and added across devices once at the end.
@@ -20,12 +20,14 @@ from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import Leaf, is_key
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Shape
+from raggedshard._packed.packs import run_packs
+from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import fenced, resize, select
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
+from raggedshard._program.records import Slabs, records_at
+from raggedshard._program.runs import geometry_for, runs_of
 from raggedshard.progress._items import item_counter
-
-Slabs = dict[str, Any]
 
 
 class Step(NamedTuple):
@@ -38,6 +40,7 @@ class Step(NamedTuple):
     adds: tuple[int, ...]  # For each of the trace's first results, the total that it is added to.
     outputs: tuple[tuple[Leaf, ...], ...]  # By set.
     tile: int
+    staged: StagedTrace | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +53,7 @@ class Program:
     checks: tuple[tuple[int, Condition], ...] = ()  # A cell, and what its items are checked for at run time.
     complaint: str = ""  # The error if they fail.
     progress: bool = False  # If so, the pool ends with the bars' marks.
+    merges: bool = False  # Whether item stages may run several cells at one bucket.
 
 
 def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
@@ -65,14 +69,17 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
         starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
         told, advance, flush = item_counter(site.axes, pool[-1] if program.progress else None, counts)
         first = 0
-        for position, (cell, step) in enumerate(zip(layout.cells, program.steps)):
-            count = counts[position]
+        for run in runs_of([step and step.staged for step in program.steps]):
+            step, held = program.steps[run.start], lax.slice(counts, [run.start], [run.stop])
             if step is not None:
-                loop = _Loop(step, cell.bucket, site.backend, pool, sets, starts, slots, first, count, advance)
-                trips = lax.div(count + (step.tile - 1), np.int32(step.tile))
-                totals, outputs, told = lax.fori_loop(0, trips, loop, (totals, outputs, told))
-                starts = loop.moved(count)
-            first = first + count
+                loop = _Loop(
+                    step, layout.cells[run.start].bucket, site.backend, pool, sets, starts, slots, first, held, advance
+                )
+                carry = totals, outputs, told
+                (totals, outputs, told), starts = (
+                    loop.packed(program, run, carry) if step.staged else loop.padded(carry)
+                )
+            first = first + held.sum(dtype=np.int32)
         flush(told)
         return lax.psum(totals, site.axes), [{name: x[None] for name, x in slabs.items()} for slabs in outputs]
 
@@ -86,7 +93,7 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
 
 @dataclasses.dataclass(eq=False)
 class _Loop:
-    """The body of one cell's loop: read a tile, run it, add up and write back."""
+    """One loop of a device. It carries the totals, the output sets and the bar's state, and moves the `starts` on."""
 
     step: Step
     bucket: Shape
@@ -96,12 +103,42 @@ class _Loop:
     starts: list[dict[str, Any]]
     slots: Any
     first: Any
-    items: Any
+    counts: Any  # By cell.
     advance: Callable[..., Any]
 
     @property
     def records(self) -> list[RecordLayout]:
         return [record_of(leaves, self.bucket) for leaves in (*self.step.inputs, *self.step.outputs)]
+
+    @property
+    def common(self) -> tuple[Sequence[Any], list[Any]]:
+        """The trace's constants, and its shared arguments."""
+        step = self.step
+        consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
+        return consts, [self.pool[position] for position in step.shared]
+
+    def packed(self, program: Program, run: range, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
+        step, layout, (totals, outputs, told) = self.step, program.layout, carry
+        assert step.staged is not None
+        buckets = [cell.bucket for cell in layout.cells[run.start : run.stop]]
+        records = records_at(self.sets, self.starts, step.inputs, step.outputs, buckets, layout.dense)
+        geometry = geometry_for(layout, run, step.staged, self.backend, program.merges)
+        terms, (records, outputs, told) = run_packs(
+            step.staged,
+            geometry,
+            self.backend,
+            common=self.common,
+            slots=self.slots,
+            first=self.first,
+            counts=self.counts,
+            advance=self.advance,
+            state=(records, outputs, told),
+        )
+        return (_added(totals, step.adds, terms), outputs, told), records.moved(self.starts)
+
+    def padded(self, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
+        trips = lax.div(self.counts[0] + (self.step.tile - 1), np.int32(self.step.tile))
+        return lax.fori_loop(0, trips, self.run_tile, carry), self.moved(self.counts[0])
 
     def moved(self, items: Any) -> list[dict[str, Any]]:
         """By set and slab, the offset after this many of the cell's items."""
@@ -110,7 +147,8 @@ class _Loop:
             for at, record in zip(self.starts, self.records)
         ]
 
-    def __call__(self, number: Any, carry: Any) -> tuple[list[Any], list[Slabs], Any]:
+    def run_tile(self, number: Any, carry: Any) -> tuple[list[Any], list[Slabs], Any]:
+        """Read a tile, run it, add up and write back."""
         tile, inputs = self.step.tile, len(self.sets)
         done = lax.convert_element_type(number, np.int32) * tile
         starts, told = self.moved(done), self.advance(carry[2], self.first + done)
@@ -121,15 +159,13 @@ class _Loop:
             terms, results = self.run_item(*jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records)))
         else:
             # Past the cell's last item lie other cells' records. Their results are dropped.
-            real = done + lax.iota(np.int32, tile) < self.items
+            real = done + lax.iota(np.int32, tile) < self.counts[0]
             terms, results = jax.tree.map(
                 lambda x: select(lax.broadcast_in_dim(real, x.shape, [0]), x, 0),
                 jax.vmap(self.run_item)(slots, records),
             )
             terms = [lax.reduce_sum(term, [0]) for term in terms]
-        totals, outputs = list(carry[0]), [dict(slabs) for slabs in carry[1]]
-        for position, term in zip(self.step.adds, terms):
-            totals[position] = totals[position] + term
+        totals, outputs = _added(carry[0], self.step.adds, terms), [dict(slabs) for slabs in carry[1]]
         for slabs, written, at in zip(outputs, results, starts[inputs:]):
             for name, block in written.items():
                 slabs[name] = lax.dynamic_update_slice(
@@ -138,18 +174,23 @@ class _Loop:
         return totals, outputs, told
 
     def run_item(self, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
-        step = self.step
+        step, (consts, args) = self.step, self.common
         lengths = [lax.index_in_dim(slot, 1 + i, keepdims=False) for i in range(len(self.bucket))]
-        args = [self.pool[position] for position in step.shared]
         args += [lax.index_in_dim(slot, 0, keepdims=False), lax.slice(slot, [1], [1 + len(self.bucket)])]
         for data, record in zip(records, self.records):
             for field in record.fields:
                 leaf = lax.reshape(lax.slice(data[field.slab], [field.start], [field.stop]), field.shape)
                 args.append(compat.wrap_keys(leaf, field.leaf.dtype) if is_key(field.leaf.dtype) else leaf)
-        consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
         results = iter(map(jnp.asarray, step.code.run(consts, args, self.bucket, lengths, self.backend)))
         terms = [next(results) for _ in step.adds]
         return terms, [_pack(record, results, lengths) for record in self.records[len(records) :]]
+
+
+def _added(totals: Sequence[Any], positions: Sequence[int], terms: Sequence[Any]) -> list[Any]:
+    totals = list(totals)
+    for position, term in zip(positions, terms):
+        totals[position] = totals[position] + term
+    return totals
 
 
 def _read(slabs: Slabs, record: RecordLayout, starts: dict[str, Any], tile: int) -> Slabs:

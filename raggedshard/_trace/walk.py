@@ -1,9 +1,31 @@
-"""Questions about a jaxpr that need no values."""
+"""Questions about a jaxpr that need no values, and the parts from which one is rewritten."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.core
+from jax.extend.core import Var
 
 from raggedshard._base import compat
+
+
+class FlatTrace(NamedTuple):
+    """What the interpreter reads of a jaxpr."""
+
+    constvars: list[Any]
+    invars: list[Any]
+    eqns: list[Any]
+    outvars: list[Any]
+    consts: list[Any]  # Of calls that were inlined. They follow the jaxpr's own.
+
+    @classmethod
+    def of(cls, eqns: Sequence[Any]) -> "FlatTrace":
+        """From the first equation's operands to the last one's results."""
+        return cls([], eqns[0].invars if eqns else [], list(eqns), eqns[-1].outvars if eqns else [], [])
+
+
+def var_like(var: Any, dims: Sequence[Any]) -> Var:
+    return Var(jax.core.ShapedArray(tuple(dims), var.aval.dtype, var.aval.weak_type))
 
 
 def shape_of(var: Any) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def _own_terms(eqn: Any) -> Terms:
     elif "window_dimensions" in params:
         yield _ELEMENT, (*outs[0], *params["window_dimensions"])
     elif name.startswith("scatter"):
-        yield _WEIGHTS["scatter-add"], ins[2]
+        yield _WEIGHTS["scatter-add"], ins[-1]
     elif name.startswith(("reduce", "arg", "top_k")) and ins:
         yield _WEIGHTS.get(name, _ELEMENT), ins[0]
     elif outs:
@@ -83,6 +83,10 @@ class Work:
         for weight, factors in self._terms:
             total += math.prod((values[size] for size in factors), start=weight)
         return total
+
+
+def count_work(jaxpr: Any, touched: Sequence[tuple[Any, ...]]) -> Work:
+    return Work(jaxpr, list(touched))
 
 
 def counted_cost(jaxpr: Any) -> float:

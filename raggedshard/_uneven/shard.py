@@ -161,6 +161,11 @@ def sharded_leaves(tree: Any, owner: str = "The tree") -> tuple[list[Any], Any, 
     return leaves, treedef, splits
 
 
+def has_sharded(treedef: Any) -> bool:
+    node = treedef.node_data()
+    return node is not None and (node[0] is ShardedArray or any(map(has_sharded, treedef.children())))
+
+
 def unshard(tree: Any) -> Any:
     """Turn every `ShardedArray` of a tree into a plain array of its true shape.
 

@@ -11,7 +11,7 @@ import pytest
 
 import raggedshard as rs
 from tests.feeding.common import Flaky, Stream, loader_threads, numbered, positions
-from tests.helpers import assert_same, compiles, loop, randoms
+from tests.helpers import assert_same, compiles, loop, packing, randoms
 
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 MIXED = [randoms((3,), (9,), (4,)), [*randoms((20,), (2, 5)), np.arange(6, dtype=np.int32), *randoms((1,))]]
@@ -53,6 +53,29 @@ def test_results_are_each_processes_own_and_reductions_are_global(cluster):
         assert_same(noise, [keyed[:3], keyed[3:]][process])
         assert np.isclose(mean, np.mean([x.size for x in everything]))
         assert [device // 2 for device in device_of] == [0] * 3 + [1] * 4
+
+
+WEIGHT = randoms((4, 2))[0]
+
+
+def attending(weight, x):
+    y = jnp.tanh(x.T @ weight.T)
+    return ((jax.nn.softmax(y @ y.T) @ y) @ weight).mean()
+
+
+def on_each_packed_rows():
+    with packing():
+        mapped = rs.map(attending, in_axes=(None, 0), buckets=2)
+        summed = rs.value_and_grad(attending, reduce="sum", buckets=1)(WEIGHT, own(SIGNALS))
+        return mapped(WEIGHT, own(SIGNALS)), str(mapped.plan(WEIGHT, own(SIGNALS))), jax.device_get(summed)
+
+
+def test_packed_rows(cluster):
+    each = [loop(lambda x: jax.value_and_grad(attending)(WEIGHT, x), items) for items in SIGNALS]
+    for process, (results, plan, summed) in enumerate(cluster["packed_rows"]):
+        assert "packed rows" in plan
+        assert_same(results, [value for value, _ in each[process]])
+        assert_same(summed, jax.tree.map(lambda *xs: sum(xs), *each[0], *each[1]))
 
 
 def on_each_pack():

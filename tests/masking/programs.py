@@ -1,4 +1,7 @@
-"""Random programs over ragged arrays. `python -m tests.masking.programs FIRST LAST` checks a range of seeds."""
+"""Random programs over ragged arrays. `python -m tests.masking.programs FIRST LAST` checks a range of seeds.
+
+With `packed` after those, it forces packing on.
+"""
 
 import sys
 import warnings
@@ -9,7 +12,8 @@ import numpy as np
 from jax import lax
 
 import raggedshard as rs
-from tests.helpers import assert_same, mesh_of, padded_items, roomy_bucket
+from raggedshard._packed.nodes import ITEMS
+from tests.helpers import assert_same, mesh_of, packing, padded_items, roomy_bucket, staged_traces
 
 
 def along(fn):
@@ -120,18 +124,32 @@ def check(seed):
     return not fallbacks and padded_items(mapped.plan(items), items) == len(items)
 
 
+def check_packed(seed):
+    """With packing forced on: whether any of its own equations ran on packed rows; `None` with several ragged axes."""
+    with packing(), staged_traces() as traces:
+        check(seed)
+    staged = [one for one in traces if one is not None]
+    if any(len(one.padded.trace.origin.witness) > 1 for one in staged) or not staged:
+        return None
+    nodes = [
+        node for one in staged for stage in one.stages if stage.domain not in (None, ITEMS) for node in stage.nodes
+    ]
+    return any(node.role in ("row", "segment") and node.eqn.primitive.name != "copy" for node in nodes)
+
+
 if __name__ == "__main__":
     from tests import conftest
 
-    conftest.host.staging = conftest.poisoned([np.nan])
-    seeds, padded, failed = range(int(sys.argv[1]), int(sys.argv[2])), 0, 0
+    conftest.eager.staging = conftest.poisoned([np.nan])
+    seeds, packed, outcomes = range(int(sys.argv[1]), int(sys.argv[2])), sys.argv[3:] == ["packed"], []
     for seed in seeds:
         try:
-            padded += check(seed)
+            outcomes.append((check_packed if packed else check)(seed))
         except Exception as error:
-            failed += 1
             print(f"seed {seed}: {error!r}"[:400], flush=True)
         if seed % 20 == 0:
             jax.clear_caches()
-    print(f"{len(seeds)} programs, {failed} failed, {padded} ran padded")
+    failed, counted = len(seeds) - len(outcomes), outcomes.count(True) + outcomes.count(False)
+    what = f"of {counted} with one ragged axis had a row or segment stage" if packed else "ran padded"
+    print(f"{len(seeds)} programs, {failed} failed, {outcomes.count(True)} {what}")
     sys.exit(failed > 0)

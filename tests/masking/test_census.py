@@ -12,7 +12,7 @@ import pytest
 import raggedshard as rs
 from tests.census import ENTRIES, NOT_LAYERS
 from tests.census.fallbacks import MAY_FALL_BACK
-from tests.helpers import assert_same, loop, mesh_of, padded_items
+from tests.helpers import assert_same, loop, mesh_of, packing, padded_items
 
 SIZES = [(9, 12), (14, 7), (8, 8)]  # Both parities, a square, and the sizes that some idioms single out.
 PYPROJECT = (Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8")
@@ -38,7 +38,10 @@ def test_call_matches_the_loop(name):
     mapped, args, pads = census_case(name)
     with warnings.catch_warnings():
         warnings.simplefilter("error" if pads else "ignore", rs.FallbackWarning)
-        assert_same(mapped(*args), loop(ENTRIES[name].fn, *args), 1e-4)
+        assert_same(mapped(*args), expected := loop(ENTRIES[name].fn, *args), 1e-4)
+        if pads:
+            with packing():
+                assert_same(mapped(*args), expected, 1e-4)
     if name not in MAY_FALL_BACK:
         assert pads, "This call no longer runs padded."
     elif jax.__version__.startswith(f"{OLDEST_JAX}."):

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import raggedshard as rs
-from tests.helpers import assert_same, loop, mesh_of, padded_items, run_padded
+from tests.helpers import assert_same, loop, mesh_of, packing, padded_items, run_padded
 from tests.zoo import ZOO
 
 CORE = ["cnn", "cnn features", "transformer", "transformer tokens"]
@@ -30,3 +30,10 @@ def test_model_runs_padded(name):
     mapped = rs.map(model, buckets=1, mesh=mesh_of(3), fallback="error")
     assert padded_items(mapped.plan(items), items) >= len(items) // 2
     assert_same(mapped(items), expected)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_model_runs_packed(name):
+    model, items, expected = reference(name)
+    with packing():
+        assert_same(rs.map(model, buckets=1, mesh=mesh_of(2), fallback="error")(items), expected)

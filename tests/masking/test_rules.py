@@ -14,7 +14,7 @@ from raggedshard._padded.lower import PaddedTrace
 from raggedshard._padded.registry import RULES
 from raggedshard._trace import trace
 from raggedshard._trace.walk import equations, is_ragged
-from tests.helpers import assert_same, loop, mesh_of, padded_items, randoms
+from tests.helpers import assert_same, loop, mesh_of, packing, padded_items, randoms
 from tests.masking.rule_cases import CASES
 
 ITEMS = randoms((5, 8), (10, 7), (5, 8), (10, 7), (5, 8))
@@ -39,6 +39,9 @@ def test_rule_and_its_gradient_match_the_loop(name, poison):
     expected = loop(fn, ITEMS)
     for value in (np.nan, 1e30):
         poison(value)
+        assert_same(mapped(ITEMS), expected, 1e-4)
+    poison(np.nan)
+    with packing():
         assert_same(mapped(ITEMS), expected, 1e-4)
 
 

@@ -6,21 +6,19 @@ rewritten, once for all buckets, into one whose values have their axes in anothe
 value is axis `order[i]` of the old one. The masking rules then apply to it as to any other.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax.core
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from raggedshard._base import compat
 from raggedshard._padded.registry import RULES
 from raggedshard._padded.rules.control import body_of, call
 from raggedshard._padded.rules.elementwise import unchanged
-from raggedshard._trace.walk import equations, shape_of
+from raggedshard._trace.walk import FlatTrace, equations, shape_of, var_like
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -33,21 +31,6 @@ _AXIS_FOR_AXIS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "pad": (("padding_config",), ()),
     "concatenate": ((), ("dimension",)),
 }
-
-
-class Flat(NamedTuple):
-    """What the interpreter reads of a jaxpr."""
-
-    constvars: list[Any]
-    invars: list[Any]
-    eqns: list[Any]
-    outvars: list[Any]
-    consts: list[Any]  # Of calls that were inlined. They follow the jaxpr's own.
-
-
-@dataclasses.dataclass(eq=False)
-class _Var:
-    aval: Any
 
 
 class _Value(NamedTuple):
@@ -68,12 +51,11 @@ def _plain(var: Any) -> _Value:
     return _Value(order, {order: var})
 
 
-def _like(var: Any, axes: Sequence[int]) -> _Var:
-    aval = var.aval
-    return _Var(jax.core.ShapedArray(tuple(aval.shape[axis] for axis in axes), aval.dtype, aval.weak_type))
+def _like(var: Any, axes: Sequence[int]) -> Var:
+    return var_like(var, [shape_of(var)[axis] for axis in axes])
 
 
-def channels_last(jaxpr: Any) -> Flat | None:
+def channels_last(jaxpr: Any) -> FlatTrace | None:
     """`None` if there is no convolution."""
     if not any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr)):
         return None
@@ -81,13 +63,15 @@ def channels_last(jaxpr: Any) -> Flat | None:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     results = rewriter.inline(jaxpr, list(map(_plain, inputs)))
     outvars = [rewriter.form(value, sorted(value.order)) for value in results]
-    return Flat([*jaxpr.constvars, *rewriter.consts], jaxpr.invars, rewriter.eqns, outvars, [*rewriter.consts.values()])
+    return FlatTrace(
+        [*jaxpr.constvars, *rewriter.consts], jaxpr.invars, rewriter.eqns, outvars, [*rewriter.consts.values()]
+    )
 
 
 class _Rewriter:
     def __init__(self) -> None:
         self.eqns: list[Any] = []
-        self.consts: dict[_Var, Any] = {}
+        self.consts: dict[Var, Any] = {}
         self._current: Any = None  # The equation whose line in the user's code an added one takes.
 
     def inline(self, jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
@@ -108,7 +92,7 @@ class _Rewriter:
             value.forms[order] = self._insert(lax.transpose_p, value.var, moves, permutation=moves)
         return value.forms[order]
 
-    def _insert(self, primitive: Any, var: Any, kept: Sequence[int], /, **params: Any) -> _Var:
+    def _insert(self, primitive: Any, var: Any, kept: Sequence[int], /, **params: Any) -> Var:
         """Add an equation of our own, whose result has those axes of its operand."""
         result = _like(var, kept)
         self.eqns.append(self._current.replace(primitive=primitive, invars=[var], outvars=[result], params=params))
@@ -124,7 +108,7 @@ class _Rewriter:
         apply = RULES[name].apply if name in RULES else None
         if apply is call:
             body, consts = compat.open_jaxpr(body_of(eqn.params))
-            own = {_Var(var.aval): const for var, const in zip(body.constvars, consts)}
+            own = {Var(var.aval): const for var, const in zip(body.constvars, consts)}
             self.consts |= own
             return self.inline(body, [*map(_plain, own), *args])
         method: Callable[..., _Value | None] | None = self._METHODS.get(name)
@@ -133,7 +117,7 @@ class _Rewriter:
         if method and (name == "conv_general_dilated" or any(arg.turned for arg in args)):
             if (result := method(self, eqn, args)) is not None:
                 return [result]
-        results = [_Var(var.aval) for var in eqn.outvars]
+        results = [Var(var.aval) for var in eqn.outvars]
         operands = [self.form(arg, sorted(arg.order)) for arg in args]
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
         return list(map(_plain, results))
@@ -186,7 +170,7 @@ class _Rewriter:
         for axis in [axis for axis in range(rank) if axis not in order]:
             order.insert(order.index(axis - 1) + 1, axis)
         places = tuple(map(order.index, old))
-        shape = _like(eqn.outvars[0], order).aval.shape
+        shape = shape_of(_like(eqn.outvars[0], order))
         return self._emit(eqn, [x.var], order, broadcast_dimensions=places, shape=shape) if len(args) == 1 else None
 
     def _reshape(self, eqn: Any, args: list[_Value]) -> _Value | None:

@@ -35,13 +35,16 @@ def identity(op: Op) -> Any:
 
 @rule("Elementwise", "sharding_constraint", always=True)
 def constraint(op: Op) -> Any:
+    return constrain(op.args[0], getattr(op.params["sharding"], "spec", ()))
+
+
+def constrain(x: Any, spec: Any) -> Any:
     """Keep what a constraint says of the axes that are left to the compiler."""
-    spec = getattr(op.params["sharding"], "spec", ())
     free = jax.sharding.get_abstract_mesh().auto_axes
     kept = [entry if entry in free else jax.sharding.PartitionSpec.UNCONSTRAINED for entry in spec]
     if not any(entry in free for entry in spec):
-        return op.args[0]
-    return lax.with_sharding_constraint(op.args[0], jax.sharding.PartitionSpec(*kept))
+        return x
+    return lax.with_sharding_constraint(x, jax.sharding.PartitionSpec(*kept))
 
 
 @rule("Sizes", "dim_as_value")

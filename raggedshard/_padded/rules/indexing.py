@@ -15,10 +15,10 @@ from raggedshard._padded.registry import Op, rule
 
 _Mode = lax.GatherScatterMode
 # Padding breaks any promise that was made about the real indices.
-_NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}
+NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}
 
 
-def _as_int32(index: Any) -> Any:
+def as_int32(index: Any) -> Any:
     info = jnp.iinfo(index.dtype)
     if info.max > INT32_MAX:
         index = jnp.clip(index, np.array(max(info.min, -1), index.dtype), np.array(INT32_MAX, index.dtype))
@@ -45,7 +45,7 @@ def _with_room(op: Op, window: Dims, axes: Sequence[int]) -> Any:
 
 def _clamped_starts(op: Op, window: Dims, starts: Sequence[Any]) -> list[Any]:
     last = _last_starts(op, window, range(len(window)))
-    return [jnp.clip(_as_int32(jnp.asarray(start)), 0, last[axis]) for axis, start in enumerate(starts)]
+    return [jnp.clip(as_int32(jnp.asarray(start)), 0, last[axis]) for axis, start in enumerate(starts)]
 
 
 @rule("Indexing", "dynamic_slice")
@@ -83,13 +83,13 @@ def _starts_at_zero(op: Op) -> bool:
 def gather(op: Op) -> Any:
     numbers, window = op.params["dimension_numbers"], op.params["slice_sizes"]
     if not ragged_axes((*op.dims[0], *window)):  # A look-up in a table: any index is safe.
-        return op.bind(*op.args, **_NO_PROMISES)
-    axes, index = numbers.start_index_map, _as_int32(op.args[1])
+        return op.bind(*op.args, **NO_PROMISES)
+    axes, index = numbers.start_index_map, as_int32(op.args[1])
     last = _last_starts(op, window, axes)
     if _starts_at_zero(op):  # It needs no room, which for a table of weights would be a copy per bucket in every call.
         return lax.squeeze(resize(op.args[0], op.extent.shape(window)), numbers.collapsed_slice_dims)
     clamped = jnp.clip(index, 0, lax.broadcast(last, index.shape[:-1]))
-    changes = {"slice_sizes": op.extent.shape(window), "mode": _Mode.PROMISE_IN_BOUNDS, **_NO_PROMISES}
+    changes = {"slice_sizes": op.extent.shape(window), "mode": _Mode.PROMISE_IN_BOUNDS, **NO_PROMISES}
     out = fenced(op.bind(_with_room(op, window, axes), clamped, **changes))
     if op.params["mode"] != _Mode.FILL_OR_DROP:
         return out
@@ -112,7 +112,7 @@ def scatter(op: Op) -> Any:
     update_axis = dict(zip((axis for axis in range(len(dims)) if axis not in unsliced), numbers.update_window_dims))
     window = [update_dims[update_axis[axis]] if axis in update_axis else 1 for axis in range(len(dims))]
 
-    index = _as_int32(op.args[1])
+    index = as_int32(op.args[1])
     clamped = jnp.clip(index, 0, lax.broadcast(_last_starts(op, window, axes), index.shape[:-1]))
     kept = (clamped == index).all(axis=-1) | (op.params["mode"] == _Mode.CLIP)
     real_batch = [axis for axis in range(kept.ndim) if axis not in numbers.scatter_indices_batching_dims]
@@ -120,7 +120,7 @@ def scatter(op: Op) -> Any:
     x = _with_room(op, window, axes)
     partial = [update_axis[axis] for axis in _partial_axes(op, window)]
     identity = _IDENTITIES.get(op.eqn.primitive.name.removeprefix("scatter-"))
-    changes = {"mode": _Mode.FILL_OR_DROP, **_NO_PROMISES}
+    changes = {"mode": _Mode.FILL_OR_DROP, **NO_PROMISES}
     if axes and (identity or not partial):
         updates = op.filled(2, identity(updates.dtype), partial) if identity else updates
         return op.bind(x, jnp.where(kept[..., None], clamped, -1), updates, **changes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import Literal
 
 from raggedshard._base import compat
 from raggedshard._base.leaves import StaticLeaf
@@ -15,47 +15,14 @@ from raggedshard._base.leaves import StaticLeaf
 _BODY_ONLY = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vmap_call": "call"}
 
 # `jit` hands out the same inner jaxpr in every trace, so each is read once.
-_prints: weakref.WeakKeyDictionary[Any, "Fingerprint"] = weakref.WeakKeyDictionary()
-_lifted: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]] | None] = weakref.WeakKeyDictionary()
+_prints: weakref.WeakKeyDictionary[Any, "_Fingerprint"] = weakref.WeakKeyDictionary()
 
 
-def lift(jaxpr: Any, values: Sequence[Any], scalars: bool = True) -> tuple[Any, list[Any]]:
-    """Make arguments of the constants of jitted calls, and of the literals, and add them to `values`.
-
-    The result is fit only to be interpreted: a call's other parameters still describe its old operands.
-    """
-    variables, values = [*jaxpr.constvars, *jaxpr.invars], list(values)
-
-    def argument(aval: Any, value: Any) -> Any:
-        variables.append(Var(aval))
-        values.append(value)
-        return variables[-1]
-
-    def atoms(old: Sequence[Any]) -> list[Any]:
-        return [argument(atom.aval, atom.val) if scalars and isinstance(atom, Literal) else atom for atom in old]
-
-    eqns = []
-    for eqn in jaxpr.eqns:
-        operands, params = atoms(eqn.invars), eqn.params
-        if eqn.primitive.name == "jit" and (inner := _lift_call(params["jaxpr"])):
-            body, consts = inner
-            operands += [argument(var.aval, const) for var, const in zip(body.invars[len(operands) :], consts)]
-            params = {**params, "jaxpr": body}
-        eqns.append(eqn.replace(invars=operands, params=params))
-    results = atoms(jaxpr.outvars)
-    return jaxpr.replace(constvars=[], invars=variables, outvars=results, eqns=eqns), values
+def fingerprint(jaxpr: Any) -> Hashable:
+    return _Fingerprint(jaxpr)
 
 
-def _lift_call(closed: Any) -> tuple[Any, list[Any]] | None:
-    """The body with its constants as its last arguments, and those; `None` if it has none."""
-    if closed not in _lifted:
-        jaxpr, consts = compat.open_jaxpr(closed)
-        body, values = lift(jaxpr.replace(constvars=[], invars=[*jaxpr.invars, *jaxpr.constvars]), consts, False)
-        _lifted[closed] = (body, values) if values else None
-    return _lifted[closed]
-
-
-class Fingerprint:
+class _Fingerprint:
     """Equal only for jaxprs that compute the same from the same arguments."""
 
     __slots__ = ("_hash", "_parts")
@@ -84,7 +51,7 @@ class Fingerprint:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fingerprint) and self._parts == other._parts
+        return isinstance(other, _Fingerprint) and self._parts == other._parts
 
 
 class _Identical:
@@ -103,7 +70,7 @@ class _Identical:
 def _frozen(value: Any) -> Hashable:
     if compat.is_jaxpr(value):
         if value not in _prints:
-            _prints[value] = Fingerprint(value)
+            _prints[value] = _Fingerprint(value)
         return _prints[value]
     if isinstance(value, (tuple, list)):
         return tuple(map(_frozen, value))

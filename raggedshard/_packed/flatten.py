@@ -1,0 +1,125 @@
+"""A jaxpr as one list of equations: calls are inlined, scans over layers unrolled, and dead code is dropped."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal, Var
+
+from raggedshard._base import compat
+from raggedshard._padded.registry import RULES
+from raggedshard._padded.rules.control import body_of, call
+from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
+
+_MOST_UNROLLED = 20_000  # Equations. A longer scan stays a loop, inside an item stage.
+_IDENTITIES = {"name", "stop_gradient", "copy", "device_put", "reshard"}
+
+
+@jax.jit
+def unless_unused(gradient: Any, used: Any) -> Any:
+    """An item whose result went unused adds nothing, even where its own gradient is not finite."""
+    return jnp.where(used | jnp.isfinite(gradient), gradient, 0)
+
+
+def is_gate(eqn: Any) -> bool:
+    """Whether it is `unless_unused`, which stays whole so that it can be applied to a product's operands instead."""
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "unless_unused" and not is_ragged(eqn)
+
+
+def flatten(jaxpr: Any, expansions: dict[int, Any]) -> FlatTrace:
+    """The constants of inlined calls follow the jaxpr's own."""
+    inliner = _Inliner(expansions)
+    results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
+    eqns = needed_for(results, inliner.eqns)
+    return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, [*inliner.consts.values()])
+
+
+def needed_for(results: Sequence[Any], eqns: Sequence[Any]) -> list[Any]:
+    live, kept = set(variables(results)), []
+    for eqn in reversed(eqns):
+        if not live.isdisjoint(eqn.outvars):
+            live.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+class _Inliner:
+    def __init__(self, expansions: dict[int, Any]) -> None:
+        self.eqns: list[Any] = []
+        self.consts: dict[Any, Any] = {}
+        self._expansions = expansions
+        self._steps: dict[Any, list[Any]] = {}  # For what an unrolled scan stacked, each step's value.
+
+    def inline(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            values.update(zip(eqn.outvars, self._rewrite(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def _call(self, closed: Any, args: Sequence[Any]) -> list[Any]:
+        body, consts = compat.open_jaxpr(closed)
+        own = {Var(var.aval): const for var, const in zip(body.constvars, consts)}
+        self.consts |= own
+        return self.inline(body, [*own, *args])
+
+    def _rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in _IDENTITIES:
+            return args
+        # A checkpoint needs no barrier here: what it computes again lands in a later stage, which is another loop.
+        if name == "remat2" or (name in RULES and RULES[name].apply is call and not is_gate(eqn)):
+            return self._call(body_of(eqn.params), args)
+        if id(eqn) in self._expansions:
+            return self._call(self._expansions[id(eqn)], args)
+        if name == "scan" and _is_over_layers(eqn):
+            return self._unroll(eqn, args)
+        self.eqns.append(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
+        return self.eqns[-1].outvars
+
+    def _unroll(self, eqn: Any, args: list[Any]) -> list[Any]:
+        shared, carried = compat.scan_arity(eqn.params)
+        consts, carry, xs = args[:shared], args[shared : shared + carried], args[shared + carried :]
+        ys: list[list[Any]] = [[] for _ in range(eqn.params["length"])]
+        for step in range(len(ys))[:: -1 if eqn.params["reverse"] else 1]:
+            results = self._call(eqn.params["jaxpr"], [*consts, *carry, *(self._step(eqn, x, step) for x in xs)])
+            carry, ys[step] = results[:carried], results[carried:]
+        return [*carry, *(self._stack(eqn, list(steps)) for steps in zip(*ys))]
+
+    def _add(self, eqn: Any, primitive: Any, args: list[Any], dims: Sequence[Any], /, **params: Any) -> Any:
+        result = var_like(args[0], dims)
+        self.eqns.append(eqn.replace(primitive=primitive, invars=args, outvars=[result], params=params))
+        return result
+
+    def _step(self, eqn: Any, x: Any, step: int) -> Any:
+        if not isinstance(x, Literal) and x in self._steps:
+            return self._steps[x][step]
+        rest = shape_of(x)[1:]
+        limits = {"start_indices": (step, *[0] * len(rest)), "limit_indices": (step + 1, *rest), "strides": None}
+        one = self._add(eqn, lax.slice_p, [x], (1, *rest), **limits)
+        return self._add(eqn, lax.squeeze_p, [one], rest, dimensions=(0,))
+
+    def _stack(self, eqn: Any, steps: list[Any]) -> Any:
+        dims = shape_of(steps[0])
+        params = {"shape": (1, *dims), "broadcast_dimensions": tuple(range(1, len(dims) + 1)), "sharding": None}
+        rows = [self._add(eqn, lax.broadcast_in_dim_p, [y], (1, *dims), **params) for y in steps]
+        stacked = self._add(eqn, lax.concatenate_p, rows, (len(steps), *dims), dimension=0)
+        self._steps[stacked] = steps
+        return stacked
+
+
+def _is_over_layers(eqn: Any) -> bool:
+    """Whether a scan takes a fixed number of steps, with products on ragged values."""
+    length, inner = eqn.params["length"], list(equations(eqn.params["jaxpr"]))
+    if compat.is_symbolic(length) or not 0 < length * len(inner) <= _MOST_UNROLLED:
+        return False
+    return any(one.primitive.name == "dot_general" and is_ragged(one) for one in inner)

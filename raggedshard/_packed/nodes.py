@@ -1,0 +1,181 @@
+"""An equation with its way of running on packed rows, and what it is given there.
+
+A value's *domain* is the size of its one ragged axis. On a block of rows, that axis comes first and the others follow
+in their order. A value with no ragged axis has the domain `ITEMS`: one row per item. With several it has no domain.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from raggedshard._base import compat, sizes
+from raggedshard._base.sizes import Shape, Size
+from raggedshard._padded.extent import ragged_axes
+from raggedshard._trace.walk import shape_of
+
+ITEMS: Size = 1
+Role: TypeAlias = Literal[
+    "shared",  # The same for all items.
+    "leaf",  # Reads one of the item's inputs.
+    "row",  # Treats each row of its domain alike.
+    "segment",  # Adds each row of its domain to a buffer, which is complete only after the stage.
+    "item",  # Needs a whole item, and so runs padded.
+    "sum",  # Adds to a total over all items.
+    "write",  # Writes one of the item's results.
+]
+
+
+def axis_of(var: Any) -> int | None:
+    """The first ragged axis."""
+    return next(iter(ragged_axes(shape_of(var))), None)
+
+
+def domain_of(var: Any) -> Size | None:
+    dims = [dim for dim in shape_of(var) if compat.is_symbolic(dim)]
+    return None if len(dims) > 1 else compat.to_size(dims[0]) if dims else ITEMS
+
+
+def row_shape(var: Any) -> Shape:
+    return tuple(dim for dim in shape_of(var) if not compat.is_symbolic(dim))
+
+
+def width(var: Any) -> int:
+    return math.prod(row_shape(var))
+
+
+class _Name(NamedTuple):
+    name: str
+
+
+@dataclasses.dataclass(eq=False)
+class _Own:
+    """What is read of an equation, for one that is no primitive of JAX."""
+
+    primitive: _Name
+    invars: list[Any]
+    outvars: list[Any]
+    params: dict[str, Any]
+    ctx: None = None
+
+
+def own_equation(name: str, invars: Sequence[Any], outvars: Sequence[Any], **params: Any) -> Any:
+    return _Own(_Name(name), list(invars), list(outvars), params)
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """`emit` takes a `Block` and the operands: shared ones as they are, and others with a row for each of the block's.
+
+    For a segment or a sum, the buffer or the total comes between the two, and is returned.
+    """
+
+    eqn: Any
+    role: Role
+    domain: Size | None = None  # Of the stage that runs it; `None` for an item stage.
+    emit: Callable[..., Any] | None = None
+    cheap: bool = False  # Whether to compute it again rather than store it.
+    pinned: bool = False  # Whether all its readers must see the very same bits.
+    transient: bool = False  # Whether every stage that reads it computes it again.
+    product: bool = False  # Whether it multiplies rows by a shared weight, which is what packing is for.
+    table: bool = False  # Whether it is given its first operand's whole buffer, in place of the block's rows.
+    identity: Any = None  # What a segment's buffer starts as. Without one, it takes over its first operand's.
+    gate: Any = None  # For a sum: the variable that says whether the item's result was used.
+
+    @property
+    def invars(self) -> list[Any]:
+        return self.eqn.invars if self.gate is None else [*self.eqn.invars, self.gate]
+
+    @property
+    def outvars(self) -> list[Any]:
+        return self.eqn.outvars
+
+
+class Pack(NamedTuple):
+    """Consecutive items of a device."""
+
+    slots: Any  # For each, its position in the input, and its lengths.
+    rows: dict[Size, Any]  # By domain: the number of rows,
+    starts: dict[Size, Any]  # each item's first row,
+    items: dict[Size, Any]  # and each row's item.
+    longest: int  # The most rows that an item can have.
+    on_cpu: bool  # Whether the rewrites for a CPU apply.
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    """Some consecutive rows of a pack. Those that are not `live` lie past its last row, and may hold anything."""
+
+    pack: Pack
+    domain: Size
+    first: Any
+    rows: int
+
+    @functools.cached_property
+    def _row(self) -> Any:
+        return self.first + lax.iota(np.int32, self.rows)
+
+    @functools.cached_property
+    def live(self) -> Any:
+        return self._row < self.pack.rows[self.domain]
+
+    @functools.cached_property
+    def item(self) -> Any:
+        """Each row's item, by its position in the pack."""
+        return self._row if self.domain == ITEMS else self.cut(self.pack.items[self.domain])
+
+    @functools.cached_property
+    def position(self) -> Any:
+        """Each row's position in its item."""
+        return self._row - self.start(self.domain)
+
+    def start(self, domain: Size) -> Any:
+        """Where each row's item starts among the rows of `domain`."""
+        return self.item if domain == ITEMS else self.of_item(self.pack.starts[domain])
+
+    def size(self, dim: Any) -> Any:
+        """The true value of a symbolic size, for each row's item."""
+        size = compat.to_size(dim)
+        lengths = {i: self.of_item(self.pack.slots[:, 1 + i]) for i in sizes.symbols_in(size)}
+        return np.int32(size) if isinstance(size, int) else sizes.evaluate(size, lengths, jnp)
+
+    def cut(self, buffer: Any) -> Any:
+        return lax.dynamic_slice_in_dim(buffer, self.first, self.rows, allow_negative_indices=False)
+
+    def of_item(self, buffer: Any) -> Any:
+        """From a buffer with a row per item."""
+        return self.cut(buffer) if self.domain == ITEMS else take_rows(buffer, self.item)
+
+    def along(self, column: Any, shape: Sequence[int]) -> Any:
+        """A value per row, repeated over the rest of `shape`."""
+        return lax.broadcast_in_dim(column, shape, (0,) if np.ndim(column) else ())
+
+    def repeated(self, x: Any) -> Any:
+        """A shared value, for each row."""
+        return lax.broadcast(x, (self.rows,))
+
+
+def take_rows(buffer: Any, index: Any) -> Any:
+    """An index that is out of range is clamped."""
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, buffer.ndim)), (0,), (0,))
+    return lax.gather(buffer, index[:, None], numbers, (1, *buffer.shape[1:]), mode="clip")
+
+
+Rule: TypeAlias = Callable[[Any, Sequence[bool]], Node | None]
+RULES: dict[str, list[Rule]] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Register a rule. It is given an equation and which operands are shared, and declines with `None`."""
+
+    def register(apply: Rule) -> Rule:
+        for name in names.split():
+            RULES.setdefault(name, []).append(apply)
+        return apply
+
+    return register

@@ -1,0 +1,125 @@
+"""The loop over packs of whole items, which bounds a staged program's memory. Their bounds are found on the device."""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from raggedshard._base import sizes
+from raggedshard._base.backend import Backend
+from raggedshard._base.leaves import is_inexact, widened
+from raggedshard._packed.flatten import needed_for
+from raggedshard._packed.geometry import Geometry
+from raggedshard._packed.loops import PackArrays, run_stage, stage_key
+from raggedshard._packed.nodes import ITEMS
+from raggedshard._packed.staged import StagedTrace
+from raggedshard._padded.extent import fenced
+from raggedshard._padded.interpret import evaluate
+from raggedshard._trace.walk import FlatTrace, shape_of
+
+
+def run_packs(
+    staged: StagedTrace,
+    geometry: Geometry,
+    backend: Backend,
+    *,
+    common: tuple[Sequence[Any], Sequence[Any]],
+    slots: Any,
+    first: Any,
+    counts: Any,
+    advance: Callable[..., Any],
+    state: tuple[Any, Any, Any],
+) -> tuple[list[Any], tuple[Any, Any, Any]]:
+    """Run a device's items from slot `first` on, of which each cell has `counts`. Returns the totals and the state.
+
+    `common` has the trace's constants and shared arguments. The `state` is what reads and writes the items' records,
+    the result slabs, and what a progress bar was told, which each pack lets `advance`.
+    """
+    shared = _shared_values(staged, [*common[0], *staged.flat.consts, *common[1]])
+    equal: dict[Hashable, Any] = {}  # Equal stages are traced and lowered once.
+    loops = [
+        equal.setdefault(stage_key(stage), jax.jit(functools.partial(run_stage, stage, staged, geometry, backend)))
+        for stage in staged.stages
+    ]
+    ends = list(itertools.accumulate(counts, initial=first))[1:]
+    slots = jnp.pad(slots, [(0, geometry.room[ITEMS] + 1), (0, 0)])
+    order = [node.outvars[0] for node in staged.totals.sums]
+
+    def one_pack(carry: Any) -> Any:
+        first, buffers, totals, (records, slabs, told) = carry
+        pack, count = _next_pack(geometry, backend, slots, first, ends, records)
+        buffers, totals = dict(enumerate(buffers)), dict(zip(order, totals))
+        for stage, loop in zip(staged.stages, loops):
+            # A stage is given only what it touches, so that the compiler can tell that the rest stays in place.
+            stores = [staged.held[var] for var in stage.stores]
+            sums = [node.outvars[0] for node in stage.nodes if node.role == "sum"]
+            writes = any(node.role == "write" for node in stage.nodes)
+            loaded = [None if staged.held[var] in stores else buffers[staged.held[var]] for var in stage.loads]
+            own = [buffers[i] for i in stores], [totals[var] for var in sums], slabs if writes else None
+            stored, summed, written = loop(pack, [shared[var] for var in stage.shared], loaded, own)
+            buffers, totals = buffers | dict(zip(stores, stored)), totals | dict(zip(sums, summed))
+            slabs = written if writes else slabs
+        state = pack.records.after(count), slabs, advance(told, first)
+        return first + count, list(buffers.values()), list(totals.values()), state
+
+    buffers = [
+        jnp.full((geometry.room[domain], width), backend.filler if is_inexact(dtype) else 0, dtype)
+        for domain, width, dtype in staged.buffers
+    ]
+    totals = [jnp.zeros(shape_of(var), widened(var.aval.dtype)) for var in order]
+    carry = jnp.asarray(first, np.int32), buffers, totals, state
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        _, _, totals, state = lax.while_loop(lambda carry: carry[0] < ends[-1], one_pack, carry)
+        return staged.totals.finish(dict(zip(order, totals)), shared, ends[-1] - first), state
+
+
+def _shared_values(staged: StagedTrace, inputs: Sequence[Any]) -> dict[Any, Any]:
+    """What is the same for all items is computed once, before the loops."""
+    wanted = [*dict.fromkeys([*(var for stage in staged.stages for var in stage.shared), *staged.totals.reads])]
+    jaxpr = FlatTrace([], staged.inputs, needed_for(wanted, staged.flat.eqns), wanted, [])
+    return dict(zip(wanted, evaluate(jaxpr, inputs)))
+
+
+def _running_sum(x: Any, backend: Backend, rows: Any) -> Any:
+    """Of at least the first `rows`. A CPU compiles this loop to one kernel, and `cumsum` to about eight."""
+    if not backend.cpu_rewrites:
+        return jnp.cumsum(x, axis=0, dtype=np.int32)
+
+    def step(row: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        total = state[0] + lax.dynamic_slice_in_dim(x, row, 1, allow_negative_indices=False)
+        return total, lax.dynamic_update_slice_in_dim(state[1], total, row, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(np.int32(0), rows, step, (jnp.zeros_like(x[:1]), x))[1]
+
+
+def _next_pack(
+    geometry: Geometry, backend: Backend, slots: Any, first: Any, ends: Any, records: Any
+) -> tuple[PackArrays, Any]:
+    """As many items from slot `first` on as fit, and their number. Each cell's slots stop at its entry of `ends`."""
+    places = lax.iota(np.int32, geometry.room[ITEMS] + 1)  # One more, which tells where the next pack's records start.
+    slots = fenced(lax.dynamic_slice_in_dim(slots, first, len(places), allow_negative_indices=False))
+    cell = sum((first + places >= end for end in ends[:-1]), jnp.zeros_like(places))
+    domains = [domain for domain in geometry.block if domain != ITEMS]
+    lengths = {domain: jnp.maximum(sizes.evaluate(domain, slots[:, 1:].T, jnp), 0) for domain in domains}
+    columns = jnp.stack([*lengths.values(), *records.lengths(cell, slots), places], axis=1)
+    before = list((_running_sum(columns, backend, jnp.minimum(ends[-1] - first + 1, len(places))) - columns).T)
+    starts = dict(zip(domains, before))
+    reach = {domain: jnp.asarray(geometry.reach(domain), np.int32)[cell] for domain in domains}
+    stops = ~geometry.fits(starts, lengths, reach) | (first + places >= ends[-1]) | (places == len(places) - 1)
+    count = lax.argmax(stops & (places > 0), 0, np.int32)
+    rows, owners = {ITEMS: count}, {}
+    for domain in domains:
+        rows[domain] = lax.dynamic_index_in_dim(starts[domain], count, keepdims=False, allow_negative_indices=False)
+        opening = jnp.where((places > 0) & (places < count), starts[domain], geometry.fill[domain])
+        opened = jnp.zeros(geometry.fill[domain], np.int32).at[opening].add(1, mode="drop", wrap_negative_indices=False)
+        owners[domain] = _running_sum(opened, backend, rows[domain])
+    lasts = np.cumsum([span.cells for span in geometry.spans]) - 1
+    counts, firsts, items = ([found.get(domain) for domain in geometry.block] for found in (rows, starts, owners))
+    spans = [jnp.clip(ends[last] - first, 0, count) for last in lasts]
+    records = records.of_pack(cell, slots, before[len(domains) : -1])
+    return PackArrays(slots=slots, ends=spans, counts=counts, firsts=firsts, owners=items, records=records), count

@@ -1,0 +1,71 @@
+"""The rules for packed rows, one module per family. An equation that none accepts runs in an item stage."""
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._packed.flatten import variables
+from raggedshard._packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
+from raggedshard._packed.rules import indexing, products, random, reductions, rowwise  # noqa: F401
+from raggedshard._padded.lower import runs_alone
+from raggedshard._trace.fingerprint import fingerprint
+from raggedshard._trace.trace import NO_MESH
+from raggedshard._trace.walk import FlatTrace
+
+_ROWS = 3
+_PLAIN = {"add", "sub", "mul", "div", "broadcast_in_dim", "transpose", "squeeze"}  # Too common and simple to rehearse.
+
+
+class Rules:
+    """Finds the nodes of one trace. Each form of equation is rehearsed once, so that none fails in a compile."""
+
+    def __init__(self, symbols: int, strict: bool) -> None:
+        self._symbols, self._strict = symbols, strict
+        self._works: dict[Hashable, bool] = {}
+
+    def node_for(self, eqn: Any, shared: Sequence[bool]) -> Node:
+        """How an equation that depends on the item is to run."""
+        if None not in map(domain_of, (*eqn.invars, *eqn.outvars)) and not runs_alone(FlatTrace.of([eqn])):
+            for apply in (*RULES.get(eqn.primitive.name, ()), rowwise.per_item):
+                if (node := apply(eqn, shared)) is not None:
+                    if eqn.primitive.name in _PLAIN and not self._strict:
+                        return node
+                    key = fingerprint(FlatTrace.of([eqn])._replace(invars=variables(eqn.invars))), *shared
+                    if key not in self._works:
+                        self._works[key] = self._rehearse(node, shared)
+                    return node if self._works[key] else Node(eqn, "item")
+        return Node(eqn, "item")
+
+    def _rehearse(self, node: Node, shared: Sequence[bool]) -> bool:
+        def rows(var: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((_ROWS, *row_shape(var)), var.aval.dtype)
+
+        def emit(*args: Any) -> list[Any]:
+            columns = collections.defaultdict(lambda: jnp.zeros(_ROWS, np.int32))
+            counts = collections.defaultdict(lambda: np.int32(0))
+            pack = Pack(
+                jnp.zeros((_ROWS, 1 + self._symbols), np.int32), counts, columns, columns, longest=1, on_cpu=True
+            )
+            assert node.emit is not None and node.domain is not None
+            return jax.tree.leaves(node.emit(Block(pack, node.domain, np.int32(0), _ROWS), *args))
+
+        types = [
+            jax.ShapeDtypeStruct(row_shape(var), var.aval.dtype) if flag else rows(var)
+            for var, flag in zip(node.invars, shared)
+        ]
+        if node.role == "segment":
+            types = [rows(node.outvars[0]), *types[node.identity is None :]]
+        try:
+            with jax.sharding.use_abstract_mesh(NO_MESH), jax.numpy_rank_promotion("allow"):
+                found = [(x.shape, x.dtype) for x in jax.eval_shape(emit, *types)]
+            if found != [(x.shape, x.dtype) for x in map(rows, node.outvars)]:
+                raise TypeError(f"The rule for '{node.eqn.primitive.name}' gives {found}.")
+        except Exception:
+            if self._strict:
+                raise
+            return False
+        return True
