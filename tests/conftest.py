@@ -1,6 +1,7 @@
 """A strict environment: eight devices, and padding that is never zero."""
 
 import os
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +12,8 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
-from raggedshard._batch import eager  # noqa: E402
+from raggedshard._base.cache import Cache  # noqa: E402
+from raggedshard._batch import eager, streams  # noqa: E402
 from tests.helpers import poisoned  # noqa: E402
 
 assert jax.device_count() == 8
@@ -32,3 +34,10 @@ def release_programs():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_streams():
+    """`rs.pack` remembers like data, so one module's items would widen the layouts of whichever runs next."""
+    with mock.patch.object(streams, "_streams", Cache(32)):
+        yield

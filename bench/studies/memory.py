@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import jax
+import numpy as np
 
 import raggedshard as rs
 from bench.workloads.catalogue import WORKLOADS, Workload
@@ -23,7 +24,8 @@ def temporary_bytes(workload: Workload, copies: int, count: int = 64) -> int:
     else:
         run = rs.map(lambda model, item: model(item), in_axes=(None, 0), fallback="error")
     step = jax.jit(lambda weights, batch: run(eqx.combine(weights, rest), batch))
-    batch = rs.pack(items * copies, capacity=count * copies, buckets=4)
+    buckets = rs.Buckets.fit([jax.tree.map(np.shape, item) for item in items], count=4)
+    batch = rs.pack(items * copies, capacity=count * copies, buckets=buckets)
     analysis = step.lower(weights, batch).compile().memory_analysis()
     assert analysis is not None
     return analysis.temp_size_in_bytes

@@ -136,7 +136,9 @@ def geometry_of(
     nbytes = {domain: _row_bytes(staged, domain) for domain in staged.domains}
     # Every domain gets room for the same share of the items.
     shares = [backend.pack_blocks * blocks[domain][-1] / held[domain] for domain in domains]
-    share = min(1, max(shares, default=1), backend.pack_bytes / max(1, sum(held[d] * nbytes[d] for d in domains)))
+    # Cheap rows do best in packs that stay in the cache.
+    budget = backend.pack_bytes / (1 if any(_is_heavy(staged, d, cells[0][0], backend) for d in domains) else 12)
+    share = min(1, max(shares, default=1), budget / max(1, sum(held[d] * nbytes[d] for d in domains)))
     reach = {domain: max(sizes.padded(domain, span.bucket) for span in spans) for domain in domains}
     fill = {d: max(_rounded(reach[d], block[d]), int(share * held[d]) // block[d] * block[d]) for d in domains}
     # That of the most bytes sets the pace: no other may end a pack before its blocks are full.
@@ -156,14 +158,24 @@ def _row_bytes(staged: StagedTrace, domain: Size) -> int:
     return sum(buffer.nbytes for buffer in staged.buffers if buffer.domain == domain) + 4
 
 
+def _row_work(staged: StagedTrace, domain: Size, bucket: Shape) -> float:
+    work = sum(each(np.array([bucket]))[0] for stage, each in staged.stage_work.items() if stage.domain == domain)
+    return 1 + work / sizes.padded(domain, bucket)
+
+
+def _is_heavy(staged: StagedTrace, domain: Size, bucket: Shape, backend: Backend) -> bool:
+    """Whether a block takes long enough that the speed of its products is all that counts."""
+    takes_long = _row_work(staged, domain, bucket) * backend.block_rows > 16 * backend.tile_work
+    return backend.always_packs or (domain != ITEMS and takes_long)
+
+
 def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
     """The rows of a block, and of a smaller one if a block takes long. A device holds up to `held` rows."""
-    stages = [stage for stage in staged.stages if stage.domain == domain]
-    nodes = [node for stage in stages for node in stage.nodes]
+    nodes = [node for stage in staged.stages if stage.domain == domain for node in stage.nodes]
     widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
-    work = 1 + sum(staged.stage_work[stage](np.array([bucket]))[0] for stage in stages) / sizes.padded(domain, bucket)
+    work = _row_work(staged, domain, bucket)
     rows, least = backend.block_rows, backend.block_rows // 16
-    if backend.always_packs or (domain != ITEMS and work * rows > 16 * backend.tile_work):
+    if _is_heavy(staged, domain, bucket, backend):
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
         return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]

@@ -26,6 +26,7 @@ _LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of row
 # Storing values and computing them again adds work. It may add this much, and the second share more where item stages
 # are nothing of the whole. From half of it on, too little is left to pack.
 _MOST_ADDED = 0.05, 0.35
+_ROWS_TO_READ_WEIGHTS = 27  # A product takes as long as if it had this many more. Padded, each item pays for that.
 
 
 class StagedTrace:
@@ -134,4 +135,5 @@ def stage(
     whole, products = trace.work(lengths), count_work(FlatTrace.of(staged.products), [])(lengths)
     work = staged.packed_work(lengths) + staged.padded_work(lengths)
     most = 1 + _MOST_ADDED[0] + _MOST_ADDED[1] * np.maximum(0, 1 - 2 * staged.padded_work(lengths) / work)
-    return staged if staged.products and _LEAST_PRODUCTS * work <= products and work <= most * whole else None
+    allowed = most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max()
+    return staged if staged.products and _LEAST_PRODUCTS * work <= products and work <= allowed else None
