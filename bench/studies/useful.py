@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
@@ -44,7 +45,7 @@ def _follow(closed: Any, args: Sequence[Any], work: list[float]) -> list[Any]:
         name, params, operands = eqn.primitive.name, eqn.params, read(eqn.invars)
         results = [None] * len(eqn.outvars)
         work[-1] += _own_work(eqn)
-        counts = not any(jax.dtypes.issubdtype(var.aval.dtype, np.inexact) for var in eqn.outvars)
+        counts = not any(jnp.issubdtype(var.aval.dtype, np.inexact) for var in eqn.outvars)
         if name == "shard_map":
             for device in range(params["mesh"].size):
                 work.append(0.0)

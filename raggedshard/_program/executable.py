@@ -66,7 +66,7 @@ class Executable:
 
     def compile(self, operands: tuple[Any, ...]) -> None:
         """Ahead of a launch, which then finds the program in `jit`'s cache. Under a trace, the caller compiles."""
-        if operands[0] not in self._compiled and not (compat.tracing() or jax.config.jax_disable_jit):
+        if operands[0] not in self._compiled and not (compat.tracing() or jax.config.values["jax_disable_jit"]):
             self.lower(operands).compile()
             self._compiled.add(operands[0])
 
