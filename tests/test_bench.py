@@ -58,7 +58,7 @@ def agrees_with_the_loop(workload, *peers, drawn=None):
         assert measure.check(peer, answer, expected, contenders.tolerance(workload)) < 1e-4
 
 
-@pytest.mark.parametrize("workload", ["text", "graphs", "matrices", "sentences", "train-sentences"])
+@pytest.mark.parametrize("workload", ["resnet", "u-net", "text", "graphs", "matrices", "sentences", "train-sentences"])
 def test_padding_and_filler_change_no_answer(workload):
     agrees_with_the_loop(WORKLOADS[workload], "powers-of-two")
 
@@ -71,7 +71,7 @@ def test_training_peers_add_up_over_devices_and_ignore_filler():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_pytorch_computes_the_same(workload):
-    if workload in ("images", "graphs", "train-images", "train-sentences"):
+    if workload in ("images", "resnet", "u-net", "graphs", "train-images", "train-sentences"):
         with pytest.raises(NotApplicable, match="nested tensors have no"):
             agrees_with_the_loop(WORKLOADS[workload], "torch-loop", "torch-nested")
     else:

@@ -46,8 +46,11 @@ _HEADLINES = (
     Headline("graphs", "joined by hand", ("joined",), 1.0),
     Headline("text", "the dealt loop", ("round-robin",), 1.0),
     Headline("tiny", "the fastest of all", _ALL, 1.0),
+    Headline("resnet", "the dealt loop", ("round-robin",), 0.95),
+    Headline("u-net", "the dealt loop", ("round-robin",), 0.95),
 )
 _MOST_START_UP = {"sentences": 5, "paragraphs": 5, "train-sentences": 5, "graphs": 8, "text": 8, "tiny": 8}
+_MOST_START_UP |= {"images": 8, "train-images": 8}
 
 
 def judge(rows: list[Row]) -> list[Row]:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from bench.workloads.models import CNN, Graph, GraphNet, NewtonSchulz, Pooler, Transformer
+from bench.workloads.vision_models import ResNet, UNet, doubled
 
 TrueShape = Sequence[Any] | jax.Array
 
@@ -25,6 +26,26 @@ def cnn(model: CNN, x: jax.Array, shape: TrueShape) -> jax.Array:
             size = _size_after(model.pool, size)
             x = _zero_padding(model.pool(x), size)
     return model.head(x.sum(axis=(1, 2)) / (size[0] * size[1]))
+
+
+def resnet(model: ResNet, x: jax.Array, shape: TrueShape) -> jax.Array:
+    x, size = _activated(model.stem, x, [shape[1], shape[2]])
+    size = _size_after(model.pool, size)
+    x = _zero_padding(model.pool(x), size)
+    for block in model.blocks:
+        y, size = _activated(block.first, x, size)
+        x = _zero_padding(jax.nn.relu(block.second(y) + (x if block.shortcut is None else block.shortcut(x))), size)
+    return model.head(x.sum(axis=(1, 2)) / (size[0] * size[1]))
+
+
+def u_net(model: UNet, x: jax.Array, shape: TrueShape) -> jax.Array:
+    size, skips = [shape[1], shape[2]], []
+    for down, level in zip(model.downs, model.levels):
+        x, size = _activated(level, *_activated(down, x, size))
+        skips.append((x, size))
+    for up, (skip, size) in zip(model.ups, skips[-2::-1]):
+        x, _ = _activated(up, jnp.concatenate([_zero_padding(doubled(x, skip), size), skip]), size)
+    return _zero_padding(jax.nn.softmax(model.head(x), axis=0), size).sum(axis=(1, 2)) / (size[0] * size[1])
 
 
 def transformer(model: Transformer, tokens: jax.Array, shape: TrueShape) -> jax.Array:
@@ -68,6 +89,11 @@ def linear(layer: eqx.nn.Linear, x: jax.Array) -> jax.Array:
 
 def mean_of_rows(x: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(jnp.arange(len(x))[:, None] < count, x, 0).sum(axis=0) / count
+
+
+def _activated(conv: eqx.nn.Conv2d, x: jax.Array, size: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+    size = _size_after(conv, size)
+    return _zero_padding(jax.nn.relu(conv(x)), size), size
 
 
 def _size_after(layer: Any, size: list[jax.Array]) -> list[jax.Array]:

@@ -18,25 +18,64 @@ Padded = Callable[[Any, Any], Any]  # From `(items, length)` tokens, and which o
 
 
 def cnn(model: Any) -> Forward:
-    """Channels last, which is PyTorch's faster layout on a CPU."""
     layers = [
-        (
-            (conv.weight.contiguous(memory_format=torch.channels_last), conv.bias.view(-1), conv.stride, 1),
-            (norm.groups, norm.weight, norm.bias, norm.eps),
-        )
+        (_convolution(conv), (norm.groups, norm.weight, norm.bias, norm.eps))
         for conv, norm in zip(model.convs, model.norms)
     ]
     head = linear_weights(model.head)
 
     def forward(image: Any) -> Any:
-        x = torch.from_numpy(image)[None].contiguous(memory_format=torch.channels_last)
+        x = _channels_last(image)
         for depth, (conv, norm) in enumerate(layers):
-            x = functional.group_norm(functional.conv2d(x, *conv), *norm).relu_()
+            x = functional.group_norm(conv(x), *norm).relu_()
             if depth == 0:
                 x = functional.max_pool2d(x, 3, 2, 1)
         return functional.linear(x.mean((2, 3))[0], *head)
 
     return forward
+
+
+def resnet(model: Any) -> Forward:
+    stem, head = _convolution(model.stem), linear_weights(model.head)
+    blocks = [
+        (_convolution(one.first), _convolution(one.second), one.shortcut and _convolution(one.shortcut))
+        for one in model.blocks
+    ]
+
+    def forward(image: Any) -> Any:
+        x = functional.max_pool2d(stem(_channels_last(image)).relu_(), 3, 2, 1)
+        for first, second, shortcut in blocks:
+            x = second(first(x).relu_()).add_(shortcut(x) if shortcut else x).relu_()
+        return functional.linear(x.mean((2, 3))[0], *head)
+
+    return forward
+
+
+def u_net(model: Any) -> Forward:
+    downs, levels, ups = (list(map(_convolution, convs)) for convs in (model.downs, model.levels, model.ups))
+    head = _convolution(model.head)
+
+    def forward(image: Any) -> Any:
+        x, skips = _channels_last(image), []
+        for down, level in zip(downs, levels):
+            skips.append(x := level(down(x).relu_()).relu_())
+        for up, skip in zip(ups, skips[-2::-1]):
+            doubled = functional.interpolate(x, scale_factor=2)[..., : skip.shape[2], : skip.shape[3]]
+            x = up(torch.cat([doubled, skip], 1)).relu_()
+        return head(x).permute(0, 2, 3, 1).softmax(-1).mean((0, 1, 2))
+
+    return forward
+
+
+def _channels_last(image: np.ndarray) -> Any:
+    """PyTorch's faster layout on a CPU."""
+    return torch.from_numpy(image)[None].contiguous(memory_format=torch.channels_last)
+
+
+def _convolution(conv: Any) -> Forward:
+    weight, bias = conv.weight.contiguous(memory_format=torch.channels_last), conv.bias.view(-1)
+    stride, padding = conv.stride, [low for low, _ in conv.padding]
+    return lambda x: functional.conv2d(x, weight, bias, stride, padding)
 
 
 def transformer(model: Any) -> Forward:

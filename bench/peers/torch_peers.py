@@ -12,7 +12,7 @@ from torch.nn import functional
 from bench.harness.errors import NotApplicable
 from bench.harness.measure import Runner
 from bench.peers import padding, torch_language_models, torch_models, training
-from bench.workloads import language_models, models
+from bench.workloads import language_models, models, vision_models
 from bench.workloads.catalogue import Workload
 from bench.workloads.weights import flatten
 
@@ -21,6 +21,8 @@ Parts = Callable[[list[Any]], Iterable[tuple[Any, Any]]]
 
 _ONE_ITEM = {
     models.CNN: torch_models.cnn,
+    vision_models.ResNet: torch_models.resnet,
+    vision_models.UNet: torch_models.u_net,
     models.Transformer: torch_models.transformer,
     language_models.Encoder: torch_language_models.encoder,
     language_models.Decoder: torch_language_models.next_token_loss,
@@ -41,7 +43,7 @@ _SORTED = {
     language_models.Decoder: (torch_language_models.padded_next_token_loss, 256),
 }
 _MISSING = {
-    models.CNN: "convolution",
+    **dict.fromkeys((models.CNN, vision_models.ResNet, vision_models.UNet), "convolution"),
     models.GraphNet: "indexing of a ragged axis",
     language_models.Decoder: "causal attention on a CPU",
 }

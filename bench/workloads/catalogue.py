@@ -10,6 +10,7 @@ import numpy as np
 from bench.peers import masked_language_models, masked_models
 from bench.workloads import language_models, models, sizes, weights
 from bench.workloads.language_models import MINIATURE, MINILM, Decoder, Encoder
+from bench.workloads.vision_models import RESNET_18, U_NET, ResNet, UNet
 
 Shape = tuple[int, ...]  # Of an item with several leaves, their shapes end to end.
 
@@ -38,8 +39,8 @@ class Domain:
         return self.own_loss or models.classifier_loss
 
 
-def _image(rng: np.random.Generator, size: list[int]) -> np.ndarray:
-    return rng.standard_normal((3, *(max(side // 4, 1) for side in size)), dtype=np.float32)
+def _image(rng: np.random.Generator, size: list[int], shrink: int = 4) -> np.ndarray:
+    return rng.standard_normal((3, *(max(side // shrink, 1) for side in size)), dtype=np.float32)
 
 
 def _rows(rng: np.random.Generator, size: list[int]) -> np.ndarray:
@@ -58,6 +59,21 @@ IMAGES = Domain(
     make_model=lambda key, _: models.CNN(key),
     masked=masked_models.cnn,
     peak_floats=lambda shape: 4 * shape[1] * shape[2],
+)
+RESNET = replace(
+    IMAGES,
+    make_item=lambda rng, size: _image(rng, size, shrink=2),
+    make_model=lambda key, _: ResNet(key, RESNET_18),
+    make_miniature=lambda key, _: ResNet(key, (8, 16)),
+    masked=masked_models.resnet,
+    peak_floats=lambda shape: 16 * shape[1] * shape[2],
+)
+UNET = replace(
+    IMAGES,
+    make_model=lambda key, _: UNet(key, U_NET),
+    make_miniature=lambda key, _: UNet(key, (8, 8)),
+    masked=masked_models.u_net,
+    peak_floats=lambda shape: 48 * shape[1] * shape[2],
 )
 TEXT = Domain(
     columns=("length",),
@@ -162,6 +178,8 @@ class Workload:
 
 WORKLOADS = {
     "images": Workload(IMAGES, 64),
+    "resnet": Workload(RESNET, 48, warm_batches=3),
+    "u-net": Workload(UNET, 64, warm_batches=3),
     "text": Workload(TEXT, 64),
     "sentences": Workload(SENTENCES, 256, warm_batches=3),
     "paragraphs": Workload(PARAGRAPHS, 64, warm_batches=3),
