@@ -8,9 +8,12 @@ import tqdm.auto
 
 
 @contextlib.contextmanager
-def watching():
-    """Yields a list that gains each bar opened. On leaving, checks that each only rose, filled up and closed."""
-    bars = []
+def watching(phases=None):
+    """Yields a list that gains each bar opened. Lines with no count go to `phases`.
+
+    On leaving, checks that each bar only rose, filled up and closed.
+    """
+    bars, phases = [], [] if phases is None else phases
 
     class Recorded(tqdm.auto.tqdm):
         monitor_interval = 0
@@ -18,7 +21,7 @@ def watching():
         def __init__(self, **options):
             super().__init__(**options)
             self.counts = [self.n]
-            bars.append(self)
+            (phases if self.total is None else bars).append(self)
 
         def update(self, n=1):
             super().update(n)
@@ -27,6 +30,7 @@ def watching():
     with mock.patch.object(tqdm.auto, "tqdm", Recorded):
         yield bars
         jax.effects_barrier()
+    assert all(line.disable for line in phases)
     for bar in bars:
         assert bar.counts == sorted(bar.counts) and bar.counts[0] == 0 and bar.counts[-1] == bar.total and bar.disable
 

@@ -21,7 +21,7 @@ clean_staging = eager.staging
 def poisoned(chosen):
     """A `eager.staging` that fills with `chosen[0]`, or with something like it."""
 
-    def staging(shape, dtype):
+    def staging(shape, dtype, zeroed=True):
         array = clean_staging(shape, dtype)
         if jax.dtypes.issubdtype(array.dtype, np.inexact):
             array[...] = np.minimum(chosen[0], float(jax.dtypes.finfo(array.dtype).max))

@@ -86,3 +86,15 @@ def test_only_a_program_with_bars_calls_the_host():
     assert "callback" in program(progress=True) and "callback" not in program()
     with pytest.raises(rs.RaggedError, match="progress must be True or False"):
         program(progress="yes")
+
+
+def test_a_first_call_shows_that_it_traces_and_compiles_and_a_later_one_does_not():
+    mapped = rs.map(lambda x: x.max(), **OPTIONS)
+    with watching(first := []):
+        mapped(ITEMS)
+    with watching(later := []):
+        mapped(ITEMS)
+    with watching(quiet := []):
+        rs.map(lambda x: x.min(), mesh=mesh_of(2), buckets=1)(ITEMS)
+    assert [line.desc for line in first] == ["tracing for float32[n]", "compiling 2 buckets"]
+    assert not later and not quiet

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -79,6 +80,12 @@ class Options:
         if options.cost is not None and not callable(options.cost):
             raise RaggedError(f"cost must be a function from an item's shape to a number; got {options.cost!r}.")
         return options
+
+    @functools.cached_property
+    def essential(self) -> "Options":
+        """Without those that change no program on a given site."""
+        out = "stack" if self.out == "stack" else None
+        return dataclasses.replace(self, out=out, fallback="warn", mesh=None, data_axis=None)
 
     def site(self) -> Site:
         return choose_site(self.mesh, self.data_axis)

@@ -13,18 +13,20 @@ from raggedshard._base import compat, processes, sizes
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import Site
 from raggedshard._batch.items import Arrays
+from raggedshard._batch.joined import Joined
 from raggedshard._plan.layout import Layout, LeafLayout, Placement, table_length
 
 Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
 _MANY, _MANY_JOINED, _SMALL_BYTES, _JOINED_BYTES = 16, 2**9, 2**12, 2**19
+_FEW_ELEMENTS = 2**12
 
 
-def staging(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Fresh aligned zeros. Never reused, since a live array may share them."""
+def staging(shape: tuple[int, ...], dtype: Any, zeroed: bool = True) -> np.ndarray:
+    """Fresh aligned memory. Never reused, since a live array may share it."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+    raw = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
@@ -45,7 +47,8 @@ def _blocks(
 
 def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
     """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
-    slabs = {name: staging((len(devices), length), name) for name, length in layout.slabs}
+    # Nobody sees a dense slab but its program, for which rows past the end may hold anything.
+    slabs = {name: staging((len(devices), length), name, not layout.dense) for name, length in layout.slabs}
     placement = placement.only(devices)
     if layout.dense:
         _write_dense(layout, placement, arrays, {name: dict(zip(devices, slab)) for name, slab in slabs.items()})
@@ -84,7 +87,8 @@ def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: di
             columns[field.slab].append(values)
         for name, own in columns.items():
             values = own[0] if len(own) == 1 else list(itertools.chain.from_iterable(zip(*own)))
-            step = _MANY_JOINED if 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes else 1
+            small = 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes
+            step = len(values) if isinstance(values, Joined) else _MANY_JOINED if small else 1
             for first in range(0, len(values), step):
                 flat, start = _flat(values[first : first + step], name), ends[name, device]
                 slabs[name][device][start : start + len(flat)] = flat
@@ -93,6 +97,8 @@ def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: di
 
 def _flat(values: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
     """The arrays' elements, end to end. For many small ones, joining bytes is several times faster than NumPy."""
+    if isinstance(values, Joined):
+        return values.flat
     if len(values) == 1:
         return values[0].ravel()
     try:
@@ -126,14 +132,14 @@ def write_table(layout: Layout, placement: Placement) -> np.ndarray:
 
 def to_devices(tree: Any, site: Site) -> Any:
     """From arrays with a row for each of this process's devices, to arrays with one for each of the site's."""
-
-    def joined(rows: np.ndarray) -> jax.Array:
-        own = dict(zip(site.rows, rows))
-        shape = (site.devices, rows.shape[1])
-        return jax.make_array_from_callback(shape, site.by_device, lambda at: own[at[0].start or 0][None])  # pyright: ignore
-
+    leaves, treedef = jax.tree.flatten(tree)
     with compat.eagerly():
-        return jax.tree.map(joined, tree)
+        return treedef.unflatten([_to_devices(rows, site) for rows in leaves])
+
+
+def _to_devices(rows: np.ndarray, site: Site) -> jax.Array:
+    own, shape = dict(zip(site.rows, rows[:, None])), (site.devices, rows.shape[1])
+    return jax.make_array_from_callback(shape, site.by_device, lambda at: own[at[0].start or 0])  # pyright: ignore
 
 
 def from_devices(array: Any, layout: Layout) -> Rows:
@@ -141,26 +147,41 @@ def from_devices(array: Any, layout: Layout) -> Rows:
     if isinstance(array, jax.Array) and (layout.owned or array.is_fully_addressable):
         shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
         if all(data.shape == (1, array.shape[1]) for data in shards.values()):
-            return {device: row[0] for device, row in jax.device_get(shards).items()}
+            for data in shards.values():
+                data.copy_to_host_async()
+            return {device: np.asarray(data)[0] for device, data in shards.items()}
     return dict(enumerate(processes.to_host(array)))
 
 
-def _frozen_copy(view: np.ndarray) -> np.ndarray:
+def frozen_copy(view: np.ndarray) -> np.ndarray:
     """Read-only like the view, so that what a caller may do does not depend on the size of the call."""
     array = view.copy()
     array.setflags(write=False)
     return array
 
 
+def _trimmed(slab: np.ndarray, used: int) -> np.ndarray:
+    """A copy of the part that is used, if that is little of it. A small part costs so little that less will do."""
+    sparse = (1.25 if used * slab.itemsize <= _JOINED_BYTES else 4) * used < len(slab)
+    return frozen_copy(slab[:used]) if sparse else slab
+
+
 def read(
     layout: Layout, placement: Placement, slabs: dict[str, Any], copy: bool = False
 ) -> Iterator[tuple[slice, list[list[Any]]]]:
     """For each run of items, a list per leaf of their unpadded views, or copies. Keys come as their data."""
-    for run, blocks in _blocks(layout, placement, {name: from_devices(slab, layout) for name, slab in slabs.items()}):
+    rows = {name: from_devices(slab, layout) for name, slab in slabs.items()}
+    used = {name: placement.counts @ each for name, each in layout.record_sizes.items()}
+    # A view keeps its whole slab alive.
+    if not copy and (padded := sum(each.sum() for each in used.values())) > _FEW_ELEMENTS:
+        copy = 4 * sum(each.sum() for each in placement.elements(layout.cells).values()) < padded
+    for name, ends in used.items() if not copy else ():
+        rows[name] = {device: _trimmed(slab, ends[device]) for device, slab in rows[name].items()}
+    for run, blocks in _blocks(layout, placement, rows):
         columns = []
         for field, block in blocks:
             if not field.leaf.ragged:
-                block = _frozen_copy(block) if copy else block
+                block = frozen_copy(block) if copy else block
                 columns.append(list(block) if field.shape else [block[row, ...] for row in range(len(block))])
                 continue
             shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run])
@@ -168,5 +189,5 @@ def read(
                 views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
             else:
                 views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
-            columns.append(list(map(_frozen_copy, views)) if copy else views)
+            columns.append(list(map(frozen_copy, views)) if copy else views)
         yield run, columns

@@ -24,6 +24,7 @@ from raggedshard._base.leaves import (
     paths_of,
     static,
 )
+from raggedshard._batch.joined import Joined
 from raggedshard._plan.signature import Group, Kind
 
 NUMBERS = (bool, int, float, complex)
@@ -47,9 +48,11 @@ class Arrays(NamedTuple):
         """For each leaf, its values in these items of one kind, and whether they are ready."""
         tables, rows = self.table[index - self.first], self.row[index - self.first]
         if len(rows) > 1 and (tables == tables[0]).all():
-            in_order = (rows[1:] - rows[:-1] == 1).all()
-            pick = operator.itemgetter(*([slice(rows[0], rows[-1] + 1)] if in_order else rows.tolist()))
-            return [(pick(column), ready) for column, ready in zip(self.tables[tables[0]], self.ready[tables[0]])]
+            columns = zip(self.tables[tables[0]], self.ready[tables[0]])
+            if (rows[1:] - rows[:-1] == 1).all():
+                return [(column[rows[0] : rows[-1] + 1], ready) for column, ready in columns]
+            pick = operator.itemgetter(*rows.tolist())
+            return [(c.take(rows) if isinstance(c, Joined) else pick(c), ready) for c, ready in columns]
         leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows.tolist())]
         return [(values, False) for values in zip(*leaves)]
 
@@ -131,11 +134,6 @@ def _all_of(kind: type, values: Sequence[Any]) -> bool:
     return operator.countOf(map(type, values), kind) == len(values)
 
 
-def _is_plain(items: Any) -> bool:
-    """Whether it is a list of bare NumPy arrays, the case that is read without a Python call per item."""
-    return isinstance(items, (list, tuple)) and len(items) > 0 and _all_of(np.ndarray, items)
-
-
 def _shapes_of(values: Sequence[Any]) -> np.ndarray | None:
     """`None` if they differ in rank."""
     if operator.countOf(map(operator.attrgetter("ndim"), values), rank := values[0].ndim) < len(values):
@@ -151,19 +149,31 @@ def _shapes_of(values: Sequence[Any]) -> np.ndarray | None:
     return np.fromiter(flat, np.int64, len(values) * rank).reshape(len(values), rank)
 
 
+def _read_alike(values: Sequence[Any], is_data: bool) -> _Column | None:
+    """NumPy arrays of one dtype and rank, or numbers of one type, without a Python call for each."""
+    kind = type(values[0])
+    if not (kind is np.ndarray or (is_data and kind in NUMBERS)) or not _all_of(kind, values):
+        return None
+    with contextlib.suppress(RaggedError):  # The slow way finds it again, with the item's name.
+        code: Any = _describe(values[0], is_data, False, str)[1]
+        if kind is not np.ndarray:
+            check_fits(values if code[0].kind in "iu" else (), code[0], str)
+            return _Column(values, [code])
+        if (joined := Joined.of(values)) is not None:
+            check_fits(joined.rows, code[0], str)
+            stored = Joined(joined.rows.astype(code[0], copy=False), joined.offsets)
+            return _Column(stored, [code], shapes=joined.shapes)
+        dtype = values[0].dtype
+        if operator.countOf(map(operator.attrgetter("dtype"), values), dtype) == len(values):
+            if code[0].kind in "iu" and dtype != code[0]:
+                check_fits(np.concatenate(values, axis=None), code[0], str)
+            return None if (shapes := _shapes_of(values)) is None else _Column(values, [code], shapes=shapes)
+    return None
+
+
 def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
-    kind, shapes = type(values[0]), None
-    if (kind is np.ndarray or (is_data and kind in NUMBERS)) and _all_of(kind, values):
-        # The common cases, without a Python call per item.
-        arrays = kind is np.ndarray
-        if arrays and operator.countOf(map(operator.attrgetter("dtype"), values), values[0].dtype) == len(values):
-            shapes = _shapes_of(values)
-        if not arrays or shapes is not None:
-            code: Any = _describe(values[0], is_data, hide_text, lambda: where(0))[1]
-            with contextlib.suppress(RaggedError):  # It is found again below, with the item's name.
-                if code[0].kind in "iu" and not (arrays and values[0].dtype == code[0]):
-                    check_fits(np.concatenate(values, axis=None) if arrays else values, code[0], str)
-                return _Column(values, [code], shapes=shapes)
+    if (column := _read_alike(values, is_data)) is not None:
+        return column
     described = [_describe(value, is_data, hide_text, lambda i=i: where(i)) for i, value in enumerate(values)]
     values, codes = zip(*described)
     one_each = dict(zip(map(type, values), values)).values()
@@ -176,12 +186,13 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
     texts = itertools.count()
     slots = tuple(None if isinstance(c, tuple) else TextLeaf(next(texts)) if c is _TEXT else c for c in codes)
     types = [code for code in codes if isinstance(code, tuple)]
-    dims: list[Any] = [np.empty((len(index), 0), np.int64)]
+    dims: list[Any] = [np.empty((0, len(index)), np.int64)]
     for column, (_, _, rank) in zip(arrays, types):
         if rank:
-            dims.append(_shapes_of(column.values) if column.shapes is None else column.shapes)
+            shapes: Any = _shapes_of(column.values) if column.shapes is None else column.shapes
+            dims.append(shapes.T)
     kind = Kind(Structure(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
-    group = Group(kind, index, np.hstack(dims))
+    group = Group(kind, index, np.concatenate(dims).T)  # Column by column, as the planner reads it.
     if group.dims.all():
         return [group]
     parts = dataclasses.replace(group, dims=group.dims == 0, index=np.arange(len(index))).by_columns()
@@ -193,7 +204,8 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
 
 def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
     by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
-    if _is_plain(items):
+    plain = _read_alike(items, True) if len(items) and type(items[0]) is np.ndarray else None
+    if plain is not None:
         by_structure[jax.tree.structure(0)] = (range(len(items)), [items])
     else:
         members: dict[Any, list[tuple[Any, ...]]] = {}
@@ -221,7 +233,7 @@ def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[
             def where(row: int, at: Any = (treedef, positions, leaf)) -> str:
                 return locate(name(at[1][row]), paths_of(at[0])[at[2]])
 
-            columns.append(_read_column(values, is_data, hide_text, where))
+            columns.append(plain or _read_column(values, is_data, hide_text, where))
         on_device |= any(column.on_device for column in columns)
         traced |= any(column.traced for column in columns)
         every = np.arange(len(items)) if isinstance(positions, range) else np.array(positions, np.int64)

@@ -18,9 +18,8 @@ from raggedshard._batch.remote import confirm
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
-from raggedshard._plan.signature import Group
+from raggedshard._plan.signature import TELLING, Group
 
-_TELLING = 8  # With this many distinct shapes, an axis on which they all agree is no coincidence.
 _MOST_STREAMS = 8
 
 
@@ -62,7 +61,7 @@ def _continues(stream: Planner, groups: Sequence[Group]) -> bool:
         shapes = len(np.unique(group.dims, axis=0)) if group.dims.size else 1
         for dim, fixed in zip(signature.dims, _fixed_axes(group)):
             other_constant = isinstance(dim, int) and dim != fixed and signature.symbols and shapes > 1
-            no_longer_varies = not isinstance(dim, int) and shapes >= _TELLING
+            no_longer_varies = not isinstance(dim, int) and shapes >= TELLING
             if fixed is not None and (other_constant or no_longer_varies):
                 return False
     return not groups or any(group.kind in stream.signatures for group in groups) or not stream.signatures

@@ -19,6 +19,7 @@ from raggedshard._batch.unpack import unpack_items
 from raggedshard._map.collect import Collector
 from raggedshard._map.engine import Engine, Prepared, engine_for
 from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apart
+from raggedshard._map.shortcut import MOST_ITEMS
 from raggedshard._map.task import Task
 from raggedshard._plan.report import Plan
 from raggedshard._trace.trace import is_tracing_item
@@ -150,6 +151,17 @@ class Invocation:
                 return prepared
         return engine.choose_layout(self._read, single=single, tree=self._name is not None, fallback=fallback)
 
+    def _few_items(self) -> Sequence[Any] | None:
+        """The items, if the call is of a form that may take the shortcut."""
+        lists, task = [self._args[i] for i in self._positions], self._task
+        if self._name or self._out not in (None, "numpy") or task.manual or task.options.progress or compat.tracing():
+            return None
+        if len(self._site.processes) > 1 or not all(isinstance(items, (list, tuple)) for items in lists):
+            return None
+        if not 0 < len(lists[0]) <= MOST_ITEMS or len(set(map(len, lists))) > 1:
+            return None
+        return lists[0] if len(lists) == 1 else list(zip(*lists))
+
     def plan(self) -> Plan:
         with engine_for(self._task, self._site) as engine:
             prepared = self._prepare(engine, "error" if self._task.options.fallback == "error" else "ignore")
@@ -158,6 +170,9 @@ class Invocation:
     def run(self) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results."""
         with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
+            few, shortcut = self._few_items(), engine.shortcut
+            if few and shortcut and (done := shortcut.run(few, self._shared)):
+                return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
             try:
                 prepared = self._prepare(engine, self._task.options.fallback)
             except UnsuitableBatchError as error:
@@ -169,6 +184,8 @@ class Invocation:
             collector = Collector(out if self._task.keeps_items else None, launches=len(programs), copy=large)
             engine.launch(prepared, self._shared, collector.add)
             terms, results = collector.terms(prepared.example and prepared.example.terms), collector.each()
+            if few:
+                engine.remember(prepared, few)
         if self._source is not None and isinstance(results, Batch):
             results._host = results._host._replace(indices=self._source._host.indices)
             if self._source._frame.tree is not None:

@@ -20,6 +20,7 @@ from raggedshard._program.item_trace import ItemTrace
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.trace import PendingTrace
+from raggedshard.progress._phases import phase
 
 _MOST_OUTCOMES = 32
 RAGGED_RESULT = "a result that is to be reduced or stacked has a shape that depends on a size"
@@ -109,9 +110,9 @@ class TraceTable:
     def _trace(
         self, signature: Signature, seen: Signature, pending: PendingTrace | None = None, usual: Any = None
     ) -> ItemTrace:
-        trace = trace_item(
-            self.task, pending or PendingTrace((), self._mesh), signature, seen.leaves, self._backend, usual
-        )
+        pending = pending or PendingTrace((), self._mesh)
+        with phase(f"tracing for {seen}", self.task.options.progress):
+            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual)
         self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
         return trace
 
@@ -129,8 +130,8 @@ class TraceTable:
 
         def claim(number: int, branch: Branch) -> None:
             nonlocal pending
-            passed = all_hold(branch.guards, lengths[pending])
-            rows, pending = pending[passed], pending[~passed]
+            passed = all_hold(branch.guards, lengths[pending]) if branch.guards else None
+            rows, pending = (pending, pending[:0]) if passed is None else (pending[passed], pending[~passed])
             for need, reason in branch.trace.code.needs.items() if branch.trace else ():
                 met = all_hold([need], lengths[rows])
                 if not met.all():
@@ -159,10 +160,19 @@ class TraceTable:
             claim(len(branches), branch)
         return found
 
+    def takes(self, signature: Signature, lengths: np.ndarray) -> bool:
+        """Whether one trace serves these rows, with no equality among their lengths. If so, it is kept."""
+        known = self.branches.get(signature)
+        branch = known[0] if known else self._attempt(signature, signature, lengths[0].tolist(), _usual(lengths))
+        if branch.trace is None or any(condition.relation == "==" for condition in branch.conditions):
+            return False
+        if serves := bool(all_hold(branch.conditions, lengths).all()):
+            self.branches.setdefault(signature, (branch,))
+        return serves
+
     def _discover(self, signature: Signature, lengths: np.ndarray, name: Callable[[], str]) -> Branch:
         """A branch for the first row, as wide as will trace."""
-        # The root mean square, as long items weigh more.
-        witness, usual = lengths[0].tolist(), np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int)
+        witness, usual = lengths[0].tolist(), _usual(lengths)
         branch = self._attempt(signature, signature, witness, usual)
         if branch.trace is not None:
             return branch
@@ -206,6 +216,11 @@ class TraceTable:
             if not pending.could_settle:
                 break
         return Branch((*same, *(pending.guards if pending else ())), None, reason)
+
+
+def _usual(lengths: np.ndarray) -> np.ndarray:
+    """The root mean square, as long items weigh more."""
+    return np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int)
 
 
 def _narrowings(signature: Signature, lengths: np.ndarray) -> Iterator[Signature]:

@@ -1,7 +1,6 @@
 """All that is remembered about one task. A call chooses a layout or checks a given one, and then launches."""
 
 import contextlib
-import dataclasses
 import functools
 import gc
 import threading
@@ -23,10 +22,12 @@ from raggedshard._batch.streams import blank, send
 from raggedshard._map.branches import RAGGED_RESULT, TraceTable
 from raggedshard._map.given_layout import traces_for
 from raggedshard._map.retraces import note_new_function
+from raggedshard._map.shortcut import Shortcut
 from raggedshard._map.task import Task
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
 from raggedshard._plan.report import Plan
+from raggedshard._plan.schedule import LayoutPlan
 from raggedshard._plan.signature import Group
 from raggedshard._program.accounts import counted_plan
 from raggedshard._program.executable import Executable, ResultBatches
@@ -47,6 +48,7 @@ class Prepared(NamedTuple):
     example: ItemTrace | None  # Any trace that runs. All agree on their terms.
     plan: Plan | None = None  # Where the layout was chosen,
     items: Items | None = None  # and for what.
+    only: LayoutPlan | None = None  # If one launch holds all, and none fell back.
 
     def report(self, devices: int) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
@@ -68,6 +70,7 @@ class Engine:
         self._warned = self._launched = False
         self._trees: Cache[CallPlan] = Cache(16)
         self._executables: Cache[Executable] = Cache(256)
+        self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
 
     def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool, fallback: str) -> Prepared:
         """Trace and plan. `read` is told whether strings stay on the host. With `single`, there is one launch."""
@@ -88,7 +91,18 @@ class Engine:
             self._reads_text = True
         prepared = self._prepared(planned, functools.partial(send, items), single)
         self._report(planned, _lower(items.name), fallback)
-        return prepared._replace(items=items)
+        only = planned.parts[0] if len(prepared.launches) == 1 and not planned.fallbacks else None
+        if (shortcut := self.shortcut) and only and shortcut.executable is not prepared.launches[0].executable:
+            self.shortcut = None
+        return prepared._replace(items=items, only=only)
+
+    def remember(self, prepared: Prepared, items: Sequence[Any]) -> None:
+        """Let later items like these, which have just run, take the shortcut."""
+        if (part := prepared.only) is not None:
+            executable, shortcut = prepared.launches[0].executable, self.shortcut
+            if shortcut is None or shortcut.executable is not executable:
+                self.shortcut = shortcut = Shortcut(executable, part, self._task.options.max_bytes)
+            shortcut.learn(items, part)
 
     def choose_storage(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> Prepared:
         """As `choose_layout`, for a task that fills a tree of these shapes."""
@@ -152,7 +166,8 @@ class Engine:
             parts = [part._replace(traces=tuple(map(self._table.at_bucket, part.layout.cells))) for part in parts]
         used = [(first, part.traces[cell]) for part in parts for cell, first in part.report.firsts()]
         example = self._table.agree(sorted(used, key=lambda pair: pair[0]))
-        launches, only = [], sum(len(part.launches) for part in parts) == 1
+        adds_up = example is not None and bool(example.terms.treedef.children())
+        launches, only = [], not adds_up or sum(len(part.launches) for part in parts) == 1
         for part in parts:
             executable = self._executable(part.layout, part.traces, example, single, finished=only)
             for placement in part.launches:
@@ -192,9 +207,8 @@ _engines: Cache[Engine] = Cache(64)
 
 @contextlib.contextmanager
 def engine_for(task: Task, site: Site) -> Iterator[Engine]:
-    """For a task that has its arguments. Options that change no program do not tell engines apart."""
-    options = dataclasses.replace(task.options, out="stack" if task.fixed else None, fallback="warn")
-    task = task._replace(options=dataclasses.replace(options, mesh=None, data_axis=None), in_axes=())
+    """For a task that has its arguments."""
+    task = task._replace(options=task.options.essential, in_axes=())
     key: Hashable = (task, site, site.backend, compat.trace_settings())
     engine = _engines.get(key, lambda: Engine(task, site))
     try:

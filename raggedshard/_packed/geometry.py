@@ -135,9 +135,10 @@ def geometry_of(
 
     nbytes = {domain: _row_bytes(staged, domain) for domain in staged.domains}
     # Every domain gets room for the same share of the items.
-    shares = [backend.pack_blocks * blocks[domain][-1] / held[domain] for domain in domains]
+    heavy = [domain for domain in domains if _is_heavy(staged, domain, cells[0][0], backend)]
+    shares = [backend.pack_blocks * blocks[d][-1 if d in heavy else 0] / held[d] for d in domains]
     # Cheap rows do best in packs that stay in the cache.
-    budget = backend.pack_bytes / (1 if any(_is_heavy(staged, d, cells[0][0], backend) for d in domains) else 12)
+    budget = backend.pack_bytes / (1 if heavy else 12)
     share = min(1, max(shares, default=1), budget / max(1, sum(held[d] * nbytes[d] for d in domains)))
     reach = {domain: max(sizes.padded(domain, span.bucket) for span in spans) for domain in domains}
     fill = {d: max(_rounded(reach[d], block[d]), int(share * held[d]) // block[d] * block[d]) for d in domains}
@@ -170,7 +171,7 @@ def _is_heavy(staged: StagedTrace, domain: Size, bucket: Shape, backend: Backend
 
 
 def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
-    """The rows of a block, and of a smaller one if a block takes long. A device holds up to `held` rows."""
+    """The rows of a block, and of a smaller one if a pack's last would waste much. A device holds up to `held` rows."""
     nodes = [node for stage in staged.stages if stage.domain == domain for node in stage.nodes]
     widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
     work = _row_work(staged, domain, bucket)
@@ -180,4 +181,7 @@ def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backe
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
         return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
     wanted = min(backend.block_elements / widest, 16 * backend.tile_work / work, backend.block_elements / 16, held / 32)
-    return [power_of_two_below(min(max(wanted, least), backend.pack_bytes / 4 / widest))]
+    rows = power_of_two_below(min(max(wanted, least), backend.pack_bytes / 4 / widest))
+    # Where buckets take the time to compile, a second size of block is not worth more of it.
+    wasteful = domain != ITEMS and rows >= 4 * least and 128 * rows > held
+    return [rows, rows // 4] if wasteful and not staged.item_stages else [rows]

@@ -123,7 +123,7 @@ class _Loops:
         for node in stage.nodes:
             emit, out = cast(Callable[..., Any], node.emit), node.outvars[0] if node.outvars else None
             if node.role == "segment":
-                operands = map(read, node.invars[node.identity is None :])
+                operands = map(read, node.invars[node.takes_over :])
                 whole = emit(block, _from_stored(stored[out], out, convert=False), *operands)
                 stored[out] = lax.reshape(whole, stored[out].shape)
             elif node.role == "sum":

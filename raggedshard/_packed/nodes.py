@@ -84,8 +84,13 @@ class Node:
     transient: bool = False  # Whether every stage that reads it computes it again.
     product: bool = False  # Whether it multiplies rows by a shared weight, which is what packing is for.
     table: bool = False  # Whether it is given its first operand's whole buffer, in place of the block's rows.
-    identity: Any = None  # What a segment's buffer starts as. Without one, it takes over its first operand's.
+    identity: Any = None  # What a segment's buffer starts as. Without one, it `takes_over`.
     gate: Any = None  # For a sum: the variable that says whether the item's result was used.
+
+    @property
+    def takes_over(self) -> bool:
+        """Whether it is a segment that goes on in its first operand's buffer."""
+        return self.role == "segment" and self.identity is None
 
     @property
     def invars(self) -> list[Any]:

@@ -63,7 +63,7 @@ def with_buffers(nodes: Iterable[Node], shared: Collection[Any]) -> list[Node]:
 
     for node in nodes:
         x = node.invars[0] if node.invars else None
-        if node.role == "segment" and node.identity is None:
+        if node.takes_over:
             node.eqn = node.eqn.replace(invars=[copy(x), *node.invars[1:]])
         elif node.table and x in free:
             node.eqn = node.eqn.replace(invars=[tables.get(x) or tables.setdefault(x, copy(x)), *node.invars[1:]])
@@ -87,7 +87,7 @@ def schedule(nodes: Sequence[Node]) -> tuple[list[Stage], dict[Node, Stage]]:
 
     def wait(node: Node, position: int, var: Any) -> tuple[int, bool]:
         stage, whole = made[var]
-        indexed = position == 0 and (node.table or (node.role == "segment" and node.identity is None))
+        indexed = position == 0 and (node.table or node.takes_over)
         return stages.index(stage), whole or indexed or stage.domain != node.domain
 
     for node in nodes:

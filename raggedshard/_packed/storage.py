@@ -36,10 +36,6 @@ def _buffer(var: Any, maker: Node) -> Buffer:
     return Buffer(domain_of(var) or 0, elements, widened(dtype) if wide else np.dtype(stored.dtype))
 
 
-def _takes_over(node: Node) -> bool:
-    return node.role == "segment" and node.identity is None
-
-
 def fill_stages(nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node, Stage]) -> list[Stage]:
     """Give each stage its nodes, loads and stores. Returns those that are left with something to do."""
     makers = {var: node for node in nodes for var in node.outvars}
@@ -81,7 +77,7 @@ def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict
                 pending += [(var, stage) for var in variables(maker.invars)]
             elif homes[maker] is not stage:
                 readers[pair[0]].add(stage)
-    stored = {node.invars[0] for node in nodes if node.table or _takes_over(node)}
+    stored = {node.invars[0] for node in nodes if node.table or node.takes_over}
 
     def nbytes(some: Iterable[Any]) -> int:
         return sum(width(var) * var.aval.dtype.itemsize for var in some)
@@ -116,7 +112,7 @@ def assign_buffers(stages: Sequence[Stage]) -> tuple[list[Buffer], dict[Any, int
     for stage in stages:
         makers, taken = {var: node for node in stage.nodes for var in node.outvars}, set()
         for var in stage.stores:
-            if _takes_over(maker := makers[var]):
+            if (maker := makers[var]).takes_over:
                 held[var] = held[maker.invars[0]]
                 taken.add(maker.invars[0])
             elif spare[buffer := _buffer(var, maker)]:

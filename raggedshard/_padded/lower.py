@@ -8,13 +8,11 @@ import jax
 import numpy as np
 
 from raggedshard._base.backend import Backend
-from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import Condition, Shape, power_of_two_below
 from raggedshard._padded.cpu.channels_last import channels_last
 from raggedshard._padded.extent import Extent
 from raggedshard._padded.interpret import interpret
-from raggedshard._padded.registry import RULES
-from raggedshard._padded.rules.control import must_run_alone
+from raggedshard._padded.tiling import runs_alone
 from raggedshard._trace.trace import Trace, leaf_of
 from raggedshard._trace.walk import FlatTrace, equations
 
@@ -73,17 +71,3 @@ class PaddedTrace:
         with origin.active():
             jax.eval_shape(run, lengths, padded(jaxpr.constvars), padded(jaxpr.invars))
         return needs
-
-
-def runs_alone(jaxpr: Any) -> bool:
-    """Whether items must run one at a time, with no filler beside them."""
-    return must_run_alone(jaxpr) or any(map(_is_awkward, equations(jaxpr)))
-
-
-def _is_awkward(eqn: Any) -> bool:
-    """Whether `vmap` might refuse this equation, or change its answer."""
-    name = eqn.primitive.name
-    if name.startswith("random_"):
-        dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if is_key(var.aval.dtype)]
-        return name not in RULES or any("fry" not in str(dtype) for dtype in dtypes)
-    return name not in RULES

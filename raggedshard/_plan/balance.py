@@ -1,6 +1,7 @@
 """Deal tiles to devices so that the busiest one has as little as possible to do."""
 
 import heapq
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -115,24 +116,40 @@ def _search(costs: list[float], loads: list[float], limit: float, steps: int) ->
     return owners, steps
 
 
+def deal(
+    cell: np.ndarray, packed: np.ndarray, tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, kept: bool = False
+) -> np.ndarray:
+    """The device of each item, in order of `cell`. Those with no work on `packed` rows go in their cells' `tiles`."""
+    device, tiled = np.empty(len(cell), np.int64), packed == 0
+    if not tiled.any():
+        return deal_items(packed + costs[cell], start)
+    members = np.bincount(cell[tiled], minlength=len(tiles))
+    dealt = balance(-(-members // tiles), costs * tiles, start, kept)
+    held = dealt * tiles
+    held[held.argmax(axis=0), np.arange(len(tiles))] -= held.sum(axis=0) - members  # The short tile.
+    device[tiled] = np.array([*range(len(start))] * len(tiles)).repeat(held.T.ravel())
+    if not tiled.all():
+        device[~tiled] = deal_items((packed + costs[cell])[~tiled], start + dealt @ (costs * tiles))
+    return device
+
+
 def deal_items(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """The device of each item, where each has a cost of its own. Many small ones are poured in order, in runs."""
-    devices, level = len(start), (start.sum() + costs.sum()) / len(start)
-    device = np.zeros(len(costs), np.int64)
-    if devices == 1:
+    """The device of each item, where each has a cost of its own. Items that stay in order are copied in bulk."""
+    device, level = _pour(costs, start), (start.sum() + costs.sum()) / len(start)
+    if (start + np.bincount(device, costs, len(start))).max() <= level * (1 + _GRAIN / 2):
         return device
     small = costs <= level * _GRAIN
-    if not small.all():
-        (large,) = np.nonzero(~small)
-        values, which, counts = np.unique(costs[large], return_inverse=True, return_counts=True)
-        dealt = balance(counts, values, start)
-        device[large[np.argsort(which, kind="stable")]] = np.repeat(
-            np.tile(np.arange(devices), len(values)), dealt.T.ravel()
-        )
-        start = start + dealt @ values
-    if small.any():
-        grains = costs[small]
-        levels = (grains.sum() + np.sort(start).cumsum()) / np.arange(1, devices + 1)
-        ends = np.maximum(levels.min() - start, 0).cumsum()
-        device[small] = np.searchsorted(ends[:-1], grains.cumsum() - grains / 2)
+    (large,) = np.nonzero(~small)
+    values, which, counts = np.unique(costs[large], return_inverse=True, return_counts=True)
+    dealt = balance(counts, values, start)
+    owners = np.repeat(np.tile(np.arange(len(start)), len(values)), dealt.T.ravel())
+    device[large[np.argsort(which, kind="stable")]], device[small] = owners, _pour(costs[small], start + dealt @ values)
     return device
+
+
+def _pour(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Fill the devices in turn, to one level."""
+    middles = costs.cumsum() - costs / 2
+    level = ((costs.sum() + np.sort(start).cumsum()) / np.arange(1, len(start) + 1)).min()
+    cuts = [0, *middles.searchsorted(np.maximum(level - start[:-1], 0).cumsum(), "right").tolist(), len(costs)]
+    return np.arange(len(start)).repeat([stop - first for first, stop in itertools.pairwise(cuts)])

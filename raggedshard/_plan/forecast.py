@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from raggedshard._base.errors import RaggedError
-from raggedshard._plan.bucketing import Demand, Settings, fit_bucket_set
+from raggedshard._plan.bucketing import Settings, fit_bucket_set
+from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Layout, record_sizes, slab_length
 from raggedshard._plan.schedule import Stream
@@ -58,7 +59,7 @@ def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings)
     firsts = np.cumsum([0] + [len(bucket_set.cells) for bucket_set in stream.bucket_sets.values()])
     cell_of = [first + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d, first in zip(demands, firsts)]
     tiles = np.array([cell.tile for cell in stream.cells])
-    costs = np.concatenate([bucket_set.costs for bucket_set in stream.bucket_sets.values()])
+    costs = stream.costs
     devices = np.bincount(settings.owners) if settings.owners else [settings.devices]
 
     def most(by_cell: np.ndarray) -> list[float]:

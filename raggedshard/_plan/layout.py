@@ -99,6 +99,11 @@ class Layout:
         return 1 + max((len(cell.bucket) for cell in self.cells), default=0)
 
     @functools.cached_property
+    def nbytes(self) -> int:
+        """Of one device's slabs."""
+        return sum(length * np.dtype(name).itemsize for name, length in self.slabs)
+
+    @functools.cached_property
     def record_sizes(self) -> dict[str, np.ndarray]:
         return record_sizes([cell.record for cell in self.cells])
 

@@ -11,19 +11,20 @@ from raggedshard._base.backend import CPU
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site
 from raggedshard._base.options import DEFAULT_BUCKETS, LayoutOptions, Options, check_count
-from raggedshard._plan.bucketing import Demand, Settings, share_buckets
+from raggedshard._plan.bucketing import Settings, share_buckets
 from raggedshard._plan.buckets import Buckets, allowance, check_buckets, dims_for
 from raggedshard._plan.costs import Cost, given_cost, plain_cost
+from raggedshard._plan.demand import Demand
 from raggedshard._plan.forecast import foresee, like
+from raggedshard._plan.outliers import USUAL, set_apart
 from raggedshard._plan.pattern import apply_pattern
 from raggedshard._plan.report import Plan
 from raggedshard._plan.schedule import LayoutPlan, Stream, arrange, arrange_together
 from raggedshard._plan.shapes import group_shapes
-from raggedshard._plan.signature import Group, Kind, Signature, exact, infer
+from raggedshard._plan.signature import Group, Kind, Signature, exact, infer, without_coincidences
 from raggedshard._plan.storage import store
 
 _MOST_EXACT_SHAPES = 4096
-_LONG = 2**13, 2**17, 2**21  # Lengths from which items with packed rows get a program of their own.
 _MOST_FORESEEN_SHAPES = 64  # With more exact ones, one program for them all would take too long to compile.
 
 
@@ -72,17 +73,20 @@ class Planner:
         else:
             self.signatures = signatures
         single = settings.max_bytes is None
-        lots = {"whole": padded + exacts} if single else {**_by_length(padded), **self._paged(exacts)}
+        lots: dict[Any, list[Demand]] = {"whole": padded + exacts}
+        if not single:
+            usual = [stream for (lot, _), stream in list(self._streams.items()) if lot == USUAL]
+            lots = ({USUAL: padded} if tree else set_apart(padded, usual, settings.buckets)) | self._paged(exacts)
         parts, loads = [], np.zeros(self._devices)
         if tree and not single and self._options.padding != "manual":
             parts, lots = arrange_together([*lots.values()], settings), {}
         streams = {} if tree or (single and exacts) else self._streams
         for lot, demands in lots.items():
             if demands or single:
+                loads = loads + parts[-1].report.loads if parts else loads
                 own = settings._replace(dense=dense and bool(demands) and all(d.trace.takes_dense for d in demands))
                 part, streams[lot, own.dense] = arrange(demands, streams.get((lot, own.dense)), own, loads)
                 parts.append(part)
-                loads = loads + part.report.loads
         return CallPlan(parts, Plan([part.report for part in parts], self._devices), fallbacks)
 
     def store(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> CallPlan:
@@ -136,7 +140,7 @@ class Planner:
             packed = trace.staged.packed_work(lengths)
             return dataclasses.replace(found, packed_cost=packed, item_stages=trace.staged.item_stages)
 
-        signed = _sign(groups, options, signatures, traces.arguments if traces else 1)
+        signed = _sign(groups, options, signatures, traces, lasting=not tree)
         if traces is None:
             return [demand(*one) for one in signed], [], []
         padded, unpadded, fallbacks = [], [], []
@@ -174,28 +178,15 @@ class Planner:
         return pages
 
 
-def _by_length(demands: Sequence[Demand]) -> dict[Hashable, list[Demand]]:
-    """A staged program's buffers hold its longest item, and cost that much in every call. So long ones run apart."""
-    lots: dict[Hashable, list[Demand]] = {"padded": []}
-    for demand in demands:
-        if demand.packed_cost is None or demand.lengths.max() < _LONG[0]:
-            lots["padded"].append(demand)
-            continue
-        classes = np.searchsorted(_LONG, demand.lengths.max(axis=1), "right")
-        for number in np.unique(classes).tolist():
-            lots.setdefault(f"long {number}" if number else "padded", []).append(demand.take(classes == number))
-    return lots
-
-
 def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:
     """Whether a tree has so few shapes that none needs padding."""
     return isinstance(buckets, int) and sum(len(group.by_columns()) for group in groups) <= buckets
 
 
 def _sign(
-    groups: Sequence[Group], options: Options, known: dict[Kind, Signature], arguments: int
+    groups: Sequence[Group], options: Options, known: dict[Kind, Signature], traces: Any, *, lasting: bool
 ) -> list[tuple[Hashable, Group, Signature]]:
-    """Give every item a signature, and a key that outlasts its widening. `known` is updated."""
+    """Give every item a signature, and a key that outlasts its widening. `known` is updated, and may be `lasting`."""
     buckets = options.buckets
     given = [dims_for(buckets, group.kind.ranks) if isinstance(buckets, Buckets) else None for group in groups]
     shaped = [(group, rows) for group, rows in zip(groups, given) if rows is not None and any(group.kind.ranks)]
@@ -208,7 +199,7 @@ def _sign(
     signed: list[tuple[Hashable, Group, Signature]] = []
     for group, rows in zip(groups, given):
         if options.pattern is not None:
-            stated = apply_pattern(options.pattern, group, arguments)
+            stated = apply_pattern(options.pattern, group, traces.arguments if traces else 1)
             if options.padding != "none":
                 signed += [((group.kind, signature), part, signature) for part, signature in stated]
                 continue
@@ -218,7 +209,11 @@ def _sign(
         if rows is not None:  # An axis varies if a bucket pads it; a bucket too small for all items says nothing.
             rows = rows[(rows >= group.dims.min(axis=0)).all(axis=1)]
             rows[:, group.kind.empty] = 0
-        known[group.kind] = infer(group, known.get(group.kind), rows)
+        previous = known.get(group.kind)
+        known[group.kind] = found = infer(group, previous, rows)
+        if lasting and found is not previous and traces is not None and options.padding == "auto":
+            wider = without_coincidences(found, group, bucketed=rows is not None and len(rows) > 0)
+            known[group.kind] = next((one for one in wider if traces.takes(one, one.solve(group.dims))), found)
         signed.append((group.kind, group, known[group.kind]))
     return signed
 

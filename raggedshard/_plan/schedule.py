@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.sizes import INT32_MAX
-from raggedshard._plan.balance import balance, deal_items
-from raggedshard._plan.bucketing import BucketSet, Demand, Settings, fit_bucket_set
+from raggedshard._plan.balance import deal
+from raggedshard._plan.bucketing import BucketSet, Settings, fit_bucket_set
+from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
+from raggedshard._plan.lull import NO_LULL, Lull
 from raggedshard._plan.report import PartialPlan
 
 _MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
@@ -24,10 +27,15 @@ class Stream:
 
     bucket_sets: dict[Hashable, BucketSet]
     layout: Layout | None = None
+    lull: Lull = NO_LULL
 
     @functools.cached_property
     def cells(self) -> tuple[Cell, ...]:
         return tuple(cell for bucket_set in self.bucket_sets.values() for cell in bucket_set.cells)
+
+    @functools.cached_property
+    def costs(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *(bucket_set.costs for bucket_set in self.bucket_sets.values())])
 
     @functools.cached_property
     def traces(self) -> tuple[Any, ...]:
@@ -38,7 +46,8 @@ class LayoutPlan(NamedTuple):
     """The items of a call that run in one layout."""
 
     layout: Layout
-    traces: tuple[Any, ...]  # By cell.
+    traces: tuple[Any, ...]  # By cell,
+    costs: np.ndarray  # as is the work of one padded item.
     launches: list[Placement]
     report: PartialPlan
 
@@ -54,11 +63,24 @@ def arrange(
     count = sum(len(demand.index) for demand in demands)
     if settings.capacity is not None and count > settings.capacity:
         raise RaggedError(f"There are {count} items, but capacity is {settings.capacity}. Raise capacity.")
+    current = stream and _still_good(demands, stream, settings)
+    if not (stream and stream.layout and current) or (chosen := _choose(demands, current)) is None:
+        return _refit(demands, stream, settings, loads)
+    launches, report, bucket_sets = _place(demands, chosen, current, settings, loads)
+    if not _holds(layout := stream.layout, launches):
+        return _refit(demands, stream, settings, loads)
+    lull = stream.lull.after(demands, layout, settings)
+    if lull.is_costly(bucket_sets):
+        smaller, lull = _refit(demands, Stream(lull.recalled(bucket_sets, settings)), settings, loads), NO_LULL
+        if 4 * smaller[0].layout.nbytes <= layout.nbytes:
+            return smaller
+    return LayoutPlan(layout, stream.traces, stream.costs, launches, report), Stream(bucket_sets, layout, lull)
+
+
+def _refit(
+    demands: Sequence[Demand], stream: Stream | None, settings: Settings, loads: np.ndarray
+) -> tuple[LayoutPlan, Stream]:
     old = {} if stream is None else stream.bucket_sets
-    if stream is not None and stream.layout is not None and (current := _still_good(demands, stream, settings)):
-        launches, report, bucket_sets = _place(demands, current, settings, loads)
-        if _holds(stream.layout, launches):
-            return LayoutPlan(stream.layout, stream.traces, launches, report), Stream(bucket_sets, stream.layout)
     share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
     bucket_sets = {}
     for demand in demands:
@@ -71,9 +93,9 @@ def arrange(
         if key not in bucket_sets and (room := room - len(bucket_set.cells)) >= 0:
             bucket_sets[key] = bucket_set
     fresh = Stream(bucket_sets)
-    launches, report, bucket_sets = _place(demands, fresh, settings, loads)
+    launches, report, bucket_sets = _place(demands, _choose(demands, fresh) or [], fresh, settings, loads)
     layout = _size_layout(fresh.cells, launches, stream and stream.layout, settings)
-    return LayoutPlan(layout, fresh.traces, launches, report), Stream(bucket_sets, layout)
+    return LayoutPlan(layout, fresh.traces, fresh.costs, launches, report), Stream(bucket_sets, layout)
 
 
 def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> list[LayoutPlan]:
@@ -81,7 +103,8 @@ def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> li
     demands = [demand for lot in lots for demand in lot]
     share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
     stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings) for demand in demands})
-    (whole,), report, _ = _place(demands, stream, settings._replace(max_bytes=None), np.zeros(settings.devices))
+    chosen, loads = _choose(demands, stream) or [], np.zeros(settings.devices)
+    (whole,), report, _ = _place(demands, chosen, stream, settings._replace(max_bytes=None), loads)
     schedules, stop = [], 0
     for lot in filter(None, lots):
         start, stop = stop, stop + sum(len(stream.bucket_sets[demand.key].cells) for demand in lot)
@@ -89,10 +112,8 @@ def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> li
         kept = (start <= whole.cell) & (whole.cell < stop)
         placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
         launches = _cut(placement, cells, settings)
-        part = report.among(start, stop)
-        schedules.append(
-            LayoutPlan(_size_layout(cells, launches, None, settings), stream.traces[start:stop], launches, part)
-        )
+        layout, own = _size_layout(cells, launches, None, settings), slice(start, stop)
+        schedules.append(LayoutPlan(layout, stream.traces[own], stream.costs[own], launches, report.among(start, stop)))
     return schedules
 
 
@@ -100,11 +121,7 @@ def _still_good(demands: Sequence[Demand], stream: Stream, settings: Settings) -
     bucket_sets = dict(stream.bucket_sets)
     for demand in demands:
         bucket_set = bucket_sets.get(demand.key)
-        if (
-            bucket_set is None
-            or not bucket_set.serves(demand)
-            or (choose(demand.lengths, bucket_set.buckets) < 0).any()
-        ):
+        if bucket_set is None or not bucket_set.serves(demand):
             return None
         if (reviewed := bucket_set.review(settings)) is None:
             return None
@@ -112,47 +129,37 @@ def _still_good(demands: Sequence[Demand], stream: Stream, settings: Settings) -
     return Stream(bucket_sets)
 
 
+def _choose(demands: Sequence[Demand], stream: Stream) -> list[np.ndarray] | None:
+    """By demand, each item's bucket; `None` if one has none."""
+    chosen = [choose(demand.lengths, stream.bucket_sets[demand.key].buckets) for demand in demands]
+    return None if any(own.min() < 0 for own in chosen) else chosen
+
+
 def _place(
-    demands: Sequence[Demand], stream: Stream, settings: Settings, loads: np.ndarray
+    demands: Sequence[Demand], chosen: Sequence[np.ndarray], stream: Stream, settings: Settings, loads: np.ndarray
 ) -> tuple[list[Placement], PartialPlan, dict[Hashable, BucketSet]]:
     bucket_sets, cells = dict(stream.bucket_sets), stream.cells
-    first = dict(
-        zip(bucket_sets, np.cumsum([0] + [len(bucket_set.cells) for bucket_set in bucket_sets.values()]).tolist())
-    )
+    first = dict(zip(bucket_sets, itertools.accumulate((len(one.cells) for one in bucket_sets.values()), initial=0)))
     count = sum(len(demand.index) for demand in demands)
     index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
-    lengths = np.ones((count, max((len(c.bucket) for c in cells), default=0)), np.int64)
-    packed, is_packed, start = np.zeros(count), np.zeros(count, bool), 0
-    for demand in demands:
+    lengths = np.ones((max((len(c.bucket) for c in cells), default=0), count), np.int64).T
+    packed, start = np.zeros(count), 0
+    for demand, own in zip(demands, chosen, strict=True):
         rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
-        chosen = choose(demand.lengths, bucket_sets[demand.key].buckets)
-        bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, chosen)
-        index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + chosen, demand.true_cost
+        bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, own)
+        index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + own, demand.true_cost
         lengths[rows, : demand.signature.symbols] = demand.lengths
         if demand.packed_cost is not None:
-            packed[rows], is_packed[rows] = demand.packed_cost, True
+            packed[rows] = demand.packed_cost
 
-    tiles = np.array([c.tile for c in cells], np.int64)
-    costs = np.concatenate([np.zeros(0), *(bucket_set.costs for bucket_set in bucket_sets.values())])
-    counts, device = np.zeros((settings.devices, len(cells)), np.int64), np.empty(count, np.int64)
-    by_cell = _sorting(cell)
-    for team, devices in _teams(by_cell, index, settings):
-        rows, singly = team[~is_packed[team]], team[is_packed[team]]
-        members = np.bincount(cell[rows], minlength=len(cells))
-        dealt = balance(-(-members // tiles), costs * tiles, loads[devices], settings.kept)
-        held = dealt * tiles
-        held[held.argmax(axis=0), np.arange(len(cells))] -= held.sum(axis=0) - members  # The short tile.
-        counts[devices], device[rows] = held, np.repeat(np.tile(devices, len(cells)), held.T.ravel())
-        if len(singly):  # Their rows are not padded, so each has a cost of its own.
-            device[singly] = devices[
-                deal_items(packed[singly] + costs[cell[singly]], loads[devices] + dealt @ (costs * tiles))
-            ]
-            counts += np.bincount(device[singly] * len(cells) + cell[singly], minlength=counts.size).reshape(
-                counts.shape
-            )
+    tiles, costs, device = np.array([c.tile for c in cells], np.int64), stream.costs, np.empty(count, np.int64)
+    for team, devices in _teams(_sorting(cell), index, settings):
+        if len(team):
+            device[team] = devices[deal(cell[team], packed[team], tiles, costs, loads[devices], settings.kept)]
 
-    order = by_cell[_sorting(device[by_cell])]
-    whole = Placement(counts, index[order], lengths[order])
+    places = device * len(cells) + cell
+    counts = np.bincount(places, minlength=settings.devices * len(cells)).reshape(settings.devices, len(cells))
+    order = _sorting(places)
     report = PartialPlan(
         index=index,
         device=device,
@@ -160,9 +167,9 @@ def _place(
         cost=cost,
         cells=cells,
         work=-(-counts // tiles) * tiles * costs,
-        packed=packed if is_packed.any() else None,
+        packed=packed if packed.any() else None,
     )
-    return _cut(whole, cells, settings), report, bucket_sets
+    return _cut(Placement(counts, index[order], lengths.take(order, 0)), cells, settings), report, bucket_sets
 
 
 def _sorting(keys: np.ndarray) -> np.ndarray:
@@ -221,7 +228,7 @@ def _holds(layout: Layout, launches: Sequence[Placement]) -> bool:
 def _size_layout(
     cells: tuple[Cell, ...], launches: Sequence[Placement], previous: Layout | None, settings: Settings
 ) -> Layout:
-    """Capacities for these launches. With `spare` they leave geometric headroom, and never shrink."""
+    """Capacities for these launches. With `spare` they leave geometric headroom, and keep the `previous` room."""
     tiles = np.array([cell.tile for cell in cells], np.int64)
     count = max(len(launch.index) for launch in launches)
     slots = max(extent(launch.counts, tiles, np.ones_like(tiles)) for launch in launches)

@@ -12,6 +12,8 @@ from raggedshard._base import sizes
 from raggedshard._base.leaves import Leaf, Structure
 from raggedshard._base.sizes import Shape, Size
 
+TELLING = 8  # With this many distinct shapes, what they all have in common is no coincidence.
+
 
 class Kind(NamedTuple):
     """What items must have in common to be traced together. Symbols are at least 1, hence `empty`."""
@@ -98,14 +100,17 @@ class Signature:
 
     def solve(self, dims: np.ndarray) -> np.ndarray:
         """The ragged lengths behind each row of `dims`, rounded down."""
-        lengths = np.empty((len(dims), self.symbols), np.int64)
+        lengths = np.empty((self.symbols, len(dims)), np.int64).T
         for index, (column, factor, offset) in self.sources.items():
-            lengths[:, index] = (dims[:, column] - offset) // factor
+            lengths[:, index] = dims[:, column] if (factor, offset) == (1, 0) else (dims[:, column] - offset) // factor
         return lengths
 
     def fits(self, dims: np.ndarray) -> np.ndarray:
         lengths = self.solve(dims)
-        return (sizes.tabulate(self.dims, lengths) == dims).all(axis=1) & (lengths >= 1).all(axis=1)
+        fits = (lengths >= 1).all(axis=1)
+        for dim, column in zip(self.dims, dims.T):
+            fits &= sizes.evaluate(dim, lengths.T) == column
+        return fits
 
     def shapes(self, dims: Sequence[Any]) -> Any:
         return shape_tree(self.structure, split_dims(dims, self.ranks))
@@ -155,6 +160,24 @@ def infer(group: Group, previous: Signature | None = None, also: np.ndarray | No
     evidence = [group.dims] + ([] if also is None else [also]) + ([previous.examples()] if previous else [])
     dims = np.vstack(evidence)
     return Signature.of(group.kind, relations(dims, (dims != dims[0]).any(axis=0)))
+
+
+def without_coincidences(signature: Signature, group: Group, *, bucketed: bool) -> list[Signature]:
+    """Wider signatures, widest first, if so few shapes may obey this one's relations by chance.
+
+    Items that are `bucketed` by the user are meant to vary, even if these fill their bucket.
+    """
+    if len(np.unique(group.dims[: 2**10], axis=0)) >= TELLING:
+        return []
+    choices = [[not isinstance(dim, int) for dim in signature.dims]]
+    if bucketed and not signature.symbols:
+        choices = [[True] * len(signature.dims), [axis == 0 for rank in signature.ranks for axis in range(rank)]]
+    found = []
+    for varying in choices:
+        numbers = itertools.count()
+        dims = [sizes.symbol(next(numbers)) if free and dim != 0 else dim for dim, free in zip(signature.dims, varying)]
+        found.append(Signature.of(group.kind, dims))
+    return [one for one in dict.fromkeys(found) if one != signature]
 
 
 def exact(group: Group) -> Signature:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from raggedshard._plan.balance import balance
-from raggedshard._plan.bucketing import Demand, Settings, fit_bucket_set, share_buckets
+from raggedshard._plan.bucketing import Settings, fit_bucket_set, share_buckets
 from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.costs import element_count
+from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
 from raggedshard._plan.report import PartialPlan
@@ -89,4 +90,4 @@ def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, cappe
     slabs = tuple((name, slab_length(name, int((counts @ sizes[name]).max()))) for name in sizes)
     layout = Layout(tuple(cells), devices, slabs, slots=max(1, int(counts.sum(axis=1).max())), capacity=count)
     report = PartialPlan(np.arange(count), device, cell, cost=cost, cells=layout.cells, work=counts * costs)
-    return LayoutPlan(layout, tuple(traces), [Placement(counts, order, lengths[order])], report)
+    return LayoutPlan(layout, tuple(traces), costs, [Placement(counts, order, lengths[order])], report)

@@ -22,6 +22,7 @@ from raggedshard._program.derivative import run
 from raggedshard._program.item_trace import ItemTrace
 from raggedshard._program.program import Program, Step
 from raggedshard._program.totals import finish
+from raggedshard.progress._phases import phase
 
 _SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
 _Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
@@ -43,13 +44,11 @@ class Executable:
     site: Site
     traces: tuple[ItemTrace | None, ...]  # By cell.
     shared: int  # How many arrays all items share.
-    finished: bool  # Whether this is the only launch, and so also divides the totals.
+    finished: bool  # Whether no other launch adds to the totals, so that this one also divides them.
     apart: bool  # Whether each result leaf gets slabs of its own. A derivative can then tell which go unused.
     fills: bool  # Whether the items have no data, and the results take their place in the layout.
     progress: bool
-    merges: bool = (
-        False  # Whether the buckets were fitted without the function, so that its item stages may share some.
-    )
+    merges: bool = False  # Whether the buckets were fitted without the function, so item stages may share some.
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
     _jitted: dict[_Lengths, Any] = dataclasses.field(default_factory=dict, compare=False)
@@ -67,7 +66,9 @@ class Executable:
     def compile(self, operands: tuple[Any, ...]) -> None:
         """Ahead of a launch, which then finds the program in `jit`'s cache. Under a trace, the caller compiles."""
         if operands[0] not in self._compiled and not (compat.tracing() or jax.config.values["jax_disable_jit"]):
-            self.lower(operands).compile()
+            count = sum(trace is not None for trace in self.traces)
+            with phase(f"compiling {count} bucket{'s' * (count != 1)}", self.progress):
+                self.lower(operands).compile()
             self._compiled.add(operands[0])
 
     def launch(self, operands: tuple[Any, ...], batch: Batch) -> ResultBatches:
@@ -76,6 +77,19 @@ class Executable:
         table = batch._table if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
         return ResultBatches(reduced, self._whole, parts)
+
+    @functools.cached_property
+    def constant_results(self) -> Layout | None:
+        """The layout of the results, if they come in one batch that is the same for any placement."""
+        loose = any(length > _SMALL_SLAB for bounds in self._bounds for length in bounds.values())
+        return None if loose or self.apart or self._cut or self.fills else self._program(self._lengths(None))[1][0]
+
+    def call(self, shared: Sequence[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Launch on bare arrays, given `constant_results` and no bars. Returns what was reduced, and those slabs."""
+        assert self.constant_results is not None
+        jitted, _ = self._program((self.constant_results.slabs,))
+        reduced, (outputs,), _ = jitted(on_mesh([*shared, *self._consts], self.site), table, slabs)
+        return reduced, outputs
 
     @functools.cached_property
     def _consts(self) -> list[Any]:

@@ -1,6 +1,7 @@
 """Count the work of a traced function, as a polynomial in its sizes."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.sizes import Size
-from raggedshard._trace.walk import inner_jaxprs, shape_of
+from raggedshard._trace.walk import equations, inner_jaxprs, shape_of
 
 # In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
 _ELEMENT = 4.0
@@ -66,7 +67,7 @@ class Work:
     def __init__(self, jaxpr: Any, touched: list[tuple[Any, ...]]) -> None:
         """`touched` has the shapes of arrays that are moved whatever the function does."""
         totals: dict[tuple[Any, ...], float] = collections.defaultdict(float)
-        self.operations = 0
+        self.operations, self._jaxpr = 0, jaxpr
         for weight, dims in [*_terms(jaxpr), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
             constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
@@ -83,6 +84,18 @@ class Work:
         for weight, factors in self._terms:
             total += math.prod((values[size] for size in factors), start=weight)
         return total
+
+    def largest(self, lengths: np.ndarray) -> np.ndarray:
+        """For each row, the elements of the largest ragged array that the function makes."""
+        columns, found = lengths.T.astype(np.float64), np.zeros(len(lengths))
+        for dims in self._shapes:
+            found = np.maximum(found, math.prod(sizes.evaluate(dim, columns) for dim in dims))
+        return found
+
+    @functools.cached_property
+    def _shapes(self) -> set[tuple[Size, ...]]:
+        made = (var for eqn in equations(self._jaxpr) if _WEIGHTS.get(eqn.primitive.name, 1) for var in eqn.outvars)
+        return {tuple(map(compat.to_size, dims)) for dims in map(shape_of, made) if any(map(compat.is_symbolic, dims))}
 
 
 def count_work(jaxpr: Any, touched: Sequence[tuple[Any, ...]]) -> Work:

@@ -11,7 +11,7 @@ import numpy as np
 from raggedshard._packed.flatten import variables
 from raggedshard._packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
 from raggedshard._packed.rules import indexing, products, random, reductions, rowwise  # noqa: F401
-from raggedshard._padded.lower import runs_alone
+from raggedshard._padded.tiling import runs_alone
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import NO_MESH
 from raggedshard._trace.walk import FlatTrace
@@ -58,7 +58,7 @@ class Rules:
             for var, flag in zip(node.invars, shared)
         ]
         if node.role == "segment":
-            types = [rows(node.outvars[0]), *types[node.identity is None :]]
+            types = [rows(node.outvars[0]), *types[node.takes_over :]]
         try:
             with jax.sharding.use_abstract_mesh(NO_MESH), jax.numpy_rank_promotion("allow"):
                 found = [(x.shape, x.dtype) for x in jax.eval_shape(emit, *types)]

@@ -1,0 +1,34 @@
+"""What is to be planned."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from raggedshard._plan.costs import Cost
+from raggedshard._plan.signature import Signature
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Demand:
+    """Items of one signature that run the same trace. `key` follows them from call to call."""
+
+    key: Hashable
+    signature: Signature
+    index: np.ndarray
+    lengths: np.ndarray
+    cost: Cost
+    true_cost: np.ndarray
+    trace: Any = None  # Planning only hands it on.
+    rivals: int = 1  # How many demands share the allowance of buckets.
+    packed_cost: np.ndarray | None = None  # By item, the work on packed rows. `cost` is then the rest, which is padded.
+    item_stages: int = 1
+
+    @property
+    def usual_packed(self) -> float:
+        return 0.0 if self.packed_cost is None else float(self.packed_cost.mean())
+
+    def take(self, rows: Any) -> "Demand":
+        arrays = {name: getattr(self, name) for name in ("index", "lengths", "true_cost", "packed_cost")}
+        return dataclasses.replace(self, **{name: x[rows] for name, x in arrays.items() if x is not None})

@@ -1,0 +1,74 @@
+"""Room for what a stream has not shown yet: buckets above its largest items, and sizes near its rare ones."""
+
+import numpy as np
+
+from raggedshard._plan.costs import element_count
+from raggedshard._plan.demand import Demand
+
+_SHORT = 512
+_CROSSED = 8  # A shape that holds all items, and is this many times the largest, is like none of them.
+_FREE = 2**23  # Elements by which any array may grow.
+
+
+def scaled(top: np.ndarray, factor: float, demand: Demand, most_growth: float) -> np.ndarray:
+    """`top` times `factor`, or less where that would multiply its size by more than `most_growth`.
+
+    Every device has room for the largest bucket and for what the function makes of it, so a huge one grows by less.
+    """
+    work = demand.trace and demand.trace.work
+    for _ in range(16):
+        both = np.vstack([top, np.ceil(top * factor).astype(np.int64)])
+        before, after = element_count(demand.signature, both)
+        made, would_make = work.largest(both) if work else (0, 0)
+        fits = after <= max(2**12, min(most_growth * before, max(2 * before, before + _FREE)))
+        if fits and would_make <= max(1.5 * made, made + _FREE):
+            return both[1]
+        factor **= 0.8
+    return top
+
+
+def _reach(sample: np.ndarray) -> np.ndarray:
+    """The largest lengths. Axes of like length may swap in a later item, as a photo's sides do."""
+    top = sample.max(axis=0)
+    return np.full_like(top, top.max()) if top.max() <= 2 * top.min() else top
+
+
+def tops(sample: np.ndarray, demand: Demand) -> np.ndarray:
+    """What to grow from: one shape that holds the sample, or else its longest item along each axis."""
+    reach, work = _reach(sample)[None], demand.trace and demand.trace.work
+
+    def size(lengths: np.ndarray) -> float:
+        return np.maximum(element_count(demand.signature, lengths), work.largest(lengths) if work else 0).max()
+
+    if sample.shape[1] == 1 or size(reach) <= max(2**16, min(_CROSSED * size(sample), 1.5 * size(sample) + _FREE)):
+        return reach
+    return np.unique(sample[sample.argmax(axis=0)], axis=0)
+
+
+def spare_buckets(sample: np.ndarray, count: int, demand: Demand) -> np.ndarray:
+    """Of `count` buckets, those above the sample."""
+    if count < 4 or (len(sample) >= 1000 and (sample == sample.max(axis=0)).sum(axis=0).min() >= 32):
+        return sample[:0]  # So many items at the very top show that there is a cap.
+    # Each one's factor on the lengths, and its limit on the size's.
+    steps = [(1.5, 2.5), (3.0, 10.0)] if count >= 8 else [(2.0, 5.0)]
+    if count >= 12 and sample.shape[1] > 1:
+        steps = [(1.4, 2.0), (2.1, 5.0), (3.2, 11.0)]
+    if len(starts := tops(sample, demand)) > 1:
+        return np.array([scaled(top, 2.0, demand, 4.0) for top in starts[: len(steps)]])
+    if demand.usual_packed:  # Little is padded, so one will do. Every call zeroes buffers for it: a long one is modest.
+        steps = steps[-1:] if sample.max() < _SHORT else steps[:1]
+    found = np.array([scaled(starts[0], factor, demand, most) for factor, most in steps])
+    elements = element_count(demand.signature, found)
+    return found[np.append(1.15 * elements[:-1] < elements[1:], True)]  # Limits on memory can leave some alike.
+
+
+def hedged(sample: np.ndarray) -> np.ndarray:
+    """Mix in sizes like those seen only once, or buckets would fit a small sample and nothing near it."""
+    if sample.shape[1] < 2 or not 32 <= len(sample) <= 1024:  # A handful of items is not worth more buckets.
+        return sample
+    points, counts = np.unique(sample, axis=0, return_counts=True)
+    rare = np.repeat(points[counts == 1], 8, axis=0)
+    rng = np.random.default_rng(0)
+    aspect, scale = rng.lognormal(0, 0.2, rare.shape), rng.lognormal(0, 0.5, (len(rare), 1))
+    near = np.ceil(np.minimum(rare * aspect * scale, _reach(sample))).astype(np.int64)
+    return np.vstack([np.repeat(sample, 16, axis=0), near])
