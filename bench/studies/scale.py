@@ -25,6 +25,8 @@ from bench.workloads.catalogue import WORKLOADS
 _MIB = 2**20
 _MOST_GROWTH = 12  # In time, for ten times the items or leaves.
 _MOST_SLABS = 1.5
+_MOST_AFTER_OUTLIER = 1.5
+_MOST_OVER_LOOP = 4
 _LAUNCHES_HELD = 2  # One runs while the next is packed.
 _MOST_LEAK = 0.02  # The share by which resident memory may grow over the later half of the calls.
 
@@ -112,6 +114,56 @@ def leaks(quick: bool) -> list[Line]:
     return [*lines, Line("later half: executables gained", final_programs - programs, 0)]
 
 
+def outlier(quick: bool) -> list[Line]:
+    """Twenty calls after one that also has an item of 50,000 times the usual size, against twenty before it."""
+    resident_memory.return_freed_memory()
+    rng, mapped = np.random.default_rng(0), rs.map(lambda x: x - x.mean())
+
+    def draw() -> list[np.ndarray]:
+        return [rng.standard_normal(n, dtype=np.float32) for n in rng.integers(5, 200, 32)]
+
+    def twenty() -> tuple[float, int]:
+        return statistics.median(_seconds(mapped, draw()) for _ in range(20)), resident_memory.now()
+
+    *_, before = (twenty() for _ in range(1 if quick else 5))
+    mapped([*draw(), np.ones(100 * (5000 if quick else 50_000), np.float32)])
+    after = twenty()
+    return [
+        Line("before the outlier: ms a call", 1e3 * before[0]),
+        Line("before the outlier: resident MiB", before[1] / _MIB),
+        Line("time a call, after over before", after[0] / before[0], _MOST_AFTER_OUTLIER),
+        Line("resident memory, after over before", after[1] / before[1], _MOST_AFTER_OUTLIER),
+    ]
+
+
+def small_calls(quick: bool) -> list[Line]:
+    """Eight fresh items of 3 to 12 numbers, in turns with the jitted loop. Each makes a hundred calls in a turn."""
+
+    def fn(x: jax.Array) -> jax.Array:
+        return jnp.tanh(x).mean()
+
+    rng, single = np.random.default_rng(0), jax.jit(fn)
+    ways = {"ours": rs.map(fn), "the loop": lambda items: list(map(np.asarray, list(map(single, items))))}
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(1 if quick else 30):
+        calls = [[rng.standard_normal(n, dtype=np.float32) for n in rng.integers(3, 13, 8)] for _ in range(100)]
+        for name, way in ways.items():
+            seconds[name] += [_seconds(way, items) for items in calls]
+        measure.check("a small call", ways["ours"](calls[0]), ways["the loop"](calls[0]), 1e-4)
+    ours, loop = map(statistics.median, seconds.values())
+    return [
+        Line("ours: microseconds a call", 1e6 * ours),
+        Line("the loop: microseconds a call", 1e6 * loop),
+        Line("our time over the loop's", ours / loop, _MOST_OVER_LOOP),
+    ]
+
+
+def _seconds(call: Callable[[Any], Any], items: Any) -> float:
+    start = time.perf_counter()
+    call(items)
+    return time.perf_counter() - start
+
+
 def planning(quick: bool) -> list[Line]:
     """With the default cost, an item's size."""
     lines = []
@@ -163,6 +215,8 @@ PARTS: dict[str, list[Callable[[bool], list[Line]]]] = {
         for keeps_size in (False, True)
     ],
     "leaks": [leaks],
+    "outlier": [outlier],
+    "small": [small_calls],
     "planning": [planning],
 }
 
