@@ -12,7 +12,6 @@ import raggedshard as rs
 from raggedshard._base import mesh
 from raggedshard._batch import eager
 from raggedshard._map import task
-from raggedshard._packed.staged import stage
 from raggedshard._program import derivative
 
 clean_staging = eager.staging
@@ -35,7 +34,12 @@ def poisoned(chosen):
 def packing(**changes):
     """Within it, whatever can run packed does: in blocks that items straddle, with NaN after the last row."""
     small = {"block_rows": 4, "block_elements": 1, "pack_blocks": 5, "always_packs": True, "filler": np.nan}
-    return mock.patch.object(mesh, "CPU", mesh.CPU._replace(**small | changes))
+    return mock.patch.object(mesh, "CPU", mesh.CPU._replace(packs_images=True, **small | changes))
+
+
+def padding_images():
+    """Within it, convolutions run at buckets' shapes, as they do on an accelerator."""
+    return mock.patch.object(mesh, "CPU", mesh.CPU._replace(packs_images=False))
 
 
 @contextlib.contextmanager
@@ -43,11 +47,11 @@ def staged_traces():
     """Yields a list that gains, for each trace of a function or of its derivative, its stages or `None`."""
     found = []
 
-    def spy(*args, **kwargs):
-        found.append(stage(*args, **kwargs))
-        return found[-1]
+    def spying(module, name):
+        make = getattr(module, name)
+        return mock.patch.object(module, name, lambda *args, **kwargs: found.append(make(*args, **kwargs)) or found[-1])
 
-    with mock.patch.object(task, "stage", spy), mock.patch.object(derivative, "stage", spy):
+    with spying(task, "stage"), spying(derivative, "cut"):
         yield found
 
 

@@ -34,9 +34,8 @@ def assert_matches_loop(result, tolerance):
     assert float(*find(r"^Largest difference from the loop: (\S+)", result)) <= tolerance
 
 
-def assert_mostly_padded(result):
-    padded, items = map(int, find(r"^Padded: (\d+) of (\d+) items", result))
-    assert padded >= items / 2
+def assert_packed(result):
+    find(r"^\d+ items in packed rows", result)
 
 
 def compiles(name, result):
@@ -47,10 +46,10 @@ def compiles(name, result):
 def test_photos_match_the_loop_on_several_devices_with_few_compiles():
     result = run("photos.py")
     assert_matches_loop(result, 1e-4)
-    assert_mostly_padded(result)
+    assert_packed(result)
     assert int(*find(r"^Devices: (\d+)", result)) > 1
     first, warm = compiles("rs.map", result)
-    assert 1 <= first <= 4
+    assert first == 1
     assert warm == 0
     assert compiles("loop", result)[0] >= 15
 
@@ -64,7 +63,7 @@ def test_photos_reads_a_folder_and_skips_what_is_no_image(tmp_path):
 
     result = run("photos.py", tmp_path)
     assert_matches_loop(result, 1e-4)
-    assert find(r"of (\d+) items, which", result) == ("3",)
+    assert find(r"^(\d+) items have", result) == ("3",)
     assert "Skipping notes.txt" in result.stderr
     assert "Skipping cut.png" in result.stderr
 
@@ -81,7 +80,7 @@ def test_photos_explains_a_useless_folder(tmp_path, name, message):
 def test_resnet_matches_the_loop_and_sees_the_cat():
     result = run("resnet.py")
     assert_matches_loop(result, 1e-3)
-    assert_mostly_padded(result)
+    assert_packed(result)
     (label,) = find(r"^chelsea\.png .*%  (.+)$", result)
     assert label in ("tabby", "tiger cat", "Egyptian cat")
 
@@ -90,7 +89,7 @@ def test_resnet_matches_the_loop_and_sees_the_cat():
 def test_sentences_match_the_loop_and_are_nearest_to_their_paraphrases():
     result = run("sentences.py")
     assert_matches_loop(result, 1e-3)
-    assert_mostly_padded(result)
+    assert_packed(result)
     nearest = dict(re.findall(r"^(.+)\n  nearest \(\S+\): (.+)$", result.stdout, re.MULTILINE))
     sentences = list(nearest)
     assert len(sentences) == 12

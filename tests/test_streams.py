@@ -31,25 +31,30 @@ def blanks(shapes):
 
 def launches_of(mapped, items):
     found = []
-    with mock.patch.object(Prepared, "report", lambda prepared, _: found.extend(prepared.launches)):
+    with mock.patch.object(Prepared, "report", lambda prepared, *_, **__: found.extend(prepared.launches)):
         mapped.plan(items)
     return found
 
 
+def program_bytes(launch):
+    """What its program takes on a device, by the compiler's account. Nothing runs."""
+    executable, layout = launch.executable, launch.executable.layout
+
+    def rows(length, dtype):
+        return jax.ShapeDtypeStruct((layout.devices, length), dtype, sharding=executable.site.by_device)
+
+    slabs = {name: rows(length, name) for name, length in layout.slabs}
+    operands = executable._lengths(launch.placement), [], rows(table_length(layout), np.int32), slabs
+    return total_bytes(executable.lower(operands))
+
+
+def total_bytes(lowered):
+    analysis = lowered.compile().memory_analysis()
+    return analysis.argument_size_in_bytes + analysis.output_size_in_bytes + analysis.temp_size_in_bytes
+
+
 def device_bytes(mapped, items):
-    """What the call's largest program takes on a device, by the compiler's account. Nothing runs."""
-    found = []
-    for executable, _, placement in launches_of(mapped, items):
-        layout = executable.layout
-
-        def rows(length, dtype, layout=layout, sharding=executable.site.by_device):
-            return jax.ShapeDtypeStruct((layout.devices, length), dtype, sharding=sharding)
-
-        slabs = {name: rows(length, name) for name, length in layout.slabs}
-        operands = executable._lengths(placement), [], rows(table_length(layout), np.int32), slabs
-        analysis = executable.lower(operands).compile().memory_analysis()
-        found.append(analysis.argument_size_in_bytes + analysis.output_size_in_bytes + analysis.temp_size_in_bytes)
-    return max(found)
+    return max(map(program_bytes, launches_of(mapped, items)))
 
 
 def owned_bytes(arrays):
@@ -198,7 +203,7 @@ def test_a_primitive_that_vmap_refuses_or_changes_still_runs_alone(fn):
 
 
 def _drifting(rng, call):
-    return [(int(n), 8) for n in rng.uniform(0.2, 1, 16) * 20 * 1.25 ** min(call, 48 - call)]
+    return [(int(n), 8) for n in rng.uniform(0.2, 1, 16) * 500 * 1.25 ** min(call, 48 - call)]
 
 
 def _heavy_tailed(rng, _):
@@ -209,15 +214,20 @@ def _crossed(rng, _):
     return [tuple(rng.permutation([int(10 ** rng.uniform(1, 5.5)), rng.integers(2, 9)]).tolist()) for _ in range(16)]
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("draw", [_drifting, _heavy_tailed, _crossed])
-def test_any_stream_takes_few_programs_and_slabs_in_proportion_to_its_data(draw, seed):
-    rng, mapped = np.random.default_rng(seed), rs.map(lambda x: centre(x), mesh=mesh_of(2))
-    programs, most = set(), 0
+@pytest.mark.parametrize("seed", range(2))
+def test_any_stream_takes_few_programs_and_memory_in_proportion_to_its_data(draw, seed):
+    """A program is held to the loop's memory for the largest item so far, and the data of its first call."""
+    rng, mapped, programs = np.random.default_rng(seed), rs.map(lambda x: centre(x), mesh=mesh_of(2)), set()
+    checked, largest = [], np.zeros(0, np.float32)
     for call in range(48):
         items = blanks(draw(rng, call))
-        most = max(most, sum(x.nbytes for x in items) + 4 * max(x.nbytes for x in items))
-        layouts = {launch.executable.layout for launch in launches_of(mapped, items)}
-        assert max(layout.nbytes for layout in layouts) <= most + 48 * MIB
-        programs |= layouts
-    assert len(programs) <= 12
+        largest = max(largest, *items, key=np.size)
+        for launch in launches_of(mapped, items):
+            if (
+                launch.executable not in programs and launch.executable.layout.nbytes > 16 * MIB
+            ):  # Smaller: under the floor.
+                allowed = 4 * (total_bytes(jax.jit(centre).lower(largest)) + sum(x.nbytes for x in items))
+                checked.append(program_bytes(launch) <= allowed + 64 * MIB)
+            programs.add(launch.executable)
+    assert len(programs) <= 12 and checked and all(checked)

@@ -80,10 +80,7 @@ def compare_with_loop(
 
     Exits with an error if the two differ by more than `tolerance`.
     """
-    plan = mapped.plan(items)
-    padded = sum(tuple(shape) != item.shape for shape, item in zip(plan.padded_shapes, items))
-    print(f"\n{plan}\n")
-    print(f"Padded: {padded} of {len(items)} items, which have {len({x.shape for x in items})} shapes\n")
+    print(f"\n{len(items)} items have {len({x.shape for x in items})} shapes.\n\n{mapped.plan(items)}\n")
 
     jitted = eqx.filter_jit(model)
     print(f"{'':<8}{'first call':>12}{'compiles':>10}{'warm call':>12}{'compiles':>10}")

@@ -44,9 +44,9 @@ def main() -> None:
     set_up_jax()
     model = CNN(jax.random.key(0))
 
-    # mapped(photos) equals [model(photo) for photo in photos]. `buckets` is the most padded shapes to
-    # compile, and fallback="error" insists on padding where the default would warn and use exact shapes.
-    mapped = rs.map(model, buckets=6, fallback="error")
+    # mapped(photos) equals [model(photo) for photo in photos]. With fallback="error", a function that needs a
+    # compile for each shape raises, where the default would warn.
+    mapped = rs.map(model, fallback="error")
     compare_with_loop(model, mapped, photos, tolerance=1e-4)
 
 

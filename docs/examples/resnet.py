@@ -91,7 +91,7 @@ def main() -> None:
     model = ResNet18(load_file(hf_hub_download(MODEL, "model.safetensors")), config["mean"], config["std"])
     class_names = load_config(CLASS_NAMES)["id2label"]
 
-    mapped = rs.map(model, buckets=4, fallback="error")
+    mapped = rs.map(model, fallback="error")
     results = compare_with_loop(model, mapped, list(photos.values()), tolerance=1e-3)
 
     print()

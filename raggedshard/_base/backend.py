@@ -11,12 +11,13 @@ class Backend(NamedTuple):
     fewest_tiles: int  # On a device, so that the load can be balanced.
     compile_work: float  # What a core could do while one operation compiles for one bucket: about a millisecond.
     cpu_rewrites: bool  # Whether those of `_padded/cpu` apply.
+    packs_images: bool  # Whether a convolution as a gather and a product is about as fast as the compiler's own.
     block_rows: int  # The fewest rows at which a product with a weight runs near full speed.
     block_elements: int  # What the widest value of a block may hold, where that allows more rows.
     pack_bytes: int  # What the buffers between stages may hold, unless one item needs more,
     pack_blocks: int  # and how many of the smallest blocks.
     always_packs: bool = False  # For tests: whether to cut stages even where it does not pay,
-    filler: float = 0.0  # and what buffers hold before they are written.
+    filler: float | None = None  # and what buffers hold before they are written.
 
     def compile_price(self, operations: int) -> float:
         """The work that could be done while one bucket of a function compiles."""
@@ -30,6 +31,7 @@ CPU = Backend(
     fewest_tiles=32,
     compile_work=3e7,
     cpu_rewrites=True,
+    packs_images=True,
     block_rows=384,
     block_elements=2**15,
     pack_bytes=2**24,
@@ -40,6 +42,7 @@ ACCELERATOR = CPU._replace(
     tile_elements=2**23,
     fewest_tiles=4,
     cpu_rewrites=False,
+    packs_images=False,
     block_rows=2**12,
     block_elements=2**24,
     pack_bytes=2**31,

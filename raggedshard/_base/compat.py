@@ -20,6 +20,7 @@ from jax._src.export import shape_poly
 from jax._src.interpreters import ad, partial_eval
 from jax._src.lax import convolution
 from jax._src.nn import initializers
+from jax.extend import backend
 from jax.extend import core as public
 
 from raggedshard._base import sizes
@@ -371,3 +372,16 @@ def _install_hooks() -> None:
 def bound_axes() -> tuple[Hashable, ...]:
     """The axis names that enclosing `shard_map`s, `pmap`s and `vmap`s have bound."""
     return tuple(core.get_axis_env().axis_sizes)
+
+
+def runs_on_cpu(fn: Callable[[], Any]) -> bool:
+    """Whether a small program compiles and runs. It bypasses JAX's caches and counts of compiles."""
+    try:
+        with eagerly(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            module = jax.jit(fn).trace().lower(lowering_platforms=("cpu",)).as_text()
+        device = jax.local_devices(backend="cpu")[0]
+        options = backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
+        jax.block_until_ready(device.client.compile_and_load(module, [device], options).execute([]))
+    except Exception:
+        return False
+    return True

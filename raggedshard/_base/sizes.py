@@ -6,7 +6,7 @@ The same expression is evaluated on the host, on traced lengths and over a whole
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,8 +44,26 @@ def evaluate(size: Size, lengths: Any, xp: Any = np) -> Any:
         return size
     if size[0] == "sym":
         return lengths[size[1]]
-    left, right = evaluate(size[1], lengths, xp), evaluate(size[2], lengths, xp)
-    match size[0]:
+    return _operate(size[0], evaluate(size[1], lengths, xp), evaluate(size[2], lengths, xp), xp)
+
+
+def evaluator(lengths: Any, xp: Any = np) -> Callable[[Size], Any]:
+    """`evaluate` for many sizes, whose common parts are computed once."""
+
+    known: dict[Size, Any] = {}
+
+    def value(size: Size) -> Any:
+        if isinstance(size, int) or size[0] == "sym":
+            return evaluate(size, lengths)
+        if size not in known:
+            known[size] = _operate(size[0], value(size[1]), value(size[2]), xp)
+        return known[size]
+
+    return value
+
+
+def _operate(operation: str, left: Any, right: Any, xp: Any) -> Any:
+    match operation:
         case "add":
             return left + right
         case "mul":
@@ -55,7 +73,7 @@ def evaluate(size: Size, lengths: Any, xp: Any = np) -> Any:
         case "min":
             return xp.minimum(left, right)
     right = right + (right == 0)  # Only lengths that fail a guard can divide by zero.
-    return left // right if size[0] == "floordiv" else left % right
+    return left // right if operation == "floordiv" else left % right
 
 
 def substitute(size: Size, symbols: dict[int, Size]) -> Size:

@@ -3,7 +3,9 @@
 import collections
 import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import jax
@@ -21,6 +23,7 @@ Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
 _MANY, _MANY_JOINED, _SMALL_BYTES, _JOINED_BYTES = 16, 2**9, 2**12, 2**19
 _FEW_ELEMENTS = 2**12
+_BYTES_A_THREAD = 2**23
 
 
 def staging(shape: tuple[int, ...], dtype: Any, zeroed: bool = True) -> np.ndarray:
@@ -80,6 +83,7 @@ def _as_stored(values: Sequence[Any], field: LeafLayout) -> Sequence[Any]:
 
 def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
     ends: dict[tuple[str, int], int] = collections.defaultdict(int)
+    large: list[tuple[np.ndarray, np.ndarray]] = []  # Where each is to go.
     for device, cell, run in placement.runs():
         columns = collections.defaultdict(list)
         for field, (values, ready) in zip(layout.cells[cell].record.fields, arrays.take(placement.index[run])):
@@ -90,9 +94,24 @@ def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: di
             small = 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes
             step = len(values) if isinstance(values, Joined) else _MANY_JOINED if small else 1
             for first in range(0, len(values), step):
-                flat, start = _flat(values[first : first + step], name), ends[name, device]
-                slabs[name][device][start : start + len(flat)] = flat
-                ends[name, device] += len(flat)
+                some, start = values[first : first + step], ends[name, device]
+                alone = step == 1 and some[0].nbytes >= _JOINED_BYTES
+                source = some[0] if alone else _flat(some, name)
+                target = slabs[name][device][start : start + source.size]
+                ends[name, device] += source.size
+                if alone:
+                    large.append((target.reshape(source.shape), source))
+                else:
+                    target[:] = source
+    if large:
+        _copy_all(large)
+
+
+def _copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    """The devices wait for these copies, so the cores are free to share them."""
+    threads = min(sum(source.nbytes for _, source in pairs) // _BYTES_A_THREAD, os.cpu_count() or 1)
+    with ThreadPoolExecutor(max(1, threads)) as pool:
+        list((pool.map if threads > 1 else map)(lambda pair: np.copyto(*pair, casting="unsafe"), pairs))
 
 
 def _flat(values: Sequence[np.ndarray], dtype: Any) -> np.ndarray:

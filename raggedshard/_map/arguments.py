@@ -165,7 +165,7 @@ class Invocation:
     def plan(self) -> Plan:
         with engine_for(self._task, self._site) as engine:
             prepared = self._prepare(engine, "error" if self._task.options.fallback == "error" else "ignore")
-        return prepared.report(self._site.devices)
+        return prepared.report(self._site.devices, fitted=isinstance(self._task.options.buckets, int))
 
     def run(self) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results."""

@@ -50,11 +50,11 @@ class Prepared(NamedTuple):
     items: Items | None = None  # and for what.
     only: LayoutPlan | None = None  # If one launch holds all, and none fell back.
 
-    def report(self, devices: int) -> Plan:
+    def report(self, devices: int, fitted: bool) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
         known = [(executable, placement) for executable, _, placement in self.launches if placement is not None]
         if any(trace and trace.staged for executable, _ in known for trace in executable.traces):
-            return counted_plan(known, devices)
+            return counted_plan(known, devices, fitted)
         return self.launches[0].batch().plan if self.plan is None else self.plan
 
 

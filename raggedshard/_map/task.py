@@ -89,10 +89,10 @@ def trace_item(
     cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
     if task.fills:
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
-    code, packs = PaddedTrace(trace), usual is not None and not task.fills
+    code = PaddedTrace(trace)
     return ItemTrace(
         code,
-        staged=stage(code, shared, summed, backend, usual) if packs else None,
+        staged=None if usual is None or task.fills else stage(code, shared, summed, backend, usual),
         terms=seen["terms"],
         summed=trace.outputs[:summed],
         structure=seen["each"],

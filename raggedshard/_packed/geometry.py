@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ import numpy as np
 from raggedshard._base import sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.sizes import Shape, Size, power_of_two_below
+from raggedshard._packed.images.primitives import MARGIN
 from raggedshard._packed.nodes import ITEMS, width
 from raggedshard._packed.staged import StagedTrace
+from raggedshard._packed.storage import Buffer
 
 _FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them costs more than the steps do.
+_FEWEST_ALIGNED = 64
 _LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
 
 
@@ -31,14 +35,29 @@ class Geometry:
 
     block: dict[Size, int]
     tail: dict[Size, int]  # A smaller block, for a pack's last rows, in the stages that have products with weights.
+    aligned: tuple[Size, ...]  # Where items are so long that each starts a block, and no row looks its item up.
     fill: dict[Size, int]
     room: dict[Size, int]
+    margin: int  # Unused rows, before the first item's and after the room.
     spans: tuple[Span, ...]
     pads: bool  # Whether there is an item stage.
 
     @property
     def longest(self) -> int:
         return max(sizes.padded(domain, span.bucket) for domain in self.block for span in self.spans)
+
+    def first(self, domain: Size) -> int:
+        """The row at which a pack starts."""
+        return 0 if domain == ITEMS else self.margin
+
+    def rows(self, domain: Size) -> int:
+        """Of a buffer."""
+        return self.room[domain] + 2 * self.first(domain)
+
+    def shape(self, buffers: Sequence[Buffer]) -> Shape:
+        """Of an array that can be reshaped to each of these."""
+        elements = max(self.rows(buffer.domain) * buffer.width for buffer in buffers)
+        return _rounded(elements, math.lcm(*(buffer.width for buffer in buffers))) // buffers[0].width, buffers[0].width
 
     def reach(self, domain: Size) -> list[int]:
         """By cell, how many rows an item stage reads for an item."""
@@ -75,6 +94,7 @@ class Geometry:
         work = 0.0
         for stage, each in staged.stage_work.items():
             if stage.domain is not None and (real := held[stage.domain]).any():
+                real = rows[stage.domain] if stage.domain in self.aligned else real
                 run = sum(size * trips.sum() for size, trips in self.trips(stage.domain, real, stage.has_products))
                 work += each(lengths).sum() * (run / real.sum() - 1)
         return work
@@ -131,32 +151,67 @@ def geometry_of(
     held = {d: max(count * sizes.padded(d, bucket) for count, (bucket, _) in zip(most, cells)) for d in domains}
     held[ITEMS] = items
     blocks = {domain: _blocks(staged, domain, cells[0][0], held[domain], backend) for domain in staged.domains}
-    block = {domain: found[0] for domain, found in blocks.items()}
-
-    nbytes = {domain: _row_bytes(staged, domain) for domain in staged.domains}
-    # Every domain gets room for the same share of the items.
     heavy = [domain for domain in domains if _is_heavy(staged, domain, cells[0][0], backend)]
-    shares = [backend.pack_blocks * blocks[d][-1 if d in heavy else 0] / held[d] for d in domains]
-    # Cheap rows do best in packs that stay in the cache.
-    budget = backend.pack_bytes / (1 if heavy else 12)
-    share = min(1, max(shares, default=1), budget / max(1, sum(held[d] * nbytes[d] for d in domains)))
-    reach = {domain: max(sizes.padded(domain, span.bucket) for span in spans) for domain in domains}
-    fill = {d: max(_rounded(reach[d], block[d]), int(share * held[d]) // block[d] * block[d]) for d in domains}
-    # That of the most bytes sets the pace: no other may end a pack before its blocks are full.
-    for leader in sorted(domains, key=lambda domain: held[domain] * nbytes[domain])[-1:]:
-        for domain in set(domains) - {leader}:
-            fill[domain] = max(fill[domain], _rounded(1.25 * fill[leader] * held[domain] / held[leader], block[domain]))
-    room = {d: fill[d] + bool(staged.item_stages) * min(reach[d], fill[d] // 4) for d in domains}
-    items = min(held[ITEMS], *(rows / 4 for rows in fill.values()), backend.pack_bytes / nbytes[ITEMS])
+    aligned = _aligned_blocks(staged, {d: blocks[d][0] for d in domains if backend.always_packs or d not in heavy})
+    blocks |= {domain: [rows] for domain, rows in aligned.items()}
+    block = {domain: found[0] for domain, found in blocks.items()}
+    reach = {d: max(sizes.padded(d, span.bucket) for span in spans) for d in domains}
+    whole = {d: _rounded(reach[d], block[d]) for d in domains}
+    if staged.windows:  # The largest bucket is far above a usual image, and a pack of that size would be slow.
+        count = max(2, backend.pack_bytes / (1 if heavy else 4) / max(1, staged.stored_bytes(staged.usual)))
+        fill = {d: _rounded(min(count * sizes.evaluate(d, staged.usual), held[d]), block[d]) for d in domains}
+        items = 2 * count
+    else:
+        fill = _fill(staged, blocks, held, whole, heavy, backend)
+        items = min((rows / 4 for rows in fill.values()), default=math.inf)
+    room = {d: max(fill[d], whole[d]) + aligned.get(d, 0) for d in domains}
+    room = {d: rows + bool(staged.item_stages) * min(reach[d], rows // 4) for d, rows in room.items()}
+    items = min(items, held[ITEMS], backend.pack_bytes / _row_bytes(staged, ITEMS))
     block[ITEMS] = min(block[ITEMS], power_of_two_below(items))
     room[ITEMS] = _rounded(items, block[ITEMS])
     tail = {domain: found[1] for domain, found in blocks.items() if len(found) > 1}
     spans = tuple(span._replace(tile=min(_tile(staged, span, backend), room[ITEMS])) for span in spans)
-    return Geometry(block=block, tail=tail, fill=fill, room=room, spans=spans, pads=bool(staged.item_stages))
+    return Geometry(
+        block=block,
+        tail=tail,
+        aligned=tuple(aligned),
+        fill=fill,
+        room=room,
+        margin=MARGIN * bool(staged.windows),
+        spans=spans,
+        pads=bool(staged.item_stages),
+    )
+
+
+def _fill(
+    staged: StagedTrace,
+    blocks: dict[Size, list[int]],
+    held: dict[Size, float],
+    least: dict[Size, int],
+    heavy: Sequence[Size],
+    backend: Backend,
+) -> dict[Size, int]:
+    """Every domain gets rows for the same share of the items, and no fewer than its `least`."""
+    block, nbytes = {d: blocks[d][0] for d in least}, {d: held[d] * _row_bytes(staged, d) for d in least}
+    shares = [backend.pack_blocks * blocks[d][-1 if d in heavy else 0] / held[d] for d in least]
+    budget = backend.pack_bytes / (1 if heavy else 12)  # Cheap rows do best in packs that stay in the cache.
+    share = min(1, max(shares, default=1), budget / max(1, sum(nbytes.values())))
+    fill = {d: max(least[d], int(share * held[d]) // block[d] * block[d]) for d in least}
+    # That of the most bytes sets the pace: no other may end a pack before its blocks are full.
+    for leader in sorted(least, key=nbytes.__getitem__)[-1:]:
+        for domain in set(least) - {leader}:
+            fill[domain] = max(fill[domain], _rounded(1.25 * fill[leader] * held[domain] / held[leader], block[domain]))
+    return fill
+
+
+def _aligned_blocks(staged: StagedTrace, blocks: dict[Size, int]) -> dict[Size, int]:
+    """The levels at which a usual image fills several blocks that are still large enough, with the rows of those."""
+    found = {d: min(rows, power_of_two_below(sizes.evaluate(d, staged.usual) / 4)) for d, rows in blocks.items()}
+    return {d: rows for d, rows in found.items() if staged.windows and rows >= min(blocks[d], _FEWEST_ALIGNED)}
 
 
 def _row_bytes(staged: StagedTrace, domain: Size) -> int:
-    return sum(buffer.nbytes for buffer in staged.buffers if buffer.domain == domain) + 4
+    return sum(buffer.nbytes for buffer, *_ in staged.arrays if buffer.domain == domain) + 4
 
 
 def _row_work(staged: StagedTrace, domain: Size, bucket: Shape) -> float:
@@ -180,8 +235,10 @@ def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backe
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
         return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
-    wanted = min(backend.block_elements / widest, 16 * backend.tile_work / work, backend.block_elements / 16, held / 32)
+    elements = backend.block_elements * (4 if staged.windows else 1)  # A window's taps are written and read just once.
+    least = rows if staged.windows and widest >= 512 else least
+    wanted = min(elements / widest, 16 * backend.tile_work / work, backend.block_elements / 16, held / 32)
     rows = power_of_two_below(min(max(wanted, least), backend.pack_bytes / 4 / widest))
     # Where buckets take the time to compile, a second size of block is not worth more of it.
     wasteful = domain != ITEMS and rows >= 4 * least and 128 * rows > held
-    return [rows, rows // 4] if wasteful and not staged.item_stages else [rows]
+    return [rows, rows // 4] if wasteful and not (staged.item_stages or staged.windows) else [rows]

@@ -1,6 +1,8 @@
 """Emit the loops of one stage, for one pack."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
@@ -15,6 +17,7 @@ from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import Shape, Size
 from raggedshard._packed.flatten import unless_unused, variables
 from raggedshard._packed.geometry import Geometry, Span
+from raggedshard._packed.images.primitives import pixels_p
 from raggedshard._packed.nodes import ITEMS, Block, Node, Pack, axis_of, domain_of, row_shape
 from raggedshard._packed.staged import StagedTrace
 from raggedshard._packed.stages import Stage
@@ -34,6 +37,7 @@ class PackArrays:
     counts: list[Any]
     firsts: list[Any]
     owners: list[Any]
+    sizes: Any  # A column for each of the trace's `sides`.
     records: Any  # Reads and writes the items' leaves.
 
 
@@ -51,9 +55,13 @@ def stage_key(stage: Stage) -> Hashable:
     )
 
 
-def _to_stored(x: Any, buffer: Any) -> Any:
+def _to_rows(x: Any) -> Any:
     x = jax.random.key_data(x) if is_key(x.dtype) else x
-    return lax.reshape(lax.convert_element_type(x, buffer.dtype), (len(x), buffer.shape[1]))
+    return lax.reshape(x, (len(x), math.prod(x.shape[1:])))
+
+
+def _to_stored(x: Any, buffer: Any) -> Any:
+    return lax.convert_element_type(_to_rows(x), buffer.dtype)
 
 
 def _from_stored(rows: Any, var: Any, convert: bool = True) -> Any:
@@ -79,9 +87,10 @@ def run_stage(
 ) -> Any:
     """The `state`, which is returned, is the buffers that it stores, the totals that it adds to, and the slabs."""
     by_domain = (dict(zip(geometry.block, x)) for x in (arrays.counts, arrays.firsts, arrays.owners))
-    pack = Pack(arrays.slots, *by_domain, longest=geometry.longest, on_cpu=backend.cpu_rewrites)
+    sides = dict(zip(staged.sides, arrays.sizes))
+    pack = Pack(arrays.slots, *by_domain, sizes=sides, longest=geometry.longest, on_cpu=backend.cpu_rewrites)
     given = dict(zip(stage.shared, shared)), dict(zip(stage.loads, loaded))
-    loops = _Loops(stage, staged, geometry, backend, pack, arrays.records, *given)
+    loops = _Loops(stage, staged, geometry, backend, pack, arrays.records, *given, stage.nodes)
     return loops.items(arrays.ends, state) if stage.domain is None else loops.rows(stage.domain, state)
 
 
@@ -95,12 +104,20 @@ class _Loops:
     records: Any
     shared: dict[Any, Any]
     loaded: dict[Any, Any]
+    nodes: list[Node]  # Those of the stage that run in its loop.
 
     def rows(self, domain: Size, state: Any) -> Any:
-        makers, first = {var: node for node in self.stage.nodes for var in node.outvars}, np.int32(0)
+        makers, first = (
+            {var: node for node in self.stage.nodes for var in node.outvars},
+            np.int32(self.geometry.first(domain)),
+        )
         starting = [makers[var].identity for var in self.stage.stores]
         state = [x if value is None else lax.full_like(x, value) for x, value in zip(state[0], starting)], *state[1:]
-        for size, trips in self.geometry.trips(domain, self.pack.rows[domain], self.stage.has_products):
+        if domain != ITEMS and self.staged.windows:
+            self._hoist()
+        if domain in self.geometry.aligned:
+            return self._item_by_item(domain, state)
+        for size, trips in self.geometry.trips(domain, self.pack.rows[domain] - first, self.stage.has_products):
 
             def body(number: Any, state: Any, size: int = size, first: Any = first) -> Any:
                 return self._block(Block(self.pack, domain, first + number * np.int32(size), size), *state)
@@ -108,19 +125,35 @@ class _Loops:
             state, first = lax.fori_loop(np.int32(0), trips, body, state), first + trips * np.int32(size)
         return state
 
+    def _item_by_item(self, domain: Size, state: Any) -> Any:
+        """Each item starts a block. What its last one writes past its rows is overwritten by the next item."""
+        size = np.int32(self.geometry.block[domain])
+
+        def body(carry: Any) -> Any:
+            (item, first), state = carry
+            block = Block(self.pack, domain, first, int(size), item)
+            return [item + (first + size >= block.end), lax.min(first + size, block.end)], self._block(block, *state)
+
+        start = [np.int32(0), np.int32(self.geometry.first(domain))]
+        return lax.while_loop(lambda carry: carry[0][0] < self.pack.rows[ITEMS], body, (start, state))[1]
+
+    def _hoist(self) -> None:
+        """Compute what follows from the item alone before the loop, once for each item and not for each of its rows."""
+        block, values = Block(self.pack, ITEMS, np.int32(0), self.geometry.room[ITEMS]), dict(self.shared)
+        early = [n for n in self.nodes if n.role in ("row", "leaf", "shared") and domain_of(n.outvars[0]) == ITEMS]
+        for node in early:
+            self._compute(block, node, values)
+            for var in node.outvars:
+                if node.role == "shared":
+                    self.shared[var] = values[var]
+                else:
+                    self.loaded[var] = fenced(_to_rows(values[var]))
+        self.nodes = [node for node in self.nodes if node not in early]
+
     def _block(self, block: Block, buffers: list[Any], totals: list[Any], slabs: Any) -> Any:
-        stage, values = self.stage, dict(self.shared)
-        stored, sums, added = dict(zip(stage.stores, buffers)), iter(totals), []
-
-        def read(atom: Any) -> Any:
-            if not variables([atom]):
-                return np.asarray(atom.val, atom.aval.dtype)
-            if atom not in values:
-                take = block.of_item if domain_of(atom) == ITEMS else block.cut
-                values[atom] = _from_stored(take(self.loaded[atom]), atom)
-            return values[atom]
-
-        for node in stage.nodes:
+        values, stored, sums, added = dict(self.shared), dict(zip(self.stage.stores, buffers)), iter(totals), []
+        read = functools.partial(self._read, block, values)
+        for node in self.nodes:
             emit, out = cast(Callable[..., Any], node.emit), node.outvars[0] if node.outvars else None
             if node.role == "segment":
                 operands = map(read, node.invars[node.takes_over :])
@@ -132,19 +165,32 @@ class _Loops:
                 (x,), position = node.invars, node.eqn.params["position"]
                 rows = read(x) if variables([x]) and x not in self.staged.common else block.repeated(read(x))
                 slabs = self.records.write_rows(slabs, position, block, rows)
-            elif node.role == "leaf":
-                values[out] = self._leaf(block, node)
-            elif node.role == "shared":
-                values[out] = rebind(node.eqn, list(map(read, node.invars)))
             else:
-                table = [_from_stored(self.loaded[node.invars[0]], node.invars[0])] if node.table else []
-                results = emit(block, *table, *map(read, node.invars[node.table :]))
-                results = fenced(results) if node.pinned else results
-                values |= zip(node.outvars, results if isinstance(results, (list, tuple)) else [results], strict=True)
-        for var in stage.stores:
+                self._compute(block, node, values)
+        for var in self.stage.stores:
             if var in values:
                 stored[var] = _put(stored[var], _to_stored(values[var], stored[var]), block.first)
         return list(stored.values()), added, slabs
+
+    def _read(self, block: Block, values: dict[Any, Any], atom: Any) -> Any:
+        if not variables([atom]):
+            return np.asarray(atom.val, atom.aval.dtype)
+        if atom not in values:
+            take = block.of_item if domain_of(atom) == ITEMS else block.cut
+            values[atom] = _from_stored(take(self.loaded[atom]), atom)
+        return values[atom]
+
+    def _compute(self, block: Block, node: Node, values: dict[Any, Any]) -> None:
+        operands = [self._read(block, values, atom) for atom in node.invars[node.table :]]
+        if node.role == "leaf" or node.eqn.primitive is pixels_p:
+            results = self._leaf(block, node)
+        elif node.role == "shared":
+            results = rebind(node.eqn, operands)
+        else:
+            table = [_from_stored(self.loaded[x], x, convert=not node.rows_only) for x in node.invars[: node.table]]
+            results = cast(Callable[..., Any], node.emit)(block, *table, *operands)
+            results = fenced(results) if node.pinned else results
+        values |= zip(node.outvars, results if isinstance(results, (list, tuple)) else [results], strict=True)
 
     def _leaf(self, block: Block, node: Node) -> Any:
         """The first two inputs are the item's position in the call, and its lengths."""

@@ -84,6 +84,7 @@ class Node:
     transient: bool = False  # Whether every stage that reads it computes it again.
     product: bool = False  # Whether it multiplies rows by a shared weight, which is what packing is for.
     table: bool = False  # Whether it is given its first operand's whole buffer, in place of the block's rows.
+    rows_only: bool = False  # Whether it has no padded form, and so must stay out of item stages.
     identity: Any = None  # What a segment's buffer starts as. Without one, it `takes_over`.
     gate: Any = None  # For a sum: the variable that says whether the item's result was used.
 
@@ -105,33 +106,47 @@ class Pack(NamedTuple):
     """Consecutive items of a device."""
 
     slots: Any  # For each, its position in the input, and its lengths.
-    rows: dict[Size, Any]  # By domain: the number of rows,
+    rows: dict[Size, Any]  # By domain: where the rows end,
     starts: dict[Size, Any]  # each item's first row,
-    items: dict[Size, Any]  # and each row's item.
+    items: dict[Size, Any]  # and each row's item, unless no block holds two.
+    sizes: dict[Size, Any]  # For each item, the sides of its images.
     longest: int  # The most rows that an item can have.
     on_cpu: bool  # Whether the rewrites for a CPU apply.
 
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    """Some consecutive rows of a pack. Those that are not `live` lie past its last row, and may hold anything."""
+    """Some consecutive rows of a pack. Those that are not `live` lie past its last row, and may hold anything.
+
+    If it is a block of one `sole` item, rows past that item's last are not live.
+    """
 
     pack: Pack
     domain: Size
     first: Any
     rows: int
+    sole: Any = None
 
     @functools.cached_property
     def _row(self) -> Any:
         return self.first + lax.iota(np.int32, self.rows)
 
     @functools.cached_property
+    def end(self) -> Any:
+        """The first row that is not live."""
+        return (
+            self.pack.rows[self.domain] if self.sole is None else _row_at(self.pack.starts[self.domain], self.sole + 1)
+        )
+
+    @functools.cached_property
     def live(self) -> Any:
-        return self._row < self.pack.rows[self.domain]
+        return self._row < self.end
 
     @functools.cached_property
     def item(self) -> Any:
         """Each row's item, by its position in the pack."""
+        if self.sole is not None:
+            return self.repeated(self.sole)
         return self._row if self.domain == ITEMS else self.cut(self.pack.items[self.domain])
 
     @functools.cached_property
@@ -139,13 +154,23 @@ class Block:
         """Each row's position in its item."""
         return self._row - self.start(self.domain)
 
+    def coordinates(self, sides: Sequence[Any]) -> list[Any]:
+        """Each row's place along each side of its image."""
+        found = [self.position]
+        for side in sides[:0:-1]:
+            outer = lax.div(found[0], length := self.size(side))
+            found[:1] = outer, found[0] - outer * length
+        return found
+
     def start(self, domain: Size) -> Any:
         """Where each row's item starts among the rows of `domain`."""
         return self.item if domain == ITEMS else self.of_item(self.pack.starts[domain])
 
     def size(self, dim: Any) -> Any:
         """The true value of a symbolic size, for each row's item."""
-        size = compat.to_size(dim)
+        size = dim if isinstance(dim, tuple) else compat.to_size(dim)
+        if size in self.pack.sizes:
+            return self.of_item(self.pack.sizes[size])
         lengths = {i: self.of_item(self.pack.slots[:, 1 + i]) for i in sizes.symbols_in(size)}
         return np.int32(size) if isinstance(size, int) else sizes.evaluate(size, lengths, jnp)
 
@@ -154,6 +179,8 @@ class Block:
 
     def of_item(self, buffer: Any) -> Any:
         """From a buffer with a row per item."""
+        if self.sole is not None:
+            return self.repeated(_row_at(buffer, self.sole))
         return self.cut(buffer) if self.domain == ITEMS else take_rows(buffer, self.item)
 
     def along(self, column: Any, shape: Sequence[int]) -> Any:
@@ -163,6 +190,10 @@ class Block:
     def repeated(self, x: Any) -> Any:
         """A shared value, for each row."""
         return lax.broadcast(x, (self.rows,))
+
+
+def _row_at(buffer: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(buffer, index, keepdims=False, allow_negative_indices=False)
 
 
 def take_rows(buffer: Any, index: Any) -> Any:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from raggedshard._base import sizes
+from raggedshard._base import memory, sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import is_inexact, widened
+from raggedshard._base.sizes import Shape
 from raggedshard._packed.flatten import needed_for
 from raggedshard._packed.geometry import Geometry
 from raggedshard._packed.loops import PackArrays, run_stage, stage_key
@@ -51,31 +52,41 @@ def run_packs(
     order = [node.outvars[0] for node in staged.totals.sums]
 
     def one_pack(carry: Any) -> Any:
-        first, buffers, totals, (records, slabs, told) = carry
-        pack, count = _next_pack(geometry, backend, slots, first, ends, records)
-        buffers, totals = dict(enumerate(buffers)), dict(zip(order, totals))
+        first, arrays, totals, (records, slabs, told) = carry
+        pack, count = _next_pack(staged, geometry, backend, slots, first, ends, records)
+        arrays, totals = dict(enumerate(arrays)), dict(zip(order, totals))
+
+        def buffer(var: Any) -> Any:
+            number, form = staged.held[var]
+            return arrays[number].reshape(-1, form.width)
+
         for stage, loop in zip(staged.stages, loops):
             # A stage is given only what it touches, so that the compiler can tell that the rest stays in place.
-            stores = [staged.held[var] for var in stage.stores]
+            stores = [staged.held[var][0] for var in stage.stores]
             sums = [node.outvars[0] for node in stage.nodes if node.role == "sum"]
             writes = any(node.role == "write" for node in stage.nodes)
-            loaded = [None if staged.held[var] in stores else buffers[staged.held[var]] for var in stage.loads]
-            own = [buffers[i] for i in stores], [totals[var] for var in sums], slabs if writes else None
+            loaded = [None if staged.held[var][0] in stores else buffer(var) for var in stage.loads]
+            own = list(map(buffer, stage.stores)), [totals[var] for var in sums], slabs if writes else None
             stored, summed, written = loop(pack, [shared[var] for var in stage.shared], loaded, own)
-            buffers, totals = buffers | dict(zip(stores, stored)), totals | dict(zip(sums, summed))
+            arrays |= {number: x.reshape(arrays[number].shape) for number, x in zip(stores, stored)}
+            totals |= zip(sums, summed)
             slabs = written if writes else slabs
         state = pack.records.after(count), slabs, advance(told, first)
-        return first + count, list(buffers.values()), list(totals.values()), state
+        return first + count, list(arrays.values()), list(totals.values()), state
 
-    buffers = [
-        jnp.full((geometry.room[domain], width), backend.filler if is_inexact(dtype) else 0, dtype)
-        for domain, width, dtype in staged.buffers
-    ]
+    arrays = _unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
     totals = [jnp.zeros(shape_of(var), widened(var.aval.dtype)) for var in order]
-    carry = jnp.asarray(first, np.int32), buffers, totals, state
+    carry = jnp.asarray(first, np.int32), arrays, totals, state
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         _, _, totals, state = lax.while_loop(lambda carry: carry[0] < ends[-1], one_pack, carry)
         return staged.totals.finish(dict(zip(order, totals)), shared, ends[-1] - first), state
+
+
+def _unwritten(types: Sequence[tuple[Shape, Any]], backend: Backend) -> list[Any]:
+    """Buffers that may hold anything. On a CPU, a call then pays only for the rows that it uses."""
+    if backend.filler is not None:
+        return [jnp.full(shape, backend.filler if is_inexact(dtype) else 101, dtype) for shape, dtype in types]
+    return memory.empty(types) if backend.cpu_rewrites else [jnp.zeros(*one) for one in types]
 
 
 def _shared_values(staged: StagedTrace, inputs: Sequence[Any]) -> dict[Any, Any]:
@@ -98,28 +109,35 @@ def _running_sum(x: Any, backend: Backend, rows: Any) -> Any:
 
 
 def _next_pack(
-    geometry: Geometry, backend: Backend, slots: Any, first: Any, ends: Any, records: Any
+    staged: StagedTrace, geometry: Geometry, backend: Backend, slots: Any, first: Any, ends: Any, records: Any
 ) -> tuple[PackArrays, Any]:
     """As many items from slot `first` on as fit, and their number. Each cell's slots stop at its entry of `ends`."""
     places = lax.iota(np.int32, geometry.room[ITEMS] + 1)  # One more, which tells where the next pack's records start.
     slots = fenced(lax.dynamic_slice_in_dim(slots, first, len(places), allow_negative_indices=False))
     cell = sum((first + places >= end for end in ends[:-1]), jnp.zeros_like(places))
     domains = [domain for domain in geometry.block if domain != ITEMS]
-    lengths = {domain: jnp.maximum(sizes.evaluate(domain, slots[:, 1:].T, jnp), 0) for domain in domains}
+    values = sizes.evaluator(list(slots[:, 1:].T), jnp)
+    lengths = {domain: jnp.maximum(values(domain), 0) for domain in domains}
     columns = jnp.stack([*lengths.values(), *records.lengths(cell, slots), places], axis=1)
     before = list((_running_sum(columns, backend, jnp.minimum(ends[-1] - first + 1, len(places))) - columns).T)
+    sides = list(fenced(jnp.stack(list(map(values, staged.sides))))) if staged.sides else []
     starts = dict(zip(domains, before))
     reach = {domain: jnp.asarray(geometry.reach(domain), np.int32)[cell] for domain in domains}
     stops = ~geometry.fits(starts, lengths, reach) | (first + places >= ends[-1]) | (places == len(places) - 1)
     count = lax.argmax(stops & (places > 0), 0, np.int32)
+    starts = {domain: start + geometry.margin for domain, start in starts.items()}
     rows, owners = {ITEMS: count}, {}
     for domain in domains:
         rows[domain] = lax.dynamic_index_in_dim(starts[domain], count, keepdims=False, allow_negative_indices=False)
-        opening = jnp.where((places > 0) & (places < count), starts[domain], geometry.fill[domain])
-        opened = jnp.zeros(geometry.fill[domain], np.int32).at[opening].add(1, mode="drop", wrap_negative_indices=False)
+        if domain in geometry.aligned:
+            continue
+        opening = jnp.where((places > 0) & (places < count), starts[domain], geometry.rows(domain))
+        opened = jnp.zeros(geometry.rows(domain), np.int32).at[opening].add(1, mode="drop", wrap_negative_indices=False)
         owners[domain] = _running_sum(opened, backend, rows[domain])
     lasts = np.cumsum([span.cells for span in geometry.spans]) - 1
     counts, firsts, items = ([found.get(domain) for domain in geometry.block] for found in (rows, starts, owners))
     spans = [jnp.clip(ends[last] - first, 0, count) for last in lasts]
     records = records.of_pack(cell, slots, before[len(domains) : -1])
-    return PackArrays(slots=slots, ends=spans, counts=counts, firsts=firsts, owners=items, records=records), count
+    return PackArrays(
+        slots=slots, ends=spans, counts=counts, firsts=firsts, owners=items, sizes=sides, records=records
+    ), count

@@ -1,20 +1,24 @@
 """A trace cut into stages, and whether that is worth it."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from raggedshard._base import compat, memory, sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import Size
 from raggedshard._packed.exact import with_exact_comparisons
 from raggedshard._packed.flatten import flatten, variables
+from raggedshard._packed.images.primitives import window_p
+from raggedshard._packed.images.rewrite import to_pixels
 from raggedshard._packed.nodes import ITEMS, Node, domain_of, own_equation
 from raggedshard._packed.rules import Rules
 from raggedshard._packed.stages import Stage, absorb, schedule, with_buffers
-from raggedshard._packed.storage import assign_buffers, fill_stages
+from raggedshard._packed.storage import Buffer, assign_buffers, fill_stages
 from raggedshard._packed.totals import Totals
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of
@@ -26,17 +30,24 @@ _LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of row
 # Storing values and computing them again adds work. It may add this much, and the second share more where item stages
 # are nothing of the whole. From half of it on, too little is left to pack.
 _MOST_ADDED = 0.05, 0.35
+_MOST_PADDED = 0.3  # Of the work, the share that item stages may have beside packed images.
 _ROWS_TO_READ_WEIGHTS = 27  # A product takes as long as if it had this many more. Padded, each item pays for that.
 
 
 class StagedTrace:
     """The trace's first `shared` inputs are the same for all items, and its first `summed` results add up.
 
-    If it is `forced`, whatever can run packed does, and a rule that fails raises.
+    If it is `forced`, whatever can run packed does, and a rule that fails raises. With `pixels`, images are packed too.
+    Blocks are sized for items of the `usual` lengths.
     """
 
-    def __init__(self, padded: PaddedTrace, shared: int, summed: int, forced: bool) -> None:
-        self.padded, self.flat = padded, (flat := flatten(padded.trace.jaxpr, padded.expansions))
+    def __init__(
+        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], *, forced: bool, pixels: bool
+    ) -> None:
+        flat = flatten(padded.trace.jaxpr, padded.expansions)
+        flat = to_pixels(flat, shared) if pixels else flat
+        self.padded, self.flat, self.usual = padded, flat, tuple(map(int, usual))
+        self.windows = [eqn for eqn in flat.eqns if eqn.primitive is window_p]
         self.inputs = [*flat.constvars, *flat.invars[:shared]]
         common = set(self.inputs)
         for eqn in flat.eqns:
@@ -57,18 +68,38 @@ class StagedTrace:
         for node in self.totals.sums:  # What an item stage makes is added up there, and need not be stored.
             nodes.append(node)
             node.domain = None if node.eqn.primitive.name == "sum" and node.invars[0] in by_item else node.domain
-        for position, var in enumerate(flat.outvars[summed:]):
-            domain = None if variables([var]) and var in by_item else domain_of(var)
+        for position, (var, result) in enumerate(zip(flat.outvars[summed:], padded.trace.jaxpr.outvars[summed:])):
+            is_whole = variables([var]) and shape_of(var) == shape_of(result)
+            domain = None if is_whole and var in by_item else domain_of(var)
             nodes.append(Node(own_equation("write", [var], [], position=position), "write", domain))
         self.common = common
-        self.stages = fill_stages(nodes, *schedule(nodes))
-        self.buffers, self.held = assign_buffers(self.stages)
+        self.stages = fill_stages(nodes, *schedule(nodes), mixed=bool(self.windows))
+        self.held = assign_buffers(self.stages, self.usual, mixed=bool(self.windows))
+
+    @functools.cached_property
+    def arrays(self) -> list[list[Buffer]]:
+        """For each array between stages, the buffers that it is in turn."""
+        found: dict[int, dict[Buffer, None]] = collections.defaultdict(dict)
+        for number, buffer in self.held.values():
+            found[number][buffer] = None
+        return [list(found[number]) for number in range(len(found))]
+
+    def stored_bytes(self, lengths: Any) -> Any:
+        """What an item of these lengths takes of the arrays."""
+        value = sizes.evaluator(lengths)
+        return sum(functools.reduce(np.maximum, (value(b.domain) * b.nbytes for b in each)) for each in self.arrays)
 
     @functools.cached_property
     def domains(self) -> list[Size]:
         """Those that have rows in a pack."""
-        found = [ITEMS, *(stage.domain for stage in self.stages), *(buffer.domain for buffer in self.buffers)]
+        found = [ITEMS, *(stage.domain for stage in self.stages), *(buffer.domain for _, buffer in self.held.values())]
         return [domain for domain in dict.fromkeys(found) if domain is not None]
+
+    @functools.cached_property
+    def sides(self) -> list[Size]:
+        """The sizes that windows ask for, which are worked out once for each pack."""
+        dims = [d for eqn in self.windows for one in eqn.params["reaches"] for d in (one.source, one.length, one.low)]
+        return [*dict.fromkeys(compat.to_size(dim) for dim in dims if compat.is_symbolic(dim))]
 
     @functools.cached_property
     def stage_work(self) -> dict[Stage, Any]:
@@ -80,10 +111,10 @@ class StagedTrace:
 
     @functools.cached_property
     def padded_work(self) -> Any:
-        """What depends on an item's bucket: the item stages, and the slabs, which are padded if a result is ragged."""
+        """What depends on an item's bucket: the item stages, and the slabs if they hold images or ragged results."""
         jaxpr = self.padded.trace.jaxpr
-        ragged = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
-        moved = ragged and ragged + [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS]
+        moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
+        moved += [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS and (moved or self.windows)]
         return _work([stage for stage in self.stages if stage.domain is None], moved)
 
     @functools.cached_property
@@ -108,32 +139,41 @@ def _is_plain(var: Any) -> bool:
     return is_array and not any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
 
 
-def stage(
-    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: np.ndarray | None
-) -> StagedTrace | None:
-    """`None` if the whole function is better off as one item stage, which is the padded program.
+def stage(padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int]) -> StagedTrace | None:
+    """`None` if, for items of the `usual` lengths, the padded program is better: it is all one item stage."""
+    names = {eqn.primitive.name for eqn in equations(padded.trace.jaxpr) if is_ragged(eqn)}
+    convolves = "conv_general_dilated" in names and backend.packs_images and memory.can_skip_zeros()
+    for pixels, wanted in ((True, convolves), (False, "dot_general" in names or backend.always_packs)):
+        staged = cut(padded, shared, summed, backend, usual, pixels=pixels) if wanted else None
+        if staged is not None and (backend.always_packs or _pays(staged)):
+            return staged
+    return None
 
-    That is judged for an item of the `usual` lengths. Without them, the trace is cut wherever it can be.
-    """
-    trace, always = padded.trace, usual is None or backend.always_packs
-    eqns = list(equations(trace.jaxpr))
-    if not trace.origin.witness or padded.calls_host:  # Stages may drop, repeat and reorder equations.
+
+def cut(
+    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: bool
+) -> StagedTrace | None:
+    """Whether or not it pays. `None` if it cannot be cut."""
+    jaxpr = padded.trace.jaxpr
+    if not padded.trace.origin.witness or padded.calls_host:  # Stages may drop, repeat and reorder equations.
         return None
-    if not always and not any(eqn.primitive.name == "dot_general" and is_ragged(eqn) for eqn in eqns):
-        return None
-    if not all(map(_is_plain, (*trace.jaxpr.invars, *(var for eqn in eqns for var in eqn.outvars)))):
+    if not all(map(_is_plain, (*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)))):
         return None
     try:
-        staged = StagedTrace(padded, shared, summed, forced=backend.always_packs)
+        return StagedTrace(padded, shared, summed, usual, forced=backend.always_packs, pixels=pixels)
     except Exception:  # As on a form that a new JAX brings. It costs speed, and not the result.
         if backend.always_packs:
             raise
         return None
-    if usual is None or always:
-        return staged
-    lengths = np.maximum([usual], _SHORTEST)
-    whole, products = trace.work(lengths), count_work(FlatTrace.of(staged.products), [])(lengths)
+
+
+def _pays(staged: StagedTrace) -> bool:
+    lengths = np.maximum([staged.usual], _SHORTEST)
+    whole, products = staged.padded.trace.work(lengths), count_work(FlatTrace.of(staged.products), [])(lengths)
     work = staged.packed_work(lengths) + staged.padded_work(lengths)
+    if not (staged.products and _LEAST_PRODUCTS * work <= products):
+        return False
+    if staged.windows:  # A padded convolution copies its taps too, so only item stages can make packing slower.
+        return bool(not staged.item_stages or staged.padded_work(lengths) <= _MOST_PADDED * work)
     most = 1 + _MOST_ADDED[0] + _MOST_ADDED[1] * np.maximum(0, 1 - 2 * staged.padded_work(lengths) / work)
-    allowed = most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max()
-    return staged if staged.products and _LEAST_PRODUCTS * work <= products and work <= allowed else None
+    return bool(work <= most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max())

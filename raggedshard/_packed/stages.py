@@ -29,19 +29,21 @@ class Stage:
 def absorb(nodes: Sequence[Node]) -> list[Node]:
     """Give to an item stage whatever lies between two of its equations, such as the sums of a softmax.
 
-    Products with weights stay out, and so does all that reaches past one, as a residual connection does.
+    Products with weights and windows stay out, and so does all that reaches past one, as a residual connection does.
     """
     depth: dict[Any, int] = {}  # The most products on any way to a variable.
     after, before = set(), set()
     for node in nodes:
         operands = variables(node.invars)
         level = max((depth.get(var, 0) for var in operands), default=0)
-        depth |= dict.fromkeys(node.outvars, level + node.product)
-        if node.role == "item" or (not node.product and any(v in after and depth[v] == level for v in operands)):
+        stays = node.product or node.rows_only
+        depth |= dict.fromkeys(node.outvars, level + stays)
+        if node.role == "item" or (not stays and any(v in after and depth[v] == level for v in operands)):
             after.update(node.outvars)
     found = []
     for node in reversed(nodes):
-        feeds = node.role in ("row", "segment") and not node.product and not before.isdisjoint(node.outvars)
+        stays = node.product or node.rows_only
+        feeds = node.role in ("row", "segment") and not stays and not before.isdisjoint(node.outvars)
         if node.role == "item" or feeds:
             before.update(var for var in variables(node.invars) if depth.get(var) == depth[node.outvars[0]])
         found.append(Node(node.eqn, "item") if feeds and node.outvars[0] in after else node)

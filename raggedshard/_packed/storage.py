@@ -1,15 +1,16 @@
 """What passes from stage to stage: which values are stored, which are computed again, and in which buffers."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from raggedshard._base import sizes
 from raggedshard._base.leaves import is_inexact, widened
 from raggedshard._base.sizes import Size
 from raggedshard._packed.flatten import variables
-from raggedshard._packed.nodes import Node, domain_of, width
+from raggedshard._packed.nodes import ITEMS, Node, domain_of, width
 from raggedshard._packed.stages import Stage
 from raggedshard._trace.trace import leaf_of
 
@@ -28,18 +29,22 @@ class Buffer(NamedTuple):
     def nbytes(self) -> int:
         return self.width * self.dtype.itemsize
 
+    def usual_bytes(self, lengths: Sequence[int]) -> float:
+        return float(sizes.evaluate(self.domain, lengths)) * self.nbytes
 
-def _buffer(var: Any, maker: Node) -> Buffer:
+
+def _buffer(var: Any, maker: Node, whole_words: bool) -> Buffer:
     stored, dtype = leaf_of(var.aval).stored, var.aval.dtype
-    wide = maker.identity is not None and is_inexact(dtype)
+    wide = (maker.identity is not None or whole_words) and is_inexact(dtype)
+    dtype = widened(dtype) if wide else np.dtype(stored.dtype)
     elements = int(np.prod([dim for dim in stored.dims if isinstance(dim, int)]))
-    return Buffer(domain_of(var) or 0, elements, widened(dtype) if wide else np.dtype(stored.dtype))
+    return Buffer(domain_of(var) or 0, elements, np.dtype(np.int32) if whole_words and dtype.itemsize < 4 else dtype)
 
 
-def fill_stages(nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node, Stage]) -> list[Stage]:
+def fill_stages(nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node, Stage], mixed: bool) -> list[Stage]:
     """Give each stage its nodes, loads and stores. Returns those that are left with something to do."""
     makers = {var: node for node in nodes for var in node.outvars}
-    stored = _choose_stored(nodes, homes, makers)
+    stored = _choose_stored(nodes, homes, makers, 4 if mixed else 1)
     order = {node: position for position, node in enumerate(nodes)}
     wanted: dict[Stage, dict[Any, None]] = collections.defaultdict(dict)
     for stage in reversed(stages):
@@ -64,7 +69,7 @@ def fill_stages(nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node
     return [stage for stage in stages if stage.nodes]
 
 
-def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict[Any, Node]) -> set[Any]:
+def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict[Any, Node], word: int) -> set[Any]:
     """Of the values that cross from one stage to another, keep those that are not cheaper to compute again."""
     readers: dict[Any, set[Stage]] = collections.defaultdict(set)
     seen: set[tuple[Any, Stage]] = set()
@@ -80,7 +85,7 @@ def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict
     stored = {node.invars[0] for node in nodes if node.table or node.takes_over}
 
     def nbytes(some: Iterable[Any]) -> int:
-        return sum(width(var) * var.aval.dtype.itemsize for var in some)
+        return sum(width(var) * max(word, var.aval.dtype.itemsize) for var in some)
 
     def sources(var: Any) -> set[Any] | None:
         """What it would be computed from, if that is cheap."""
@@ -103,24 +108,37 @@ def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict
     return stored
 
 
-def assign_buffers(stages: Sequence[Stage]) -> tuple[list[Buffer], dict[Any, int]]:
-    """The buffers, and the one that holds each stored value. One that no later stage reads is used again."""
+def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -> dict[Any, tuple[int, Buffer]]:
+    """For each stored value, the number of its array and its form there. One that no later stage reads is used again.
+
+    If `mixed`, an array takes rows of any domain and width in turn, as those of a network's levels, and narrow
+    dtypes are widened to share one.
+    """
     last = {var: stage for stage in stages for var in stage.loads}
-    buffers: list[Buffer] = []
-    held: dict[Any, int] = {}
-    spare: dict[Buffer, list[int]] = collections.defaultdict(list)
+    scattered = {node.invars[0] for stage in stages for node in stage.nodes if node.takes_over}
+    held: dict[Any, tuple[int, Buffer]] = {}
+    spare: dict[Hashable, list[int]] = collections.defaultdict(list)
+    used: list[float] = []  # By array, the most bytes that a usual item takes of it.
+
+    def sort(buffer: Buffer) -> Hashable:
+        return buffer.dtype if mixed and buffer.domain != ITEMS else buffer
+
     for stage in stages:
         makers, taken = {var: node for node in stage.nodes for var in node.outvars}, set()
         for var in stage.stores:
             if (maker := makers[var]).takes_over:
                 held[var] = held[maker.invars[0]]
                 taken.add(maker.invars[0])
-            elif spare[buffer := _buffer(var, maker)]:
-                held[var] = spare[buffer].pop()
-            else:
-                held[var] = len(buffers)
-                buffers.append(buffer)
+                continue
+            buffer = _buffer(var, maker, mixed and var not in scattered and maker.role != "segment")
+            free, need = spare[sort(buffer)], buffer.usual_bytes(usual)
+            if not free:
+                free.append(len(used))
+                used.append(need)
+            number = min(reversed(free), key=lambda number: (max(0, need - used[number]), used[number]))
+            free.remove(number)
+            held[var], used[number] = (number, buffer), max(used[number], need)
         for var in stage.loads:
             if last[var] is stage and var not in taken:
-                spare[buffers[held[var]]].append(held[var])
-    return buffers, held
+                spare[sort(held[var][1])].append(held[var][0])
+    return held

@@ -84,6 +84,7 @@ def _choose_buckets(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`work` is what the buckets can be expected to see."""
     signature, cost = demand.signature, demand.cost.of
+    only_bounds = settings.dense and not demand.item_stages  # Nothing is padded, so a bucket only bounds the lengths.
     if not signature.symbols:
         buckets = sample[:1]
     elif isinstance(settings.buckets, Buckets) and len(given := dims_for(settings.buckets, signature.ranks)):
@@ -95,22 +96,22 @@ def _choose_buckets(
             buckets = np.vstack([buckets, fit_buckets(outside, 2, cost), *roomy])
     else:
         count = max(1, allowance(settings.buckets) // demand.rivals)
-        spares = spare_buckets(sample, count, demand) if settings.spare else sample[:0]
+        spares = spare_buckets(sample, count, demand, settings.dense) if settings.spare else sample[:0]
         least, packed = LEAST_SAVING, demand.usual_packed
         if settings.spare and demand.cost.compile_price is not None:
             stages = max(4, demand.item_stages * 3 / 4) if packed else 1  # Each compiles a bucket anew.
             floor = min(LEAST_SAVING * stages, _ALWAYS_WORTH)
             least = float(np.clip(demand.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
-        points = hedged(sample) if settings.spare else sample
+        points = hedged(sample, demand) if settings.spare else sample
         buckets = np.vstack([fit_buckets(points, count - len(spares), lambda b: cost(b) + packed, least), spares])
-        if settings.dense and not demand.item_stages and (buckets <= buckets[-1]).all():
-            buckets = buckets[-1:]  # Nothing is padded, so a bucket only bounds the lengths.
+        if only_bounds and (buckets <= buckets[-1]).all():
+            buckets = buckets[-1:]
         if not len(spares) and previous is not None and (choose(demand.lengths, previous.buckets) < 0).any():
             # With no bucket to spare, the largest one grows geometrically each time that it overflows.
             largest, (top, *crossed) = cost(buckets).argmax(), tops(buckets, demand)
             buckets[largest] = scaled(buckets[largest] if crossed else top, 1.5, demand, 4)
     buckets = np.unique(buckets, axis=0) if signature.symbols else buckets
-    costs = cost(buckets)
+    costs = np.ones(len(buckets)) if only_bounds else cost(buckets)
     order = np.argsort(costs, kind="stable")
     return buckets[order], costs[order]
 

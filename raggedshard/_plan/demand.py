@@ -29,6 +29,11 @@ class Demand:
     def usual_packed(self) -> float:
         return 0.0 if self.packed_cost is None else float(self.packed_cost.mean())
 
+    @property
+    def has_free_room(self) -> bool:
+        """Whether all runs on packed pixels, for which a program's room costs nothing until it is used."""
+        return self.packed_cost is not None and bool(self.trace.staged.windows) and not self.item_stages
+
     def take(self, rows: Any) -> "Demand":
         arrays = {name: getattr(self, name) for name in ("index", "lengths", "true_cost", "packed_cost")}
         return dataclasses.replace(self, **{name: x[rows] for name, x in arrays.items() if x is not None})

@@ -114,7 +114,7 @@ def _greedy_with_swaps(
 def choose(lengths: np.ndarray, buckets: np.ndarray) -> np.ndarray:
     """For each row, the first bucket that holds it, or -1."""
     if len(buckets) == 1:
-        return (lengths <= buckets).all(axis=1) - 1
+        return np.subtract((lengths <= buckets).all(axis=1), 1)
     chosen = np.full(len(lengths), -1)
     if lengths.shape[1] == 1 and (top := int(lengths.max(initial=0))) < len(lengths) - 1:
         return choose(np.arange(top + 1)[:, None], buckets)[lengths[:, 0]]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ class PartialPlan:
     work: np.ndarray  # (devices, cells): the padded cost, filler included.
     packed: np.ndarray | None = None  # By item, its work on packed rows, which is not in `cost`.
     filler: np.ndarray | None = None  # By device, the work on rows past the end of a pack.
+    unpadded: np.ndarray | None = None  # By item, its lengths if nothing of it is padded, and else zeros.
 
     @property
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -104,12 +106,15 @@ class Plan:
 
     @property
     def padded_shapes(self) -> list[Any]:
-        """For each item, the shape at which what is padded runs; a pytree of shapes for a pytree item."""
+        """For each item, the shape at which what is padded runs, or else its own; a pytree for a pytree item."""
         shapes: list[Any] = [None] * len(self)
         for part in self._parts:
             options = [_padded_shapes(cell) for cell in part.cells]
-            for index, cell in zip(part.index.tolist(), part.cell.tolist()):
-                shapes[index] = options[cell]
+            own = itertools.repeat(()) if part.unpadded is None else part.unpadded.tolist()
+            for index, cell, lengths in zip(part.index.tolist(), part.cell.tolist(), own):
+                signature = part.cells[cell].signature
+                dims = (int(sizes.evaluate(dim, lengths)) for dim in signature.dims)
+                shapes[index] = signature.shapes(list(dims)) if any(lengths) else options[cell]
         return shapes
 
     @functools.cached_property

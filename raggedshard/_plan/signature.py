@@ -107,7 +107,7 @@ class Signature:
 
     def fits(self, dims: np.ndarray) -> np.ndarray:
         lengths = self.solve(dims)
-        fits = (lengths >= 1).all(axis=1)
+        fits: Any = (lengths >= 1).all(axis=1)
         for dim, column in zip(self.dims, dims.T):
             fits &= sizes.evaluate(dim, lengths.T) == column
         return fits

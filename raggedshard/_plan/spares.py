@@ -7,21 +7,27 @@ from raggedshard._plan.demand import Demand
 
 _SHORT = 512
 _CROSSED = 8  # A shape that holds all items, and is this many times the largest, is like none of them.
-_FREE = 2**23  # Elements by which any array may grow.
+_FREE = 2**22  # Elements by which any array may grow.
 
 
-def scaled(top: np.ndarray, factor: float, demand: Demand, most_growth: float) -> np.ndarray:
+def _made(lengths: np.ndarray, demand: Demand) -> np.ndarray:
+    """The elements of the largest array that the function makes. Its buffers count as eight arrays of float32."""
+    work, staged = (demand.trace.work, demand.trace.staged) if demand.trace else (None, None)
+    made = work.largest(lengths) if work else np.zeros(len(lengths))
+    return np.maximum(made, staged.stored_bytes(lengths.T.astype(np.float64)) / 32) if staged else made
+
+
+def scaled(top: np.ndarray, factor: float, demand: Demand, most_growth: float, free: int = _FREE) -> np.ndarray:
     """`top` times `factor`, or less where that would multiply its size by more than `most_growth`.
 
     Every device has room for the largest bucket and for what the function makes of it, so a huge one grows by less.
     """
-    work = demand.trace and demand.trace.work
     for _ in range(16):
         both = np.vstack([top, np.ceil(top * factor).astype(np.int64)])
         before, after = element_count(demand.signature, both)
-        made, would_make = work.largest(both) if work else (0, 0)
-        fits = after <= max(2**12, min(most_growth * before, max(2 * before, before + _FREE)))
-        if fits and would_make <= max(1.5 * made, made + _FREE):
+        made, would_make = _made(both, demand)
+        fits = after <= max(2**12, min(most_growth * before, max(2 * before, before + free)))
+        if fits and would_make <= max(1.5 * made, made + free):
             return both[1]
         factor **= 0.8
     return top
@@ -35,17 +41,17 @@ def _reach(sample: np.ndarray) -> np.ndarray:
 
 def tops(sample: np.ndarray, demand: Demand) -> np.ndarray:
     """What to grow from: one shape that holds the sample, or else its longest item along each axis."""
-    reach, work = _reach(sample)[None], demand.trace and demand.trace.work
+    reach = _reach(sample)[None]
 
     def size(lengths: np.ndarray) -> float:
-        return np.maximum(element_count(demand.signature, lengths), work.largest(lengths) if work else 0).max()
+        return np.maximum(element_count(demand.signature, lengths), _made(lengths, demand)).max()
 
     if sample.shape[1] == 1 or size(reach) <= max(2**16, min(_CROSSED * size(sample), 1.5 * size(sample) + _FREE)):
         return reach
     return np.unique(sample[sample.argmax(axis=0)], axis=0)
 
 
-def spare_buckets(sample: np.ndarray, count: int, demand: Demand) -> np.ndarray:
+def spare_buckets(sample: np.ndarray, count: int, demand: Demand, dense: bool) -> np.ndarray:
     """Of `count` buckets, those above the sample."""
     if count < 4 or (len(sample) >= 1000 and (sample == sample.max(axis=0)).sum(axis=0).min() >= 32):
         return sample[:0]  # So many items at the very top show that there is a cap.
@@ -55,16 +61,20 @@ def spare_buckets(sample: np.ndarray, count: int, demand: Demand) -> np.ndarray:
         steps = [(1.4, 2.0), (2.1, 5.0), (3.2, 11.0)]
     if len(starts := tops(sample, demand)) > 1:
         return np.array([scaled(top, 2.0, demand, 4.0) for top in starts[: len(steps)]])
-    if demand.usual_packed:  # Little is padded, so one will do. Every call zeroes buffers for it: a long one is modest.
+    if dense and demand.has_free_room:
+        return scaled(starts[0], 16.0, demand, 256.0, 2 * _FREE)[None]
+    if demand.usual_packed:  # Little is padded, so one will do. A pack is as long as it, so a long one is modest.
         steps = steps[-1:] if sample.max() < _SHORT else steps[:1]
     found = np.array([scaled(starts[0], factor, demand, most) for factor, most in steps])
     elements = element_count(demand.signature, found)
     return found[np.append(1.15 * elements[:-1] < elements[1:], True)]  # Limits on memory can leave some alike.
 
 
-def hedged(sample: np.ndarray) -> np.ndarray:
+def hedged(sample: np.ndarray, demand: Demand) -> np.ndarray:
     """Mix in sizes like those seen only once, or buckets would fit a small sample and nothing near it."""
     if sample.shape[1] < 2 or not 32 <= len(sample) <= 1024:  # A handful of items is not worth more buckets.
+        return sample
+    if len(tops(sample, demand)) > 1:  # Sizes near crossed ones would lead to buckets that are long both ways.
         return sample
     points, counts = np.unique(sample, axis=0, return_counts=True)
     rare = np.repeat(points[counts == 1], 8, axis=0)

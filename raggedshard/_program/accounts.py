@@ -11,21 +11,22 @@ from raggedshard._program.executable import Executable
 from raggedshard._program.runs import geometry_for, runs_of
 
 
-def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int) -> Plan:
+def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int, fitted: bool) -> Plan:
+    """Buckets that were `fitted` to the items are left out where nothing is padded to them. The user's are shown."""
     by_executable: dict[Executable, list[Placement]] = {}
     for executable, placement in launches:
         by_executable.setdefault(executable, []).append(placement)
-    return Plan([_part(*pair) for pair in by_executable.items()], devices)
+    return Plan([_part(*pair, fitted) for pair in by_executable.items()], devices)
 
 
-def _part(executable: Executable, placements: Sequence[Placement]) -> PartialPlan:
+def _part(executable: Executable, placements: Sequence[Placement], fitted: bool) -> PartialPlan:
     layout, backend, cells = executable.layout, executable.site.backend, list(executable.layout.cells)
     index, device, cell, lengths = (
         np.concatenate([getattr(one, name) for one in placements]) for name in ("index", "device", "cell", "lengths")
     )
     launch = np.repeat(np.arange(len(placements)), [len(one.index) for one in placements])
     cost, packed, filler = np.zeros(len(index)), np.zeros(len(index)), np.zeros(layout.devices)
-    work = np.zeros((layout.devices, len(cells)))
+    work, unpadded = np.zeros((layout.devices, len(cells))), np.zeros_like(lengths)
     for run in runs_of([trace and trace.staged for trace in executable.traces]):
         if (trace := executable.traces[run.start]) is None:
             continue
@@ -39,6 +40,7 @@ def _part(executable: Executable, placements: Sequence[Placement]) -> PartialPla
                 here = ((launch == number) & (device == one))[rows]
                 filler[one] += geometry.filler_work(staged, own[here], cell[rows][here] - run.start)
             if not staged.item_stages:
+                unpadded[rows] = lengths[rows] * (fitted and layout.dense)
                 continue
         cost[rows], first = trace.work(own), run.start
         for count, bucket, tile in spans:
@@ -47,4 +49,6 @@ def _part(executable: Executable, placements: Sequence[Placement]) -> PartialPla
             cell[np.isin(cell, members)] = members[-1]
             steps = sum(-(-one.counts[:, members].sum(axis=1) // tile) for one in placements)
             work[:, members[-1]] = steps * tile * trace.work(np.array([bucket], np.int64))[0]
-    return PartialPlan(index, device, cell, cost=cost, cells=tuple(cells), work=work, packed=packed, filler=filler)
+    return PartialPlan(
+        index, device, cell, cost=cost, cells=tuple(cells), work=work, packed=packed, filler=filler, unpadded=unpadded
+    )

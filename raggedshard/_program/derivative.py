@@ -20,7 +20,7 @@ from raggedshard._base.backend import Backend
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, is_inexact, widened
 from raggedshard._packed.flatten import unless_unused
-from raggedshard._packed.staged import StagedTrace, stage
+from raggedshard._packed.staged import StagedTrace, cut
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._program.program import Program, Slabs, Step, execute
 from raggedshard._trace.blame import UnmaskableError
@@ -89,7 +89,7 @@ def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], 
         known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
         code, staged = pull_back(
             step.code.trace,
-            step.staged is not None,
+            step.staged,
             program.site.backend,
             step.consts is not None,
             len(reads),
@@ -129,7 +129,7 @@ def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], 
 
 def _pull_back(
     trace: Trace,
-    packed: bool,
+    forward: StagedTrace | None,
     backend: Backend,
     with_consts: bool,
     reads: int,
@@ -149,15 +149,16 @@ def _pull_back(
         primals = [*args[:reads], *args[reads + of_totals : end]]
         cotangents = [*args[reads : reads + of_totals], *args[end:]]
 
-        def forward(moving: list[Any]) -> list[Any]:
+        def moved(moving: list[Any]) -> list[Any]:
             remaining = iter(moving)
             values = [next(remaining) if flag else primal for primal, flag in zip(primals, asked)]
             outputs = compat.eval_jaxpr(jaxpr, values[:consts] if with_consts else trace.consts, values[consts:])
             return [output for output, flag in zip(outputs, known) if flag]
 
-        (gradients,) = jax.vjp(forward, [primal for primal, flag in zip(primals, asked) if flag])[1](cotangents)
-        if cotangents and not of_totals:
-            used = functools.reduce(jnp.logical_or, [(cotangent != 0).any() for cotangent in cotangents])
+        gated = cotangents and not of_totals  # Found first, so that no stage has to wait for it.
+        used = functools.reduce(jnp.logical_or, [(cotangent != 0).any() for cotangent in cotangents]) if gated else None
+        (gradients,) = jax.vjp(moved, [primal for primal, flag in zip(primals, asked) if flag])[1](cotangents)
+        if used is not None:
             gradients = [unless_unused(gradient, used) for gradient in gradients]
         shared = sum(asked[:reads])
         return [*(g.astype(widened(g.dtype)) for g in gradients[:shared]), *gradients[shared:]]
@@ -173,4 +174,6 @@ def _pull_back(
         if trace.origin.witness:
             error.add_note(f"raggedshard: raised while differentiating over symbolic sizes. {_WAY_OUT}")
         raise
-    return code, stage(code, reads + of_totals, sum(asked[:reads]), backend, None) if packed else None
+    if forward is None:
+        return code, None
+    return code, cut(code, reads + of_totals, sum(asked[:reads]), backend, forward.usual, pixels=bool(forward.windows))

@@ -31,6 +31,7 @@ class _Place(NamedTuple):
     start: _Amount  # Within a record,
     strides: tuple[_Amount, ...]  # the step along each axis before the window,
     length: _Amount  # and the length of the record.
+    dense: bool
 
     @property
     def window(self) -> Shape:
@@ -54,7 +55,7 @@ def _places(sets: Sequence[tuple[Leaf, ...]], buckets: Sequence[Shape], dense: b
             )
             outer = max((axis + 1 for axis, dim in enumerate(dims) if not isinstance(dim, int)), default=0)
             strides = tuple(amount([dims[axis + 1 :]]) for axis in range(outer))
-            found.append(_Place(number, slab, leaf, start=amount(earlier), strides=strides, length=amount(every)))
+            found.append(_Place(number, slab, leaf, amount(earlier), strides, amount(every), dense))
     return tuple(found)
 
 
@@ -123,9 +124,18 @@ class _Records:
 
     def _of_rows(self, number: int, block: Any) -> Any:
         place = (*self.inputs, *self.outputs)[number]
-        shape = (block.rows, *cast(Shape, place.leaf.dims[: len(place.strides)][:-1]))
-        coordinates = [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(1, len(shape))]
-        coordinates += [block.along(block.position, shape)] if len(place.strides) else []
+        outer = place.leaf.dims[: len(place.strides)]
+        shape, sides = (
+            (block.rows, *(d for d in outer if isinstance(d, int))),
+            [d for d in outer if not isinstance(d, int)],
+        )
+        fixed = (lax.broadcasted_iota(np.int32, shape, axis) for axis in range(1, len(shape)))
+        if place.dense and outer[len(outer) - len(sides) :] == tuple(sides):  # Then pixels lie in the order of rows.
+            places = [np.int32(0)] * (len(sides) - 1) + [block.position]
+        else:
+            places = block.coordinates(sides)
+        ragged = (block.along(one, shape) for one in places)
+        coordinates = [next(fixed if isinstance(dim, int) else ragged) for dim in outer]
         return self._addresses(number, block.item, coordinates, shape)
 
     def _of_items(self, number: int, items: Any, outer: Shape) -> tuple[Any, list[Any]]:
@@ -150,11 +160,13 @@ class _Records:
         return slabs
 
     def read_rows(self, position: int, block: Any) -> Any:
-        """A leaf with at most one ragged axis, for a block."""
+        """A leaf, for a block. If it has several ragged axes, its rows are pixels."""
         place = self.inputs[position]
-        if len(place.strides) == 1 and place.length == ("size", functools.reduce(sizes.mul, place.leaf.stored.dims, 1)):
+        dims = place.leaf.stored.dims
+        rows_first = place.strides and not any(isinstance(dim, int) for dim in dims[: len(place.strides)])
+        if rows_first and place.length == ("size", functools.reduce(sizes.mul, dims, 1)):
             # Its rows lie end to end, so that the address needs no look-up.
-            rows = block.first + lax.iota(np.int32, block.rows)
+            rows = block.first - block.pack.starts[block.domain][0] + lax.iota(np.int32, block.rows)
             return self._read(position, self.starts[position] + rows * np.int32(math.prod(place.window)))
         return self._read(position, self._of_rows(position, block))
 

@@ -4,6 +4,7 @@ JAX says that `n % 2 == 0` is false and refuses to compare `n` with 512. Here on
 witness, answers instead, and the trace is then valid for the items that would answer alike.
 """
 
+import contextlib
 import dis
 import os
 from collections.abc import Sequence
@@ -85,3 +86,22 @@ class Observer:
         # A cache that hashes sizes, like that of `jit`, is harmless. `n in {1, 2}` is not: it compares nothing.
         if not blame.is_framework(caller.f_code.co_filename) and _looks_up(caller):
             self.unseen = f"Python looks a size up in a set or a dict{blame.line_of_frame(caller)}"
+
+
+def knowing_lengths(dims: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """For our own code, after a trace: JAX is told that the `dims` are not negative, and nothing else."""
+    return compat.observing(_Lengths(dims))
+
+
+class _Lengths(Observer):
+    def __init__(self, dims: Sequence[Any]) -> None:
+        self._dims = [dim for dim in dims if compat.is_symbolic(dim)]
+        super().__init__(self._dims[0].scope if self._dims else None, (), settle=False)
+
+    def is_zero(self, dim: Any, caller: FrameType) -> None:
+        return None
+
+    def is_nonnegative(self, dim: Any) -> bool:
+        if dim not in self._dims:
+            raise TypeError(f"'{dim}' is no length.")
+        return True

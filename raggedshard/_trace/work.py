@@ -78,8 +78,8 @@ class Work:
         self._sizes = {size for _, factors in self._terms for size in factors}
 
     def __call__(self, lengths: np.ndarray) -> np.ndarray:
-        columns = lengths.T.astype(np.float64)
-        values = {size: np.maximum(sizes.evaluate(size, columns), 0) for size in self._sizes}
+        value = sizes.evaluator(lengths.T.astype(np.float64))
+        values = {size: np.maximum(value(size), 0) for size in self._sizes}
         total = np.zeros(len(lengths))
         for weight, factors in self._terms:
             total += math.prod((values[size] for size in factors), start=weight)

@@ -88,7 +88,7 @@ def test_equal_layers_are_traced_once_and_share_buffers(monkeypatch):
     with staged_traces() as staged:
         for layers in (3, 6):
             rs.map(fn, in_axes=(None, 0), buckets=1, mesh=mesh_of(1))(attention_weights(layers=(layers,)), items)
-    assert len(traced) == 2 and staged[0].buffers == staged[1].buffers
+    assert len(traced) == 2 and staged[0].arrays == staged[1].arrays
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._packed.flatten import variables
+from raggedshard._packed.images.primitives import pixels_p, window_p
 from raggedshard._packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
-from raggedshard._packed.rules import indexing, products, random, reductions, rowwise  # noqa: F401
+from raggedshard._packed.rules import indexing, products, random, reductions, rowwise, windows  # noqa: F401
 from raggedshard._padded.tiling import runs_alone
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import NO_MESH
@@ -29,6 +30,10 @@ class Rules:
 
     def node_for(self, eqn: Any, shared: Sequence[bool]) -> Node:
         """How an equation that depends on the item is to run."""
+        if eqn.primitive is window_p:
+            return windows.window(eqn)
+        if eqn.primitive is pixels_p:
+            return Node(eqn, "row", domain_of(eqn.outvars[0]), rows_only=True)
         if None not in map(domain_of, (*eqn.invars, *eqn.outvars)) and not runs_alone(FlatTrace.of([eqn])):
             for apply in (*RULES.get(eqn.primitive.name, ()), rowwise.per_item):
                 if (node := apply(eqn, shared)) is not None:
@@ -48,7 +53,7 @@ class Rules:
             columns = collections.defaultdict(lambda: jnp.zeros(_ROWS, np.int32))
             counts = collections.defaultdict(lambda: np.int32(0))
             pack = Pack(
-                jnp.zeros((_ROWS, 1 + self._symbols), np.int32), counts, columns, columns, longest=1, on_cpu=True
+                jnp.zeros((_ROWS, 1 + self._symbols), np.int32), counts, columns, columns, {}, longest=1, on_cpu=True
             )
             assert node.emit is not None and node.domain is not None
             return jax.tree.leaves(node.emit(Block(pack, node.domain, np.int32(0), _ROWS), *args))

@@ -11,7 +11,7 @@ from raggedshard._base.leaves import is_inexact
 from raggedshard._packed.flatten import unless_unused
 from raggedshard._packed.nodes import ITEMS, Block, Node, axis_of, domain_of, rule
 from raggedshard._packed.rules.rowwise import is_rows, place, row_node
-from raggedshard._padded.extent import highest, lowest, select
+from raggedshard._padded.extent import fenced, highest, lowest, select
 from raggedshard._padded.registry import rebind
 
 _LONGEST_RUN = 2**11  # Of terms that are added one by one. Longer ones would lose digits.
@@ -23,6 +23,7 @@ _SCATTERS = {
     "reduce_or": (lax.scatter_max, lowest),
     "reduce_and": (lax.scatter_min, highest),
 }
+_COMBINES = {lax.scatter_add: lax.add, lax.scatter_mul: lax.mul, lax.scatter_max: lax.max, lax.scatter_min: lax.min}
 
 
 def counted(block: Block, x: Any, *used: Any) -> Any:
@@ -36,7 +37,17 @@ def _by_item(scatter: Any, buffer: Any, rows: Any, item: Any, kept: Any) -> Any:
     return scatter(buffer, select(kept, item, len(buffer))[:, None], rows.astype(buffer.dtype), numbers, mode="drop")
 
 
+def _of_one_item(block: Block, name: str, buffer: Any, rows: Any, axes: Sequence[int] = ()) -> Any:
+    """For a block with a `sole` item. Whole rows are combined first, which is far faster, and `axes` only then."""
+    rows = select(block.along(block.live, rows.shape), rows.astype(buffer.dtype), _SCATTERS[name][1](buffer.dtype))
+    row = (reduce := getattr(lax, name))(rows, [0])[None]
+    row = _COMBINES[_SCATTERS[name][0]](block.of_item(buffer)[:1], reduce(fenced(row), axes) if axes else row)
+    return lax.dynamic_update_slice_in_dim(buffer, row, block.sole, 0, allow_negative_indices=False)
+
+
 def add_by_item(block: Block, buffer: Any, rows: Any) -> Any:
+    if block.sole is not None:
+        return _of_one_item(block, "reduce_sum", buffer, rows)
     if block.pack.longest <= _LONGEST_RUN:
         return _by_item(lax.scatter_add, buffer, rows, block.item, block.live)
     # A long item comes first in all its blocks but one. Its rows are summed by block, and then added as one.
@@ -61,6 +72,8 @@ def reduction(eqn: Any, shared: Sequence[bool]) -> Node | None:
     scatter, identity = _SCATTERS[name]
 
     def emit(block: Block, buffer: Any, rows: Any) -> Any:
+        if block.sole is not None:
+            return _of_one_item(block, name, buffer, rows, axes)
         rows = rebind(eqn, [rows.astype(buffer.dtype)], axes=axes) if axes else rows
         if name == "reduce_sum" and is_inexact(rows.dtype):
             return add_by_item(block, buffer, rows)

@@ -18,6 +18,7 @@ from raggedshard._base import compat
 from raggedshard._padded.registry import RULES
 from raggedshard._padded.rules.control import body_of, call
 from raggedshard._padded.rules.elementwise import unchanged
+from raggedshard._padded.rules.indexing import dropped_axes
 from raggedshard._trace.walk import FlatTrace, equations, shape_of, var_like
 
 Order: TypeAlias = tuple[int, ...]
@@ -156,10 +157,7 @@ class _Rewriter:
         return self._emit(eqn, [var], [sorted(kept).index(axis) for axis in kept], **{name: axes})
 
     def _gather(self, eqn: Any, args: list[_Value]) -> _Value | None:
-        """On symbolic sizes, the `x[0]` that undoes `x[None]` is a gather of everything."""
-        params, dropped = eqn.params, eqn.params["dimension_numbers"].collapsed_slice_dims
-        whole = len(args[1].order) == 1 and tuple(params["slice_sizes"]) == tuple(shape_of(eqn.invars[0]))
-        if not (whole and dropped) or params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        if not (dropped := dropped_axes(eqn)):
             return None
         return self._reduction(eqn.replace(primitive=lax.squeeze_p, params={"dimensions": dropped}), args[:1])
 

@@ -12,6 +12,7 @@ from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import INT32_MAX
 from raggedshard._padded.extent import Dims, fenced, highest, lowest, ragged_axes, resize, select
 from raggedshard._padded.registry import Op, rule
+from raggedshard._trace.walk import shape_of
 
 _Mode = lax.GatherScatterMode
 # Padding breaks any promise that was made about the real indices.
@@ -77,6 +78,13 @@ def _starts_at_zero(op: Op) -> bool:
     if maker is None or maker.primitive.name != "broadcast_in_dim":
         return False
     return isinstance(start := maker.invars[0], Literal) and not np.any(start.val)
+
+
+def dropped_axes(eqn: Any) -> tuple[int, ...]:
+    """Those that a gather drops, if that is all it does, as for the `x[0]` that undoes `x[None]`."""
+    params, (x, index) = eqn.params, eqn.invars
+    whole = len(shape_of(index)) == 1 and tuple(params["slice_sizes"]) == shape_of(x)
+    return params["dimension_numbers"].collapsed_slice_dims if whole and params["mode"] != _Mode.FILL_OR_DROP else ()
 
 
 @rule("Indexing", "gather")
