@@ -21,7 +21,7 @@ _TARGETS = (
     Target("powers of two", "warm", ("powers-of-two",), (1.8, 1.3, 1.0)),
     Target("batch maximum", "warm", ("batch-max",), (7, 4, 1.0)),
     Target("faster PyTorch way", "warm", ("torch-loop", "torch-nested"), (1.3, 1.3, 2.5)),
-    Target("fastest JAX peer", "stream", (*_LOOPS, "batch-max", "powers-of-two"), (1.5, 1.5, 1.0)),
+    Target("fastest JAX peer", "stream", (*_LOOPS, "batch-max", "powers-of-two"), (3, 1.5, 1.0)),
 )
 
 
@@ -46,6 +46,7 @@ _HEADLINES = (
     Headline("graphs", "joined by hand", ("joined",), 1.0),
     Headline("text", "the dealt loop", ("round-robin",), 1.0),
     Headline("tiny", "the fastest of all", _ALL, 1.0),
+    Headline("images", "the dealt loop", ("round-robin",), 1.0),
     Headline("resnet", "the dealt loop", ("round-robin",), 0.95),
     Headline("u-net", "the dealt loop", ("round-robin",), 0.95),
 )
