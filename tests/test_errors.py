@@ -1,5 +1,6 @@
 """Bad input: the error names the item, the leaf and the fix."""
 
+import functools
 import traceback
 
 import equinox as eqx
@@ -40,6 +41,14 @@ BAD = {
     r'has no "format"': lambda: rs.Buckets.from_json("[[3]]"),
     r"Bucket 1 has the shape \[-2\]": lambda: rs.Buckets.from_json(JSON % (1, [[[3]], [[-2]]])),
     r"Bucket 0 in the JSON is 'x'": lambda: rs.Buckets.from_json(JSON % (1, '["x"]')),
+    r"Bucket 0 in the JSON is \[\[None, 3\]\]": lambda: rs.Buckets.from_json(JSON % (1, "[[[null, 3]]]")),
+    r"Bucket 0 in the JSON is \[\[\[2\], 3\]\]": lambda: rs.Buckets.from_json(JSON % (1, "[[[[2], 3]]]")),
+    r"Bucket 0 has the shape .* no axis can exceed": lambda: rs.Buckets([(10**30,)]),
+    r"Item 0 has the shape .* no axis can exceed": lambda: rs.plan([2**63], devices=1),
+    r"capacity is 1,000,000,000,000, but a batch holds at most": lambda: rs.pack(ITEMS, capacity=10**12),
+    r"Item 1 is nested too deeply": lambda: total([1.0, functools.reduce(lambda x, _: [x], range(2000), 1.0)]),
+    r"pattern has an entry \['b'\], but the arrays of item 0": lambda: rs.pack([{"a": ITEMS[0]}], pattern={"b": "n"}),
+    r"pattern must be a string": lambda: rs.pack(ITEMS, pattern=3),
     r"No bucket in .* suits item 0": lambda: rs.pack(ITEMS, buckets=rs.Buckets([8])),
     r"buckets must be an integer of at least 1": lambda: rs.map(abs, buckets=0),
     r"There are 3 items, but capacity is 2": lambda: rs.pack(ITEMS, capacity=2),

@@ -32,3 +32,7 @@ class Cache(Generic[V]):
     def discard(self, key: Hashable) -> None:
         with self._lock:
             self._values.pop(key, None)
+
+    def cache_clear(self) -> None:
+        with self._lock:
+            self._values.clear()

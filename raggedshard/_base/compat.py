@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax._src import config, core, source_info_util
+from jax._src import config, core, source_info_util, util
 from jax._src import mesh as mesh_lib
 from jax._src.export import shape_poly
 from jax._src.interpreters import ad, partial_eval
@@ -28,6 +28,7 @@ from raggedshard._base.sizes import Size
 
 _Dim: Any = shape_poly._DimExpr
 Tracer = core.Tracer
+NO_MESH = jax.sharding.AbstractMesh((), ())
 Jaxpr, ClosedJaxpr = public.Jaxpr, vars(public).get("ClosedJaxpr", public.Jaxpr)
 
 
@@ -67,15 +68,14 @@ def where_made(value: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def trace_settings() -> Hashable:
-    """The JAX settings that can change what a function traces to."""
-    return (
-        config.enable_x64.value,
-        config.default_matmul_precision.value,
-        config.numpy_rank_promotion.value,
-        config.numpy_dtype_promotion.value,
-        config.threefry_partitionable.value,
-        config.default_prng_impl.value,
-    )
+    """All that `jit` keys its traces on, but the mesh in scope: ours are made without it."""
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return config.trace_context()
+
+
+def clear_with_jax(cache: Any) -> None:
+    """Have `jax.clear_caches()` call its `cache_clear`."""
+    util.register_cache(cache, "raggedshard")
 
 
 def current_mesh() -> jax.sharding.Mesh | None:
@@ -377,7 +377,7 @@ def bound_axes() -> tuple[Hashable, ...]:
 def runs_on_cpu(fn: Callable[[], Any]) -> bool:
     """Whether a small program compiles and runs. It bypasses JAX's caches and counts of compiles."""
     try:
-        with eagerly(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with eagerly(), jax.sharding.use_abstract_mesh(NO_MESH):
             module = jax.jit(fn).trace().lower(lowering_platforms=("cpu",)).as_text()
         device = jax.local_devices(backend="cpu")[0]
         options = backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))

@@ -1,5 +1,6 @@
 """Pytrees split into arrays, which are traced, and everything else, which is static."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -84,6 +85,30 @@ class Leaf(NamedTuple):
         return math.prod(self.stored.padded(bucket))
 
 
+def _spell_numbers(value: Any, found: list[str]) -> list[str]:
+    """Python calls `1`, `1.0` and `True` equal, and `0.0` and `-0.0`, but they trace differently."""
+    if isinstance(value, (int, float, complex, np.number, np.bool_)):
+        found.append(repr(value))
+    elif isinstance(value, (tuple, list)):
+        for inner in value:
+            if inner is not None and type(inner) is not str:
+                _spell_numbers(inner, found)
+    elif isinstance(value, frozenset):
+        found += sorted(_spell_numbers(tuple(value), []))
+    elif isinstance(value, dict):
+        _spell_numbers(tuple(value.items()), found)
+    elif hasattr(type(value), "__dataclass_fields__") and type(value).__eq__ is not object.__eq__:
+        _spell_numbers([getattr(value, f.name, None) for f in dataclasses.fields(value) if f.compare], found)
+    return found
+
+
+def static_numbers(treedef: Any) -> tuple[str, ...]:
+    """Those in a tree's static fields and keys, spelled so that only like ones are equal."""
+    data: list[Any] = []
+    treedef.walk(lambda _, own: data.append(own), bool, range(treedef.num_leaves))
+    return tuple(_spell_numbers(data, []))
+
+
 class StaticLeaf:
     """A leaf that is no array. Unlike Python, it tells `1` from `1.0` from `True`, and `0.0` from `-0.0`."""
 
@@ -91,7 +116,8 @@ class StaticLeaf:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._key: Hashable = (type(value), repr(value) if isinstance(value, (float, complex)) else value)
+        is_float = isinstance(value, (float, complex))  # NaN is not equal to itself.
+        self._key: Hashable = (type(value), None if is_float else value, *_spell_numbers(value, []))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -152,6 +178,11 @@ class Structure(NamedTuple):
 
     treedef: Any
     slots: tuple[StaticLeaf | TextLeaf | None, ...]
+    numbers: tuple[str, ...]
+
+    @classmethod
+    def of(cls, treedef: Any, slots: Iterable[StaticLeaf | TextLeaf | None]) -> "Structure":
+        return cls(treedef, tuple(slots), static_numbers(treedef))
 
     def build(self, arrays: Iterable[Any], texts: Sequence[str] | None = None) -> Any:
         remaining = iter(arrays)
@@ -195,7 +226,7 @@ def split(tree: Any, owner: str, traced: Callable[[Any], bool] = is_array) -> tu
             arrays.append(leaf)
         else:
             slots.append(static(leaf, lambda index=index: locate(owner, paths_of(treedef)[index])))
-    return Structure(treedef, tuple(slots)), arrays
+    return Structure.of(treedef, slots), arrays
 
 
 def outside_modules(treedef: Any) -> list[bool]:

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypedDict
 
+import jax
 from jax.sharding import Mesh
 
 from raggedshard._base.errors import RaggedError
@@ -21,7 +22,7 @@ class LayoutOptions(TypedDict, total=False):
     """Taken by everything that packs."""
 
     padding: Literal["auto", "none", "manual"]
-    pattern: str | tuple[str | None, ...] | None
+    pattern: str | tuple[Any, ...] | dict[Any, Any] | None
     buckets: Any
     cost: Callable[[Any], float] | None
     mesh: Mesh | None
@@ -48,10 +49,20 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def _frozen_pattern(pattern: Any) -> Any:
+    entries = pattern if isinstance(pattern, tuple) else (pattern,)
+    if all(entry is None or isinstance(entry, str) for entry in entries):
+        return pattern
+    leaves = jax.tree.leaves_with_path(entries[0] if len(entries) == 1 else entries)
+    if not all(isinstance(text, str) for _, text in leaves):
+        raise RaggedError(f'pattern must be a string such as "n, 3", or a tuple or dict of those; got {pattern!r}.')
+    return frozenset((jax.tree_util.keystr(path), text) for path, text in leaves)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     padding: str = "auto"
-    pattern: str | tuple[str | None, ...] | None = None
+    pattern: str | tuple[str | None, ...] | frozenset[tuple[str, str]] | None = None  # The last is by path.
     buckets: Any = DEFAULT_BUCKETS
     cost: Callable[[Any], float] | None = None
     mesh: Mesh | None = None
@@ -70,6 +81,7 @@ class Options:
             hint = f"Did you mean {close[0]!r}?" if close else f"The shared options are {', '.join(known)}."
             raise TypeError(f"Unexpected keyword argument {name!r}. {hint}")
         frozen = {k: tuple(v) for k, v in given.items() if k in ("pattern", "data_axis") and isinstance(v, list)}
+        frozen |= {"pattern": _frozen_pattern(frozen.get("pattern", given.get("pattern")))}
         options = cls(**{**given, **frozen})
         check_choice("padding", options.padding, ("auto", "none", "manual"))
         check_choice("out", options.out, (None, "numpy", "jax", "batch", "stack"))

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from raggedshard._base.leaves import (
     outside_modules,
     paths_of,
     static,
+    static_numbers,
 )
 from raggedshard._batch.joined import Joined
 from raggedshard._plan.signature import Group, Kind
@@ -191,7 +194,7 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
         if rank:
             shapes: Any = _shapes_of(column.values) if column.shapes is None else column.shapes
             dims.append(shapes.T)
-    kind = Kind(Structure(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
+    kind = Kind(Structure.of(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
     group = Group(kind, index, np.concatenate(dims).T)  # Column by column, as the planner reads it.
     if group.dims.all():
         return [group]
@@ -203,30 +206,48 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
 
 
 def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
+    try:
+        return _read_items(items, hide_text, name)
+    except RecursionError:
+        for index, item in enumerate(items):
+            try:
+                outside_modules(jax.tree.structure(item))
+            except RecursionError:
+                raise RaggedError(
+                    f"{name(index)} is nested too deeply for Python's recursion limit of {sys.getrecursionlimit()}, "
+                    "or contains itself. Flatten it."
+                ) from None
+        raise
+
+
+def _read_items(items: Sequence[Any], hide_text: bool, name: Callable[[int], str]) -> Items:
     by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
     plain = _read_alike(items, True) if len(items) and type(items[0]) is np.ndarray else None
     if plain is not None:
-        by_structure[jax.tree.structure(0)] = (range(len(items)), [items])
+        by_structure[jax.tree.structure(0), ()] = (range(len(items)), [items])
     else:
         members: dict[Any, list[tuple[Any, ...]]] = {}
         flatten = jax.tree_util.default_registry.flatten
         leaves, whole = flatten(tuple(items))
-        if items and whole == jax.tree_util.treedef_tuple([first := flatten(items[0])[1]] * len(items)):
+        first = flatten(items[0] if items else None)[1]
+        if items and not static_numbers(first) and whole == jax.tree_util.treedef_tuple([first] * len(items)):
             count = first.num_leaves
-            by_structure[first] = (range(len(items)), [leaves[leaf::count] for leaf in range(count)])
+            by_structure[first, ()] = (range(len(items)), [leaves[leaf::count] for leaf in range(count)])
         else:
+            has_numbers = functools.cache(static_numbers)
             for position, item in enumerate(items):
                 leaves, treedef = flatten(item)
-                members.setdefault(treedef, []).append((position, *leaves))
-        for treedef, rows in members.items():
+                numbers = has_numbers(treedef) and static_numbers(treedef)
+                members.setdefault((treedef, numbers), []).append((position, *leaves))
+        for structure, rows in members.items():
             positions, *columns = zip(*rows)
-            by_structure[treedef] = (positions, columns)
+            by_structure[structure] = (positions, columns)
 
     groups: list[Group] = []
     arrays = Arrays([], [], np.empty(len(items), np.int64), np.empty(len(items), np.int64))
     texts: dict[int, list[str]] = {}
     on_device = traced = False
-    for treedef, (positions, raw) in by_structure.items():
+    for (treedef, _), (positions, raw) in by_structure.items():
         columns = []
         for leaf, (values, is_data) in enumerate(zip(raw, outside_modules(treedef))):
 

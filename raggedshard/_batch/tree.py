@@ -50,7 +50,7 @@ class TreeItems(NamedTuple):
             None if i in items else static(leaf, lambda i=i: locate("The tree", paths_of(self.treedef)[i]))
             for i, leaf in enumerate(self.leaves)
         )
-        return Structure(self.treedef, tuple(slots))
+        return Structure.of(self.treedef, slots)
 
 
 def as_tree(batch: Batch, structure: Structure) -> Batch:

@@ -25,6 +25,7 @@ from raggedshard._trace.work import counted_cost
 
 _owners: Cache[tuple[int, ...]] = Cache(32)
 _programs: Cache[Callable[..., Any]] = Cache(32)
+compat.clear_with_jax(_programs)
 
 
 def distribute(

@@ -1,5 +1,6 @@
 """`.check`: compare a mapping with the plain loop that it must equal."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,14 +12,14 @@ import numpy as np
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_inexact, is_key, locate
 from raggedshard._map import manual
-from raggedshard._map.arguments import item_lists, mapped_positions
+from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
 from raggedshard._map.function import Shared, take_apart
 from raggedshard._map.task import Task
 from raggedshard._trace.results import split_result
 from raggedshard._uneven.shard import unshard
 
 
-def plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """`jit(fn)` on each item at its own shape. With manual padding, a `Padded` has no padding."""
     positions = mapped_positions(task, args, kwargs)
     function, shared = take_apart(unshard(Shared.of(task.fn, args, kwargs, positions)), positions)
@@ -69,8 +70,8 @@ def _excess(got: Any, want: Any) -> tuple[float, float]:
     return gap / (tolerance * (scale + 0.01)), gap
 
 
-def compare(got: Sequence[Any], want: Sequence[Any]) -> None:
-    """Raise for the item and leaf that differ most, if any differs by more than rounding."""
+def _worst(got: Sequence[Any], want: Sequence[Any]) -> str:
+    """The item and leaf that differ most, if any differs by more than rounding."""
     worst = (1.0, "")
     for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         (structure, arrays), (expected, wanted) = split_result(ours), split_result(theirs)
@@ -85,8 +86,21 @@ def compare(got: Sequence[Any], want: Sequence[Any]) -> None:
                 excess, gap = _excess(a, b)
                 found = excess, f"{where} differs from the plain loop by up to {gap:.3g}."
             worst = found if found[0] > worst[0] else worst
-    if worst[1]:
+    return worst[1]
+
+
+def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Raise if the mapping differs from the loop. A fresh trace tells whether the padding is to blame."""
+    got, want = Invocation(task, args, kwargs).run()[1], _plain_loop(task, args, kwargs)
+    if not (found := _worst(got, want)):
+        return
+    fresh = task._replace(edition=object(), options=dataclasses.replace(task.options, fallback="ignore"))
+    if not _worst(Invocation(fresh, args, kwargs).run()[1], want):
         raise RaggedError(
-            f"{worst[1]} The function may depend on padding, or look at a size in a way that tracing cannot see, "
-            'such as isinstance(n, int). padding="none" runs it at exact shapes.'
+            f"{found} A fresh trace agrees with the loop, so something that the function reads has changed since it "
+            "was traced, such as a global or an attribute. Pass that as an argument, or call jax.clear_caches()."
         )
+    raise RaggedError(
+        f"{found} The function may depend on padding, or look at a size in a way that tracing cannot see, "
+        'such as isinstance(n, int). padding="none" runs it at exact shapes.'
+    )

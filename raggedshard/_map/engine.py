@@ -34,6 +34,8 @@ from raggedshard._program.executable import Executable, ResultBatches
 from raggedshard._program.item_trace import ItemTrace
 from raggedshard.progress._items import call_marks
 
+_MANY_KINDS = 100
+
 
 class Launch(NamedTuple):
     executable: Executable
@@ -67,7 +69,7 @@ class Engine:
         self._planner = Planner(task.options, site, self._table)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
         self._reads_text = False  # Whether the function turned out to look at strings, which are then static.
-        self._warned = self._launched = False
+        self._warned = self._warned_of_kinds = self._launched = False
         self._trees: Cache[CallPlan] = Cache(16)
         self._executables: Cache[Executable] = Cache(256)
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
@@ -77,6 +79,7 @@ class Engine:
         settings = {"tree": tree, "kept": tree, "max_bytes": None if single else self._task.options.max_bytes}
 
         def plan(items: Items) -> tuple[Items, CallPlan]:
+            self._note_kinds(items)
             make = functools.partial(self._planner.plan, items.groups, _lower(items.name), shares=items.shares)
             dense = not (single or tree or items.traced or compat.tracing())
             return items, self._plan(lambda: make(dense=dense, **settings), items.groups if tree else None, single)
@@ -183,6 +186,16 @@ class Engine:
         wanted = Executable(layout=layout, site=self._site, traces=traces, shared=len(task.fn.types), **fields)
         return self._executables.get(wanted, lambda: wanted)
 
+    def _note_kinds(self, items: Items) -> None:
+        if len(items.groups) > _MANY_KINDS and not self._warned_of_kinds:
+            self._warned_of_kinds = True
+            first, second = (int(group.index[0]) for group in items.groups[:2])
+            errors.warn(
+                f"The items are of {len(items.groups):,} kinds, and each kind is traced and compiled. "
+                f"{items.name(first)} and {_lower(items.name)(second)}, for two, differ in structure, dtype, rank or a "
+                "static value. Stack lists of varying length into arrays, and encode strings as numbers."
+            )
+
     def _report(self, planned: CallPlan, name: Callable[[int], str], policy: str) -> None:
         """Items whose results merely need one shape, and have it, are no fallback."""
         fallbacks = [(why, g) for why, g in planned.fallbacks if why != RAGGED_RESULT or len(g.by_columns()) > 1]
@@ -203,6 +216,7 @@ class Engine:
 
 
 _engines: Cache[Engine] = Cache(64)
+compat.clear_with_jax(_engines)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from raggedshard._batch.pack import layout_options
 from raggedshard._batch.tree import TreeItems, as_tree
 from raggedshard._map.engine import engine_for
 from raggedshard._map.function import PerItem, Shared, check_key, take_apart
+from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.task import Task
 from raggedshard._plan.shapes import group_arrays
 from raggedshard._trace.trace import is_tracing_item
@@ -47,7 +48,7 @@ def fill(init: Callable[..., Any], shapes: Any, *, key: jax.Array, **options: Un
     structure = _structure(tree)
     types = [(x.shape, jax_dtype(x.dtype, lambda i=i: tree.name(i))) for i, x in enumerate(tree.items)]
     with entered(site.mesh):
-        function, shared = take_apart(Shared.of(_leaf, (init, PerItem(key), None), {}, [2]), [2])
+        function, shared = take_apart(Shared.of(_leaf, (as_it_is_now(init), PerItem(key), None), {}, [2]), [2])
         with engine_for(Task(function, parsed, fills=True), site) as engine:
             prepared = engine.choose_storage(
                 group_arrays(types),
@@ -89,8 +90,8 @@ def _structure(tree: TreeItems) -> Structure:
                 f"{tree._replace(positions=[position]).name(0).replace('Item 0', 'A leaf')} is a traced array, which "
                 "a Batch cannot keep. Make it a jax.ShapeDtypeStruct, or leave it out of shapes."
             )
-    treedef, slots = tree._replace(leaves=[0 if i in arrays else x for i, x in enumerate(tree.leaves)]).structure()
-    return Structure(treedef, tuple(_Kept(arrays[i]) if i in arrays else slot for i, slot in enumerate(slots)))
+    treedef, slots, _ = tree._replace(leaves=[0 if i in arrays else x for i, x in enumerate(tree.leaves)]).structure()
+    return Structure.of(treedef, (_Kept(arrays[i]) if i in arrays else slot for i, slot in enumerate(slots)))
 
 
 def _leaf(init: Callable[..., Any], key: jax.Array, like: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from raggedshard._batch.pack import layout_options
 from raggedshard._map.arguments import Invocation, check_in_axes
 from raggedshard._map.function import Unchanged
 from raggedshard._map.map import check_callable
+from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.reduce import Sum, divide, weighted_pair
 from raggedshard._map.task import Task
 from raggedshard._uneven.shard import shard_like, unshard
@@ -140,9 +141,8 @@ def value_and_grad(
     per_item = has_aux and aux_reduce is None
     if parsed.out is not None and not per_item:
         raise RaggedError("out= says how per-item aux comes back, so it needs has_aux=True and no aux_reduce.")
-    task = Task(
-        _Differentiated(fn, reduce, has_aux, aux_reduce), parsed, divided=True, in_axes=axes, keeps_items=per_item
-    )
+    differentiated = _Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce)
+    task = Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item)
 
     def loss_and_gradients(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         terms, aux = Invocation(task, (params, *args), kwargs).run()

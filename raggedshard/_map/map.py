@@ -15,6 +15,7 @@ from raggedshard._batch.unpack import unpack
 from raggedshard._map import check
 from raggedshard._map.arguments import Invocation, check_in_axes
 from raggedshard._map.function import PerItem
+from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.task import Task
 from raggedshard._plan.report import Plan
 from raggedshard._uneven.shard import unshard
@@ -31,7 +32,7 @@ def _task(fn: Callable[..., Any], in_axes: Any, reduce: str | None, given: Any) 
     options = layout_options(given, RunOptions)
     if reduce is not None and options.out is not None:
         raise RaggedError(f"reduce={reduce!r} gives one result for all items, so it excludes out=. Pass only one.")
-    return Task(fn, options, reduce=reduce, in_axes=check_in_axes(in_axes), keeps_items=reduce is None)
+    return Task(as_it_is_now(fn), options, reduce=reduce, in_axes=check_in_axes(in_axes), keeps_items=reduce is None)
 
 
 def _run(task: Task, args: Any, kwargs: dict[str, Any], name: Callable[[int], str] | None = None) -> Any:
@@ -56,7 +57,7 @@ class Mapped:
         """Compare each item's result with the plain loop's, and raise an error naming the worst item and leaf."""
         options = dataclasses.replace(self._task.options, out="numpy")
         task = self._task._replace(reduce=None, options=options, keeps_items=True)
-        check.compare(_run(task, args, kwargs), check.plain_loop(task, args, kwargs))
+        check.compare(task, args, kwargs)
 
 
 def map(

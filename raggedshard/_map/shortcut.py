@@ -87,6 +87,8 @@ class Shortcut:
         layout, (placement,), report = self.executable.layout, part.launches, part.report
         packed = {} if report.packed is None else dict(zip(report.index.tolist(), report.packed.tolist()))
         for index, cell, lengths in zip(placement.index.tolist(), placement.cell.tolist(), placement.lengths.tolist()):
+            if layout.cells[cell].signature.structure.numbers:  # Equal keys could differ in those.
+                continue
             key, leaves = _key(items[index])
             if key is not None and key not in self._known and len(leaves) == len(layout.cells[cell].record.fields):
                 writes, written = _spans(layout.cells[cell], lengths, layout.dense)

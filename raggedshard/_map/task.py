@@ -1,7 +1,7 @@
 """A task: what a mapping does with each item, and how it is traced."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +34,7 @@ class Task(NamedTuple):
     in_axes: tuple[int | None, ...] = (0,)
     keeps_items: bool = True  # Whether there is a per-item part.
     fills: bool = False  # Whether `fn` reads only its item's type, and gives what takes the item's place.
+    edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
     def manual(self) -> bool:

@@ -66,7 +66,7 @@ class Buckets:
         if not isinstance(entries, list):
             raise formats.BUCKETS.error('has no list of "buckets"')
         for index, entry in enumerate(entries):
-            if not (isinstance(entry, list) and entry and all(isinstance(s, list) and s for s in entry)):
+            if not (isinstance(entry, list) and entry and all(map(_is_stored_shape, entry))):
                 raise RaggedError(
                     f"Bucket {index} in the JSON is {entry!r}, not a list of shapes. {formats.BUCKETS.fix}"
                 )
@@ -83,6 +83,10 @@ class Buckets:
 
     def __repr__(self) -> str:
         return f"Buckets({[entry[0] if len(entry) == 1 else entry for entry in self._entries]})"
+
+
+def _is_stored_shape(shape: Any) -> bool:
+    return isinstance(shape, list) and set(map(type, shape)) == {int}
 
 
 def check_buckets(buckets: Any) -> int | Buckets:

@@ -22,7 +22,7 @@ from raggedshard._base.leaves import Leaf, StaticLeaf, Structure
 from raggedshard._base.sizes import INT32_MAX, Shape
 from raggedshard._plan.signature import Signature
 
-_NOTHING = Structure(jax.tree.structure(0), (StaticLeaf(object()),))
+_NOTHING = Structure.of(jax.tree.structure(0), (StaticLeaf(object()),))
 
 
 class LeafLayout(NamedTuple):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from raggedshard._base.leaves import locate
 from raggedshard._base.sizes import Size
 from raggedshard._plan.signature import Group, Signature, infer, split_dims
 
+_Pattern: TypeAlias = str | Sequence[str | None] | frozenset[tuple[str, str]]
 _OPERATORS = {ast.Add: sizes.add, ast.Sub: sizes.sub, ast.Mult: sizes.mul}
 _SPELLING = 'Write one size per axis, as in "n, 128", "3, 16*h, 16*w" or "n - 1, ...".'
 
@@ -45,7 +47,22 @@ def _parse(text: str | None, rank: int, names: dict[str, int]) -> list[Size | No
     return dims + [None] * (rank - len(dims)) * rest
 
 
-def _per_leaf(pattern: str | Sequence[str | None], group: Group, arguments: int) -> list[str | None]:
+def _by_path(pattern: frozenset[tuple[str, str]], group: Group) -> list[str | None]:
+    """An entry stands for the arrays at or under its path."""
+    paths, ranks = group.kind.structure.array_paths(), group.kind.ranks
+    for prefix, _ in sorted(pattern):
+        if not any(path.startswith(prefix) for path in paths):
+            raise RaggedError(
+                f"pattern has an entry {prefix}, but the arrays of item {group.index[0]} are at {paths}. "
+                "Give the pattern the item's keys."
+            )
+    texts = [next((text for prefix, text in pattern if path.startswith(prefix)), None) for path in paths]
+    return [text if rank else None for text, rank in zip(texts, ranks)]
+
+
+def _per_leaf(pattern: _Pattern, group: Group, arguments: int) -> list[str | None]:
+    if isinstance(pattern, frozenset):
+        return _by_path(pattern, group)
     ranks, structure = group.kind.ranks, group.kind.structure
     texts = list(pattern) if isinstance(pattern, tuple) else [pattern] * arguments
     if len(texts) == len(ranks) and isinstance(pattern, tuple):
@@ -74,7 +91,7 @@ def _contradiction(group: Group, row: int, leaf: int, text: str | None) -> Ragge
     )
 
 
-def apply_pattern(pattern: str | Sequence[str | None], group: Group, arguments: int) -> list[tuple[Group, Signature]]:
+def apply_pattern(pattern: _Pattern, group: Group, arguments: int) -> list[tuple[Group, Signature]]:
     """Check the group against the pattern. Items that differ in a placeholder axis are split apart."""
     kind = group.kind
     texts = _per_leaf(pattern, group, arguments)

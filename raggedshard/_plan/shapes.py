@@ -14,6 +14,7 @@ from raggedshard._base.sizes import Shape
 from raggedshard._plan.signature import Group, Kind
 
 _FLOAT = np.dtype(np.float32)
+_LONGEST = 2**63 - 1
 
 
 def _is_shape(value: Any) -> bool:
@@ -23,6 +24,8 @@ def _is_shape(value: Any) -> bool:
 def _as_shape(value: Any, owner: str) -> Shape:
     shape = (value,) if isinstance(value, numbers.Number) else getattr(value, "shape", value)
     if _is_shape(shape) and all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in shape):
+        if max(shape, default=0) > _LONGEST:  # pyright: ignore[reportArgumentType]
+            raise RaggedError(f"{owner} has the shape {value!r}, but no axis can exceed 2**63 - 1. Correct the shape.")
         if min(shape, default=0) >= 0:  # pyright: ignore[reportArgumentType]
             return tuple(map(int, shape))  # pyright: ignore[reportArgumentType]
     raise RaggedError(
@@ -51,14 +54,15 @@ def _plain_table(shapes: Any) -> np.ndarray | None:
     elif isinstance(shapes, list) and set(map(type, shapes)) == {int}:
         shapes = np.array(shapes)
     if isinstance(shapes, np.ndarray) and shapes.dtype.kind in "iu" and shapes.ndim in (1, 2) and shapes.size:
-        return shapes.reshape(len(shapes), -1).astype(np.int64) if shapes.min() > 0 else None
+        if 0 < shapes.min() <= shapes.max() <= _LONGEST:
+            return shapes.reshape(len(shapes), -1).astype(np.int64)
     return None
 
 
 def _kind(treedef: Any, shapes: Sequence[Shape], dtype: Any = _FLOAT) -> Kind:
     empty = tuple(column for column, size in enumerate(itertools.chain.from_iterable(shapes)) if size == 0)
     dtypes = ((dtype, False),) * len(shapes)
-    return Kind(Structure(treedef, (None,) * len(shapes)), dtypes, tuple(map(len, shapes)), empty)
+    return Kind(Structure.of(treedef, (None,) * len(shapes)), dtypes, tuple(map(len, shapes)), empty)
 
 
 def group_shapes(shapes: Iterable[Any]) -> list[Group]:

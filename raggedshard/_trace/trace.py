@@ -10,6 +10,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from raggedshard._base import compat, sizes
+from raggedshard._base.compat import NO_MESH
 from raggedshard._base.leaves import Leaf
 from raggedshard._base.sizes import Condition
 from raggedshard._trace.blame import UnmaskableError
@@ -17,7 +18,6 @@ from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
 from raggedshard._trace.work import Work
 
-NO_MESH = AbstractMesh((), ())
 _inside = ContextVar("inside", default=False)
 
 

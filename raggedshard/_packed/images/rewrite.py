@@ -10,13 +10,13 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from raggedshard._base import compat
+from raggedshard._base.compat import NO_MESH
 from raggedshard._packed.flatten import flatten, needed_for, variables
 from raggedshard._packed.images.merged import grid_of, merged, on_pixels
 from raggedshard._packed.images.primitives import pixels_p, window_p
 from raggedshard._packed.images.windows import MOVES, WINDOWS, Pixels, repeated
 from raggedshard._padded.extent import ragged_axes
 from raggedshard._trace.guards import knowing_lengths
-from raggedshard._trace.trace import NO_MESH
 from raggedshard._trace.walk import FlatTrace, shape_of, var_like
 
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from raggedshard._base.compat import NO_MESH
 from raggedshard._packed.flatten import variables
 from raggedshard._packed.images.primitives import pixels_p, window_p
 from raggedshard._packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
 from raggedshard._packed.rules import indexing, products, random, reductions, rowwise, windows  # noqa: F401
 from raggedshard._padded.tiling import runs_alone
 from raggedshard._trace.fingerprint import fingerprint
-from raggedshard._trace.trace import NO_MESH
 from raggedshard._trace.walk import FlatTrace
 
 _ROWS = 3

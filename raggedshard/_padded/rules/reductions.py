@@ -44,7 +44,7 @@ def identities(op: Op) -> list[Any]:
     """The initial values of a general reduction. JAX demands identities, but does not check."""
     initial = op.args[len(op.args) // 2 :]
     if not any(isinstance(value, compat.Tracer) for value in initial):
-        with compat.eagerly(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with compat.eagerly(), jax.sharding.use_abstract_mesh(compat.NO_MESH):
             twice = compat.eval_jaxpr(*compat.open_jaxpr(op.params["jaxpr"]), [*initial, *initial])
             if not all(np.array_equal(a, b) for a, b in zip(twice, initial)):
                 op.refuse("with an initial value that is no identity")

@@ -1,0 +1,64 @@
+"""Bound methods. Python calls two equal whatever their object holds, but `jit` traces each anew."""
+
+import io
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from raggedshard._base.cache import Cache
+
+_methods: Cache["_Method"] = Cache(64)
+_BY_IDENTITY = (jax.Array, type, types.FunctionType, types.ModuleType)
+
+
+class _State(pickle.Pickler):
+    """All that an object holds now. Nothing is ever unpickled."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(file := io.BytesIO(), protocol=5)
+        self._held: list[Any] = []  # Kept alive, so that no other object takes their `id`.
+        try:
+            self.dump((owner, getattr(owner, "__dict__", None)))
+            self._digest = hash(file.getvalue())
+        except Exception:  # It holds a lock, say, and so is like no other state.
+            self._digest = None
+        self.clear_memo()
+        file.truncate(0)
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, _BY_IDENTITY):
+            self._held.append(obj)
+            return id(obj)
+        return None
+
+    def matches(self, other: "_State") -> bool:
+        return self._digest is not None and self._digest == other._digest
+
+
+class _Method:
+    """Stands for a bound method in one state of its object, and is equal only to itself."""
+
+    def __init__(self, method: types.MethodType, state: _State) -> None:
+        self.method, self.state, self.outdated = method, state, False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.outdated = self.outdated or not self.state.matches(_State(self.method.__self__))
+        return self.method(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_it_is_now, (self.method,)
+
+
+def as_it_is_now(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, or for a bound method something that shares its traces only while the object is unchanged."""
+    if type(fn) is not types.MethodType:
+        return fn
+    fresh = _Method(fn, _State(fn.__self__))
+    known = _methods.get(fn, lambda: fresh)
+    if known is fresh or (not known.outdated and known.state.matches(fresh.state)):
+        return known
+    _methods.discard(fn)
+    return _methods.get(fn, lambda: fresh)

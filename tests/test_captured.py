@@ -1,0 +1,139 @@
+"""A trace is never staler than that of `jit`."""
+
+import dataclasses
+import pickle
+import threading
+
+import equinox as eqx
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import raggedshard as rs
+from tests.helpers import assert_same, compiles, floats, loop, mesh_of, randoms
+
+ITEMS = [floats(1), floats(1, 1)]
+ONE = {"mesh": mesh_of(1)}
+
+
+class Model:
+    def __init__(self):
+        self.scale, self.inner, self.weights = 1, {"shift": jnp.zeros(())}, np.ones(1, np.float32)
+
+    def apply(self, x):
+        return x[0] * self.scale * self.weights[0] + self.inner["shift"]
+
+    def loss(self, w, x):
+        return w * self.apply(x)
+
+
+CHANGES = {
+    "a number": lambda model: setattr(model, "scale", 2),
+    "an array deep inside": lambda model: model.inner.update(shift=jnp.ones(())),
+    "NumPy, in place": lambda model: model.weights.fill(2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_new_mapping_of_a_method_sees_its_object_as_it_is(change):
+    model = Model()
+    gradient = lambda: rs.value_and_grad(model.loss, **ONE)(jnp.float32(1), ITEMS)[1]
+    assert rs.map(model.apply, **ONE)(ITEMS) == [1, 1] and gradient() == 1
+    with compiles() as seen:
+        rs.map(model.apply, **ONE)(ITEMS)
+    assert not seen
+    CHANGES[change](model)
+    assert rs.map(model.apply, **ONE)(ITEMS) == [2, 2] and gradient() == 2
+
+
+def test_a_trace_made_after_a_change_does_not_pass_for_the_state_before():
+    model = Model()
+    mapped = rs.map(model.apply, **ONE)
+    model.scale = 2
+    assert mapped(ITEMS) == [2, 2]
+    model.scale = 1
+    assert rs.map(model.apply, **ONE)(ITEMS) == [1, 1]
+    assert pickle.loads(pickle.dumps(rs.map(model.apply)))(ITEMS) == [1, 1]
+
+
+def test_an_object_that_cannot_be_pickled_is_traced_for_each_mapping():
+    model = Model()
+    model.lock = threading.Lock()
+    for model.scale in (1, 2):
+        assert rs.map(model.apply, **ONE)(ITEMS) == [model.scale] * 2
+
+
+def test_the_apply_method_of_a_flax_model_compiles_once():
+    model, items = linen.Dense(2), randoms((3, 4), (5, 4))
+    params = model.init(jax.random.key(0), items[0])
+    for expected in (1, 0):
+        with compiles() as seen:
+            rs.map(model.apply, in_axes=(None, 0), **ONE)(params, items)
+        assert len(seen) == expected
+
+
+def test_every_setting_that_jit_keys_on_counts():
+    context = jax.make_user_context(1)
+    mapped = rs.map(lambda x: (x[0] * context.value, jax.random.bits(jax.random.key(0))), **ONE)
+    first = mapped(ITEMS)[0]
+    with context(5):
+        assert mapped(ITEMS)[0] == (5, first[1])
+    jax.config.update("jax_random_seed_offset", 3)
+    try:
+        assert mapped(ITEMS)[0] == (1, jax.random.bits(jax.random.key(0))) != first
+    finally:
+        jax.config.update("jax_random_seed_offset", 0)
+
+
+def test_check_names_a_stale_trace_and_clear_caches_drops_it():
+    scale = [1]
+    mapped = rs.map(lambda x: x[0] * scale[0], **ONE)
+    assert mapped(ITEMS) == [1, 1]
+    scale[0] = 2
+    with pytest.raises(rs.RaggedError, match=r"has changed since it was traced.*jax\.clear_caches"):
+        mapped.check(ITEMS)
+    jax.clear_caches()
+    assert mapped(ITEMS) == [2, 2]
+    mapped.check(ITEMS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    factors: tuple
+
+
+class Scaled(eqx.Module):
+    x: np.ndarray
+    config: Config = eqx.field(static=True)
+
+
+def times(scaled):
+    return scaled.x * scaled.config.factors[0]
+
+
+@pytest.mark.parametrize("form", ["items", "calls", "shared", "a static leaf"])
+def test_equal_numbers_of_other_types_are_other_static_values(form):
+    x = np.int8([100])
+    values = [Scaled(x, Config((factor,))) for factor in (2, 2.0, 2, 0.0, -0.0)]
+    if form in ("items", "calls"):
+        mapped = rs.map(times, **ONE)
+        got = mapped(values) if form == "items" else [mapped([value])[0] for value in values]
+    else:
+        mapped = rs.map(lambda x, by: x * getattr(by, "config", by).factors[0], **ONE)
+        got = [mapped([x], by=value if form == "shared" else value.config)[0] for value in values]
+    assert [repr(result[0].item()) for result in got] == ["-56", "200.0", "-56", "0.0", "-0.0"]
+
+
+def test_very_many_kinds_warn_before_they_are_traced():
+    with pytest.warns(rs.FallbackWarning, match="101 kinds.*Item 0 and item 1"):
+        rs.map(lambda x: 0, **ONE).plan([{key: 1.0} for key in range(101)])
+
+
+def test_a_pattern_may_go_by_key():
+    items = [{"a": x, "b": (x, np.float32(1)), "c": floats(1, 2)} for x in randoms((2,), (6,))]
+    fn = lambda item: item["a"] @ item["b"][0] + item["c"]
+    mapped = rs.map(fn, pattern={"a": "n", "b": "n"}, buckets=1)
+    assert mapped.plan(items).padded_shapes[0] == {"a": (6,), "b": ((6,), ()), "c": (2,)}
+    assert_same(mapped(items), loop(fn, items))
