@@ -1,5 +1,6 @@
 """`fill`."""
 
+import math
 from functools import partial
 
 import jax
@@ -75,12 +76,19 @@ def test_ordinary_initialisers_run_padded(init):
 
 def test_what_cannot_be_masked_runs_at_exact_shapes():
     def init(key, shape, dtype):
-        return counting(key, shape, dtype) * np.sqrt(shape[0])
+        return counting(key, shape, dtype) * math.sqrt(shape[0])
 
     with pytest.warns(rs.FallbackWarning, match=r"leaf 0 \(tree\[0\]\) and 2 more"):
         batch = rs.fill(init, FEW, key=KEY, buckets=1, mesh=mesh_of(2))
     assert batch.plan.padded_shapes == [struct.shape for struct in FEW]
     assert_same(rs.unpack(batch), in_a_loop(init, FEW), 1e-6)
+
+
+def test_orthogonal_leaves_have_the_bits_of_their_own_shape():
+    init, structs = jax.nn.initializers.orthogonal(), [Struct((n, 3), np.float32) for n in (5, 4)]
+    with pytest.warns(rs.FallbackWarning, match="rounds differently"):
+        batch = rs.fill(init, structs, key=KEY, buckets=1, mesh=mesh_of(2))
+    assert batch.plan.padded_shapes == [(5, 3), (4, 3)]
 
 
 def test_mixed_dtypes_and_other_leaves():

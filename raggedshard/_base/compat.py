@@ -10,16 +10,16 @@ import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import jax
 import numpy as np
-from jax._src import config, core, source_info_util, util
+from jax._src import config, core, dtypes, source_info_util, util
 from jax._src import mesh as mesh_lib
 from jax._src.export import shape_poly
-from jax._src.interpreters import ad, partial_eval
+from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.lax import convolution
-from jax._src.nn import initializers
+from jax._src.lax import utils as lax_utils
 from jax.extend import backend
 from jax.extend import core as public
 
@@ -165,6 +165,36 @@ def symbolic_lengths(count: int) -> tuple[Any, ...]:
     return tuple(jax.export.symbolic_shape(",".join(f"n{i}" for i in range(count)))) if count else ()
 
 
+def length_as_value(symbol: int, scope: Any) -> Any:
+    return core.dimension_as_value(jax.export.symbolic_shape(f"n{symbol}", scope=scope)[0])
+
+
+def scalar_type(dtype: Any, weak_type: bool) -> Any:
+    return core.ShapedArray((), dtype, weak_type)
+
+
+def register_scalar_type(kind: type) -> None:
+    """JAX is to take its instances as it takes symbolic sizes, by their `aval` and `dimension_as_value`."""
+    core.pytype_aval_mappings[kind] = operator.attrgetter("aval")
+    dtypes.register_canonicalize_value_handler(kind, None)
+
+
+def elementwise_primitive(name: str, lower: Callable[..., Any]) -> Any:
+    """Of integer operands of one shape. Its parameters include the result's `dtype` and `weak_type`."""
+    primitive = public.Primitive(name)
+
+    def batched(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, int | None]:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*args, **params), None
+        return primitive.bind(*(batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args, dims)), **params), 0
+
+    primitive.def_impl(lower)
+    primitive.def_abstract_eval(lambda x, *_, dtype, weak_type, **__: x.update(dtype=dtype, weak_type=weak_type))
+    mlir.register_lowering(primitive, mlir.lower_fun(lower, multiple_results=False))
+    batching.fancy_primitive_batchers[primitive] = batched
+    return primitive
+
+
 class SymbolicMath:
     """What `sizes.evaluate` needs of NumPy, for symbolic sizes."""
 
@@ -205,11 +235,21 @@ class SizeObserver(Protocol):
 
     def hashed(self, caller: FrameType) -> None: ...
 
-    def made_float(self, value: Any, operation: str, other: Any) -> Any: ...
+    def compute(self, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
+        """For arithmetic whose result is no size."""
+        ...
 
+
+# By NumPy's name, Python's.
+OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
+OPERATORS |= {"floor_divide": "floordiv", "remainder": "mod", "power": "pow"}
 
 _observer: ContextVar[SizeObserver | None] = ContextVar("observer", default=None)
 _installing = threading.Lock()
+
+
+def observer() -> Any:
+    return _observer.get()
 
 
 def observing(observer: SizeObserver | None) -> contextlib.AbstractContextManager[None]:
@@ -238,38 +278,6 @@ def _stop_folding() -> None:
         config.eager_constant_folding.set_local(False)
 
 
-class _Fan:
-    """An initialiser's fan: a float made from symbolic sizes, so traced, but known to be positive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __add__(self, other: "_Fan") -> "_Fan":
-        return _Fan(self.value + other.value)
-
-    def __mul__(self, other: "_Fan") -> "_Fan":
-        return _Fan(self.value * other.value)
-
-    def __truediv__(self, other: float) -> "_Fan":
-        return _Fan(self.value / other)
-
-    def __pow__(self, other: float) -> "_Fan":
-        return _Fan(self.value**other)
-
-    def __rtruediv__(self, other: Any) -> Any:
-        return other / self.value
-
-    def __ne__(self, other: Any) -> Any:
-        return other == 0 or self.value != other
-
-
-def _positive_fans(original: Callable[..., Any], shape: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    """`variance_scaling` asks whether a fan is 0, which a plain tracer cannot answer."""
-    fans = original(shape, *args, **kwargs)
-    positive = _observer.get() is not None and all(is_symbolic(dim) or dim > 0 for dim in shape)
-    return tuple(map(_Fan, fans)) if positive and any(isinstance(fan, Tracer) for fan in fans) else fans
-
-
 @functools.cache
 def _install_hooks() -> None:
     """Wrap the size type's methods, once. They behave as before for anything that is not observed."""
@@ -282,7 +290,7 @@ def _install_hooks() -> None:
             answer = observer.is_zero(difference, caller) if is_symbolic(difference) else None
             if answer is not None:
                 return answer
-        elif isinstance(other, jax.Array) or hasattr(other, "__array__"):
+        elif isinstance(other, jax.Array) or hasattr(other, "__array__") or hasattr(other, "__array_ufunc__"):
             # JAX would answer False whatever the array holds; Python then asks the array.
             return NotImplemented if observer.is_zero(0, caller) is not None else False
         return original(dim, other)
@@ -299,7 +307,8 @@ def _install_hooks() -> None:
             if isinstance(other, float) and math.isfinite(other):
                 other = to_integer(other)
             if not (core.is_constant_dim(other) or is_symbolic(other)):
-                return NotImplemented if isinstance(other, jax.Array) else original(dim, other)
+                defers = isinstance(other, jax.Array) or hasattr(other, "__jax_array__")
+                return NotImplemented if defers else original(dim, other)
             _stop_folding()
             try:
                 return original(dim, other)
@@ -318,20 +327,28 @@ def _install_hooks() -> None:
 
         return handler
 
-    def arithmetic(operation: str) -> Callable[..., Any]:
+    def arithmetic(operation: str, reflected: bool) -> Callable[..., Any]:
         def handler(observer: SizeObserver, caller: FrameType, original: Any, dim: Any, other: Any, *rest: Any) -> Any:
-            if not (isinstance(other, (int, float)) or is_symbolic(other)):
+            left, right = (other, dim) if reflected else (dim, other)
+            if rest or isinstance(other, jax.Array):
                 return original(dim, other, *rest)
-            divisor = dim if operation.startswith("r") else other
-            if operation.endswith(("div", "mod")) and is_symbolic(divisor) and observer.is_zero(divisor, caller):
-                raise ZeroDivisionError("division by zero")
-            if operation == "pow" and not is_symbolic(other) and (isinstance(other, float) or other < 0):
-                result = (dim * 1.0) ** other
-            else:
-                result = original(dim, other, *rest)
-            return observer.made_float(result, operation, other) if isinstance(result, Tracer) else result
+            if is_symbolic(other) or core.is_constant_dim(other):
+                divides = operation in ("floor_divide", "remainder")
+                if divides and is_symbolic(right) and observer.is_zero(right, caller):
+                    raise ZeroDivisionError("division by zero")
+                if operation != "divide" and (operation != "power" or (not is_symbolic(right) and right >= 0)):
+                    return original(dim, other)  # It is a size again.
+            with scoped(_observer, observer):
+                return observer.compute(operation, left, right)
 
         return handler
+
+    def ufunc(operation: str) -> Callable[..., Any]:
+        """NumPy calls the method of this name on an object that it does not know."""
+        return lambda observer, _, __, dim: observer.compute(operation, dim, by_numpy=True)
+
+    def unsupported(dim: Any) -> NoReturn:
+        raise TypeError(f"NumPy cannot compute with the symbolic size '{dim}'.")
 
     def hashed(observer: SizeObserver, caller: FrameType, original: Any, dim: Any) -> int:
         observer.hashed(caller)
@@ -345,8 +362,13 @@ def _install_hooks() -> None:
     if getattr(convolution, "operator", None) is operator:
         convolution.operator = types.SimpleNamespace(**{**vars(operator), "index": index})  # pyright: ignore
 
-    if hasattr(initializers, "_compute_fans"):
-        initializers._compute_fans = functools.partial(_positive_fans, initializers._compute_fans)
+    def narrow(dim: Any) -> Any:
+        return 1 if _observer.get() is not None and is_symbolic(dim) else dim
+
+    # Under x64 JAX indexes a symbolic axis in 64 bits, and an axis of any length that a slab can hold in 32.
+    for_dim, for_shape = lax_utils.int_dtype_for_dim, lax_utils.int_dtype_for_shape
+    lax_utils.int_dtype_for_dim = lambda d, *, signed: for_dim(narrow(d), signed=signed)
+    lax_utils.int_dtype_for_shape = lambda shape, *, signed: for_shape(tuple(map(narrow, shape)), signed=signed)
 
     plain_equal = _Dim.__eq__
     handlers = {
@@ -362,8 +384,10 @@ def _install_hooks() -> None:
         "min": extreme(-1),
         "rmin": extreme(-1),
     }
-    for operation in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-        handlers |= {f"__{name}__": arithmetic(name) for name in (operation, f"r{operation}")}
+    for operation, name in OPERATORS.items():
+        handlers |= {f"__{name}__": arithmetic(operation, False), f"__r{name}__": arithmetic(operation, True)}
+    for name in ("sqrt", "exp", "log", "log2", "log10"):
+        _hook(name, ufunc(name), unsupported)
     for name, handler in handlers.items():
         _hook(name, handler, getattr(_Dim, name))
     _hook("__bool__", truth, getattr(_Dim, "__bool__", lambda _: True))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 Size: TypeAlias = int | tuple[Any, ...]
@@ -195,6 +196,11 @@ class Condition(NamedTuple):
         if self.relation in ("==", "!="):
             return value == 0 if self.relation == "==" else value != 0
         return value >= 0 if self.relation == ">=" else value < 0
+
+    def holds_on_device(self, lengths: Any, bucket: Shape) -> Any:
+        """For int32 lengths that fit the bucket."""
+        wide = any(max(map(abs, bounds(part, bucket))) > INT32_MAX for part in parts(self.size))
+        return self.holds(lengths.astype(np.float32) if wide else lengths, jnp)
 
     def proven(self, bucket: Shape) -> bool:
         """Whether it holds for everything that fits the bucket."""

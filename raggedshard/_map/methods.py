@@ -1,5 +1,6 @@
 """Bound methods. Python calls two equal whatever their object holds, but `jit` traces each anew."""
 
+import inspect
 import io
 import pickle
 import types
@@ -54,7 +55,7 @@ class _Method:
 
 def as_it_is_now(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, or for a bound method something that shares its traces only while the object is unchanged."""
-    if type(fn) is not types.MethodType:
+    if not inspect.ismethod(fn):
         return fn
     fresh = _Method(fn, _State(fn.__self__))
     known = _methods.get(fn, lambda: fresh)

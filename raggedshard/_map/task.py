@@ -16,10 +16,13 @@ from raggedshard._map import manual
 from raggedshard._map.reduce import term
 from raggedshard._packed.staged import stage
 from raggedshard._padded.lower import PaddedTrace
+from raggedshard._padded.rules.linear_algebra import FACTORISATIONS
 from raggedshard._plan.signature import Signature
 from raggedshard._program.item_trace import ItemTrace
+from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.results import split_result
 from raggedshard._trace.trace import PendingTrace
+from raggedshard._trace.walk import equations, is_ragged
 
 _INT = np.dtype(np.int32)
 
@@ -89,6 +92,8 @@ def trace_item(
     each = trace.outputs[summed : summed + results]
     cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
     if task.fills:
+        if any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(trace.jaxpr)):
+            raise UnmaskableError("a factorisation rounds differently at each padded size")
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
     code = PaddedTrace(trace)
     return ItemTrace(

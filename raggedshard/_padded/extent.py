@@ -106,7 +106,6 @@ class Extent:
         self.expansions = expansions  # By the `id` of a high-level equation; shared by all buckets.
         self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
         self.notes: dict[int, tuple[Any, ...]] = {}  # By a value's `id`: what is known of its padding.
-        self.floats: dict[int, tuple[Any, str]] = {}  # Likewise: whether it is a float made from a size.
         self.transposed: dict[int, tuple[Any, Any, Sequence[int]]] = {}  # Likewise: its source, and the order.
         self._lengths = lengths
         self._sizes: Callable[[Any], Size] = functools.cache(compat.to_size)
@@ -116,7 +115,6 @@ class Extent:
         """For the body of a loop or a branch, whose traced values must not escape it."""
         inner = Extent(self.bucket, self._lengths, self.expansions, self.on_cpu)
         inner.needs, inner._sizes, inner._true = self.needs, self._sizes, dict(self._true)
-        inner.floats = dict(self.floats)
         return inner
 
     def require(self, dim: Any, relation: Any, otherwise: str) -> None:
@@ -144,12 +142,22 @@ class Extent:
         if size not in self._true:
             operation, left, right = size[0], self._evaluate(size[1]), self._evaluate(size[2])
             if operation == "mul":
-                room = sizes.sub(sizes.INT32_MAX, ("max", size, sizes.mul(-1, size)))
-                self.needs[Condition(room, ">=")] = "a size computed from others overflows int32"
+                self._fit(size)
             signed = operation in ("floordiv", "mod") and (self._least(size[1]) < 0 or self._least(size[2]) < 1)
             operands = (np.int32(value) if isinstance(value, int) else value for value in (left, right))
             self._true[size] = (_SIGNED if signed else _OPERATIONS)[operation](*operands)
         return self._true[size]
+
+    def _fit(self, size: Size) -> None:
+        room = sizes.sub(sizes.INT32_MAX, ("max", size, sizes.mul(-1, size)))
+        self.needs[Condition(room, ">=")] = "a size computed from others overflows int32"
+
+    def number(self, dim: Any) -> Any:
+        """As `true`, for what need be no length of an array, and so may overflow in a sum too."""
+        for part in sizes.parts(self._sizes(dim)):
+            if part[0] == "add":
+                self._fit(part)
+        return self.true(dim)
 
     def _least(self, size: Size) -> int:
         return sizes.bounds(size, self.bucket)[0]

@@ -7,7 +7,7 @@ from jax.extend.core import Literal
 
 import raggedshard._padded.rules  # noqa: F401  Registers them.
 from raggedshard._base import compat
-from raggedshard._padded import rounding, softmax
+from raggedshard._padded import softmax
 from raggedshard._padded.extent import Extent, resize
 from raggedshard._padded.registry import RULES, Op, Rule
 from raggedshard._trace import blame
@@ -38,7 +38,6 @@ def interpret(jaxpr: Any, args: Sequence[Any], extent: Extent, consts: Sequence[
         else:
             result = op.refuse() if ragged else op.bind(*op.args)
         softmax.record(op, result, note)
-        rounding.follow(op, result)
         write(eqn.outvars, result if eqn.primitive.multiple_results else [result], ragged)
     return [read(atom) for atom in jaxpr.outvars]
 

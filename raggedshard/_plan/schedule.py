@@ -62,9 +62,7 @@ def arrange(
     loads = np.zeros(settings.devices) if loads is None else loads
     count = sum(len(demand.index) for demand in demands)
     if (settings.capacity or 0) > INT32_MAX:
-        raise RaggedError(
-            f"capacity is {settings.capacity:,}, but a batch holds at most {INT32_MAX:,}. Lower it."
-        )
+        raise RaggedError(f"capacity is {settings.capacity:,}, but a batch holds at most {INT32_MAX:,}. Lower it.")
     if settings.capacity is not None and count > settings.capacity:
         raise RaggedError(f"There are {count} items, but capacity is {settings.capacity}. Raise capacity.")
     current = stream and _still_good(demands, stream, settings)

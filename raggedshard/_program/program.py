@@ -221,10 +221,8 @@ def _checked(program: Program, table: Any) -> Any:
     cell_of_slot = (jnp.arange(len(slots))[:, None] >= jnp.cumsum(counts)).sum(axis=1)
     failed = jnp.zeros((), bool)
     for position, condition in program.checks:
-        bucket = program.layout.cells[position].bucket
-        wide = any(max(map(abs, sizes.bounds(part, bucket))) > sizes.INT32_MAX for part in sizes.parts(condition.size))
-        lengths = slots[:, 1:].T.astype(np.float32 if wide else np.int32)
-        failed |= ((cell_of_slot == position) & jnp.logical_not(condition.holds(lengths, jnp))).any()
+        holds = condition.holds_on_device(slots[:, 1:].T, program.layout.cells[position].bucket)
+        failed |= ((cell_of_slot == position) & jnp.logical_not(holds)).any()
     return eqx.error_if(
         table, lax.psum(failed.astype(np.int32), program.site.axes) > 0, program.complaint, on_error="raise"
     )

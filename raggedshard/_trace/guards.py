@@ -7,14 +7,15 @@ witness, answers instead, and the trace is then valid for the items that would a
 import contextlib
 import dis
 import os
+import sys
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
-from raggedshard._base import compat, sizes
-from raggedshard._base.leaves import is_inexact
+from raggedshard._base import compat, formulas, sizes
+from raggedshard._base.formulas import INEXACT, NONZERO, ZERO, Formula, FormulaCondition
 from raggedshard._base.sizes import Condition
-from raggedshard._trace import blame, floats
+from raggedshard._trace import blame, numbers
 
 # Deep in JAX, and wherever it asks `definitely_equal`, "not provably equal" picks a general path that is right
 # for equal sizes too. A plain `==` in its NumPy-like layers may change the result, as in `linspace` of one point.
@@ -56,7 +57,7 @@ class Observer:
 
     def __init__(self, scope: Any, witness: Sequence[int], settle: bool) -> None:
         self.scope = scope
-        self.guards: dict[Condition, None] = {}
+        self.guards: dict[Any, None] = {}
         self.unseen: str | None = None  # A use of a size that no guard can describe.
         self.could_settle = False
         self._witness = witness
@@ -79,8 +80,23 @@ class Observer:
         self.could_settle = True
         return self._settle
 
-    def made_float(self, value: Any, operation: str, other: Any) -> Any:
-        return floats.marked(value, operation, other) if is_inexact(value.dtype) else value
+    def compute(self, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
+        return numbers.compute(self, operation, *operands, by_numpy=by_numpy)
+
+    def outcome(self, formula: Formula, *, tells_zero: bool) -> int:
+        """The witness's, which must be exact."""
+        found = int(formulas.outcome(formula, self._witness))
+        self.guards[FormulaCondition(formula, (found,) if tells_zero or found == INEXACT else (ZERO, NONZERO))] = None
+        if found == INEXACT:
+            self.refuse(f"Python's arithmetic on sizes, {formulas.spell(formula)[:80]}, is beyond the device's")
+        for operand in formula[2:]:  # The new guard implies theirs.
+            self.guards.pop(FormulaCondition(operand, (ZERO, NONZERO)), None)
+        return found
+
+    def refuse(self, what: str) -> NoReturn:
+        """The trace fails even if the function catches this."""
+        self.unseen = what + blame.line_of_frame(sys._getframe())
+        raise blame.UnmaskableError(self.unseen)
 
     def hashed(self, caller: FrameType) -> None:
         # A cache that hashes sizes, like that of `jit`, is harmless. `n in {1, 2}` is not: it compares nothing.

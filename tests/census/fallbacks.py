@@ -4,21 +4,11 @@ Each of these must still fall back on the oldest supported JAX, so a call that l
 """
 
 BY_CAUSE = {
-    "A factorisation along a ragged axis": [
-        "jax.scipy.linalg.cho_solve",
-        "jax.scipy.linalg.expm",
-        "jax.scipy.linalg.lu_factor",
-        "jax.scipy.linalg.solve_triangular",
-        "jnp.linalg.cholesky",
-        "jnp.linalg.det",
+    "Eigenvalues or singular vectors along a ragged axis": [
         "jnp.linalg.eigh",
         "jnp.linalg.eigvalsh",
-        "jnp.linalg.inv",
         "jnp.linalg.lstsq",
         "jnp.linalg.pinv",
-        "jnp.linalg.qr",
-        "jnp.linalg.slogdet",
-        "jnp.linalg.solve",
         "jnp.linalg.svd",
     ],
     "An FFT along a ragged axis": [
@@ -56,7 +46,6 @@ BY_CAUSE = {
         "idiom for row in x",
         "idiom len(x)",
         "idiom math.sqrt(n)",
-        "idiom np.sqrt(n)",
         "idiom range(n)",
     ],
     "A size is looked up in a set or a dict": [

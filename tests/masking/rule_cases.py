@@ -38,6 +38,10 @@ def ints(x, below=7):
     return (jnp.abs(x) * 100).astype(jnp.int32) % below
 
 
+def definite(x):
+    return x @ x.T / 8 + jnp.eye(x.shape[0])
+
+
 def image(x):
     return jnp.stack([x, x * x])[None]
 
@@ -332,6 +336,7 @@ CASES = {
         jax.vmap(lambda i: jax.random.fold_in(jax.random.clone(jax.random.key(i)), i))(ints(x[0])),
         jax.random.wrap_key_data(jax.random.key_data(jax.random.split(KEY, x.shape[0]))),
     ],
+    "a number from sizes": lambda x: x / (x.shape[0] * x.shape[1]) ** 0.5,
     "gamma": lambda x: jax.random.gamma(KEY, 1 + lax.stop_gradient(fraction(x))),
     "calls": lambda x: [jax.jit(jax.nn.softmax)(x), jax.checkpoint(lambda x: jnp.sin(x @ x.T))(x)],
     "custom derivatives": lambda x: [reversed_gradient(x), centred_tangent(x), jax.nn.relu(x)],
@@ -355,6 +360,19 @@ CASES = {
         jax.vmap(eqxi.unvmap_max, out_axes=None)(ints(x[0], 50) - 60),
     ],
     "batched fft": lambda x: jnp.abs(jnp.fft.rfft(x[:, :4])),
+    "cholesky": lambda x: [
+        factor := jnp.linalg.cholesky(definite(x)),
+        lax.linalg.triangular_solve(factor, x, left_side=True, lower=True, transpose_a=True),
+        lax.linalg.triangular_solve(factor.T, x.T, unit_diagonal=True),
+    ],
+    "solve": lambda x: [jnp.linalg.solve(definite(x)[::-1], x), *jnp.linalg.slogdet(definite(x)[::-1])],
+    "oblong factorisations": lambda x: [
+        *(found := lax.linalg.lu(lax.stop_gradient(x))),
+        lax.linalg.lu_pivots_to_permutation(found[1], x.shape[0]),
+        *jnp.linalg.qr(lax.stop_gradient(x)),
+        *jnp.linalg.qr(lax.stop_gradient(x), "complete"),
+        jnp.linalg.svdvals(lax.stop_gradient(x)),
+    ],
     "batched factorisations": lambda x: [
         jnp.linalg.cholesky(matrices(x)),
         jnp.linalg.eigvalsh(matrices(x)),

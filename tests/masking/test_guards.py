@@ -81,7 +81,7 @@ def test_axes_that_become_empty():
 
 def test_sizes_that_overflow_int32_run_at_exact_shapes():
     fn, items = (
-        lambda x: x.sum() / (x.shape[0] ** 3 * 1.0),
+        lambda x: x.sum() / jnp.float32(x.shape[0] ** 3),
         [np.ones(n, np.float32) * 1e6 for n in (5, 2001, 7)],
     )
     with pytest.warns(rs.FallbackWarning, match="item 1: a size computed from others overflows"):
@@ -118,8 +118,8 @@ def line_of(fn):
         (lambda x: x / len(x), "needs to know the exact sizes"),
         (lambda x: x * (x.shape[0] in {1, 5}), "looks a size up in a set"),
         (lambda x: x * {4: 2}.get(x.shape[0], 1), "looks a size up in a set"),
-        (lambda x: jnp.ceil(x.size * 0.3 * 10), "could round the other way"),
-        (lambda x: jnp.arange(x.size) < x.size / 3, "could round the other way"),
+        (lambda x: x * (3**x.size / 2**x.size), "is beyond the device's"),
+        (lambda x: (np.linspace(0, 1, 11) * x.size).astype(int), "NumPy computes with a size and an array"),
         (lambda x: jax.lax.reduce(x, 1.0, jax.lax.add, (0,)), "no identity"),
         (lambda x: jax.pure_callback(np.sort, x, x), "primitive 'pure_callback'"),
     ],

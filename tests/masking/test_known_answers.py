@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import raggedshard as rs
-from tests.helpers import assert_same, floats, loop, randoms, run_padded
+from tests.helpers import assert_same, compiles, floats, loop, randoms, run_padded
 
 
 def ones_conv(x, size, stride):
@@ -71,8 +71,7 @@ def test_inverses_of_a_trees_leaves():
     tree = [floats([2]), floats([2, 1], [1, 1]), 4 * np.eye(3, dtype=np.float32)]
     expected = [floats([0.5]), floats([1, -1], [-1, 2]), tree[2] / 16]
     assert_same(rs.tree_map(jnp.linalg.inv, tree), expected)
-    with pytest.warns(rs.FallbackWarning):
-        assert_same(rs.tree_map(lambda x: jnp.linalg.inv(x), tree, buckets=rs.Buckets([(4, 4)])), expected)
+    assert_same(rs.tree_map(jnp.linalg.inv, tree, buckets=rs.Buckets([(4, 4)]), fallback="error"), expected)
 
 
 def test_modules_as_items():
@@ -82,3 +81,41 @@ def test_modules_as_items():
     mapped = rs.map(lambda model, x: model(x), in_axes=(0, None), buckets=buckets, fallback="error")
     assert [shapes.layers[0].weight for shapes in mapped.plan(models, x).padded_shapes] == [(9, 3)] * 3
     assert_same(mapped(models, x), loop(lambda model: model(x), models))
+
+
+def test_indices_keep_their_dtype_under_x64():
+    fn = lambda x: jnp.searchsorted(jnp.sort(x), jnp.zeros(2, x.dtype), method="compare_all")
+    with jax.enable_x64(True):
+        got = run_padded(fn, items := randoms((3,), (5,)))
+        assert_same(got, loop(fn, items))
+    assert got[0].dtype == np.int32
+
+
+@pytest.mark.parametrize(("stride", "gap", "want"), [(1, 1, [3, 5, np.inf]), (2, 1, [1, 2, 3]), (1, 3, [1, np.inf])])
+def test_an_infinity_reaches_only_the_taps_of_a_kernel_that_meet_it(stride, gap, want):
+    def gradient(x):
+        convolve = lambda k: jax.lax.conv_general_dilated(x[None, None], k, (stride,), "VALID", rhs_dilation=(gap,))
+        return jax.grad(lambda k: convolve(k).sum())(jnp.ones((1, 1, len(want))))[0, 0]
+
+    got = run_padded(gradient, items := [floats(1, 2, 3, np.inf), floats(-np.inf, 2, 3, 4, 5, 6, np.nan)])
+    assert got[0].tolist() == want
+    assert_same(got, loop(gradient, items))
+
+
+def test_a_complex_product_is_not_multiplied_by_its_padding():
+    items = [np.complex64(values) for values in ([np.inf], [2, np.inf], [1j, 2, 3j], [np.inf, 2])]
+    for got, want in zip(run_padded(jnp.prod, items), loop(jnp.prod, items)):
+        np.testing.assert_array_equal([got.real, got.imag], [want.real, want.imag])
+
+
+def test_gaussian_likelihoods_of_many_lengths_take_one_compile():
+    def likelihood(scale, t):
+        covariance = scale * jnp.exp(-jnp.abs(t[:, None] - t)) + jnp.eye(t.shape[0])
+        whitened = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(covariance), t, lower=True)
+        return whitened @ whitened + t @ jnp.linalg.solve(covariance, t) + jnp.linalg.slogdet(covariance)[1]
+
+    items, scale = randoms(*zip(range(1, 40))), np.float32(0.7)
+    with compiles() as seen:
+        got = rs.map(jax.value_and_grad(likelihood), in_axes=(None, 0), buckets=2, fallback="error")(scale, items)
+    assert len(seen) == 1
+    assert_same(got[::19], loop(lambda t: jax.value_and_grad(likelihood)(scale, t), items[::19]), 1e-4)

@@ -50,7 +50,8 @@ def ragged_primitives(fn):
     leaf = Leaf((("sym", 0), ("sym", 1)), np.dtype(np.float32))
     traced = tracer.trace(lambda x: jax.tree.leaves(fn(x)), [leaf], 0)
     jaxprs = [traced.jaxpr, *PaddedTrace(traced).expansions.values()]
-    return {eqn.primitive.name for jaxpr in jaxprs for eqn in equations(jaxpr) if is_ragged(eqn)}
+    eqns = [eqn for jaxpr in jaxprs for eqn in equations(jaxpr)]
+    return {eqn.primitive.name for eqn in eqns if is_ragged(eqn) or "formula" in eqn.params}
 
 
 def test_every_rule_has_a_case():

@@ -4,6 +4,7 @@ from raggedshard._padded.rules import (  # noqa: F401
     control,
     elementwise,
     indexing,
+    linear_algebra,
     ordering,
     products,
     random,

@@ -12,8 +12,8 @@ from raggedshard._padded.registry import Op, rule
     "Elementwise",
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
     bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf
-    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag integer_pow is_finite le le_to lgamma log log1p
-    log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd formula ge gt imag integer_pow is_finite le le_to lgamma
+    log log1p log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square
     optimization_barrier or polygamma polynomial population_count pow real reduce_precision rem round rsqrt select_n
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh
     tanpi xor zeta bitcast_convert_type""",
@@ -49,4 +49,4 @@ def constrain(x: Any, spec: Any) -> Any:
 
 @rule("Sizes", "dim_as_value")
 def size_as_value(op: Op) -> Any:
-    return lax.convert_element_type(op.extent.true(op.params["dim"]), op.eqn.outvars[0].aval.dtype)
+    return lax.convert_element_type(op.extent.number(op.params["dim"]), op.eqn.outvars[0].aval.dtype)

@@ -1,13 +1,16 @@
-"""Products, convolutions, and matrix operations whose ragged axes are batch axes."""
+"""Products, convolutions and Fourier transforms."""
 
+import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from raggedshard._base import compat
+from raggedshard._base.leaves import is_inexact
 from raggedshard._padded.cpu import slices
-from raggedshard._padded.extent import pad_axis, ragged_axes
+from raggedshard._padded.extent import fenced, pad, pad_axis, ragged_axes
 from raggedshard._padded.registry import Op, rule
 from raggedshard._padded.softmax import unzeroed
 
@@ -60,7 +63,36 @@ def convolution(op: Op) -> Any:
     changes = {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
     if not extent.on_cpu or (out := slices.convolve(x, kernel, params | changes)) is None:
         out = op.bind(x, kernel, **changes)
+    if is_inexact(x.dtype) and ragged_axes(kernel_dims, kernel_spec[2:]):
+        out = _without_padded_taps(op, x, kernel, out, params | changes)
     return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
+
+
+def _without_padded_taps(op: Op, x: Any, kernel: Any, out: Any, params: dict[str, Any]) -> Any:
+    """Under a ragged kernel's padding lies real data, and zero times infinity is NaN.
+
+    So if there is a NaN, each position of the result is computed again, from a window that is masked like the kernel.
+    """
+    taps, places, strides, gaps = kernel.shape[:-2], out.shape[1:-1], params["window_strides"], params["rhs_dilation"]
+    dims = [op.dims[1][axis] for axis in op.params["dimension_numbers"].rhs_spec[2:]]
+    widths = [(low, high, spread - 1) for (low, high), spread in zip(params["padding"], params["lhs_dilation"])]
+    plain = dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), (1,) * len(taps))
+    plain |= {"padding": ((0, 0),) * len(taps), "dimension_numbers": params["dimension_numbers"]}
+
+    def again(position: Any, out: Any) -> Any:
+        place, zero = [at.astype(np.int32) for at in jnp.unravel_index(position, places)], np.int32(0)
+        window = lax.dynamic_slice(
+            pad(x, [(0, 0, 0), *widths, (0, 0, 0)]),
+            [zero, *(at * stride for at, stride in zip(place, strides)), zero],
+            [len(x), *((count - 1) * gap + 1 for count, gap in zip(taps, gaps)), x.shape[-1]],
+        )
+        window = lax.slice(fenced(window), [0] * x.ndim, window.shape, [1, *gaps, 1])
+        window = op.extent.nested().fill(window, [1, *dims, 1], 0)
+        return lax.dynamic_update_slice(out, op.bind(window, kernel, **plain), [zero, *place, zero])
+
+    if not (out.size and x.size):
+        return out
+    return lax.fori_loop(np.int32(0), jnp.isnan(out).any() * np.int32(math.prod(places)), again, out)
 
 
 @rule("Batched only", "fft")
@@ -69,18 +101,3 @@ def fft(op: Op) -> Any:
     if ragged_axes((*lengths, *op.dims[0][-len(lengths) :])):
         op.refuse()
     return op.bind(*op.args)
-
-
-@rule("Batched only", "cholesky eigh lu qr svd triangular_solve")
-def factorisation(op: Op) -> Any:
-    """A padded matrix is zeroed, since an iteration on garbage might not converge."""
-    if ragged_axes(op.dims[0][-2:]):
-        op.refuse()
-    return op.bind(op.filled(0, 0), *op.args[1:])
-
-
-@rule("Batched only", "lu_pivots_to_permutation")
-def pivots(op: Op) -> Any:
-    if ragged_axes((op.dims[0][-1], op.out_dims[-1])):
-        op.refuse()
-    return op.bind(op.filled(0, 0))

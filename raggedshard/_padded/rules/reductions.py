@@ -1,10 +1,13 @@
 """Operations that combine elements along an axis: fill its padding with their identity."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from raggedshard._base import compat
 from raggedshard._padded.extent import highest, lowest
@@ -27,7 +30,7 @@ def _reduces_with(identity: Callable[[Any], Any]) -> Callable[[Op], Any]:
 # Ties in an arg-reduction go to the first index, so real data wins even where it equals the identity.
 for _names, _identity in {
     "reduce_or reduce_xor cumsum": lambda _: 0,
-    "reduce_prod cumprod": lambda _: 1,
+    "cumprod": lambda _: 1,
     "reduce_and": _all_bits,
     "reduce_max argmax cummax cumlogsumexp": lowest,
     "reduce_min argmin cummin": highest,
@@ -38,6 +41,21 @@ for _names, _identity in {
 @rule("Reductions", "reduce_sum")
 def total(op: Op) -> Any:
     return op.bind(op.filled(0, 0, unzeroed(op, 0, op.params["axes"])))
+
+
+@rule("Reductions", "reduce_prod")
+def product(op: Op) -> Any:
+    """A complex 1 is no identity: it turns an infinity into NaN. So padding is stepped over."""
+    (x,), (dims,), axes = op.args, op.dims, op.params["axes"]
+    if not jnp.iscomplexobj(x) or (real := op.extent.mask(x.shape, dims, axes)) is None:
+        return op.bind(op.filled(0, 1, axes))
+
+    def times(a: Any, b: Any) -> tuple[Any, Any]:
+        return lax.select(a[1] & b[1], a[0] * b[0], lax.select(b[1], b[0], a[0])), a[1] | b[1]
+
+    # As in the loop, the product of several starts from 1, and one element is its own product.
+    several = op.extent.true(math.prod(dims[axis] for axis in axes)) != 1
+    return lax.reduce((x, real), (np.ones((), x.dtype), several), times, axes)[0]
 
 
 def identities(op: Op) -> list[Any]:

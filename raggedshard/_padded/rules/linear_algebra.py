@@ -1,0 +1,55 @@
+"""Factorisations and solves. The real matrix is the leading block of one that factorises block by block."""
+
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from raggedshard._padded.extent import ragged_axes, resize_axis, select
+from raggedshard._padded.registry import Op, rule
+
+FACTORISATIONS = {"cholesky", "lu", "qr", "svd"}
+
+
+def _with_identity(op: Op) -> Any:
+    """The first operand, a square matrix, with ones on the diagonal of its padding and zeros elsewhere there."""
+    x = op.args[0]
+    rows, columns = (lax.broadcasted_iota(np.int32, x.shape, axis) for axis in (x.ndim - 2, x.ndim - 1))
+    real = op.extent.mask(x.shape, op.dims[0])
+    return x if real is None else select(real, x, lax.convert_element_type(rows == columns, x.dtype))
+
+
+@rule("Linear algebra", "cholesky")
+def cholesky(op: Op) -> Any:
+    return op.bind(_with_identity(op))
+
+
+@rule("Linear algebra", "triangular_solve")
+def triangular_solve(op: Op) -> Any:
+    return op.bind(_with_identity(op), op.filled(1, 0))
+
+
+@rule("Linear algebra", "lu qr")
+def elimination(op: Op) -> Any:
+    """A row of zeros is never a pivot before a real row, and a column of zeros swaps and reflects nothing."""
+    if op.params.get("pivoting") and ragged_axes(op.dims[0][-2:]):
+        op.refuse("with column pivoting")
+    return op.bind(op.filled(0, 0))
+
+
+@rule("Linear algebra", "lu_pivots_to_permutation")
+def pivots(op: Op) -> Any:
+    """Each padded row is swapped with itself."""
+    (x,), (dims,), size = op.args, op.dims, op.out_shape[-1]
+    real = op.extent.mask(x.shape, dims)
+    x = x if real is None else select(real, x, lax.broadcasted_iota(x.dtype, x.shape, x.ndim - 1))
+    return op.bind(resize_axis(x, x.ndim - 1, min(size, x.shape[-1])), permutation_size=size)
+
+
+@rule("Batched only", "eigh svd")
+def spectrum(op: Op) -> Any:
+    """Padding changes the signs of the vectors. It is zeroed, since an iteration on garbage might not converge."""
+    values_only = op.params.get("compute_uv") is False and op.params["subset_by_index"] is None
+    if ragged_axes(op.dims[0][-2:]) and not values_only:
+        op.refuse()
+    return op.bind(op.filled(0, 0))

@@ -1,0 +1,168 @@
+"""What the function gets where Python would make a number from a size. It becomes an array only when it meets one."""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat, formulas
+from raggedshard._base.formulas import COMPARISONS, Formula
+
+_MOST_STEPS = 512
+_GIVE_FLOATS = {"divide", "sqrt", "exp", "log", "log2", "log10"}
+_ROUNDINGS = {"floor", "ceil", "trunc", "rint"}
+_KEEP_KIND = {"add", "subtract", "multiply", "floor_divide", "remainder", "power", "negative", "absolute"}
+_KEEP_KIND |= {"maximum", "minimum"}
+_MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
+_FOR_ARRAYS = compat.OPERATORS | {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne"}
+
+
+def _formula_of(value: Any) -> Formula | None:
+    if isinstance(value, Number):
+        return value.formula
+    if compat.is_symbolic(value):
+        return formulas.of_size(compat.to_size(value))
+    return formulas.constant(value) if isinstance(value, (int, float)) or type(value) is np.int64 else None
+
+
+def _as_array(value: Any) -> Any:
+    return value.__jax_array__() if isinstance(value, Number) or compat.is_symbolic(value) else value
+
+
+def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
+    """Python's result of the operation, where at least one operand is a size or a `Number`."""
+    if operation in _MIRRORED:
+        operation, operands = _MIRRORED[operation], operands[::-1]
+    found = [formula for formula in map(_formula_of, operands) if formula is not None]
+    if len(found) < len(operands):
+        return _with_array(observer, operation, operands)
+    kind = float if operation in _GIVE_FLOATS or any(formula[0] is float for formula in found) else int
+    if operation == "power" and kind is int and operands[1] < 0:
+        kind = float
+    kind = bool if operation in COMPARISONS else int if operation in _ROUNDINGS and not by_numpy else kind
+    formula = (kind, operation, *found)
+    if len(formulas.parts(formula)) > _MOST_STEPS:
+        observer.refuse(f"Python computes a number from a size in over {_MOST_STEPS} steps")
+    observer.outcome(formula, tells_zero=False)
+    weak = not by_numpy and not any(isinstance(x, (np.generic, _Typed)) for x in operands)
+    return (Number if weak and kind is not bool else _Typed)(formula, observer.scope)
+
+
+def _with_array(observer: Any, operation: str, operands: Any) -> Any:
+    if not all(isinstance(x, (Number, jax.Array, np.ndarray, np.generic, complex)) or _formula_of(x) for x in operands):
+        return NotImplemented
+    for array in (x for x in operands if isinstance(x, (np.ndarray, np.generic))):
+        floats = operation == "divide" or any(isinstance(x, Number) and x.formula[0] is float for x in operands)
+        if (array.dtype == np.float64 or (floats and array.dtype.kind in "iub")) and not jax.config.jax_enable_x64:
+            observer.refuse("NumPy computes with a size and an array, in float64")
+    return getattr(operator, _FOR_ARRAYS[operation])(*map(_as_array, operands))
+
+
+def _method(operation: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Number", *others: Any) -> Any:
+        return compute(self._observer, operation, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+class Number:
+    """A Python number that depends on the item's lengths."""
+
+    shape, ndim, size = (), 0, 1
+    _weak = True
+
+    def __init__(self, formula: Formula, scope: Any) -> None:
+        self.formula, self._scope = formula, scope
+
+    @property
+    def _observer(self) -> Any:
+        if (observer := compat.observer()) is None or observer.scope is not self._scope:
+            raise TypeError(f"{self} was computed from the sizes of another trace.")
+        return observer
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jax.dtypes.canonicalize_dtype(self.formula[0]))
+
+    @property
+    def aval(self) -> Any:
+        return compat.scalar_type(self.dtype, self._weak)
+
+    def dimension_as_value(self) -> Any:
+        """JAX calls it wherever this is an operand."""
+        if self.dtype == np.int32:
+            self._observer.outcome((int, "int32", self.formula), tells_zero=False)
+        lengths = [compat.length_as_value(symbol, self._scope) for symbol in formulas.symbols_in(self.formula)]
+        params = {"formula": self.formula, "dtype": self.dtype, "weak_type": self._weak, "judges": False}
+        return formulas.formula_p.bind(*lengths, **params)
+
+    __jax_array__ = dimension_as_value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        known = {*_GIVE_FLOATS, *_ROUNDINGS, *_KEEP_KIND, *COMPARISONS, *_MIRRORED}
+        if method != "__call__" or options or ufunc.__name__ not in known:
+            return NotImplemented
+        scalars = [x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in operands]
+        return compute(self._observer, ufunc.__name__, *scalars, by_numpy=True)
+
+    def __bool__(self) -> bool:
+        formula = self.formula if self.formula[0] is bool else (bool, "not_equal", self.formula, formulas.constant(0))
+        return self._observer.outcome(formula, tells_zero=True) == formulas.NONZERO
+
+    def __hash__(self) -> int:
+        if (observer := compat.observer()) is not None:
+            observer.hashed(sys._getframe(1))
+        return hash((id(self._scope), self.formula))
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Number) and (other._scope is not self._scope or other.formula == self.formula):
+            return other._scope is self._scope  # As a cache asks, perhaps after the trace.
+        return compute(self._observer, "equal", self, other)
+
+    def __repr__(self) -> str:
+        return formulas.spell(self.formula)
+
+    def __deepcopy__(self, _: Any) -> "Number":
+        return self
+
+    def __pos__(self) -> "Number":
+        return self
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    __add__, __radd__ = _method("add"), _method("add", True)
+    __sub__, __rsub__ = _method("subtract"), _method("subtract", True)
+    __mul__, __rmul__ = _method("multiply"), _method("multiply", True)
+    __truediv__, __rtruediv__ = _method("divide"), _method("divide", True)
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", True)
+    __mod__, __rmod__ = _method("remainder"), _method("remainder", True)
+    __pow__, __rpow__ = _method("power"), _method("power", True)
+    __lt__, __le__, __ne__ = _method("less"), _method("less_equal"), _method("not_equal")  # pyright: ignore
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __neg__, __abs__ = _method("negative"), _method("absolute")
+    __floor__, __ceil__, __trunc__ = _method("floor"), _method("ceil"), _method("trunc")
+
+    def __round__(self) -> Any:
+        return compute(self._observer, "rint", self)
+
+    def __and__(self, other: Any) -> Any:
+        return self.__jax_array__() & other
+
+    def __or__(self, other: Any) -> Any:
+        return self.__jax_array__() | other
+
+    __rand__, __ror__ = __and__, __or__
+
+
+class _Typed(Number):
+    """A boolean, or a number of NumPy's, neither of which is weakly typed."""
+
+    _weak = False
+
+
+compat.register_scalar_type(Number)
+compat.register_scalar_type(_Typed)
