@@ -84,11 +84,15 @@ def test_what_cannot_be_masked_runs_at_exact_shapes():
     assert_same(rs.unpack(batch), in_a_loop(init, FEW), 1e-6)
 
 
-def test_orthogonal_leaves_have_the_bits_of_their_own_shape():
-    init, structs = jax.nn.initializers.orthogonal(), [Struct((n, 3), np.float32) for n in (5, 4)]
+def test_a_factorised_leaf_has_the_bits_of_its_own_shape():
+    def init(key, shape, dtype):
+        return jnp.linalg.qr(jax.random.normal(key, shape, dtype))[0]
+
+    structs = [Struct((n, 3), np.float32) for n in (5, 4)]
     with pytest.warns(rs.FallbackWarning, match="rounds differently"):
         batch = rs.fill(init, structs, key=KEY, buckets=1, mesh=mesh_of(2))
     assert batch.plan.padded_shapes == [(5, 3), (4, 3)]
+    assert_same(rs.unpack(batch), in_a_loop(init, structs), 1e-6)
 
 
 def test_mixed_dtypes_and_other_leaves():
