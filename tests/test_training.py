@@ -75,9 +75,13 @@ def train(task, jitted, model, state, mesh, steps=range(STEPS), keys=None):
     return model, state, losses
 
 
-@pytest.mark.parametrize("devices", [1, 3, 8, (4, 2)], ids=str)
-@pytest.mark.parametrize("sharded", [True, False], ids=["rs.jit", "filter_jit"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("task", "sharded", "devices"),
+    [  # Every pair of these three choices occurs.
+        (task, (i + j) % 2 == 0, devices) for i, task in enumerate(TASKS) for j, devices in enumerate([1, 3, 8, (4, 2)])
+    ],
+    ids=str,
+)
 def test_twenty_steps_give_the_loops_losses(task, sharded, devices):
     mesh = jax.make_mesh(devices, ("data", "model")) if devices == (4, 2) else mesh_of(devices)
     expected, initial, keys = reference(task), start(task), fresh_keys()

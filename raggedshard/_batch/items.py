@@ -206,13 +206,14 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
 
 
 def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
+    too_deep = RecursionError, SystemError  # On Python 3.11, jaxlib raises the latter from the former.
     try:
         return _read_items(items, hide_text, name)
-    except RecursionError:
+    except too_deep:
         for index, item in enumerate(items):
             try:
                 outside_modules(jax.tree.structure(item))
-            except RecursionError:
+            except too_deep:
                 raise RaggedError(
                     f"{name(index)} is nested too deeply for Python's recursion limit of {sys.getrecursionlimit()}, "
                     "or contains itself. Flatten it."

@@ -9,7 +9,6 @@ BY_CAUSE = {
         "jnp.linalg.eigvalsh",
         "jnp.linalg.lstsq",
         "jnp.linalg.pinv",
-        "jnp.linalg.svd",
     ],
     "An FFT along a ragged axis": [
         "jnp.fft.fft",
