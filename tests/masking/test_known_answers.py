@@ -83,10 +83,11 @@ def test_modules_as_items():
     assert_same(mapped(models, x), loop(lambda model: model(x), models))
 
 
+@pytest.mark.filterwarnings("ignore::raggedshard.FallbackWarning")  # JAX 0.10 asks for the length as a Python number.
 def test_indices_keep_their_dtype_under_x64():
     fn = lambda x: jnp.searchsorted(jnp.sort(x), jnp.zeros(2, x.dtype), method="compare_all")
     with jax.enable_x64(True):
-        got = run_padded(fn, items := randoms((3,), (5,)))
+        got = rs.map(fn, buckets=rs.Buckets([8]))(items := randoms((3,), (5,)))
         assert_same(got, loop(fn, items))
     assert got[0].dtype == np.int32
 
