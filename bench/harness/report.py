@@ -26,7 +26,7 @@ def targets(verdicts: list[Row]) -> str:
     lines = [("workload", "regime", "devices", "against", "which is", "time / ours", "target", "verdict")]
     for row in verdicts:
         start = (row["workload"], row["regime"], row["devices"], row["against"], row["peer"] or "")
-        lines.append((*start, ratio(row), f"{row['target']:.1f}", row["verdict"]))
+        lines.append((*start, ratio(row), f"{row['target']}", row["verdict"]))
     return table(lines, "<<><<>><")
 
 
@@ -36,7 +36,7 @@ def headline_targets(verdicts: list[Row]) -> str:
         if row["regime"] == "start-up":
             found = ("", "" if row["start_up"] is None else f"{row['start_up']:.1f}", f"at most {row['target']:g}")
         else:
-            found = (row["peer"] or "", ratio(row), f"at least {row['target']:.1f}")
+            found = (row["peer"] or "", ratio(row), f"at least {row['target']}")
         lines.append((row["workload"], row["regime"], row["against"], *found, row["verdict"]))
     return table(lines, "<<<<>><")
 
