@@ -1,4 +1,4 @@
-"""What is emitted in another form for speed: channels-last networks, small windows, and attention."""
+"""What is emitted in another form: channels-last networks, small windows, attention, and assignments."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import lax
 import raggedshard as rs
 from raggedshard._padded.cpu import slices
 from tests.helpers import assert_same, loop, mesh_of, randoms, run_padded
+from tests.masking import programs
 from tests.masking.rule_cases import weights
 
 IMAGES = randoms((3, 13, 18), (3, 16, 11), (3, 13, 18))
@@ -138,3 +139,22 @@ def test_a_softmax_whose_sum_or_maximum_is_broadcast_wider_than_its_input():
 
     items = randoms((4, 2), (5, 2))
     assert_same(run_padded(fn, items), loop(fn, items))
+
+
+@pytest.mark.parametrize("lengths", [[5], [5, 3, 7]], ids=["exact", "padded"])
+@pytest.mark.parametrize(
+    "shifted",
+    [lambda y: y.at[1:].set(y[:-1]), lambda y: lax.dynamic_update_slice(y, y[:-1], (1, 0))],
+    ids=["scatter", "window"],
+)
+def test_an_array_is_read_before_it_is_overwritten(shifted, lengths):
+    def fn(x):
+        return jnp.roll(shifted(jnp.sort(x[:3].ravel()).reshape(4, -1)), 1, 0)
+
+    items = randoms(*[(n, 16) for n in lengths])
+    # The loop is not under `jit`, which has this fault on older JAX.
+    assert_same(rs.map(fn, buckets=1, mesh=mesh_of(1))(items), [fn(jnp.asarray(x)) for x in items])
+
+
+def test_packed_rows_are_read_before_they_are_overwritten():
+    assert programs.check_packed(1669)  # It ends by shifting the columns of gathered rows.

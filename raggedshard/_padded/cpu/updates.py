@@ -1,0 +1,31 @@
+"""Keep the CPU compiler from writing into an array while it still reads from it.
+
+Before jaxlib 0.12.2 it may fuse both halves of `x.at[1:].set(x[:-1])` into one loop over one buffer, which then
+reads rows that it has already overwritten.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jaxlib.version import __version_info__
+
+_OVERWRITES = __version_info__ < (0, 12, 2)
+
+
+def _stored(update: Any) -> Any:
+    """Through a branch that is always taken. A barrier alone is gone by the time the compiler fuses."""
+    return lax.cond(lax.optimization_barrier(np.True_), lambda x: x, lambda x: lax.rev(x, range(x.ndim)), update)
+
+
+def read_first(name: str, args: Sequence[Any]) -> Sequence[Any]:
+    """The operands of the primitive `name`. If it writes one window, that is computed in full beforehand."""
+    if not _OVERWRITES:
+        return args
+    scatters_once = name.startswith("scatter") and math.prod(np.shape(args[1])[:-1]) == 1
+    at = 2 if scatters_once else 1 if name == "dynamic_update_slice" else None
+    if at is None or math.prod(np.shape(args[at])) < 2:
+        return args
+    return [*args[:at], lax.platform_dependent(args[at], cpu=_stored, default=lambda x: x), *args[at + 1 :]]
