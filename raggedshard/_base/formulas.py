@@ -147,7 +147,8 @@ class FormulaCondition(NamedTuple):
         return set(possible) <= set(self.outcomes)
 
     def __str__(self) -> str:
-        claim = "in range" if len(self.outcomes) > 1 else ("out of range", "false", "true")[self.outcomes[0]]
+        first, *others = self.outcomes
+        claim = "in range" if others else ("out of range", "false", "true")[first]
         return f"{spell(self.formula)} is {claim}"
 
 

@@ -56,7 +56,8 @@ def _with_array(observer: Any, operation: str, operands: Any) -> Any:
         return NotImplemented
     for array in (x for x in operands if isinstance(x, (np.ndarray, np.generic))):
         floats = operation == "divide" or any(isinstance(x, Number) and x.formula[0] is float for x in operands)
-        if (array.dtype == np.float64 or (floats and array.dtype.kind in "iub")) and not jax.config.jax_enable_x64:
+        wide = array.dtype == np.float64 or (floats and array.dtype.kind in "iub")
+        if wide and jax.dtypes.canonicalize_dtype(float) != np.float64:
             observer.refuse("NumPy computes with a size and an array, in float64")
     return getattr(operator, _FOR_ARRAYS[operation])(*map(_as_array, operands))
 
