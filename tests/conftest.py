@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 # The suite's time goes into compiling. This spares LLVM's share, and leaves the HLO passes on.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes"
-    # JAX 0.10 still has an older generator of kernels, which takes half as long.
-    + (" --xla_cpu_use_fusion_emitters=false" if jax.__version__.startswith("0.10.") else ""),
-)
+FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version__.startswith("0.10."):  # It still has an older generator of kernels, which takes half as long.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+else:
+    FLAGS += " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
