@@ -81,4 +81,4 @@ def test_folders_import_only_what_the_manual_allows():
         source = path.read_text(encoding="utf-8")
         folder = path.relative_to(ROOT).parts[1]
         assert set(re.findall(r"(?:from|import) raggedshard\.(\w+)", source)) <= allowed[folder], path
-        assert path.name == "compat.py" or not re.search(r"jax\._src|jax\.interpreters", source), path
+        assert path.name == "private.py" or not re.search(r"jax\._src|jax\.interpreters", source), path

@@ -5,8 +5,10 @@ float64, on the host and on the devices alike. That is Python's own result where
 divides by zero, and no integer is too large for a float.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +23,8 @@ Formula: TypeAlias = tuple[Any, ...]  # Operations have NumPy's names.
 
 INEXACT, ZERO, NONZERO = range(3)
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
-_STEPS = {"floor", "ceil", "trunc", "rint", "floor_divide", "remainder", *COMPARISONS}
+ROUNDINGS = {"floor", "ceil", "trunc", "rint"}
+_STEPS = {*ROUNDINGS, "floor_divide", "remainder", *COMPARISONS}
 _APPROXIMATE = {"power", "exp", "log", "log2", "log10"}  # Libraries differ in their last bits.
 _MARGIN = 1e-9
 _LARGEST_INTEGER = 2.0**50  # Up to here a power that is off by a few bits still rounds to the right one.
@@ -60,7 +63,7 @@ def _operate(kind: type, operation: str, operands: Sequence[Any], xp: Any) -> tu
     return xp.where(value == 0, 0.0, xp.rint(value)), abs(value) <= _LARGEST_INTEGER
 
 
-def _evaluate(formula: Formula, lengths: Any, xp: Any, one: Any) -> tuple[Any, Any, bool]:
+def _evaluate(formula: Formula, lengths: Any, xp: Any, one: Any) -> tuple[Any, Any, Any]:
     """The value, whether it is exact, and whether its last bits are in doubt."""
     kind, operation, *operands = formula
     if operation == "sym":
@@ -72,11 +75,18 @@ def _evaluate(formula: Formula, lengths: Any, xp: Any, one: Any) -> tuple[Any, A
     value, exact = _operate(kind, operation, values, xp)
     for other in exacts:
         exact = exact & other
-    if operation in _STEPS and any(doubts):  # It must not lie so near an edge that those bits decide.
+    doubt = functools.reduce(operator.or_, doubts)  # `False` itself where no lengths could raise one.
+    if operation in _STEPS and doubt is not False:  # It must not lie so near an edge that those bits decide.
         for nudge in (1 - _MARGIN, 1 + _MARGIN):
             near = _operate(kind, operation, [values[0] * nudge, *values[1:]], xp)[0]
-            exact = exact & (abs(near - value) < 0.5 * (abs(values[1]) if operation == "remainder" else 1))
-    return value * one, exact, kind is float and (any(doubts) or operation in _APPROXIMATE)
+            clear = abs(near - value) < 0.5 * (abs(values[1]) if operation == "remainder" else 1)
+            exact = exact & (clear | xp.logical_not(doubt))
+    if operation == "log2":  # All agree on that of a power of two.
+        fraction, exponent = xp.frexp(values[0])
+        value, doubt = xp.where(fraction == 0.5, exponent - 1, value), doubt | (fraction != 0.5)
+    elif operation in _APPROXIMATE:
+        doubt = True
+    return value * one, exact, kind is float and operation not in ROUNDINGS and doubt
 
 
 def _outcome(formula: Formula, lengths: Any, xp: Any, one: Any) -> Any:
@@ -88,6 +98,12 @@ def outcome(formula: Formula, lengths: Any) -> Any:
     """`INEXACT`, `ZERO` or `NONZERO`, where `lengths[i]` is symbol `i`."""
     with np.errstate(all="ignore"):
         return _outcome(formula, lengths, np, 1.0)
+
+
+def value(formula: Formula, lengths: Any) -> Any:
+    """In float64. It is Python's wherever the outcome is not `INEXACT`."""
+    with np.errstate(all="ignore"):
+        return _evaluate(formula, lengths, np, 1.0)[0]
 
 
 def _on_device(*lengths: Any, formula: Formula, dtype: Any, weak_type: bool, judges: bool) -> Any:

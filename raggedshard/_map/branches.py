@@ -19,10 +19,12 @@ from raggedshard._plan.signature import Signature, relations
 from raggedshard._program.item_trace import ItemTrace
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.self_test import unknown_jax
 from raggedshard._trace.trace import PendingTrace
 from raggedshard.progress._phases import phase
 
 _MOST_OUTCOMES = 32
+_MOST_BRANCHES = 4096  # Several share a trace where Python looks lengths up and finds the same.
 RAGGED_RESULT = "a result that is to be reduced or stacked has a shape that depends on a size"
 
 
@@ -57,6 +59,7 @@ class TraceTable:
         self.task, self._mesh = task, mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._concrete: Cache[ItemTrace] = Cache(4096)
         self._failed: Cache[dict[Signature, tuple[Condition, ...]]] = Cache(256)  # Narrowings, and for whom.
+        self._pinned: Cache[ItemTrace] = Cache(256)
         self._by_hand: Cache[_ByHand] = Cache(256)
 
     @contextlib.contextmanager
@@ -112,7 +115,7 @@ class TraceTable:
     ) -> ItemTrace:
         pending = pending or PendingTrace((), self._mesh)
         with phase(f"tracing for {seen}", self.task.options.progress):
-            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual)
+            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual, self._pinned)
         self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
         return trace
 
@@ -143,7 +146,7 @@ class TraceTable:
         known = list(enumerate(self.branches.get(signature, ())))
         # Newest first, since a later trace often covers an earlier one; refusals last.
         for number, branch in sorted(reversed(known), key=lambda entry: entry[1].trace is None):
-            if len(pending) and branch.trace is None and len(self.branches[signature]) < _MOST_OUTCOMES:
+            if len(pending) and branch.trace is None and _has_room(self.branches[signature]):
                 # These items may obey a relation that those behind the refusal did not.
                 if rescue := self._narrow(signature, lengths[pending[all_hold(branch.guards, lengths[pending])]]):
                     self.branches[signature] += (rescue,)
@@ -152,17 +155,19 @@ class TraceTable:
                 claim(number, branch)
         while len(pending):
             branches = self.branches.get(signature, ())
-            if len(branches) < _MOST_OUTCOMES:
+            if _has_room(branches):
                 branch = self._discover(signature, lengths[pending], lambda row=pending[0]: name(row))
             else:
                 branch = Branch((), None, f"Python branches on sizes in more than {_MOST_OUTCOMES} different ways")
             self.branches[signature] = (*branches, branch)
             claim(len(branches), branch)
-        return found
+        return _merged(found, self.branches[signature]) if len(self.branches[signature]) > 1 else found
 
     def takes(self, signature: Signature, lengths: np.ndarray) -> bool:
         """Whether one trace serves these rows, with no equality among their lengths. If so, it is kept."""
         known = self.branches.get(signature)
+        if unknown_jax():
+            return False
         branch = known[0] if known else self._attempt(signature, signature, lengths[0].tolist(), _usual(lengths))
         if branch.trace is None or any(condition.relation == "==" for condition in branch.conditions):
             return False
@@ -172,6 +177,8 @@ class TraceTable:
 
     def _discover(self, signature: Signature, lengths: np.ndarray, name: Callable[[], str]) -> Branch:
         """A branch for the first row, as wide as will trace."""
+        if cause := unknown_jax():
+            return Branch((), None, cause)
         witness, usual = lengths[0].tolist(), _usual(lengths)
         branch = self._attempt(signature, signature, witness, usual)
         if branch.trace is not None:
@@ -187,7 +194,7 @@ class TraceTable:
         return retried if retried.trace else self._narrow(signature, alike) or branch
 
     def _narrow(self, signature: Signature, lengths: np.ndarray) -> Branch | None:
-        for narrowed in _narrowings(signature, lengths) if len(lengths) else ():
+        for narrowed in _narrowings(signature, lengths) if len(lengths) and not unknown_jax() else ():
             failures = self._failed.get(signature, dict)
             if len(failures) < _MOST_OUTCOMES and not (
                 narrowed in failures and all_hold(failures[narrowed], lengths[:1])[0]
@@ -207,15 +214,30 @@ class TraceTable:
                 trace = self._trace(signature, narrowed, pending, usual)
                 if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):
                     raise UnmaskableError(RAGGED_RESULT)
-                return Branch((*same, *pending.guards), trace)
-            except UnmaskableError as error:
-                reason = str(error)
+                return Branch((*same, *pending.pins, *pending.guards), trace)
             except Exception as error:
-                where = blame.line_of_error(error)
-                reason = f"the Python code{where} needs to know the exact sizes ({blame.summary(error)})"
+                reason = blame.explain(error)
             if not pending.could_settle:
                 break
         return Branch((*same, *(pending.guards if pending else ())), None, reason)
+
+
+def _has_room(branches: Sequence[Branch]) -> bool:
+    outcomes = {id(branch.trace or branch) for branch in branches}
+    return len(outcomes) < _MOST_OUTCOMES and len(branches) < _MOST_BRANCHES
+
+
+def _merged(
+    found: list[tuple[int, Branch, np.ndarray]], branches: Sequence[Branch]
+) -> list[tuple[int, Branch, np.ndarray]]:
+    """Rows that run one trace go together, under the first branch that has it."""
+    first = {id(branch.trace): number for number, branch in reversed(list(enumerate(branches)))}
+    rows: dict[int, list[np.ndarray]] = {}
+    for _, branch, taken in found:
+        if branch.trace is not None:
+            rows.setdefault(first[id(branch.trace)], []).append(taken)
+    padded = [(number, branches[number], np.sort(np.concatenate(parts))) for number, parts in rows.items()]
+    return padded + [entry for entry in found if entry[1].trace is None]
 
 
 def _usual(lengths: np.ndarray) -> np.ndarray:

@@ -102,5 +102,5 @@ def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         )
     raise RaggedError(
         f"{found} The function may depend on padding, or look at a size in a way that tracing cannot see, "
-        'such as isinstance(n, int). padding="none" runs it at exact shapes.'
+        'such as type(n) is int. padding="none" runs it at exact shapes.'
     )

@@ -207,7 +207,7 @@ class Engine:
             subject, price, ways = "init", "a longer compile", 'Accept that with padding="none".'
         else:
             subject, price = "The function", "a compile per shape"
-            ways = 'Rewrite that line, mask by hand with padding="manual", or accept exact shapes with padding="none".'
+            ways = 'Accept exact shapes with padding="none", or mask by hand with padding="manual".'
         if policy == "error":
             raise RaggedError(f"{subject} {message} {ways}")
         if policy == "warn" and not self._warned:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._base.backend import Backend
+from raggedshard._base.cache import Cache
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf
 from raggedshard._base.options import Options
@@ -20,6 +21,7 @@ from raggedshard._padded.rules.linear_algebra import FACTORISATIONS
 from raggedshard._plan.signature import Signature
 from raggedshard._program.item_trace import ItemTrace
 from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.fingerprint import fingerprint, hides_rules
 from raggedshard._trace.results import split_result
 from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.walk import equations, is_ragged
@@ -50,11 +52,18 @@ class Task(NamedTuple):
 
 
 def trace_item(
-    task: Task, pending: PendingTrace, signature: Signature, leaves: Sequence[Leaf], backend: Backend, usual: Any
+    task: Task,
+    pending: PendingTrace,
+    signature: Signature,
+    leaves: Sequence[Leaf],
+    backend: Backend,
+    usual: Any,
+    pinned: Cache[ItemTrace],
 ) -> ItemTrace:
     """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`.
 
-    Given their `usual` lengths, it is cut into stages if that pays.
+    Given their `usual` lengths, it is cut into stages if that pays. `pinned` holds the traces in which Python
+    looked up a length, so that lengths for which it found the same share one.
     """
     shared = len(task.fn.types)
     seen: dict[str, Any] = {}
@@ -95,13 +104,21 @@ def trace_item(
         if any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(trace.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
-    code = PaddedTrace(trace)
-    return ItemTrace(
-        code,
-        staged=None if usual is None or task.fills else stage(code, shared, summed, backend, usual),
-        terms=seen["terms"],
-        summed=trace.outputs[:summed],
-        structure=seen["each"],
-        results=each,
-        cut=cut,
-    )
+
+    def finish() -> ItemTrace:
+        code = PaddedTrace(trace)
+        return ItemTrace(
+            code,
+            staged=None if usual is None or task.fills else stage(code, shared, summed, backend, usual),
+            terms=seen["terms"],
+            summed=trace.outputs[:summed],
+            structure=seen["each"],
+            results=each,
+            cut=cut,
+        )
+
+    if not pending.pins or hides_rules(trace.jaxpr):
+        return finish()
+    key = signature, pending.guards, seen["terms"], seen["each"], fingerprint(trace.jaxpr, trace.consts)
+    twin = pinned.get(key, finish)
+    return twin if twin.code.trace is trace or not twin.code.expansions else finish()  # The key does not read those.

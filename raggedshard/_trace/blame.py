@@ -1,6 +1,9 @@
-"""Find the user's line behind an equation, an error or a stack frame."""
+"""Whose code a frame is, and words for what kept a function from running padded."""
 
+import functools
+import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -9,6 +12,9 @@ from types import FrameType
 import einops
 import equinox
 import jax
+import numpy as np
+
+Line = tuple[str, int]
 
 
 def _folder(module: object) -> str:
@@ -17,33 +23,64 @@ def _folder(module: object) -> str:
 
 JAX = _folder(jax)
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (JAX, OURS, _folder(equinox), _folder(einops), "<frozen")
+_BENEATH = (JAX, OURS, _folder(np), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_RELAYS = ("<frozen abc>", "<frozen _collections_abc>", os.path.join(_STANDARD, "collections", ""))
+_PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
+
+# For a part of an error's text and its line: what Python did, and what to write instead.
+_OPERATIONS = {
+    r"unstack requires|requires a constant.*\bfor .* in ": ("Python loops over a ragged axis", "jax.vmap or lax.scan"),
+    r"slice indices|valid indices|indices must be": ("a size indexes a list or a NumPy array", "a JAX array"),
+    r"interpreted as an integer|sequence of integers|requires a constant": (
+        "a size must be a plain integer (as for range or np.zeros)",
+        "jax.numpy, jax.vmap or lax.scan",
+    ),
+}
+_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|Number|_Typed")
 
 
-def _is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
+def _is_beneath(file: str) -> bool:
+    return file.startswith(_BENEATH) or (file.startswith(_STANDARD) and not _PACKAGE.search(file))
 
 
+@functools.cache
 def is_framework(file: str) -> bool:
     """Whether the file belongs to this library, to one that it is built on, or to Python."""
-    return file.startswith(_LIBRARIES) or (file.startswith(_STANDARD) and not _is_installed(file))
+    return _is_beneath(file) or file.startswith((_folder(equinox), _folder(einops)))
 
 
-def user_line(frames: Iterable[tuple[str, int]]) -> str:
-    """The words " at file:line" for the innermost frame that is the user's, or nothing if none is."""
-    foreign = [frame for frame in frames if not is_framework(frame[0])]
-    chosen = [frame for frame in foreign if not _is_installed(frame[0])] or foreign
-    return f" at {chosen[0][0]}:{chosen[0][1]}" if chosen else ""
+@functools.cache
+def _expects_numbers(file: str) -> bool:
+    return not (_is_beneath(file) or file.startswith(_folder(einops)))
 
 
-def line_of_error(error: BaseException) -> str:
-    steps = traceback.walk_tb(error.__traceback__)
-    return user_line(reversed([(frame.f_code.co_filename, line) for frame, line in steps]))
+def asker(frame: FrameType) -> FrameType:
+    """The frame, or the one on whose behalf an abstract base class or a collection acts."""
+    while frame.f_back and frame.f_code.co_filename.startswith(_RELAYS):
+        frame = frame.f_back
+    return frame
 
 
-def line_of_frame(frame: FrameType) -> str:
-    return user_line((step.f_code.co_filename, line) for step, line in traceback.walk_stack(frame))
+def expects_numbers(frame: FrameType) -> bool:
+    """Whether its code was written for sizes that are integers, as opposed to knowing about symbols."""
+    return _expects_numbers(asker(frame).f_code.co_filename)
+
+
+def place(lines: Iterable[Line], instead: str = "") -> str:
+    """Words for where something happened, given the stack from the innermost line on.
+
+    Only a line of the user's own comes with advice to change it.
+    """
+    foreign = [line for line in lines if not _is_beneath(line[0])]
+    if not foreign:
+        return ""
+    (file, number), own = foreign[0], [line for line in foreign if not _PACKAGE.search(line[0])]
+    text = linecache.getline(file, number).strip()
+    quoted = f"{file}:{number}" + f" (`{text[:100]}`)" * bool(text)
+    if package := _PACKAGE.search(file):
+        return f" inside {package[1]}, at {quoted}" + "".join(f", called from {a}:{b}" for a, b in own[:1])
+    return f" at {quoted}; rewrite that line" + f" with {instead}" * bool(instead)
 
 
 def summary(error: BaseException) -> str:
@@ -54,9 +91,29 @@ def summary(error: BaseException) -> str:
 class UnmaskableError(Exception):
     """Padding cannot give this function's answer. The message says what, and on which line."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, instead: str = "") -> None:
         super().__init__(what)
-        self.frames: list[tuple[str, int]] = []  # Innermost first, gathered on the way out of nested jaxprs.
+        self.instead = instead
+        self.frames: list[Line] = []  # Innermost first, gathered on the way out of nested jaxprs.
 
     def __str__(self) -> str:
-        return super().__str__() + user_line(self.frames)
+        return super().__str__() + place(self.frames, self.instead)
+
+
+def refusal(frame: FrameType, what: str, instead: str = "") -> UnmaskableError:
+    error = UnmaskableError(what, instead)
+    error.frames = [(step.f_code.co_filename, line) for step, line in traceback.walk_stack(frame)]
+    return error
+
+
+def explain(error: Exception) -> str:
+    """Why a symbolic trace failed where a plain one does not, in words that do not assume JAX's symbols."""
+    if isinstance(error, UnmaskableError):
+        return str(error)
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
+    text = f"{error} {linecache.getline(*next((line for line in lines if not _is_beneath(line[0])), ('', 0)))}"
+    for pattern, (what, instead) in _OPERATIONS.items():
+        if re.search(pattern, text, re.DOTALL):
+            return what + place(lines, instead)
+    detail = "" if _JARGON.search(summary(error)) else f" ({summary(error)})"
+    return f"the code needs to know the exact sizes{detail}{place(lines)}"

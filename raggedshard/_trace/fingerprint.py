@@ -10,6 +10,8 @@ from jax.extend.core import Literal
 
 from raggedshard._base import compat
 from raggedshard._base.leaves import StaticLeaf
+from raggedshard._trace.blame import is_framework
+from raggedshard._trace.walk import equations
 
 # These primitives' other parameters are derivative rules: new objects in every trace, and never run eagerly.
 _BODY_ONLY = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vmap_call": "call"}
@@ -18,8 +20,14 @@ _BODY_ONLY = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", 
 _prints: weakref.WeakKeyDictionary[Any, "_Fingerprint"] = weakref.WeakKeyDictionary()
 
 
-def fingerprint(jaxpr: Any) -> Hashable:
-    return _Fingerprint(jaxpr)
+def fingerprint(jaxpr: Any, consts: Sequence[Any] = ()) -> Hashable:
+    return _Fingerprint(jaxpr), _frozen(consts)
+
+
+def hides_rules(jaxpr: Any) -> bool:
+    """Whether it holds a user's own derivative rule, which a fingerprint does not read."""
+    bodies = (eqn.params[name] for eqn in equations(jaxpr) if (name := _BODY_ONLY.get(eqn.primitive.name)))
+    return not all(is_framework(compat.open_jaxpr(body)[0].debug_info.func_filename or "") for body in bodies)
 
 
 class _Fingerprint:
@@ -34,7 +42,7 @@ class _Fingerprint:
         def define(variables: Sequence[Any]) -> Hashable:
             for var in variables:
                 numbers[var] = len(numbers)
-            return tuple(var.aval for var in variables)
+            return tuple(_type(var.aval) for var in variables)
 
         def use(atoms: Sequence[Any]) -> Hashable:
             return tuple((a.aval, _frozen(a.val)) if isinstance(a, Literal) else numbers[a] for a in atoms)
@@ -67,7 +75,16 @@ class _Identical:
         return isinstance(other, _Identical) and self._value is other._value
 
 
+def _type(aval: Any) -> Hashable:
+    """Symbols count by their number, whichever trace they belong to."""
+    if not any(map(compat.is_symbolic, getattr(aval, "shape", ()))):
+        return aval
+    return tuple(map(compat.to_size, aval.shape)), aval.dtype, aval.weak_type
+
+
 def _frozen(value: Any) -> Hashable:
+    if compat.is_symbolic(value):
+        return compat.Dim, compat.to_size(value)
     if compat.is_jaxpr(value):
         if value not in _prints:
             _prints[value] = _Fingerprint(value)

@@ -12,22 +12,26 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
+import numpy as np
+
 from raggedshard._base import compat, formulas, sizes
 from raggedshard._base.formulas import INEXACT, NONZERO, ZERO, Formula, FormulaCondition
 from raggedshard._base.sizes import Condition
-from raggedshard._trace import blame, numbers
+from raggedshard._trace import blame, hooks, numbers, stand_ins
 
 # Deep in JAX, and wherever it asks `definitely_equal`, "not provably equal" picks a general path that is right
 # for equal sizes too. A plain `==` in its NumPy-like layers may change the result, as in `linspace` of one point.
-_LIBRARY_LAYERS = tuple(
+LIBRARY_LAYERS = tuple(
     os.path.join(blame.JAX, "_src", name, "") for name in ("numpy", "nn", "scipy", "image", "ops", "third_party")
 )
 _RELAYS = {"definitely_equal", "definitely_equal_shape", "definitely_equal_one_of_dim"}
-# The exceptions, both ways. The last two of the first set would otherwise refuse `reshape(-1, 4)`.
-_TELLING = {"array_equal", "array_equiv", "_resize", "_resize_nearest", "divide_shape_sizes", "_compute_newshape"}
+# The exceptions, both ways; the first by module. Its last two would otherwise refuse `reshape(-1, 4)`.
+TELLING = {"array_equal": "jax.numpy", "array_equiv": "jax.numpy", "_resize": "image.scale"}
+TELLING |= {"_resize_nearest": "image.scale", "divide_shape_sizes": "core", "_compute_newshape": "numpy.array_methods"}
 _HARMLESS = {"wrapped", "diagonal", "trapezoid", "det", "slogdet"}
 _LOOK_UPS = {"get", "setdefault", "pop", "set", "frozenset", "dict", "fromkeys", "Counter", "contains", "__contains__"}
 _LOOK_UPS |= {"issubset", "issuperset", "isdisjoint", "intersection", "difference", "union", "update"}
+_FEW_VALUES = 10
 
 
 def _looks_up(frame: FrameType) -> bool:
@@ -47,26 +51,29 @@ def _needs_no_guard(caller: FrameType) -> bool:
             break
         frame, relayed = frame.f_back, relayed or frame.f_code.co_name in _RELAYS
     file, name = frame.f_code.co_filename, frame.f_code.co_name
-    if not file.startswith((blame.JAX, blame.OURS)) or name in _TELLING:
+    if not file.startswith((blame.JAX, blame.OURS)) or name in TELLING or file == stand_ins.__file__:
         return False
-    return relayed or name in _HARMLESS or not file.startswith(_LIBRARY_LAYERS)
+    return relayed or name in _HARMLESS or not file.startswith(LIBRARY_LAYERS)
 
 
 class Observer:
-    """A `compat.SizeObserver`. With `settle`, the witness also decides each `min` and `max` of sizes."""
+    """A `hooks.SizeObserver`. With `settle`, the witness also decides each `min` and `max` of sizes."""
 
     def __init__(self, scope: Any, witness: Sequence[int], settle: bool) -> None:
         self.scope = scope
         self.guards: dict[Any, None] = {}
+        self.pins: dict[Any, None] = {}  # Guards that fix a length. The trace may yet equal that of other lengths.
         self.unseen: str | None = None  # A use of a size that no guard can describe.
         self.could_settle = False
         self._witness = witness
         self._settle = settle
+        self._pinned: set[int] = set()
+        self._hashes: dict[Formula, int] = {}
 
     def _ask(self, dim: Any, yes: Any, no: Any) -> bool:
         size = compat.to_size(dim)
         answer = bool(Condition(size, yes).holds(self._witness))
-        if sizes.symbols_in(size):
+        if not sizes.symbols_in(size) <= self._pinned:
             self.guards[Condition(size, yes if answer else no)] = None
         return answer
 
@@ -86,27 +93,70 @@ class Observer:
     def outcome(self, formula: Formula, *, tells_zero: bool) -> int:
         """The witness's, which must be exact."""
         found = int(formulas.outcome(formula, self._witness))
-        self.guards[FormulaCondition(formula, (found,) if tells_zero or found == INEXACT else (ZERO, NONZERO))] = None
+        if found == INEXACT or not set(formulas.symbols_in(formula)) <= self._pinned:
+            outcomes = (found,) if tells_zero or found == INEXACT else (ZERO, NONZERO)
+            self.guards[FormulaCondition(formula, outcomes)] = None
         if found == INEXACT:
-            self.refuse(f"Python's arithmetic on sizes, {formulas.spell(formula)[:80]}, is beyond the device's")
+            what = f"Python's arithmetic on sizes, {formulas.spell(formula)[:80]}, is beyond the device's"
+            self.refuse(what, "smaller intermediate values")
         for operand in formula[2:]:  # The new guard implies theirs.
             self.guards.pop(FormulaCondition(operand, (ZERO, NONZERO)), None)
         return found
 
-    def refuse(self, what: str) -> NoReturn:
+    def refuse(self, what: str, instead: str = "") -> NoReturn:
         """The trace fails even if the function catches this."""
-        self.unseen = what + blame.line_of_frame(sys._getframe())
+        self.unseen = str(blame.refusal(sys._getframe(), what, instead))
         raise blame.UnmaskableError(self.unseen)
 
-    def hashed(self, caller: FrameType) -> None:
-        # A cache that hashes sizes, like that of `jit`, is harmless. `n in {1, 2}` is not: it compares nothing.
-        if not blame.is_framework(caller.f_code.co_filename) and _looks_up(caller):
-            self.unseen = f"Python looks a size up in a set or a dict{blame.line_of_frame(caller)}"
+    def _takes_few_values(self, formula: Formula) -> bool:
+        """As `n % 4` and `ceil(log2(n))` do, among lengths like the witness's."""
+        rng = np.random.default_rng(0)
+        shape = len(self._witness), 256
+        scaled = np.ceil(np.array(self._witness)[:, None] * 8 ** rng.uniform(-1, 1, shape))
+        lengths = scaled + rng.integers(32, size=shape)
+        return len(np.unique(formulas.value(formula, lengths))) <= _FEW_VALUES
+
+    def value_of(self, number: Any) -> Any:
+        formula = numbers.formula_of(number)
+        assert formula is not None
+        value = formula[0](formulas.value(formula, self._witness))
+        if not (set(formulas.symbols_in(formula)) <= self._pinned or self._takes_few_values(formula)):
+            self.refuse(
+                "Python makes a plain number of a size (as int and float do)", "operators alone, as in 6 * n // 10"
+            )
+        if compat.is_symbolic(number):
+            self._ask(number - value, "==", "!=")
+        else:
+            self.outcome((bool, "equal", formula, formulas.constant(value)), tells_zero=True)
+        return value
+
+    def misses(self, name: str, caller: FrameType) -> None:
+        if stand_ins.adopt(name, caller):
+            self.unseen = str(blame.refusal(caller, f"Python's {name} is given a size, and every error is caught"))
+            raise stand_ins.Restart
+
+    def hashed(self, number: Any, caller: FrameType) -> int | None:
+        """`n in {1, 2}` compares nothing unless the hashes match, so it needs the true hash, and holds for one value.
+
+        A cache that hashes sizes, like that of `jit`, is harmless.
+        """
+        caller = blame.asker(caller)
+        if blame.is_framework(caller.f_code.co_filename):
+            return None
+        formula = numbers.formula_of(number)
+        assert formula is not None
+        if formula not in self._hashes and _looks_up(caller):
+            self.misses("set", caller)
+            for symbol in () if self._takes_few_values(formula) else formulas.symbols_in(formula):
+                self.pins[Condition(sizes.sub(sizes.symbol(symbol), self._witness[symbol]), "==")] = None
+                self._pinned.add(symbol)
+            self._hashes[formula] = hash(self.value_of(number))
+        return self._hashes.get(formula)
 
 
 def knowing_lengths(dims: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """For our own code, after a trace: JAX is told that the `dims` are not negative, and nothing else."""
-    return compat.observing(_Lengths(dims))
+    return hooks.observing(_Lengths(dims))
 
 
 class _Lengths(Observer):

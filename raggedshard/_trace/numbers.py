@@ -1,26 +1,32 @@
 """What the function gets where Python would make a number from a size. It becomes an array only when it meets one."""
 
+import math
 import operator
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import jax
 import numpy as np
 
-from raggedshard._base import compat, formulas
-from raggedshard._base.formulas import COMPARISONS, Formula
+from raggedshard._base import compat, formulas, sizes
+from raggedshard._base.formulas import COMPARISONS, ROUNDINGS, Formula
+from raggedshard._trace import blame, hooks
 
 _MOST_STEPS = 512
 _GIVE_FLOATS = {"divide", "sqrt", "exp", "log", "log2", "log10"}
-_ROUNDINGS = {"floor", "ceil", "trunc", "rint"}
 _KEEP_KIND = {"add", "subtract", "multiply", "floor_divide", "remainder", "power", "negative", "absolute"}
 _KEEP_KIND |= {"maximum", "minimum"}
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
-_FOR_ARRAYS = compat.OPERATORS | {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne"}
+_FOR_ARRAYS = hooks.OPERATORS | {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne"}
 
 
-def _formula_of(value: Any) -> Formula | None:
+def is_of_sizes(value: Any) -> bool:
+    return compat.is_symbolic(value) or isinstance(value, Number)
+
+
+def formula_of(value: Any) -> Formula | None:
     if isinstance(value, Number):
         return value.formula
     if compat.is_symbolic(value):
@@ -29,20 +35,20 @@ def _formula_of(value: Any) -> Formula | None:
 
 
 def _as_array(value: Any) -> Any:
-    return value.__jax_array__() if isinstance(value, Number) or compat.is_symbolic(value) else value
+    return value.__jax_array__() if is_of_sizes(value) else value
 
 
 def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
     """Python's result of the operation, where at least one operand is a size or a `Number`."""
     if operation in _MIRRORED:
         operation, operands = _MIRRORED[operation], operands[::-1]
-    found = [formula for formula in map(_formula_of, operands) if formula is not None]
+    found = [formula for formula in map(formula_of, operands) if formula is not None]
     if len(found) < len(operands):
         return _with_array(observer, operation, operands)
     kind = float if operation in _GIVE_FLOATS or any(formula[0] is float for formula in found) else int
     if operation == "power" and kind is int and operands[1] < 0:
         kind = float
-    kind = bool if operation in COMPARISONS else int if operation in _ROUNDINGS and not by_numpy else kind
+    kind = bool if operation in COMPARISONS else int if operation in ROUNDINGS and not by_numpy else kind
     formula = (kind, operation, *found)
     if len(formulas.parts(formula)) > _MOST_STEPS:
         observer.refuse(f"Python computes a number from a size in over {_MOST_STEPS} steps")
@@ -51,14 +57,50 @@ def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = Fals
     return (Number if weak and kind is not bool else _Typed)(formula, observer.scope)
 
 
+def python_float(operation: str, *operands: Any) -> "Number":
+    """As the `math` module computes it."""
+    first, *rest = operands
+    result = compute(hooks.observer(), operation, first * 1.0, *rest)
+    return Number(result.formula, result._scope)
+
+
+def _exactly(formula: Formula, scope: Any) -> tuple[Any, int] | None:
+    """A numerator and a denominator, for a sum of sizes and binary fractions, which no float rounds."""
+    _, operation, *operands = formula
+    if operation == "constant":
+        value = Fraction(float.fromhex(operands[0]))
+        return value.as_integer_ratio() if value.denominator <= 2**10 and abs(value) < sizes.INT32_MAX else None
+    if operation == "sym":
+        return compat.length_of(operands[0], scope), 1
+    parts = [part for operand in operands if (part := _exactly(operand, scope))]
+    if len(parts) != 2 or len(operands) != 2:
+        return None
+    (a, b), (c, d) = parts
+    if operation in ("add", "subtract"):
+        common = math.lcm(b, d)
+        return a * (common // b) + c * (common // d) * (1 if operation == "add" else -1), common
+    whole = {"multiply": operator.mul, "floor_divide": operator.floordiv, "remainder": operator.mod}
+    whole |= {"maximum": compat.SymbolicMath.maximum, "minimum": compat.SymbolicMath.minimum}
+    return (whole[operation](a, c), 1) if b == d == 1 and operation in whole else None
+
+
+def steps_between(start: Any, stop: Any, step: Any) -> Any:
+    """The length of that range, as a size; `None` unless it is sure to be the one that floats give."""
+    span, stride = formula_of(stop - start), formula_of(step)
+    if span is None or stride is None or stride[1] != "constant" or step <= 0:
+        return None
+    span, stride = (_exactly(formula, hooks.observer().scope) for formula in (span, stride))
+    return span and stride and compat.SymbolicMath.maximum(0, -(-span[0] * stride[1] // (span[1] * stride[0])))
+
+
 def _with_array(observer: Any, operation: str, operands: Any) -> Any:
-    if not all(isinstance(x, (Number, jax.Array, np.ndarray, np.generic, complex)) or _formula_of(x) for x in operands):
+    if not all(isinstance(x, (Number, jax.Array, np.ndarray, np.generic, complex)) or formula_of(x) for x in operands):
         return NotImplemented
     for array in (x for x in operands if isinstance(x, (np.ndarray, np.generic))):
         floats = operation == "divide" or any(isinstance(x, Number) and x.formula[0] is float for x in operands)
         wide = array.dtype == np.float64 or (floats and array.dtype.kind in "iub")
         if wide and jax.dtypes.canonicalize_dtype(float) != np.float64:
-            observer.refuse("NumPy computes with a size and an array, in float64")
+            observer.refuse("NumPy computes with a size and an array, in float64", "a JAX array")
     return getattr(operator, _FOR_ARRAYS[operation])(*map(_as_array, operands))
 
 
@@ -80,7 +122,7 @@ class Number:
 
     @property
     def _observer(self) -> Any:
-        if (observer := compat.observer()) is None or observer.scope is not self._scope:
+        if (observer := hooks.observer()) is None or observer.scope is not self._scope:
             raise TypeError(f"{self} was computed from the sizes of another trace.")
         return observer
 
@@ -96,14 +138,14 @@ class Number:
         """JAX calls it wherever this is an operand."""
         if self.dtype == np.int32:
             self._observer.outcome((int, "int32", self.formula), tells_zero=False)
-        lengths = [compat.length_as_value(symbol, self._scope) for symbol in formulas.symbols_in(self.formula)]
+        lengths = [compat.length_of(i, self._scope).dimension_as_value() for i in formulas.symbols_in(self.formula)]
         params = {"formula": self.formula, "dtype": self.dtype, "weak_type": self._weak, "judges": False}
         return formulas.formula_p.bind(*lengths, **params)
 
     __jax_array__ = dimension_as_value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        known = {*_GIVE_FLOATS, *_ROUNDINGS, *_KEEP_KIND, *COMPARISONS, *_MIRRORED}
+        known = {*_GIVE_FLOATS, *ROUNDINGS, *_KEEP_KIND, *COMPARISONS, *_MIRRORED}
         if method != "__call__" or options or ufunc.__name__ not in known:
             return NotImplemented
         scalars = [x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in operands]
@@ -114,9 +156,24 @@ class Number:
         return self._observer.outcome(formula, tells_zero=True) == formulas.NONZERO
 
     def __hash__(self) -> int:
-        if (observer := compat.observer()) is not None:
-            observer.hashed(sys._getframe(1))
-        return hash((id(self._scope), self.formula))
+        observer = hooks.observer()
+        found = observer.hashed(self, sys._getframe(1)) if observer and observer.scope is self._scope else None
+        return hash((id(self._scope), self.formula)) if found is None else found
+
+    def __int__(self) -> int:
+        return int(self._observer.value_of(math.trunc(self)))
+
+    def __float__(self) -> float:
+        self._observer.misses("math", sys._getframe(1))
+        return float(self._observer.value_of(self))
+
+    @property
+    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """`isinstance` asks for it when the true type will not do."""
+        kind = self.formula[0]
+        if not blame.expects_numbers(sys._getframe(1)):
+            return type(self)
+        return kind if self._weak or kind is bool else np.dtype(kind).type
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Number) and (other._scope is not self._scope or other.formula == self.formula):

@@ -5,13 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base import compat
 from raggedshard._base.leaves import Structure, is_array, outside_modules, split
-from raggedshard._trace.numbers import Number
-
-
-def _is_of_sizes(value: Any) -> bool:
-    return compat.is_symbolic(value) or isinstance(value, Number)
+from raggedshard._trace.numbers import is_of_sizes
 
 
 def split_result(result: Any) -> tuple[Structure, list[Any]]:
@@ -19,7 +14,7 @@ def split_result(result: Any) -> tuple[Structure, list[Any]]:
     leaves, treedef = jax.tree.flatten(result)
     converted = [
         jnp.asarray(leaf)
-        if is_array(leaf) or _is_of_sizes(leaf) or (is_data and type(leaf) in (bool, int, float, complex))
+        if is_array(leaf) or is_of_sizes(leaf) or (is_data and type(leaf) in (bool, int, float, complex))
         else leaf
         for leaf, is_data in zip(leaves, outside_modules(treedef))
     ]

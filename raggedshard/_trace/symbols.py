@@ -11,18 +11,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from raggedshard._base import compat
+from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.guards import Observer
+from raggedshard._trace.self_test import unknown_jax
 
 _free: dict[int, list[Sequence[Any]]] = collections.defaultdict(list)  # By their number.
 
 
 def _hand_on(lengths: Sequence[Any], observers: list[Observer]) -> None:
-    if lengths and not any(observer.guards or observer.unseen or observer.could_settle for observer in observers):
+    if lengths and not any(one.guards or one.pins or one.unseen or one.could_settle for one in observers):
         _free[len(lengths)].append(lengths)
 
 
 class Symbols:
     def __init__(self, count: int) -> None:
+        if count and (cause := unknown_jax()):
+            raise UnmaskableError(cause)
         try:
             self.lengths = _free[count].pop()
         except IndexError:

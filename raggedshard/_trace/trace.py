@@ -13,6 +13,7 @@ from raggedshard._base import compat, sizes
 from raggedshard._base.compat import NO_MESH
 from raggedshard._base.leaves import Leaf
 from raggedshard._base.sizes import Condition
+from raggedshard._trace import hooks, stand_ins
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
@@ -50,12 +51,17 @@ class PendingTrace:
     def again(self) -> "PendingTrace":
         """For a function made from this one's jaxpr, such as its derivative."""
         pending = PendingTrace(self.witness, self._mesh, self._settle, self._symbols)
-        pending._scope = self._scope
+        pending._scope, pending._observer.pins = self._scope, pending._observer.guards  # It has no twins.
         return pending
 
     @property
     def guards(self) -> tuple[Condition, ...]:
         return tuple(self._observer.guards)
+
+    @property
+    def pins(self) -> tuple[Condition, ...]:
+        """Further guards, which fix lengths that Python looked up. Other lengths may well give an equal trace."""
+        return tuple(self._observer.pins)
 
     @property
     def could_settle(self) -> bool:
@@ -64,8 +70,8 @@ class PendingTrace:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Questions about these sizes are answered by the witness, and become guards."""
-        with compat.scoped(_inside, True), compat.observing(self._observer if self._lengths else None):
-            with jax.sharding.use_abstract_mesh(self._scope):
+        with compat.scoped(_inside, True), hooks.observing(self._observer if self._lengths else None):
+            with jax.sharding.use_abstract_mesh(self._scope), stand_ins.in_place():
                 yield
 
     def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
@@ -92,7 +98,15 @@ class PendingTrace:
     def _make_jaxpr(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Any:
         with self.active():
             types = [self.abstract(leaf) if isinstance(leaf, Leaf) else leaf for leaf in inputs]
-            return jax.make_jaxpr(lambda *args: fn(*args))(*types)
+            while True:
+                unseen = self._observer.unseen
+                try:
+                    return jax.make_jaxpr(lambda *args: fn(*args))(*types)
+                except stand_ins.Restart:
+                    self._observer.unseen = unseen
+                except Exception as error:
+                    if not stand_ins.adopt_after(error):
+                        raise
 
 
 def leaf_of(aval: Any) -> Leaf:

@@ -3,6 +3,7 @@
 import collections
 import gc
 import inspect
+import re
 import threading
 import warnings
 
@@ -115,9 +116,11 @@ def line_of(fn):
     ("fn", "cause"),
     [
         (lambda x: jnp.fft.fft(x), "primitive 'fft'"),
-        (lambda x: x / len(x), "needs to know the exact sizes"),
-        (lambda x: x * (x.shape[0] in {1, 5}), "looks a size up in a set"),
-        (lambda x: x * {4: 2}.get(x.shape[0], 1), "looks a size up in a set"),
+        (lambda x: sum(row for row in x), "Python loops over a ragged axis.*jax.vmap"),
+        (lambda x: x * max(range(x.shape[0])), "must be a plain integer"),
+        (lambda x: x * np.ones(9)[: x.shape[1]], "indexes a list or a NumPy array.*with a JAX array"),
+        (lambda x: x * int(0.6 * x.shape[0]), "plain number of a size"),
+        (lambda x: jax.scipy.signal.fftconvolve(x, x), "must be a plain integer"),
         (lambda x: x * (3**x.size / 2**x.size), "is beyond the device's"),
         (lambda x: (np.linspace(0, 1, 11) * x.size).astype(int), "NumPy computes with a size and an array"),
         (lambda x: jax.lax.reduce(x, 1.0, jax.lax.add, (0,)), "no identity"),
@@ -130,7 +133,8 @@ def test_one_warning_names_the_cause_the_line_and_the_way_out(fn, cause):
             assert_same(rs.map(fn)(ITEMS), loop(fn, ITEMS))
     (warning,) = caught
     assert warning.category is rs.FallbackWarning and warning.filename == __file__
-    assert all(part in str(warning.message) for part in (cause, line_of(fn), 'padding="none"'))
+    assert all(re.search(part, str(warning.message)) for part in (cause, line_of(fn), 'padding="none"'))
+    assert not re.search(r"_DimExpr|b/\d|ymbolic", str(warning.message))
     with pytest.raises(rs.RaggedError, match=cause):
         rs.map(fn, fallback="error")(ITEMS)
 

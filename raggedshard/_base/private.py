@@ -1,0 +1,18 @@
+"""The only way to JAX's unstable modules. A part that has moved is noted, and its user does without it."""
+
+import importlib
+import operator
+from typing import Any
+
+moved: list[str] = []  # What symbolic traces rely on, and this JAX lacks. With any, nothing is padded.
+
+
+def find(module: str, name: str = "", *, for_guards: bool = False) -> Any:
+    """A module under `jax._src`, or something in it; `None` if it is not there."""
+    try:
+        found = importlib.import_module(f"jax._src.{module}")
+        return operator.attrgetter(name)(found) if name else found
+    except (ImportError, AttributeError):
+        if for_guards:
+            moved.append(f"{module}.{name}".rstrip("."))
+        return None

@@ -1,0 +1,147 @@
+"""Code that was written for integer sizes, in Python, in JAX and in other libraries, runs padded as it is."""
+
+import collections
+import math
+import numbers
+from math import sqrt
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.lax import associative_scan
+
+import raggedshard as rs
+from tests.helpers import assert_same, compiles, loop, randoms, roomy_bucket, run_padded
+from tests.optional import require
+
+ITEMS = randoms((4,), (6,), (7,), (1,), (16,), (2,))
+GRID, TAPS = jnp.linspace(-2, 2, 5), jnp.array([1.0, -2.0, 0.5])
+
+
+class Series:
+    def __init__(self, values):
+        self.values = values
+
+    def __len__(self):
+        return len(self.values)
+
+
+def length_or_one(x):
+    try:
+        return len(x)
+    except Exception:
+        return 1
+
+
+def agreed_length(x):
+    (length,) = lengths = set(leaf.shape[0] for leaf in (x, 2 * x))
+    return x * length * isinstance(lengths, set) + (6 in lengths)
+
+
+def not_associative(a, b):
+    return a[0] * b[0] / 2, jnp.tanh(a[1]) * b[0] + b[1]
+
+
+CALLS = {
+    "arange(len(x))": lambda x: jnp.arange(len(x)) / len(x),
+    "len in a try block": lambda x: x * length_or_one(x),
+    "len of a wrapper, and of the rest": lambda x: x * len(Series(x)) + len([1, 2]) + len(TAPS),
+    "math": lambda x: x / sqrt(len(x)) + math.log(len(x), 3) + math.pow(1.1, len(x)) + math.ceil(len(x)) + math.pi,
+    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(math.log2(len(x))))),  # noqa: RUF046
+    "a remainder as an int": lambda x: x * [2, 3, 5][int(x.shape[0] % 3)] + len([0] * (x.shape[0] % 2)),
+    "isinstance": lambda x: x + [isinstance(x.shape[0], int), isinstance(x.size / 2, float)].count(True),
+    "an abstract type": lambda x: x + isinstance(len(x), numbers.Integral) + isinstance(len(x), float),
+    "a set of equal sizes": agreed_length,
+    "a set of a size and a number": lambda x: x * len(set([x.shape[0], 6])),
+    "a counter": lambda x: x * collections.Counter([7, x.shape[0]])[7],
+    "a dict by shape": lambda x: x * {(4,): 2.0, (16,): 3.0}.get(x.shape, 1.0),
+    "a dict by remainder": lambda x: x * {0: 2.0, 1: 3.0}[x.shape[0] % 2],
+    "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
+    "searchsorted, with ties and unsorted": lambda x: (
+        jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
+        jnp.searchsorted(x, GRID, method="scan_unrolled"),
+    ),
+    "convolve with three taps": lambda x: [jnp.convolve(jnp.tile(x, 3), TAPS, mode) for mode in ("full", "valid")],
+    "stft": lambda x: jax.scipy.signal.stft(jnp.tile(x, 5), nperseg=5),
+    "arange by fractions": lambda x: jnp.arange(0.5, x.shape[0] + 0.25, 0.75, dtype=np.float32),
+    "diag_indices": lambda x: jnp.outer(x, x).at[jnp.diag_indices(len(x))].add(1.0),
+    "array_split": lambda x: jnp.array_split(x, 3),
+    "wrap-around padding": lambda x: jnp.pad(x, (3, 1), "wrap"),
+    "permutation": lambda x: jax.random.permutation(jax.random.key(0), x),
+    "associative_scan, pair by pair": lambda x: associative_scan(not_associative, (x, -x), reverse=True),
+    "the gradient of cummax": jax.grad(lambda x: jnp.sin(lax.cummax(x)).sum()),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_call_runs_padded(name):
+    assert_same(run_padded(CALLS[name], ITEMS, devices=2), loop(CALLS[name], ITEMS))
+    assert not {"len", "set"} & globals().keys() and globals()["math"].sqrt is sqrt is vars(math)["sqrt"]
+
+
+def test_lengths_that_find_the_same_in_a_set_share_a_program():
+    items, fn = randoms(*((n,) for n in range(1, 50))), lambda x: -x.sum() if x.shape[0] in {3, 5, 40} else x.sum()
+    mapped = rs.map(fn, buckets=2, fallback="error")
+    with compiles() as seen:
+        got = mapped(items)
+    assert_same(got, [-x.sum() if len(x) in {3, 5, 40} else x.sum() for x in items])
+    assert len(seen) == 1 and len(set(mapped.plan(items).padded_shapes)) <= 3
+
+
+def test_lengths_that_differ_only_in_a_derivative_rule_share_no_program():
+    def fn(x):
+        scale, clipped = {4: 3.0}.get(x.shape[0], 1.0), jax.custom_vjp(lambda x: x)
+        clipped.defvjp(lambda x: (x, None), lambda _, g: (scale * g,))
+        return clipped(x).sum()
+
+    items = [jnp.ones(6), jnp.ones(4)]
+    assert_same(jax.grad(rs.map(fn, reduce="sum", fallback="error"))(items), [jnp.ones(6), jnp.full(4, 3.0)])
+
+
+def test_a_swallowed_error_of_int_falls_back():
+    def fn(x):
+        try:
+            return x * int(x.shape[0])
+        except Exception:
+            return x
+
+    with pytest.warns(rs.FallbackWarning, match="plain number of a size"):
+        assert_same(rs.map(fn)(ITEMS[:2]), loop(fn, ITEMS[:2]))
+
+
+def test_a_cause_in_a_library_is_named_and_the_user_is_not_told_to_rewrite_it():
+    nn = require("flax.linen")
+    with pytest.raises(rs.RaggedError, match=r"inside flax, at .*\.py:\d+ .*called from .*test_python_on") as caught:
+        rs.map(lambda x: nn.avg_pool(x[:, None], (len(x) // 2 + 1,)), fallback="error").plan(ITEMS)
+    assert "rewrite" not in str(caught.value).lower()
+
+
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_linen_recurrent_layers_take_one_trace(both_ways):
+    nn, items, traces = require("flax.linen"), randoms((4, 3), (6, 3), (7, 3), (1, 3)), []
+    model = nn.Bidirectional(nn.RNN(nn.SimpleCell(2)), nn.RNN(nn.SimpleCell(2))) if both_ways else nn.RNN(nn.GRUCell(2))
+    params = jax.jit(model.init)(jax.random.key(0), items[0])
+
+    def fn(x):
+        result = model.apply(params, x)
+        traces.append(x.shape)
+        return result
+
+    got = run_padded(fn, items)
+    assert len(traces) <= 2
+    assert_same(got, loop(fn, items))
+
+
+def test_tinygp_likelihoods_with_gradients_take_one_compile():
+    tinygp = require("tinygp")
+
+    def likelihood(scale, x):
+        return tinygp.GaussianProcess(tinygp.kernels.Matern32(scale), 3 * x, diag=0.3).log_probability(jnp.sin(x))
+
+    scale, items = jnp.float32(0.8), ITEMS[:3]
+    with compiles() as seen:
+        got = rs.value_and_grad(likelihood, reduce="sum", buckets=roomy_bucket(items), fallback="error")(scale, items)
+    assert len(seen) == 1
+    assert_same(got, jax.jit(jax.value_and_grad(lambda scale: sum(likelihood(scale, x) for x in items)))(scale))
