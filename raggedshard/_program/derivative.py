@@ -17,12 +17,14 @@ from jax.extend.core import InconclusiveDimensionOperation
 
 from raggedshard._base import compat
 from raggedshard._base.backend import Backend
+from raggedshard._base.either import either
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, is_inexact, widened
+from raggedshard._base.sizes import Shape
 from raggedshard._packed.flatten import unless_unused
 from raggedshard._packed.staged import StagedTrace, cut
 from raggedshard._padded.lower import PaddedTrace
-from raggedshard._program.program import Program, Slabs, Step, execute
+from raggedshard._program.program import Program, Slabs, Step, choice, execute
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.trace import Trace
 
@@ -78,40 +80,39 @@ run.defvjp(_forward, _backward, symbolic_zeros=True)
 
 def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], sets: list[Slabs]) -> Program:
     pull_back = functools.cache(_pull_back)
+
+    def derived(step: Step, staged: StagedTrace | None, bucket: Shape) -> Step:
+        """Its conditions are those of the step, and then any that only the derivative has."""
+        reads = (*(step.consts or ()), *step.shared)
+        asked = (*(i in wanted.whole for i in reads), False, False, *wanted.flags(step.inputs))
+        known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
+        backend, with_consts = program.site.backend, step.consts is not None
+        code, staged = pull_back(
+            step.code.trace, staged, backend, with_consts, len(reads), len(step.adds), asked, known
+        )
+        settled = {*step.code.guards, *step.code.needs}
+        return Step(
+            code=code,
+            staged=staged,
+            consts=None,
+            shared=(*reads, *(len(pool) + given.whole.index(i) for i in step.adds if i in given.whole)),
+            inputs=(*step.inputs, *given.leaves(step.outputs)),
+            adds=tuple(wanted.whole.index(i) for i in reads if i in wanted.whole),
+            outputs=wanted.leaves(step.inputs),
+            tile=code.tile(step.tile, bucket, backend),
+            when=(*step.when, *(c for c in (*code.guards, *code.needs) if c not in settled and not c.proven(bucket))),
+        )
+
     steps: list[Step | None] = []
     checks = []
     for position, (cell, step) in enumerate(zip(program.layout.cells, program.steps)):
         if step is None:
             steps.append(None)
             continue
-        reads = (*(step.consts or ()), *step.shared)
-        asked = (*(i in wanted.whole for i in reads), False, False, *wanted.flags(step.inputs))
-        known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
-        code, staged = pull_back(
-            step.code.trace,
-            step.staged,
-            program.site.backend,
-            step.consts is not None,
-            len(reads),
-            len(step.adds),
-            asked,
-            known,
-        )
-        steps.append(
-            Step(
-                code=code,
-                staged=staged,
-                consts=None,
-                shared=(*reads, *(len(pool) + given.whole.index(i) for i in step.adds if i in given.whole)),
-                inputs=(*step.inputs, *given.leaves(step.outputs)),
-                adds=tuple(wanted.whole.index(i) for i in reads if i in wanted.whole),
-                outputs=wanted.leaves(step.inputs),
-                tile=code.tile(step.tile, cell.bucket, program.site.backend),
-            )
-        )
-        settled = {*step.code.guards, *step.code.needs}
-        open_ = [c for c in (*code.guards, *code.needs) if c not in settled and not c.proven(cell.bucket)]
-        checks += [(position, condition) for condition in open_]
+        found = [derived(one, step.staged, cell.bucket) for one in step.alternatives]
+        steps.append(choice(found))
+        if any(new.when != old.when for new, old in zip(found, step.alternatives)):
+            checks += [(position, condition) for condition in either(one.when for one in found)]
     totals = tuple(Leaf(pool[i].shape, widened(pool[i].dtype)) for i in wanted.whole)
     slabs = tuple(tuple((n, of[n].shape[1]) for n in sorted(names)) for of, names in zip(sets, wanted.sets))
     complaint = f"The function's derivative branches on a size in a way that one item fails. {_WAY_OUT}"

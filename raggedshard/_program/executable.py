@@ -19,8 +19,8 @@ from raggedshard._batch.batch import Batch, count_items, placement_of, result_ba
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
 from raggedshard._program.derivative import run
-from raggedshard._program.item_trace import ItemTrace
-from raggedshard._program.program import Program, Step
+from raggedshard._program.item_trace import AlternativeTraces, ItemTrace
+from raggedshard._program.program import Program, Step, choice
 from raggedshard._program.totals import finish
 from raggedshard.progress._phases import phase
 
@@ -49,6 +49,7 @@ class Executable:
     fills: bool  # Whether the items have no data, and the results take their place in the layout.
     progress: bool
     merges: bool = False  # Whether the buckets were fitted without the function, so item stages may share some.
+    alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
     _jitted: dict[_Lengths, Any] = dataclasses.field(default_factory=dict, compare=False)
@@ -93,7 +94,14 @@ class Executable:
 
     @functools.cached_property
     def _consts(self) -> list[Any]:
-        return list({id(const): const for one in self.traces if one for const in one.code.trace.consts}.values())
+        traces = [*self.traces, *(trace for _, several in self.alternatives for trace, _ in several.options)]
+        return list({id(const): const for one in traces if one for const in one.code.trace.consts}.values())
+
+    @functools.cached_property
+    def _results(self) -> list[tuple[Leaf, ...]]:
+        """By cell."""
+        several = dict(self.alternatives)
+        return [(several.get(cell) or one).results if one else () for cell, one in enumerate(self.traces)]
 
     @functools.cached_property
     def _cut(self) -> bool:
@@ -101,7 +109,7 @@ class Executable:
 
     @functools.cached_property
     def _whole(self) -> Layout:
-        cells = tuple(_result_cell(*pair, self._cut) for pair in zip(self.layout.cells, self.traces))
+        cells = tuple(_result_cell(*own, self._cut) for own in zip(self.layout.cells, self.traces, self._results))
         return self.layout if self.fills else dataclasses.replace(self.layout, cells=cells, slabs=(), dense=False)
 
     @functools.cached_property
@@ -133,8 +141,13 @@ class Executable:
         return tuple(found)
 
     def _step(self, position: int, trace: ItemTrace) -> Step:
+        if (several := dict(self.alternatives).get(position)) is None:
+            return self._plain_step(position, trace)
+        return choice([self._plain_step(position, one)._replace(when=when) for one, when in several.options])
+
+    def _plain_step(self, position: int, trace: ItemTrace) -> Step:
         cell, places = self.layout.cells[position], {id(c): self.shared + i for i, c in enumerate(self._consts)}
-        results = cell.signature.leaves if self.fills else trace.results
+        results = cell.signature.leaves if self.fills else self._results[position]
         outputs = [results[share] for share in self._shares]
         return Step(
             code=trace.code,
@@ -189,10 +202,10 @@ class Executable:
         return self._jitted.setdefault(lengths, (jax.jit(ragged_map), layouts))
 
 
-def _result_cell(cell: Cell, trace: ItemTrace | None, cut: bool) -> Cell:
+def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...], cut: bool) -> Cell:
     if trace is None:
         return dataclasses.replace(cell, bucket=() if cut else cell.bucket).vacated()
-    leaves, bucket = trace.cut or (trace.results, () if cut else cell.bucket)
+    leaves, bucket = trace.cut or (results, () if cut else cell.bucket)
     return Cell(Signature(trace.structure, leaves, len(bucket)), bucket, cell.tile)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from raggedshard._base.leaves import Leaf, Structure
 from raggedshard._base.sizes import Shape
@@ -42,3 +42,10 @@ class ItemTrace:
     def takes_dense(self) -> bool:
         """Whether its inputs need no padding. Ragged results have some, and their slabs are sized by the inputs'."""
         return self.staged is not None and not any(leaf.ragged for leaf in self.results)
+
+
+class AlternativeTraces(NamedTuple):
+    """The traces of one cell. An item runs the first whose conditions it meets."""
+
+    options: tuple[tuple[ItemTrace, tuple[Any, ...]], ...]
+    results: tuple[Leaf, ...]  # What each gives, under its conditions.

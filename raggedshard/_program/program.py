@@ -5,6 +5,7 @@ are carried through the loops, and added across devices once at the end.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jax.sharding import PartitionSpec
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.backend import Backend
+from raggedshard._base.either import EitherCondition
 from raggedshard._base.leaves import Leaf, is_key
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Shape
@@ -41,6 +43,22 @@ class Step(NamedTuple):
     outputs: tuple[tuple[Leaf, ...], ...]  # By set.
     tile: int
     staged: StagedTrace | None = None
+    when: tuple[Any, ...] = ()  # With `others`, the conditions under which an item runs this one.
+    others: tuple["Step", ...] = ()  # On the same records. An item runs the first whose conditions it meets.
+
+    @property
+    def alternatives(self) -> tuple["Step", ...]:
+        return (self, *self.others)
+
+    @property
+    def added(self) -> tuple[int, ...]:
+        """The total that each of an item's terms is added to."""
+        return tuple(sorted({total for one in self.alternatives for total in one.adds})) if self.others else self.adds
+
+
+def choice(steps: Sequence[Step]) -> Step:
+    """One step for all these. Its items run one at a time, since `vmap` would run every alternative on each."""
+    return steps[0]._replace(tile=1, staged=None, others=tuple(steps[1:])) if len(steps) > 1 else steps[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +103,8 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
 
     if program.checks:
         table = site.per_device(lambda table: _checked(program, table), rows, rows, whole=True)(table)
-    whole = any(step.code.calls_host for step in program.steps if step)  # Callbacks refuse a partial mesh.
+    # Callbacks refuse a partial mesh.
+    whole = any(one.code.calls_host for step in program.steps if step for one in step.alternatives)
     return site.per_device(on_device, (rows, PartitionSpec(), rows), (PartitionSpec(), rows), whole=whole)(
         table, pool, sets
     )
@@ -156,7 +175,8 @@ class _Loop:
         # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
         slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
         if tile == 1:
-            terms, results = self.run_item(*jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records)))
+            item = jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records))
+            terms, results = self.run_chosen(carry[0], *item) if self.step.others else self.run_item(*item)
         else:
             # Past the cell's last item lie other cells' records. Their results are dropped.
             real = done + lax.iota(np.int32, tile) < self.counts[0]
@@ -165,13 +185,27 @@ class _Loop:
                 jax.vmap(self.run_item)(slots, records),
             )
             terms = [lax.reduce_sum(term, [0]) for term in terms]
-        totals, outputs = _added(carry[0], self.step.adds, terms), [dict(slabs) for slabs in carry[1]]
+        totals, outputs = _added(carry[0], self.step.added, terms), [dict(slabs) for slabs in carry[1]]
         for slabs, written, at in zip(outputs, results, starts[inputs:]):
             for name, block in written.items():
                 slabs[name] = lax.dynamic_update_slice(
                     slabs[name], block.ravel(), [at[name]], allow_negative_indices=False
                 )
         return totals, outputs, told
+
+    def run_chosen(self, totals: Sequence[Any], slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        """Run the item's alternative. The slabs stay outside the switch, as JAX 0.10 would copy them."""
+        steps, added = self.step.alternatives, self.step.added
+
+        def run(step: Step, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+            terms, results = dataclasses.replace(self, step=step).run_item(slot, records)
+            zeros = [jnp.zeros(totals[total].shape, totals[total].dtype) for total in added]
+            return _added(zeros, [added.index(total) for total in step.adds], terms), results
+
+        # The table has been checked, so an item that meets none of the others' conditions meets the last one's.
+        meets = [EitherCondition((step.when,)).holds_on_device(slot[1:], self.bucket) for step in steps[:-1]]
+        chosen = jnp.argmax(jnp.stack([*meets, jnp.ones((), bool)]))
+        return lax.switch(chosen, [functools.partial(run, step) for step in steps], slot, records)
 
     def run_item(self, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
         step, (consts, args) = self.step, self.common
