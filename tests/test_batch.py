@@ -1,6 +1,5 @@
 """`pack`, `unpack` and `Batch`, outside and inside `jit`."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,19 +133,9 @@ def test_a_batch_that_does_not_suit_is_repacked_outside_jit_and_refused_inside()
     fft = lambda x: jnp.fft.fft(x)
     with pytest.warns(rs.FallbackWarning):
         assert_same(rs.unpack(rs.map(fft)(batch)), loop(fft, items))
-    for fn in (by_parity, fft):
-        with pytest.raises(rs.RaggedError, match='padding="none"'):
-            jax.jit(rs.map(fn))(batch)
+    with pytest.raises(rs.RaggedError, match='padding="none"'):
+        jax.jit(rs.map(fft, fallback="error"))(batch)
     assert_same(rs.unpack(jax.jit(rs.map(fft))(rs.pack(items, padding="none"))), loop(fft, items))
-
-
-def test_under_jit_what_the_signature_does_not_prove_is_checked_at_run_time():
-    table = jnp.arange(10.0)
-    step = eqx.filter_jit(rs.map(lambda x: (x + table[: x.shape[0]]).sum(), reduce="sum"))
-    pack = lambda *lengths: rs.pack([np.zeros(n, np.float32) for n in lengths], buckets=rs.Buckets([(16,)]))
-    assert step(pack(3, 10)) == 48
-    with pytest.raises(Exception, match="does not meet what the function was traced for"):
-        jax.block_until_ready(step(pack(3, 11)))
 
 
 def test_earlier_packs_of_other_data_do_not_get_in_the_way():

@@ -183,7 +183,7 @@ def test_mappings_take_sharded_modules(kind):
 def test_jit_repacks_a_batch_that_does_not_suit():
     pack = lambda *lengths: rs.pack(randoms(*((n,) for n in lengths)), buckets=rs.Buckets([9]), capacity=4)
     for fn, batches in [
-        (lambda x: x.sum() if x.shape[0] % 2 else x.max(), [(3, 5), (3, 4), (7, 1)]),
+        (lambda x: x.sum() if x.shape[0] % 2 else abs(jnp.fft.fft(x)).max(), [(3, 5), (3, 4), (7, 1)]),
         (lambda x: abs(jnp.fft.fft(x)).sum(), [(3, 5), (2, 4)]),
     ]:
         step = rs.jit(lambda batch, fn=fn: rs.map(fn, reduce="sum")(batch))

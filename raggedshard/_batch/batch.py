@@ -15,6 +15,7 @@ from raggedshard._base import compat, processes, sizes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure
 from raggedshard._base.mesh import Site, entered
+from raggedshard._batch.coverage import ForeseenPlacement, coverages
 from raggedshard._batch.eager import from_devices
 from raggedshard._plan.layout import Layout, Placement, split_table
 from raggedshard._plan.report import Plan, rebuild_plan
@@ -28,7 +29,7 @@ class Tree:
     table: bytes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Frame:
     """The static part of a `Batch`."""
 
@@ -37,7 +38,25 @@ class Frame:
     tree: Tree | None = None
     # Sizes that once had this layout. A trace uses them to pick its way through Python branches, and
     # checks that choice at run time. They take no part in equality, so they never cause a compile.
-    sample: Placement | None = dataclasses.field(default=None, compare=False, repr=False)
+    sample: Placement | None = dataclasses.field(default=None, repr=False)
+    foreseen: ForeseenPlacement | None = dataclasses.field(default=None, repr=False)  # Likewise, from a `Loader`.
+    unserved: frozenset[int] = frozenset()  # The coverages that the sample violates. Another set is another trace.
+
+    def __eq__(self, other: object) -> bool:
+        """What is recorded later parts no batch from its copies, nor from the rest of its data set."""
+        if not isinstance(other, Frame) or (self.layout, self.site, self.tree) != (
+            other.layout,
+            other.site,
+            other.tree,
+        ):
+            return False
+        if self.unserved == other.unserved or self.sample is other.sample:
+            return True
+        foreseen = self.foreseen
+        return foreseen is not None and foreseen is other.foreseen and foreseen.violates(self.unserved ^ other.unserved)
+
+    def __hash__(self) -> int:
+        return hash((self.layout, self.site, self.tree))
 
 
 class Host(NamedTuple):
@@ -73,10 +92,21 @@ class Batch:
         self._table = table
         self._frame = frame
         self._host = host or Host()
+        self._version = -1  # Of the coverages, when the frame was last held against them.
+
+    def _judged(self) -> Frame:
+        """The frame, with the coverages that these items violate, if their sizes are known on the host."""
+        frame, placement, version = self._frame, self._host.placement, coverages.version
+        if self._version != version and placement is not None and frame.tree is None:
+            unserved = coverages.violated(frame.layout, frame.site, placement, frame.foreseen)
+            if unserved != frame.unserved or placement is not frame.sample:
+                frame = self._frame = dataclasses.replace(frame, sample=placement, unserved=unserved)
+            self._version = version
+        return frame
 
     def tree_flatten_with_keys(self) -> tuple[Any, Frame]:
         key = jax.tree_util.GetAttrKey
-        return ((key("slabs"), self.slabs), (key("_table"), self._table)), self._frame
+        return ((key("slabs"), self.slabs), (key("_table"), self._table)), self._judged()
 
     @classmethod
     def tree_unflatten(cls, frame: Frame, children: Any) -> "Batch":
@@ -215,6 +245,8 @@ def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> ja
 def result_batch(source: Batch, layout: Layout, slabs: dict[str, Any], table: Any, *, resized: bool) -> Batch:
     """What mapping over `source` gave. If the items were `resized`, only the new table knows their lengths."""
     host = source._host._replace(placement=None, plan=None) if resized else source._host
-    return Batch(
-        slabs, table, Frame(layout, source._frame.site, sample=None if resized else source._frame.sample), host
+    old = source._frame
+    frame = (
+        Frame(layout, old.site) if resized else Frame(layout, old.site, None, old.sample, old.foreseen, old.unserved)
     )
+    return Batch(slabs, table, frame, host)

@@ -55,7 +55,7 @@ class TreeItems(NamedTuple):
 
 def as_tree(batch: Batch, structure: Structure) -> Batch:
     table = eager.write_table(batch._frame.layout, known_placement(batch, "a tree"))
-    frame = dataclasses.replace(batch._frame, tree=Tree(structure, table.tobytes()))
+    frame = dataclasses.replace(batch._frame, tree=Tree(structure, table.tobytes()), unserved=frozenset())
     return Batch(batch.slabs, batch._table, frame, batch._host)
 
 

@@ -1,6 +1,7 @@
 """Pack a loader's batches, in one layout for as long as possible."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from raggedshard._base.mesh import Site
 from raggedshard._batch.batch import Batch
+from raggedshard._batch.coverage import ForeseenPlacement
 from raggedshard._batch.items import Items
 from raggedshard._batch.streams import pack_with
 from raggedshard._feed.draws import Draw
+from raggedshard._plan.forecast import place_all
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.signature import Group
 
@@ -32,6 +35,7 @@ class Packer:
     examples: tuple[Group, ...] = ()  # Of each kind seen. Shapes alone tell neither structure nor dtypes.
     foreseen: bool = False
     outgrown: bool = False  # Whether the foreseen layout has had to change.
+    everything: ForeseenPlacement | None = None  # For the latest layout.
 
     def copy(self) -> "Packer":
         """Batches that were packed ahead and never used must leave no trace, as processes differ in those."""
@@ -40,13 +44,19 @@ class Packer:
     def pack(self, items: Items, positions: Sequence[int], refit: bool) -> Batch:
         known = {*self.planner.signatures, *(group.kind for group in self.examples)}
         if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
-            self.examples += tuple(new)
+            self.examples, self.everything = (*self.examples, *new), None
             (groups, draws), settings = self.forecast, {"shares": items.shares, "capacity": self.capacity}
             self.foreseen |= self.planner.foresee(groups, self.examples, draws, **settings)
         before = self.planner.layouts
         refit &= not self.foreseen
         batch = pack_with(self.planner, items, self.site, capacity=self.capacity, refit=refit)
         self.outgrown |= self.foreseen and batch._frame.layout not in before
+        if self.forecast is not None and self.foreseen:
+            layout = batch._frame.layout
+            if self.everything is None or self.everything.layout != layout:
+                place = functools.partial(place_all, self.forecast.groups, self.examples, layout)
+                self.everything = ForeseenPlacement(layout, place)
+            batch._frame = dataclasses.replace(batch._frame, foreseen=self.everything)
         batch._host = batch._host._replace(indices=np.array(positions, np.int64))
         jax.block_until_ready(batch)
         return batch

@@ -147,7 +147,7 @@ class Invocation:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
         batch, single = self._source, self._out == "batch"
         if batch is not None and len(self._positions) == 1 and batch._frame.site == self._site:
-            if (prepared := engine.check_layout(batch, single=single)) is not None:
+            if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
         return engine.choose_layout(self._read, single=single, tree=self._name is not None, fallback=fallback)
 

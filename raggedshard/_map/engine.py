@@ -20,7 +20,7 @@ from raggedshard._batch.remote import confirm
 from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.streams import blank, send
 from raggedshard._map.branches import RAGGED_RESULT, TraceTable
-from raggedshard._map.given_layout import traces_for
+from raggedshard._map.given_layout import complaint, serve
 from raggedshard._map.retraces import note_new_function
 from raggedshard._map.shortcut import Shortcut
 from raggedshard._map.task import Task
@@ -113,25 +113,34 @@ class Engine:
         self._report(planned, name, "warn")
         return self._prepared(planned, blank, True)
 
-    def check_layout(self, batch: Batch, *, single: bool) -> Prepared | None:
+    def check_layout(self, batch: Batch, *, single: bool, fallback: str) -> Prepared | None:
         """How to run the batch as it lies; `None` if its items must be planned again."""
         try:
             with self._lock, self._table.tentatively():
-                traces, example, checks = traces_for(self._table, batch)
+                served = serve(self._table, batch, fallback)
         except UnsuitableBatchError:
             if placement_of(batch) is None:
                 raise
             return None
+        if served.fallback and fallback == "warn" and not self._warned:
+            errors.warn(
+                f"The function cannot run padded for {served.fallback}. It runs at exact shapes, with right results "
+                'but a longer compile for each. Rewrite that line, or mask by hand with padding="manual".'
+            )
+            self._warned = True
+        layout = batch._frame.layout
         executable = self._executable(
-            batch._frame.layout,
-            traces,
-            example,
+            layout,
+            served.traces,
+            served.example,
             single,
             finished=True,
             merges=isinstance(self._task.options.buckets, int),
-            **checks,
+            alternatives=served.alternatives,
+            checks=served.checks,
+            complaint=complaint(layout, served.checks) if served.checks else "",
         )
-        return Prepared([Launch(executable, lambda: batch, placement_of(batch))], example)
+        return Prepared([Launch(executable, lambda: batch, placement_of(batch))], served.example)
 
     def launch(self, prepared: Prepared, shared: Sequence[Any], collect: Callable[[ResultBatches], None]) -> None:
         """The next launch is packed while one runs, and no more than that are held."""

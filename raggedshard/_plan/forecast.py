@@ -10,9 +10,9 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._plan.bucketing import Settings, fit_bucket_set
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
-from raggedshard._plan.layout import Layout, record_sizes, slab_length
+from raggedshard._plan.layout import Layout, Placement, record_sizes, slab_length
 from raggedshard._plan.schedule import Stream
-from raggedshard._plan.signature import Group, Kind, exact, split_dims
+from raggedshard._plan.signature import Group, Kind, Signature, exact, split_dims
 
 
 def _array_ranks(kind: Kind) -> list[int]:
@@ -40,6 +40,27 @@ def like(shapes: Sequence[Group], examples: Sequence[Group]) -> list[Group]:
         Group(kind, np.concatenate([g.index for g in groups]), np.vstack([g.dims for g in groups]))
         for kind, groups in found.items()
     ]
+
+
+def place_all(shapes: Sequence[Group], examples: Sequence[Group], layout: Layout) -> Placement:
+    """Each item that the layout can hold, in the cell that it will come in, as if on one device."""
+    cells: dict[Signature, list[int]] = {}
+    for position, cell in enumerate(layout.cells):
+        cells.setdefault(cell.signature, []).append(position)
+    found = [np.zeros((0, 1 + layout.width), np.int64)]  # A row is a cell and a slot.
+    for group in like(shapes, examples):
+        for signature, positions in cells.items():
+            if signature.ranks != group.kind.ranks or Signature.of(group.kind, signature.dims) != signature:
+                continue
+            fits = signature.fits(group.dims)
+            own, group = group.take(fits), group.take(~fits)
+            lengths = signature.solve(own.dims)
+            chosen = choose(lengths, np.array([layout.cells[position].bucket for position in positions], np.int64))
+            ones = np.ones((len(lengths), layout.width - 1 - signature.symbols), np.int64)
+            found.append(np.column_stack([np.array(positions)[chosen], own.index, lengths, ones])[chosen >= 0])
+    rows = np.vstack(found)
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    return Placement(np.bincount(rows[:, 0], minlength=len(layout.cells))[None], rows[:, 1], rows[:, 2:])
 
 
 def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings) -> Stream:

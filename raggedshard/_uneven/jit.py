@@ -13,7 +13,7 @@ from raggedshard._base.leaves import Structure, is_array, split
 from raggedshard._base.mesh import anchor, default_mesh, entered, with_auto_axes
 from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
-from raggedshard._batch.repack import AssumedConditions, UnsuitableBatchError
+from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
 from raggedshard._uneven.array import ShardedArray, Split
 from raggedshard._uneven.matching import matching_splits
 from raggedshard._uneven.shard import is_unit, sharded_leaves, true_arrays
@@ -115,7 +115,7 @@ class _Jitted(eqx.Module):
 
     fn: Callable[..., Any]
     _compiled: Any = eqx.field(static=True)
-    _assumed: AssumedConditions = eqx.field(static=True)
+    _refused: RefusedLayouts = eqx.field(static=True)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -131,7 +131,7 @@ class _Jitted(eqx.Module):
         mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
         own = len(jax.tree.leaves(self.fn, is_unit))
         while True:
-            checked = [self._assumed.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
+            checked = [self._refused.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
             structure, arrays = split(treedef.unflatten(checked), "The call")
             is_kept = tuple(
                 position < own or isinstance(leaf, Batch)
@@ -141,10 +141,10 @@ class _Jitted(eqx.Module):
             )
             call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept])
             try:
-                with self._assumed.listening(), entered(mesh):
+                with self._refused.listening(), entered(mesh):
                     return self._compiled(call, [array for array, kept in zip(arrays, is_kept) if not kept])
             except UnsuitableBatchError as error:
-                if not self._assumed.learn(error, [leaf for leaf in checked if isinstance(leaf, Batch)]):
+                if not self._refused.learn(error, [leaf for leaf in checked if isinstance(leaf, Batch)]):
                     raise
 
 
@@ -173,4 +173,4 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
         return _run(call.structure, [next(kept if is_kept else others) for is_kept in call.is_kept])
 
     compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")
-    return eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), AssumedConditions()))
+    return eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), RefusedLayouts()))
