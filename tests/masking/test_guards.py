@@ -209,8 +209,10 @@ def test_attention_is_balanced_by_the_square_of_the_length():
 def test_a_ragged_kernel_does_not_spread_a_nan():
     fn = lambda x, k: jax.lax.conv(x[None, None], k[None, None], (1,), "VALID")
     signals, kernels = [np.float32([1, 2, 3, 4, 5, 6, 7, np.nan]), np.ones(13, np.float32)], randoms((5,), (7,))
-    with pytest.warns(rs.FallbackWarning, match="ragged kernel"):
-        assert_same(rs.map(fn, buckets=1)(signals, kernels), loop(fn, signals, kernels))
+    signals[1][9] = np.inf
+    expected = loop(fn, signals, kernels)
+    assert all(np.isfinite(y[..., :3]).all() and not np.isfinite(y[..., 3]).any() for y in expected)
+    assert_same(run_padded(lambda pair: fn(*pair), list(zip(signals, kernels))), expected)
 
 
 @pytest.mark.parametrize("padding", ["auto", "none"])

@@ -28,6 +28,12 @@ def dot(op: Op) -> Any:
     return op.bind(zeroed(0, left), zeroed(1, right))
 
 
+@rule("Products", "ragged_dot_general")
+def grouped_dot(op: Op) -> Any:
+    """A group that reaches past the last real row adds zeros."""
+    return op.bind(*(op.filled(operand, 0) for operand in range(len(op.args))))
+
+
 @rule("Convolution", "conv_general_dilated", always=True)
 def convolution(op: Op) -> Any:
     """Always emitted channels-last: inside a loop, the CPU compiler runs other layouts ten times slower."""
@@ -48,8 +54,6 @@ def convolution(op: Op) -> Any:
     for axis, (low, high) in enumerate(padding):
         if not ragged_axes((low, high, x_dims[x_spec[2 + axis]], kernel_dims[kernel_spec[2 + axis]])):
             continue
-        if len(ragged_axes((kernel_dims[kernel_spec[2 + axis]], op.out_dims[out_spec[2 + axis]]))) == 2:
-            op.refuse("with a ragged kernel, whose padding would spread a NaN along the result,")
         window = (kernel.shape[axis] - 1) * params["rhs_dilation"][axis] + 1
         span = (op.out_shape[out_spec[2 + axis]] - 1) * params["window_strides"][axis] + window
         if compat.is_symbolic(low):  # As with SAME and a stride, where it depends on the length.
@@ -92,7 +96,9 @@ def _without_padded_taps(op: Op, x: Any, kernel: Any, out: Any, params: dict[str
 
     if not (out.size and x.size):
         return out
-    return lax.fori_loop(np.int32(0), jnp.isnan(out).any() * np.int32(math.prod(places)), again, out)
+    batch, features, *spatial = (op.out_dims[axis] for axis in op.params["dimension_numbers"].out_spec)
+    spoilt = op.extent.fill(jnp.isnan(out), [batch, *spatial, features], False).any()
+    return lax.fori_loop(np.int32(0), spoilt * np.int32(math.prod(places)), again, out)
 
 
 @rule("Batched only", "fft")
