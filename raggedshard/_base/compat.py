@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import core
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import backend, source_info_util
 from jax.extend import core as public
 
@@ -30,6 +31,8 @@ _register_cache = private.find("util", "register_cache")
 _concrete_mesh = private.find("mesh", "get_concrete_mesh")
 _axis_env = private.find("core", "get_axis_env")
 _linearizes = private.find("config", "use_direct_linearize")
+_scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
+_compute_on = private.find("compute_on", "extend_compute_type")
 _JVP_TRACE, _JVP_TRACER = (private.find("interpreters.ad", name) or () for name in ("JVPTrace", "JVPTracer"))
 _STAGED_TRACER = private.find("interpreters.partial_eval", "DynamicJaxprTracer") or ()
 
@@ -151,8 +154,31 @@ def bind(eqn: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
     """Apply an equation's primitive to new operands, keeping the user's line for profiles and errors."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     line = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-    with line, jax.threefry_partitionable(_partitionable(eqn)):
+    with line, annotated(eqn), jax.threefry_partitionable(_partitionable(eqn)):
         return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+
+
+def annotated(eqn: Any) -> contextlib.AbstractContextManager[Any]:
+    """What is emitted within it has the equation's XLA metadata and its `compute_on`."""
+    metadata, where = getattr(eqn.ctx, "xla_metadata", None), getattr(eqn.ctx, "compute_type", None)
+    return _annotated(metadata or {}, where) if metadata or where else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _annotated(metadata: dict[str, Any], where: Any) -> Iterator[None]:
+    with set_xla_metadata(**metadata), _compute_on(where) if _compute_on else contextlib.nullcontext():
+        yield
+
+
+def plain_scans() -> contextlib.AbstractContextManager[Any]:
+    """Turn `jax_scan3` off. That scan has no gradient and no rule for `vmap`, and ignores `reverse`."""
+    return _scan3(False) if _scan3 is not None else contextlib.nullcontext()
+
+
+def plain_vjp(fn: Callable[..., Any], nondiff_argnums: Sequence[int]) -> Any:
+    """`jax.custom_vjp` with `jax_custom_vjp3` off, under which JAX 0.10 cannot take a static argument."""
+    with _vjp3(False) if _vjp3 is not None else contextlib.nullcontext():
+        return jax.custom_vjp(fn, nondiff_argnums=nondiff_argnums)
 
 
 def struct_of(aval: Any) -> jax.ShapeDtypeStruct:

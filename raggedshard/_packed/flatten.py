@@ -1,5 +1,6 @@
 """A jaxpr as one list of equations: calls are inlined, scans over layers unrolled, and dead code is dropped."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from jax import lax
 from jax.extend.core import Literal, Var
 
 from raggedshard._base import compat
-from raggedshard._padded.registry import RULES
-from raggedshard._padded.rules.control import body_of, call
+from raggedshard._padded.rules.control import body_of, is_call
+from raggedshard._trace import blame
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
 
 _MOST_UNROLLED = 20_000  # Equations. A longer scan stays a loop, inside an item stage.
@@ -28,9 +29,9 @@ def is_gate(eqn: Any) -> bool:
     return eqn.primitive.name == "jit" and eqn.params["name"] == "unless_unused" and not is_ragged(eqn)
 
 
-def flatten(jaxpr: Any, expansions: dict[int, Any]) -> FlatTrace:
+def flatten(jaxpr: Any) -> FlatTrace:
     """The constants of inlined calls follow the jaxpr's own."""
-    inliner = _Inliner(expansions)
+    inliner = _Inliner()
     results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
     eqns = needed_for(results, inliner.eqns)
     return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, [*inliner.consts.values()])
@@ -50,10 +51,9 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
 
 
 class _Inliner:
-    def __init__(self, expansions: dict[int, Any]) -> None:
+    def __init__(self) -> None:
         self.eqns: list[Any] = []
         self.consts: dict[Any, Any] = {}
-        self._expansions = expansions
         self._steps: dict[Any, list[Any]] = {}  # For what an unrolled scan stacked, each step's value.
 
     def inline(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -74,13 +74,11 @@ class _Inliner:
 
     def _rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name
-        if name in _IDENTITIES:
-            return args
         # A checkpoint needs no barrier here: what it computes again lands in a later stage, which is another loop.
-        if name == "remat2" or (name in RULES and RULES[name].apply is call and not is_gate(eqn)):
+        if name in _IDENTITIES or _is_checkpoint_barrier(eqn):
+            return args
+        if name == "remat2" or (is_call(eqn) and not is_gate(eqn)):
             return self._call(body_of(eqn.params), args)
-        if id(eqn) in self._expansions:
-            return self._call(self._expansions[id(eqn)], args)
         if name == "scan" and _is_over_layers(eqn):
             return self._unroll(eqn, args)
         self.eqns.append(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
@@ -115,6 +113,14 @@ class _Inliner:
         stacked = self._add(eqn, lax.concatenate_p, rows, (len(steps), *dims), dimension=0)
         self._steps[stacked] = steps
         return stacked
+
+
+def _is_checkpoint_barrier(eqn: Any) -> bool:
+    """Whether it is a barrier that `jax.checkpoint` made, as it does under `jax_remat3`, and not one of the user's."""
+    if eqn.primitive.name != "optimization_barrier":
+        return False
+    inside_jax = itertools.takewhile(lambda frame: frame[0].startswith(blame.JAX), compat.frames_of(eqn))
+    return any(file.endswith("ad_checkpoint.py") for file, _ in inside_jax)
 
 
 def _is_over_layers(eqn: Any) -> bool:

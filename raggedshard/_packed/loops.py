@@ -55,6 +55,11 @@ def stage_key(stage: Stage) -> Hashable:
     )
 
 
+def _emit(node: Node, block: Block, *operands: Any) -> Any:
+    with compat.annotated(node.eqn):
+        return cast(Callable[..., Any], node.emit)(block, *operands)
+
+
 def _to_rows(x: Any) -> Any:
     x = jax.random.key_data(x) if is_key(x.dtype) else x
     return lax.reshape(x, (len(x), math.prod(x.shape[1:])))
@@ -154,13 +159,13 @@ class _Loops:
         values, stored, sums, added = dict(self.shared), dict(zip(self.stage.stores, buffers)), iter(totals), []
         read = functools.partial(self._read, block, values)
         for node in self.nodes:
-            emit, out = cast(Callable[..., Any], node.emit), node.outvars[0] if node.outvars else None
+            out = node.outvars[0] if node.outvars else None
             if node.role == "segment":
                 operands = map(read, node.invars[node.takes_over :])
-                whole = emit(block, _from_stored(stored[out], out, convert=False), *operands)
+                whole = _emit(node, block, _from_stored(stored[out], out, convert=False), *operands)
                 stored[out] = lax.reshape(whole, stored[out].shape)
             elif node.role == "sum":
-                added.append(emit(block, next(sums), *map(read, node.invars)))
+                added.append(_emit(node, block, next(sums), *map(read, node.invars)))
             elif node.role == "write":
                 (x,), position = node.invars, node.eqn.params["position"]
                 rows = read(x) if variables([x]) and x not in self.staged.common else block.repeated(read(x))
@@ -188,7 +193,7 @@ class _Loops:
             results = rebind(node.eqn, operands)
         else:
             table = [_from_stored(self.loaded[x], x, convert=not node.rows_only) for x in node.invars[: node.table]]
-            results = cast(Callable[..., Any], node.emit)(block, *table, *operands)
+            results = _emit(node, block, *table, *operands)
             results = fenced(results) if node.pinned else results
         values |= zip(node.outvars, results if isinstance(results, (list, tuple)) else [results], strict=True)
 

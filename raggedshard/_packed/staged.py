@@ -21,6 +21,7 @@ from raggedshard._packed.stages import Stage, absorb, schedule, with_buffers
 from raggedshard._packed.storage import Buffer, assign_buffers, fill_stages
 from raggedshard._packed.totals import Totals
 from raggedshard._padded.lower import PaddedTrace
+from raggedshard._padded.rules.elementwise import is_offloaded
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of
 from raggedshard._trace.work import count_work
 
@@ -44,7 +45,7 @@ class StagedTrace:
     def __init__(
         self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], *, forced: bool, pixels: bool
     ) -> None:
-        flat = flatten(padded.trace.jaxpr, padded.expansions)
+        flat = flatten(padded.jaxpr)
         flat = to_pixels(flat, shared) if pixels else flat
         self.padded, self.flat, self.usual = padded, flat, tuple(map(int, usual))
         self.windows = [eqn for eqn in flat.eqns if eqn.primitive is window_p]
@@ -68,7 +69,7 @@ class StagedTrace:
         for node in self.totals.sums:  # What an item stage makes is added up there, and need not be stored.
             nodes.append(node)
             node.domain = None if node.eqn.primitive.name == "sum" and node.invars[0] in by_item else node.domain
-        for position, (var, result) in enumerate(zip(flat.outvars[summed:], padded.trace.jaxpr.outvars[summed:])):
+        for position, (var, result) in enumerate(zip(flat.outvars[summed:], padded.jaxpr.outvars[summed:])):
             is_whole = variables([var]) and shape_of(var) == shape_of(result)
             domain = None if is_whole and var in by_item else domain_of(var)
             nodes.append(Node(own_equation("write", [var], [], position=position), "write", domain))
@@ -112,7 +113,7 @@ class StagedTrace:
     @functools.cached_property
     def padded_work(self) -> Any:
         """What depends on an item's bucket: the item stages, and the slabs if they hold images or ragged results."""
-        jaxpr = self.padded.trace.jaxpr
+        jaxpr = self.padded.jaxpr
         moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
         moved += [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS and (moved or self.windows)]
         return _work([stage for stage in self.stages if stage.domain is None], moved)
@@ -136,12 +137,13 @@ def _work(stages: Sequence[Stage], moved: Sequence[tuple[Any, ...]] = ()) -> Any
 def _is_plain(var: Any) -> bool:
     dtype = getattr(var.aval, "dtype", None)
     is_array = type(var.aval).__name__ == "ShapedArray" and (is_key(dtype) or np.dtype(dtype).itemsize > 0)
-    return is_array and not any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
+    is_empty = any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
+    return is_array and not is_empty and not is_offloaded(var.aval)  # Buffers between stages lie on the device.
 
 
 def stage(padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int]) -> StagedTrace | None:
     """`None` if, for items of the `usual` lengths, the padded program is better: it is all one item stage."""
-    names = {eqn.primitive.name for eqn in equations(padded.trace.jaxpr) if is_ragged(eqn)}
+    names = {eqn.primitive.name for eqn in equations(padded.jaxpr) if is_ragged(eqn)}
     convolves = "conv_general_dilated" in names and backend.packs_images and memory.can_skip_zeros()
     for pixels, wanted in ((True, convolves), (False, "dot_general" in names or backend.always_packs)):
         staged = cut(padded, shared, summed, backend, usual, pixels=pixels) if wanted else None
@@ -154,7 +156,7 @@ def cut(
     padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: bool
 ) -> StagedTrace | None:
     """Whether or not it pays. `None` if it cannot be cut."""
-    jaxpr = padded.trace.jaxpr
+    jaxpr = padded.jaxpr
     if not padded.trace.origin.witness or padded.calls_host:  # Stages may drop, repeat and reorder equations.
         return None
     if not all(map(_is_plain, (*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)))):

@@ -101,20 +101,19 @@ def take(x: Any, axis: int, index: Any) -> Any:
 class Extent:
     """Turns a symbolic size into its length in a bucket, and into an item's true, traced length."""
 
-    def __init__(self, bucket: Shape, lengths: Sequence[Any], expansions: dict[int, Any], on_cpu: bool) -> None:
+    def __init__(self, bucket: Shape, lengths: Sequence[Any], on_cpu: bool) -> None:
         self.bucket, self.on_cpu = bucket, on_cpu
-        self.expansions = expansions  # By the `id` of a high-level equation; shared by all buckets.
         self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
         self.notes: dict[int, tuple[Any, ...]] = {}  # By a value's `id`: what is known of its padding.
         self.transposed: dict[int, tuple[Any, Any, Sequence[int]]] = {}  # Likewise: its source, and the order.
-        self._lengths = lengths
+        self.lengths = lengths
         self._sizes: Callable[[Any], Size] = functools.cache(compat.to_size)
         self._true: dict[Size, Any] = {}
 
-    def nested(self) -> "Extent":
-        """For the body of a loop or a branch, whose traced values must not escape it."""
-        inner = Extent(self.bucket, self._lengths, self.expansions, self.on_cpu)
-        inner.needs, inner._sizes, inner._true = self.needs, self._sizes, dict(self._true)
+    def nested(self, lengths: Sequence[Any] | None = None) -> "Extent":
+        """For a body whose traced values must not escape it. Given `lengths`, it reads none from outside either."""
+        inner = Extent(self.bucket, self.lengths if lengths is None else lengths, self.on_cpu)
+        inner.needs, inner._sizes, inner._true = self.needs, self._sizes, dict(self._true) if lengths is None else {}
         return inner
 
     def require(self, dim: Any, relation: Any, otherwise: str) -> None:
@@ -138,7 +137,7 @@ class Extent:
 
     def _evaluate(self, size: Size) -> Any:
         if isinstance(size, int) or size[0] == "sym":
-            return sizes.evaluate(size, self._lengths)
+            return sizes.evaluate(size, self.lengths)
         if size not in self._true:
             operation, left, right = size[0], self._evaluate(size[1]), self._evaluate(size[2])
             if operation == "mul":

@@ -7,11 +7,13 @@ import jax
 from raggedshard._base import compat
 from raggedshard._base.leaves import is_key
 from raggedshard._padded.registry import RULES, rebind
-from raggedshard._padded.rules.control import must_run_alone
+from raggedshard._padded.rules.control import is_call, must_run_alone
 from raggedshard._trace.walk import equations, inner_jaxprs, is_ragged
 
 # `vmap` changes the first two's bits. The rest iterate or call foreign code, which filler could hang or crash.
 _UNTRUSTED = {"rng_bit_generator", "rng_uniform", "eig", "schur", "ffi_call", "call_exported", "custom_partitioning"}
+# These have masking rules, but `vmap` takes few forms of them, or none.
+_SELDOM_MAPPED = {"composite", "ragged_dot_general"}
 
 
 def runs_alone(jaxpr: Any) -> bool:
@@ -25,7 +27,7 @@ def _is_awkward(eqn: Any) -> bool:
     if name.startswith("random_"):
         dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars) if is_key(var.aval.dtype)]
         return name not in RULES or any("fry" not in str(dtype) for dtype in dtypes)
-    if name in RULES:
+    if is_call(eqn) or (name in RULES and name not in _SELDOM_MAPPED):
         return False
     # Only the masking rules step around a user's own rule for `vmap`.
     inner = {one.primitive.name for body in inner_jaxprs(eqn.params) for one in equations(body)}

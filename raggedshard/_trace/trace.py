@@ -71,7 +71,7 @@ class PendingTrace:
     def active(self) -> Iterator[None]:
         """Questions about these sizes are answered by the witness, and become guards."""
         with compat.scoped(_inside, True), hooks.observing(self._observer if self._lengths else None):
-            with jax.sharding.use_abstract_mesh(self._scope), stand_ins.in_place():
+            with jax.sharding.use_abstract_mesh(self._scope), stand_ins.in_place(), compat.plain_scans():
                 yield
 
     def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:

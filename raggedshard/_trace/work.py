@@ -14,7 +14,8 @@ from raggedshard._trace.walk import equations, inner_jaxprs, shape_of
 
 # In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
 _ELEMENT = 4.0
-_WEIGHTS = {"sort": 200.0, "top_k": 50.0, "fft": 50.0, "random_bits": 60.0, "gather": 12.0, "scatter-add": 24.0}
+_WEIGHTS = {"sort": 200.0, "top_k": 50.0, "approx_top_k": 50.0, "fft": 50.0, "random_bits": 60.0}
+_WEIGHTS |= {"gather": 12.0, "scatter-add": 24.0}
 _WEIGHTS |= dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "erf_inv", "sin", "cos", "pow"), 16.0)
 _WEIGHTS |= dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "iota", "copy"), 0.0)
 _CUBIC = {"cholesky": 1.0, "lu": 2.0, "qr": 8.0, "geqrf": 4.0, "eigh": 24.0, "svd": 60.0, "eig": 100.0}
@@ -29,6 +30,9 @@ def _own_terms(eqn: Any) -> Terms:
     ins, outs = [shape_of(var) for var in eqn.invars], [shape_of(var) for var in eqn.outvars]
     if name == "dot_general":
         yield 2.0, (*outs[0], *(ins[0][axis] for axis in params["dimension_numbers"][0][0]))
+    elif name == "ragged_dot_general":
+        contracted = params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][0]
+        yield 2.0, (*outs[0], *(ins[0][axis] for axis in contracted))
     elif name == "conv_general_dilated":
         yield 2.0, (*outs[0], *(ins[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:]))
     elif name in _CUBIC:
@@ -39,7 +43,7 @@ def _own_terms(eqn: Any) -> Terms:
         yield _ELEMENT, (*outs[0], *params["window_dimensions"])
     elif name.startswith("scatter"):
         yield _WEIGHTS["scatter-add"], ins[-1]
-    elif name.startswith(("reduce", "arg", "top_k")) and ins:
+    elif name.startswith(("reduce", "arg", "top_k", "approx_top_k")) and ins:
         yield _WEIGHTS.get(name, _ELEMENT), ins[0]
     elif outs:
         yield _WEIGHTS.get(name, _ELEMENT), outs[0]
@@ -67,7 +71,7 @@ class Work:
     def __init__(self, jaxpr: Any, touched: list[tuple[Any, ...]]) -> None:
         """`touched` has the shapes of arrays that are moved whatever the function does."""
         totals: dict[tuple[Any, ...], float] = collections.defaultdict(float)
-        self.operations, self._jaxpr = 0, jaxpr
+        self.operations, self._jaxpr, self._touched = 0, jaxpr, touched
         for weight, dims in [*_terms(jaxpr), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
             constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
@@ -76,6 +80,10 @@ class Work:
             (weight, [compat.to_size(dim) for dim in dims]) for dims, weight in totals.items() if weight
         ]
         self._sizes = {size for _, factors in self._terms for size in factors}
+
+    def of(self, jaxpr: Any) -> "Work":
+        """For the same function, stated otherwise."""
+        return Work(jaxpr, self._touched)
 
     def __call__(self, lengths: np.ndarray) -> np.ndarray:
         value = sizes.evaluator(lengths.T.astype(np.float64))

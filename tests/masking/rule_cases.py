@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import compute_on, xla_metadata
 from jax.scipy import special
 
 KEY = jax.random.key(7)
@@ -127,6 +128,25 @@ def complex_numbers(x):
     ]
 
 
+def on_host(fn):
+    decorator = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    return decorator(fn, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+
+
+def offloaded(x):
+    return jax.device_put(jax.device_put(x, jax.memory.Space.Host), jax.memory.Space.Device)
+
+
+def grouped_products(x):
+    """The groups end before the last row of one item, and after that of another."""
+    sizes = jnp.array([2, 0, 5])
+    over_rows = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+    return [
+        lax.ragged_dot(x, jnp.stack([x.T, x.T * 2, -x.T]), sizes),
+        lax.ragged_dot_general(lax.stop_gradient(x), lax.stop_gradient(x), sizes, over_rows),
+    ]
+
+
 CASES = {
     "unary": lambda x: (
         each(
@@ -172,6 +192,10 @@ CASES = {
         jax.sharding.reshard(ints(x), on_one_device(jax.sharding.AxisType.Explicit)),
         lax.with_sharding_constraint(ints(x), on_one_device(jax.sharding.AxisType.Auto)),
         eqxi.nonbatchable(ints(x)),
+        offloaded(lax.stop_gradient(x)).mean(),
+        xla_metadata.set_xla_metadata(x * 2, tag="value"),
+        on_host(jnp.mean)(x),
+        xla_metadata.xla_metadata_call(jnp.mean, tag="call")(x) if hasattr(xla_metadata, "xla_metadata_call") else x,
     ],
     "sizes": lambda x: [
         x / x.shape[0],
@@ -251,6 +275,7 @@ CASES = {
         jnp.outer(x[0], x[:, 0]),
         jnp.vdot(x, x),
     ],
+    "grouped products": grouped_products,
     "convolution": lambda x: [conv(x, (3, 2, 3, 2)), conv(x, (3, 2, 2, 3), padding="VALID")],
     "strided convolution": lambda x: [
         conv(x, (3, 2, 3, 4), (2, 3)),
@@ -269,6 +294,7 @@ CASES = {
         kernel_gradient(x, (3, 2, 3, 2), (2, 3), "SAME"),
         kernel_gradient(x, (4, 1, 2, 3), (1, 2), "VALID", feature_group_count=2),
     ],
+    "two ragged signals": lambda x: lax.conv(x[:, 0][None, None], x[0][None, None], (1,), "SAME"),
     "convolution over a ragged batch": lambda x: jax.vmap(lambda row: jnp.convolve(row[:5], weights(3)))(x),
     "max and min pooling": lambda x: [
         pool(x - 9, -jnp.inf, lax.max),
@@ -325,6 +351,12 @@ CASES = {
         lax.top_k(with_specials(x), 5)[1],
         *lax.top_k(ints(x), x.shape[1] - 1),
     ],
+    "approximate top k": lambda x: [
+        *lax.approx_max_k(x, 3),
+        *lax.approx_min_k(x, 2, 0),
+        *lax.approx_max_k(x[:, :4], 2),
+        *lax.approx_min_k(jnp.floor(x), 1),
+    ],
     "random bits": lambda x: [
         eqx.nn.Dropout(0.5)(x, key=KEY),
         jax.random.bits(KEY, (2, *x.shape), jnp.uint8),
@@ -338,7 +370,11 @@ CASES = {
     ],
     "a number from sizes": lambda x: x / (x.shape[0] * x.shape[1]) ** 0.5,
     "gamma": lambda x: jax.random.gamma(KEY, 1 + lax.stop_gradient(fraction(x))),
-    "calls": lambda x: [jax.jit(jax.nn.softmax)(x), jax.checkpoint(lambda x: jnp.sin(x @ x.T))(x)],
+    "calls": lambda x: [
+        jax.jit(jax.nn.softmax)(x),
+        jax.checkpoint(lambda x: jnp.sin(x @ x.T))(x),
+        lax.composite(jax.nn.softmax, "test.softmax")(lax.stop_gradient(x)),
+    ],
     "custom derivatives": lambda x: [reversed_gradient(x), centred_tangent(x), jax.nn.relu(x)],
     "custom vmap": lambda x: jax.custom_batching.sequential_vmap(lambda x: x.mean())(lax.stop_gradient(x)),
     "scan": lambda x: [recurrence(x, False), recurrence(x, True)],

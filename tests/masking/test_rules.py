@@ -11,6 +11,7 @@ import pytest
 import raggedshard as rs
 from raggedshard._base.leaves import Leaf
 from raggedshard._padded.lower import PaddedTrace
+from raggedshard._padded.prepare import prepare
 from raggedshard._padded.registry import RULES
 from raggedshard._trace import trace
 from raggedshard._trace.walk import equations, is_ragged
@@ -49,8 +50,7 @@ def ragged_primitives(fn):
     tracer = trace.PendingTrace((10, 7), trace.NO_MESH, settle=True)
     leaf = Leaf((("sym", 0), ("sym", 1)), np.dtype(np.float32))
     traced = tracer.trace(lambda x: jax.tree.leaves(fn(x)), [leaf], 0)
-    jaxprs = [traced.jaxpr, *PaddedTrace(traced).expansions.values()]
-    eqns = [eqn for jaxpr in jaxprs for eqn in equations(jaxpr)]
+    eqns = equations(PaddedTrace(traced).jaxpr)
     return {eqn.primitive.name for eqn in eqns if is_ragged(eqn) or "formula" in eqn.params}
 
 
@@ -58,6 +58,7 @@ def test_every_rule_has_a_case():
     reached = set().union(*(ragged_primitives(f) for name in CASES for f in (CASES[name], with_gradient(name))))
     in_this_jax = {value.name for value in gc.get_objects() if type(value).__name__.endswith("Primitive")}
     probe = jax.make_jaxpr(lambda x: jnp.searchsorted(jnp.empty(3), x))(0.0)
-    # The oldest JAX defines these two, but nothing in jax.numpy emits them there.
-    unused = {"empty", "call_hi_primitive"} - {eqn.primitive.name for eqn in equations(probe)}
+    # The oldest JAX defines these, but by default nothing in jax.numpy emits them there.
+    emitted = {eqn.primitive.name for eqn in equations(prepare(probe))}
+    unused = {"empty", "closed_call", "eval_jaxpr"} - emitted
     assert (RULES.keys() & in_this_jax) - reached - unused == set()

@@ -171,7 +171,7 @@ class _Rewriter:
         shapes = list(map(shape_of, (*operands, *self._current.outvars)))
         lengths = [dim for shape in shapes for dim in (*shape, *merged(shape))]
         with jax.sharding.use_abstract_mesh(NO_MESH), knowing_lengths(lengths):
-            added = flatten(compat.open_jaxpr(jax.make_jaxpr(fn)(*types))[0], {})
+            added = flatten(compat.open_jaxpr(jax.make_jaxpr(fn)(*types))[0])
         assert not added.constvars
         given = dict(zip(added.invars, operands))
 

@@ -66,7 +66,8 @@ def elementwise(eqn: Any, shared: Sequence[bool]) -> Node | None:
         operands = zip(args, eqn.invars, shared)
         return rebind(eqn, [_spread(block, x, v, s, eqn.outvars[0], range(len(shape_of(v)))) for x, v, s in operands])
 
-    return row_node(eqn, shared, emit, cheap=True)
+    # A tag goes to the operation that makes its operand, which in another stage would be a load.
+    return row_node(eqn, shared, emit, cheap=eqn.primitive.name != "xla_metadata_value")
 
 
 @rule("broadcast_in_dim")

@@ -16,7 +16,7 @@ from jax.extend.core import Literal, Var
 
 from raggedshard._base import compat
 from raggedshard._padded.registry import RULES
-from raggedshard._padded.rules.control import body_of, call
+from raggedshard._padded.rules.control import body_of, is_call, is_tagged_call
 from raggedshard._padded.rules.elementwise import unchanged
 from raggedshard._padded.rules.indexing import dropped_axes
 from raggedshard._trace.walk import FlatTrace, equations, shape_of, var_like
@@ -107,7 +107,7 @@ class _Rewriter:
     def _rewrite(self, eqn: Any, args: list[_Value]) -> list[_Value]:
         name, self._current = eqn.primitive.name, eqn
         apply = RULES[name].apply if name in RULES else None
-        if apply is call:
+        if is_call(eqn) and not is_tagged_call(eqn):
             body, consts = compat.open_jaxpr(body_of(eqn.params))
             own = {Var(var.aval): const for var, const in zip(body.constvars, consts)}
             self.consts |= own

@@ -4,14 +4,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from raggedshard._base import compat
 from raggedshard._padded.extent import select
-from raggedshard._padded.registry import Op, rule
-from raggedshard._trace.walk import equations, shape_of
+from raggedshard._padded.registry import RULES, Op, rule
+from raggedshard._trace.walk import equations, is_ragged, shape_of
 
 _RISKY = {"while", "pure_callback", "unvmap_any", "unvmap_all", "unvmap_max", "random_gamma"}
 _RISKY |= {"igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta", "eigh", "svd", "call_hi_primitive"}
@@ -35,19 +36,35 @@ def body_of(params: dict[str, Any]) -> Any:
     return next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)
 
 
-@rule("Calls", "jit custom_jvp_call custom_vjp_call custom_vmap_call", always=True)
+@rule("Calls", "composite")  # A kernel that the compiler chose by the name would read the padding.
+@rule("Calls", "jit closed_call eval_jaxpr custom_jvp_call custom_vjp_call custom_vmap_call", always=True)
 def call(op: Op) -> Any:
     """Derivatives are taken before masking, so by now a custom rule has done its work."""
+    if is_tagged_call(op.eqn):
+        return jax.jit(functools.partial(_nested, op, body_of(op.params)))(*op.args)
     return op.run(body_of(op.params), op.args, op.extent)
 
 
-@rule("Calls", "call_hi_primitive")
-def high_level(op: Op) -> Any:
-    """Expanded once, while guards are still being recorded."""
-    expansions = op.extent.expansions
-    if id(op.eqn) not in expansions:
-        expansions[id(op.eqn)] = compat.expand(op.eqn)
-    return op.run(expansions[id(op.eqn)], op.args, op.extent)
+def is_call(eqn: Any) -> bool:
+    """Whether the equation stands for its body."""
+    found = RULES.get(eqn.primitive.name)
+    return found is not None and found.apply is call and (found.always or is_ragged(eqn))
+
+
+def is_tagged_call(eqn: Any) -> bool:
+    """Some XLA metadata, such as `inlineable`, means something only on a call."""
+    return eqn.primitive.name == "jit" and bool(eqn.ctx.xla_metadata)
+
+
+@rule("Calls", "compute_on xla_metadata_call", always=True)
+def annotated_call(op: Op) -> Any:
+    """The call is kept, around the masked body. That may close over nothing, so the lengths are operands too."""
+
+    def body(lengths: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        return _typed(op.run(op.params["jaxpr"], args, op.extent.nested(lengths)))
+
+    lengths, args = _typed(op.extent.lengths), _typed(op.args)
+    return op.bind(*lengths, *args, jaxpr=jax.make_jaxpr(body)(lengths, args))
 
 
 @rule("Calls", "remat2", always=True)

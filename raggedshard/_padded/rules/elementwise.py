@@ -16,7 +16,7 @@ from raggedshard._padded.registry import Op, rule
     log log1p log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square
     optimization_barrier or polygamma polynomial population_count pow real reduce_precision rem round rsqrt select_n
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh
-    tanpi xor zeta bitcast_convert_type""",
+    tanpi xla_metadata_value xor zeta bitcast_convert_type""",
 )
 def unchanged(op: Op) -> Any:
     return op.bind(*op.args)
@@ -28,7 +28,21 @@ def iterative(op: Op) -> Any:
     return op.bind(*(op.filled(operand, 1) for operand in range(len(op.args))))
 
 
-@rule("Elementwise", "device_put reshard nonbatchable", always=True)
+def is_offloaded(aval: Any) -> bool:
+    """Whether a value lies in the host's memory."""
+    return getattr(aval, "memory_space", None) == jax.memory.Space.Host
+
+
+@rule("Elementwise", "device_put", always=True)
+def transfer(op: Op) -> Any:
+    """The kind of memory is kept. The choice of device is ours."""
+    return [
+        jax.device_put(x, out.aval.memory_space) if is_offloaded(var.aval) != is_offloaded(out.aval) else x
+        for x, var, out in zip(op.args, op.eqn.invars, op.eqn.outvars)
+    ]
+
+
+@rule("Elementwise", "reshard nonbatchable", always=True)
 def identity(op: Op) -> Any:
     return op.args if op.eqn.primitive.multiple_results else op.args[0]
 

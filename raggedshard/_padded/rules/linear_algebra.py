@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from raggedshard._base import compat
 from raggedshard._padded.extent import ragged_axes, resize_axis, select
-from raggedshard._padded.registry import Op, rule
+from raggedshard._padded.registry import Op, rebind, rule
+from raggedshard._trace import blame
 
 FACTORISATIONS = {"cholesky", "lu", "qr", "svd"}
+ANY_SIGNS = "any_signs"  # A parameter of our own.
 
 
 def _with_identity(op: Op) -> Any:
@@ -46,10 +49,18 @@ def pivots(op: Op) -> Any:
     return op.bind(resize_axis(x, x.ndim - 1, min(size, x.shape[-1])), permutation_size=size)
 
 
+def hides_signs(eqn: Any) -> bool:
+    """Whether it is JAX's own `lstsq` or `pinv`, in which each left singular vector meets its right one."""
+    if eqn.primitive.name != "jit" or eqn.params["name"] not in ("_lstsq", "_pinv"):
+        return False
+    return f" at {blame.JAX}" in (compat.open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_src_info or "")
+
+
 @rule("Batched only", "eigh svd")
 def spectrum(op: Op) -> Any:
     """Padding changes the signs of the vectors. It is zeroed, since an iteration on garbage might not converge."""
-    values_only = op.params.get("compute_uv") is False and op.params["subset_by_index"] is None
-    if ragged_axes(op.dims[0][-2:]) and not values_only:
+    params = dict(op.params)
+    signless = params.pop(ANY_SIGNS, False) or params.get("compute_uv") is False
+    if ragged_axes(op.dims[0][-2:]) and not (signless and params["subset_by_index"] is None):
         op.refuse()
-    return op.bind(op.filled(0, 0))
+    return rebind(op.eqn.replace(params=params), [op.filled(0, 0)])
