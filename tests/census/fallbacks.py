@@ -7,8 +7,6 @@ BY_CAUSE = {
     "Eigenvalues or singular vectors along a ragged axis": [
         "jnp.linalg.eigh",
         "jnp.linalg.eigvalsh",
-        "jnp.linalg.lstsq",
-        "jnp.linalg.pinv",
     ],
     "An FFT along a ragged axis": [
         "jnp.fft.fft",
@@ -17,8 +15,6 @@ BY_CAUSE = {
     ],
     "Another primitive that cannot be masked along a ragged axis": [
         "idiom pure_callback",
-        "jax.lax.approx_max_k",
-        "jax.scipy.linalg.toeplitz",  # A convolution with a ragged kernel on JAX 0.10. It pads on 0.12.
     ],
     "The code of JAX or of Equinox needs a size as a Python number": [
         "eqx.nn.BatchNorm over an item's tokens",

@@ -120,3 +120,35 @@ def test_gaussian_likelihoods_of_many_lengths_take_one_compile():
         got = rs.map(jax.value_and_grad(likelihood), in_axes=(None, 0), buckets=2, fallback="error")(scale, items)
     assert len(seen) == 1
     assert_same(got[::19], loop(lambda t: jax.value_and_grad(likelihood)(scale, t), items[::19]), 1e-4)
+
+
+def test_an_approximate_choice_among_equals_never_picks_padding():
+    fn = lambda x: [*lax.approx_max_k(x, 2), *lax.approx_max_k(x, 1), *lax.approx_min_k(-x, 2)]
+    items = [np.full(n, -np.inf, np.float32) for n in (2, 4)]
+    assert_same(run_padded(fn, items, 1), loop(fn, items))
+
+
+def test_least_squares_cuts_off_where_the_true_size_says():
+    """The first item's lesser singular value is kept at 4 rows, and would be dropped at the bucket's 43."""
+    nearly = np.zeros((4, 3), np.float32)
+    nearly[0, 0], nearly[1, 1], nearly[:, 2] = 1, 2e-6, [1, 2e-6, 0, 0]
+    full, spoilt = randoms((40, 3), (4, 3))
+    twice, spoilt[1, 1] = full[:, [0, 0, 2]], np.nan
+    fn = lambda x: [*jnp.linalg.lstsq(x[:, :2], x[:, 2]), jnp.linalg.pinv(x[:, :2] + x[:, :2] * floats(0, 9))]
+    results = run_padded(fn, items := [nearly, full, twice, spoilt], 1)
+    assert_same(results, loop(fn, items), 1e-4)
+    assert [int(result[2]) for result in results[:3]] == [2, 2, 1]
+
+
+def test_the_gradient_of_least_squares_matches_the_loop():
+    fn = jax.grad(lambda x: jnp.linalg.lstsq(x[:, :2], x[:, 2])[0].sum() + jnp.sin(jnp.linalg.pinv(x)).sum())
+    items = randoms((4, 3), (7, 3))
+    assert_same(run_padded(fn, items, 1), loop(fn, items), 1e-4)
+
+
+def test_singular_vectors_are_refused_in_a_function_that_only_shares_the_name():
+    def _pinv(x):
+        return jnp.linalg.svd(x, full_matrices=False)[0]
+
+    with pytest.raises(rs.RaggedError, match="'svd'"):
+        run_padded(lambda x: (jnp.linalg.pinv(x), jax.jit(_pinv)(x)), randoms((4, 3), (7, 3)), 1)
