@@ -285,7 +285,7 @@ def to_size(dim: Any) -> Size:
 
 def bound_axes() -> tuple[Hashable, ...]:
     """The axis names that enclosing `shard_map`s, `pmap`s and `vmap`s have bound."""
-    return tuple(_axis_env().axis_sizes if _axis_env else public.unsafe_get_axis_names_DO_NOT_USE())
+    return tuple(_axis_env().axis_sizes if _axis_env else vars(public)["unsafe_get_axis_names_DO_NOT_USE"]())
 
 
 def runs_on_cpu(fn: Callable[[], Any]) -> bool:

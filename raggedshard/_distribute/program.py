@@ -198,5 +198,5 @@ def _typed_like(x: Any, primal: Any) -> Any:
     return _vary(x, _varying(aval))
 
 
-run = jax.custom_vjp(_launch, nondiff_argnums=(0,))
+run = compat.plain_vjp(_launch, nondiff_argnums=(0,))
 run.defvjp(_forward, _backward, symbolic_zeros=True)

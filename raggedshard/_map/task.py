@@ -101,12 +101,12 @@ def trace_item(
     each = trace.outputs[summed : summed + results]
     cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
     if task.fills:
-        if any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(trace.jaxpr)):
-            raise UnmaskableError("a factorisation rounds differently at each padded size")
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
 
     def finish() -> ItemTrace:
         code = PaddedTrace(trace)
+        if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
+            raise UnmaskableError("a factorisation rounds differently at each padded size")
         return ItemTrace(
             code,
             staged=None if usual is None or task.fills else stage(code, shared, summed, backend, usual),
@@ -121,4 +121,5 @@ def trace_item(
         return finish()
     key = signature, pending.guards, seen["terms"], seen["each"], fingerprint(trace.jaxpr, trace.consts)
     twin = pinned.get(key, finish)
-    return twin if twin.code.trace is trace or not twin.code.expansions else finish()  # The key does not read those.
+    expanded = twin.code.jaxpr is not twin.code.trace.jaxpr  # The key does not read what an expansion asks.
+    return finish() if expanded and twin.code.trace.origin is not pending else twin

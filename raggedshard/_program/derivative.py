@@ -74,7 +74,7 @@ def _typed_like(total: Any, primal: Any) -> Any:
     return jax.sharding.reshard(total, sharding) if any(sharding.spec) else total
 
 
-run = jax.custom_vjp(execute, nondiff_argnums=(0,))
+run = compat.plain_vjp(execute, nondiff_argnums=(0,))
 run.defvjp(_forward, _backward, symbolic_zeros=True)
 
 

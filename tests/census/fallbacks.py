@@ -17,9 +17,7 @@ BY_CAUSE = {
         "idiom pure_callback",
     ],
     "The code of JAX or of Equinox needs a size as a Python number": [
-        "eqx.nn.BatchNorm over an item's tokens",
         "jax.scipy.signal.fftconvolve",
-        "jnp.convolve two ragged",
     ],
     "The caller's code needs a size as a Python number": [
         "idiom NumPy table[:n]",

@@ -396,6 +396,13 @@ CASES = {
         jax.vmap(eqxi.unvmap_max, out_axes=None)(ints(x[0], 50) - 60),
     ],
     "batched fft": lambda x: jnp.abs(jnp.fft.rfft(x[:, :4])),
+    "collectives of a vmap": jax.vmap(
+        lambda row: [
+            row - lax.pmean(row, "rows") + lax.psum(0.5, "rows"),
+            *(extreme(lax.stop_gradient(row), "rows") for extreme in (lax.pmax, lax.pmin)),
+        ],
+        axis_name="rows",
+    ),
     "cholesky": lambda x: [
         factor := jnp.linalg.cholesky(definite(x)),
         lax.linalg.triangular_solve(factor, x, left_side=True, lower=True, transpose_a=True),

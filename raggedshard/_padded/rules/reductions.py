@@ -43,6 +43,14 @@ def total(op: Op) -> Any:
     return op.bind(op.filled(0, 0, unzeroed(op, 0, op.params["axes"])))
 
 
+@rule("Reductions", "psum pmax pmin")
+def collective(op: Op) -> Any:
+    """Over an axis of the function's own `vmap`, which has become a positional one."""
+    axes = [axis for axis in op.params["axes"] if isinstance(axis, int)]
+    identity = {"psum": lambda _: 0, "pmax": lowest, "pmin": highest}[op.eqn.primitive.name]
+    return op.bind(*(op.filled(operand, identity(x.dtype), axes) for operand, x in enumerate(op.args)))
+
+
 @rule("Reductions", "reduce_prod")
 def product(op: Op) -> Any:
     """A complex 1 is no identity: it turns an infinity into NaN. So padding is stepped over."""
