@@ -168,7 +168,7 @@ class TraceTable:
         known = self.branches.get(signature)
         if unknown_jax():
             return False
-        branch = known[0] if known else self._attempt(signature, signature, lengths[0].tolist(), _usual(lengths))
+        branch = known[0] if known else self._attempt(signature, signature, lengths)
         if branch.trace is None or any(condition.relation == "==" for condition in branch.conditions):
             return False
         if serves := bool(all_hold(branch.conditions, lengths).all()):
@@ -179,8 +179,8 @@ class TraceTable:
         """A branch for the first row, as wide as will trace."""
         if cause := unknown_jax():
             return Branch((), None, cause)
-        witness, usual = lengths[0].tolist(), _usual(lengths)
-        branch = self._attempt(signature, signature, witness, usual)
+        witness = lengths[0].tolist()
+        branch = self._attempt(signature, signature, lengths)
         if branch.trace is not None:
             return branch
         self.at_shape(signature, witness, name)
@@ -190,7 +190,7 @@ class TraceTable:
             with contextlib.suppress(Exception):
                 self.at_shape(signature, (factor * alike[element_count(signature, alike).argmax()]).tolist(), name)
                 break
-        retried = self._attempt(signature, signature, witness, usual)
+        retried = self._attempt(signature, signature, lengths)
         return retried if retried.trace else self._narrow(signature, alike) or branch
 
     def _narrow(self, signature: Signature, lengths: np.ndarray) -> Branch | None:
@@ -199,17 +199,19 @@ class TraceTable:
             if len(failures) < _MOST_OUTCOMES and not (
                 narrowed in failures and all_hold(failures[narrowed], lengths[:1])[0]
             ):
-                branch = self._attempt(signature, narrowed, lengths[0].tolist())
+                branch = self._attempt(signature, narrowed, lengths)
                 if branch.trace is not None:
                     return branch
                 failures[narrowed] = branch.guards
         return None
 
-    def _attempt(self, signature: Signature, narrowed: Signature, witness: list[int], usual: Any = None) -> Branch:
+    def _attempt(self, signature: Signature, narrowed: Signature, lengths: np.ndarray) -> Branch:
+        """The first row is the witness."""
+        usual = _usual(lengths) if narrowed is signature else None
         same = tuple(Condition(sizes.sub(a, b), "==") for a, b in zip(signature.dims, narrowed.dims) if a != b)
         reason, pending = "", None
         for settle in (False, True):  # Settling `min(n, 512)` supplies the bound that a position table needs.
-            pending = PendingTrace(witness, self._mesh, settle)
+            pending = PendingTrace(lengths[0].tolist(), self._mesh, settle, longest=lengths.max(axis=0).tolist())
             try:
                 trace = self._trace(signature, narrowed, pending, usual)
                 if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):

@@ -67,6 +67,7 @@ class Observer:
         self.could_settle = False
         self._witness = witness
         self._settle = settle
+        self.longest = witness  # Lengths that the trace should serve too, where it has the choice.
         self._pinned: set[int] = set()
         self._hashes: dict[Formula, int] = {}
 
@@ -82,6 +83,13 @@ class Observer:
 
     def is_nonnegative(self, dim: Any) -> bool:
         return self._ask(dim, ">=", "<")
+
+    def halvings(self, dim: Any) -> int:
+        """How many bring the size below 1, with one to spare. Shorter lengths pass the guard too."""
+        size = compat.to_size(dim)
+        count = 1 + max(int(sizes.evaluate(size, lengths)) for lengths in (self._witness, self.longest)).bit_length()
+        self.guards[Condition(sizes.sub(size, min(2**count, sizes.INT32_MAX)), "<")] = None
+        return min(count, 31)
 
     def settles_extremes(self) -> bool:
         self.could_settle = True

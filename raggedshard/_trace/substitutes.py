@@ -6,6 +6,7 @@ Each is optional. If JAX has moved the original, a function that uses it merely 
 import functools
 import inspect
 import itertools
+import math
 import operator
 import sys
 import types
@@ -25,7 +26,6 @@ from raggedshard._trace import hooks, numbers
 # They ask for a plain integer, and then only compare it and make an iota of it.
 _TAKE_SIZES = {"diag_indices", "indices", "bartlett", "blackman", "hamming", "hanning", "kaiser"}
 _COMPARATORS = {"left": "_sort_le_comparator", "right": "_sort_lt_comparator"}
-_LEVELS_A_TRACE = 4  # A search takes up to three steps too many, and one trace serves lengths 16-fold apart.
 
 
 def _when_observed(substitute: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,7 +96,6 @@ def _search(original: Any, table: Any, query: Any, /, *, side: str = "left", **o
     if not (goes_left and bisects and table.ndim == 1 and _is_ragged(table) and table.shape[0] > 0):
         return original(table, query, side=side, **options)
     (count,), table, query = table.shape, lax.stop_gradient(table), lax.stop_gradient(query)
-    levels = next(levels for levels in range(2 * _LEVELS_A_TRACE, 64, _LEVELS_A_TRACE) if count < 2**levels)
 
     def halve(ends: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], None]:
         low, high = ends
@@ -105,17 +104,19 @@ def _search(original: Any, table: Any, query: Any, /, *, side: str = "left", **o
         return (lax.select(left, low, middle), lax.select(left, middle, high)), None
 
     ends = jnp.zeros(query.shape, np.int32), jnp.full(query.shape, count, np.int32)
-    return lax.scan(halve, ends, length=levels)[0][1].astype(options.get("dtype", np.int32))
+    return lax.scan(halve, ends, length=hooks.observer().halvings(count))[0][1].astype(options.get("dtype", np.int32))
 
 
 def _associative_scan(original: Any, fn: Any, elems: Any, reverse: bool = False, axis: int = 0) -> Any:
-    """It combines the same pairs as JAX, and so rounds alike. Lengths within a factor of two share a trace."""
+    """It combines the same pairs as JAX, and so rounds alike. For a short item, the upper levels are empty."""
     leaves = jax.tree.leaves(elems)
     if not any(is_symbolic(np.shape(leaf)[axis]) for leaf in leaves):
         return original(fn, elems, reverse, axis)
     axis, length = axis % leaves[0].ndim, leaves[0].shape[axis]
     if any(leaf.shape[axis] != length for leaf in leaves):
         raise ValueError("The arrays of an associative scan differ in length.")
+
+    levels = hooks.observer().halvings(length)
 
     def cut(x: Any, first: int, count: Any) -> Any:
         return _pad(x, axis, (-first, first + count - x.shape[axis], 0))
@@ -134,7 +135,7 @@ def _associative_scan(original: Any, fn: Any, elems: Any, reverse: bool = False,
 
     def prefixes(tree: Any, span: int) -> Any:
         """Of elements that each combine `span` of the original ones."""
-        if length < 2 * span:
+        if 2 * span == 2**levels:
             return tree
         pairs, rest = (jax.core.max_dim(0, (length - before) // (2 * span)) for before in (0, span))
         odd = prefixes(fn(alternate(tree, 0, pairs), alternate(tree, 1, pairs)), 2 * span)
@@ -147,8 +148,33 @@ def _associative_scan(original: Any, fn: Any, elems: Any, reverse: bool = False,
     return flipped(prefixes(flipped(elems), 1))
 
 
-def _pad(x: Any, axis: int, width: tuple[Any, Any, int]) -> Any:
-    return lax.pad(x, np.zeros((), x.dtype), [width if other == axis else (0, 0, 0) for other in range(x.ndim)])
+def _reduction_jvp(original: Any, combine: Any, initial: Any, primals: Any, tangents: Any, axes: Any) -> Any:
+    """For `prod` and `lax.reduce`. Each step combines the two halves of what is left."""
+    if not _is_ragged(*primals):
+        return original(combine, initial, primals, tangents, axes)
+    shape = primals[0].shape
+    kept, total = [axis for axis in range(len(shape)) if axis not in axes], math.prod(shape[axis] for axis in axes)
+    steps = hooks.observer().halvings(total) if is_symbolic(total) else int(total).bit_length()
+    for _ in range(1 + len(kept)):
+        combine = jax.vmap(combine)
+
+    def window(xs: Any, first: Any, count: Any) -> list[Any]:
+        return [_pad(x, 0, (-first, first + count - x.shape[0], 0), value) for x, value in zip(xs, initial)]
+
+    def reduce(*xs: Any) -> tuple[Any, ...]:
+        xs = tuple(lax.reshape(x, (total, *(shape[axis] for axis in kept)), (*axes, *kept)) for x in xs)
+        for step in range(1, steps + 1):
+            half, several = (total + 2**step - 1) // 2**step, jnp.asarray(xs[0].shape[0]) > 1
+            left = window(xs, 0, half)
+            xs = tuple(lax.select(several, *pair) for pair in zip(combine(*left, *window(xs, half, half)), left))
+        return tuple(lax.squeeze(x, [0]) for x in window(xs, 0, 1))
+
+    return jax.jvp(reduce, tuple(primals), tuple(tangents))
+
+
+def _pad(x: Any, axis: int, width: tuple[Any, Any, int], value: Any = None) -> Any:
+    value = np.zeros((), x.dtype) if value is None else value
+    return lax.pad(x, value, [width if other == axis else (0, 0, 0) for other in range(x.ndim)])
 
 
 def _narrow(dim: Any) -> Any:
@@ -158,6 +184,7 @@ def _narrow(dim: Any) -> Any:
 def install() -> None:
     _replace("core", "concrete_or_error", _concrete)
     _replace("lax.lax", "_const", _constant)
+    _replace("lax.lax", "_reduce_jvp", _reduction_jvp)
     _replace("random.core", "_shuffle", _unchecked)
     _replace("numpy.lax_numpy", "_squeeze", _unchecked)
     _replace("numpy.lax_numpy", "_arange_dynamic", _arange)

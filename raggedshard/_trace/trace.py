@@ -19,6 +19,7 @@ from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
 from raggedshard._trace.work import Work
 
+_LONG = 2**13
 _inside = ContextVar("inside", default=False)
 
 
@@ -40,18 +41,31 @@ class PendingTrace:
     """One attempt at a trace. After a failure, `guards` still says which items would fail alike."""
 
     def __init__(
-        self, witness: Sequence[int], mesh: AbstractMesh, settle: bool = False, symbols: Symbols | None = None
+        self,
+        witness: Sequence[int],
+        mesh: AbstractMesh,
+        settle: bool = False,
+        *,
+        longest: Sequence[int] = (),
+        symbols: Symbols | None = None,
     ) -> None:
         self.witness = tuple(map(int, witness))
         self._mesh, self._scope = mesh, NO_MESH
         self._settle = settle
         self._symbols = symbols or Symbols(len(self.witness))
         self._lengths, self._observer = self._symbols.lengths, self._symbols.observer(self.witness, settle)
+        self._observer.longest = longest or self.witness
+        self._derived_guards: dict[Condition, None] = {}
 
     def again(self) -> "PendingTrace":
-        """For a function made from this one's jaxpr, such as its derivative."""
-        pending = PendingTrace(self.witness, self._mesh, self._settle, self._symbols)
-        pending._scope, pending._observer.pins = self._scope, pending._observer.guards  # It has no twins.
+        """For a function made from this one's jaxpr, such as its derivative, which must serve all the same items.
+
+        All such traces have the same guards, since one may find in JAX's caches what another was asked.
+        """
+        longest = [16 * max(length, _LONG) for length in self._observer.longest]
+        pending = PendingTrace(self.witness, self._mesh, self._settle, longest=longest, symbols=self._symbols)
+        pending._scope = self._scope
+        pending._observer.guards = pending._observer.pins = self._derived_guards
         return pending
 
     @property

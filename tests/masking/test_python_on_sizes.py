@@ -13,7 +13,7 @@ from jax import lax
 from jax.lax import associative_scan
 
 import raggedshard as rs
-from tests.helpers import assert_same, compiles, loop, randoms, roomy_bucket, run_padded
+from tests.helpers import assert_same, compiles, loop, mesh_of, randoms, roomy_bucket, run_padded
 from tests.optional import require
 
 ITEMS = randoms((4,), (6,), (7,), (1,), (16,), (2,))
@@ -72,6 +72,7 @@ CALLS = {
     "permutation": lambda x: jax.random.permutation(jax.random.key(0), x),
     "associative_scan, pair by pair": lambda x: associative_scan(not_associative, (x, -x), reverse=True),
     "the gradient of cummax": jax.grad(lambda x: jnp.sin(lax.cummax(x)).sum()),
+    "the gradient of prod, with an infinity": jax.grad(lambda x: jnp.prod(x.at[0].mul(np.inf if len(x) < 3 else 1))),
 }
 
 
@@ -79,6 +80,13 @@ CALLS = {
 def test_call_runs_padded(name):
     assert_same(run_padded(CALLS[name], ITEMS, devices=2), loop(CALLS[name], ITEMS))
     assert not {"len", "set"} & globals().keys() and globals()["math"].sqrt is sqrt is vars(math)["sqrt"]
+
+
+def test_derivatives_around_a_mapping_serve_lengths_that_grow():
+    fn = lambda w, x: jnp.prod(1 + w * x / len(x)) + jnp.cumprod(w + x * 0).mean()
+    slope = jax.grad(rs.map(fn, in_axes=(None, 0), reduce="sum", buckets=1, mesh=mesh_of(1), fallback="error"))
+    for items in (ITEMS[:2], randoms((3,), (70,))):
+        assert_same(slope(0.9, items), sum(loop(lambda x: jax.grad(fn)(0.9, x), items)))
 
 
 def test_lengths_that_find_the_same_in_a_set_share_a_program():
