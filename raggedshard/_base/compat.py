@@ -5,6 +5,7 @@ A run at exact shapes needs nothing private: each such part has a public, slower
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -33,6 +34,9 @@ _axis_env = private.find("core", "get_axis_env")
 _linearizes = private.find("config", "use_direct_linearize")
 _scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
 _compute_on = private.find("compute_on", "extend_compute_type")
+_lowerings, _lower_fun = (private.find("interpreters.mlir", name) for name in ("_lowerings", "lower_fun"))
+_platform_lowerings = private.find("interpreters.mlir", "_platform_specific_lowerings")
+_ordered, _shardable = (private.find("effects", name) for name in ("ordered_effects", "shardable_ordered_effects"))
 _JVP_TRACE, _JVP_TRACER = (private.find("interpreters.ad", name) or () for name in ("JVPTrace", "JVPTracer"))
 _STAGED_TRACER = private.find("interpreters.partial_eval", "DynamicJaxprTracer") or ()
 
@@ -191,6 +195,28 @@ def expand(eqn: Any) -> Any:
     """The jaxpr of ordinary primitives that a high-level one, such as `searchsorted`, stands for."""
     avals = [struct_of(var.aval) for var in eqn.invars]
     return jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))(*avals)
+
+
+def lowerings(primitive: Any) -> dict[str | None, tuple[Any, bool]]:
+    """By platform, or `None` for any: the function that lowers it, and whether `lower_fun` merely traces that."""
+    if _lowerings is None or _platform_lowerings is None or _lower_fun is None:
+        return {}
+    found = {}
+    for platform, table in [(None, _lowerings), *_platform_lowerings.items()]:
+        if primitive in table:
+            rule = getattr(table[primitive], "rule", None)
+            wraps = getattr(rule, "__code__", None) is _lower_fun(id).__code__
+            function = inspect.getclosurevars(rule).nonlocals.get("fun") if rule and wraps else None
+            found[platform] = (rule, False) if function is None else (function, True)
+    return found
+
+
+def ordered_effects(jaxpr: Any, *, on_one_device: bool = False) -> bool:
+    """Whether it has any. With `on_one_device`, only those count that no program for several devices may have."""
+    if _ordered is None or _shardable is None:
+        return any(type(effect).__name__.startswith("Ordered") for effect in jaxpr.effects)
+    ordered = _ordered.filter_in(jaxpr.effects)
+    return bool(_shardable.filter_not_in(ordered) if on_one_device else ordered)
 
 
 def frames_of(eqn: Any) -> list[tuple[str, int]]:

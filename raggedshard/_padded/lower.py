@@ -24,7 +24,7 @@ class PaddedTrace:
 
     def __init__(self, trace: Trace) -> None:
         with trace.origin.active():
-            self.jaxpr = prepare(trace.jaxpr)  # What runs. The trace's own keeps the rules for derivatives.
+            self.jaxpr = prepare(trace.jaxpr, trace.origin)  # What runs. The trace's own keeps rules for derivatives.
         self.trace = trace if self.jaxpr is trace.jaxpr else dataclasses.replace(trace, work=trace.work.of(self.jaxpr))
         self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
         self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.

@@ -5,23 +5,26 @@ from typing import Any
 from jax.extend.core import primitives
 
 from raggedshard._base import compat
+from raggedshard._padded import foreign
 from raggedshard._padded.registry import RULES
 from raggedshard._padded.rules.linear_algebra import ANY_SIGNS, hides_signs
 from raggedshard._trace import blame
+from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.walk import is_ragged
 
 
-def prepare(jaxpr: Any) -> Any:
+def prepare(jaxpr: Any, origin: PendingTrace | None = None) -> Any:
     """Each high-level equation becomes a call of the ordinary ones that it stands for, which may add guards.
 
+    Given the trace's `origin`, so does an equation of another library.
     A ragged `svd` whose vectors the user cannot see is marked as taking `ANY_SIGNS`.
     """
-    return _Preparer(any_signs=False).restate(jaxpr)
+    return _Preparer(origin, any_signs=False).restate(jaxpr)
 
 
 class _Preparer:
-    def __init__(self, any_signs: bool) -> None:
-        self._any_signs = any_signs
+    def __init__(self, origin: PendingTrace | None, any_signs: bool) -> None:
+        self._origin, self._any_signs = origin, any_signs
         self._done: dict[Any, Any] = {}  # `jit` hands out one jaxpr for many calls.
 
     def restate(self, value: Any) -> Any:
@@ -45,11 +48,13 @@ class _Preparer:
     def _equation(self, eqn: Any) -> Any:
         if eqn.primitive.name == "call_hi_primitive":
             eqn = _expanded(eqn)
+        elif self._origin and (body := foreign.expansion(eqn, self._origin)) is not None:
+            eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
         if eqn.primitive.name not in RULES:
             return eqn
         if eqn.primitive.name == "svd" and self._any_signs and is_ragged(eqn):
             return eqn.replace(params=eqn.params | {ANY_SIGNS: True})
-        inner = _Preparer(any_signs=True) if hides_signs(eqn) else self
+        inner = _Preparer(self._origin, any_signs=True) if hides_signs(eqn) else self
         params = {name: inner.restate(value) for name, value in eqn.params.items()}
         return eqn if all(params[name] is eqn.params[name] for name in params) else eqn.replace(params=params)
 

@@ -416,6 +416,11 @@ CASES = {
         *jnp.linalg.qr(lax.stop_gradient(x), "complete"),
         jnp.linalg.svdvals(lax.stop_gradient(x)),
     ],
+    "reflectors": lambda x: [
+        *(raw := jnp.linalg.qr(fixed := lax.stop_gradient(x), "raw")),
+        lax.linalg.ormqr(raw[0].mT, raw[1], fixed, transpose=True),
+        lax.linalg.ormqr(raw[0].mT, raw[1], fixed.T, left=False),
+    ],
     "batched factorisations": lambda x: [
         jnp.linalg.cholesky(matrices(x)),
         jnp.linalg.eigvalsh(matrices(x)),

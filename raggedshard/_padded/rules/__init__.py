@@ -10,5 +10,6 @@ from raggedshard._padded.rules import (  # noqa: F401
     random,
     rearranging,
     reductions,
+    reflectors,
     windows,
 )

@@ -10,7 +10,7 @@ from raggedshard._padded.extent import ragged_axes, resize_axis, select
 from raggedshard._padded.registry import Op, rebind, rule
 from raggedshard._trace import blame
 
-FACTORISATIONS = {"cholesky", "lu", "qr", "svd"}
+FACTORISATIONS = {"cholesky", "geqrf", "lu", "qr", "svd"}
 ANY_SIGNS = "any_signs"  # A parameter of our own.
 
 
