@@ -16,7 +16,7 @@ class RaggedError(ValueError):
 
 
 class FallbackWarning(UserWarning):
-    """A function runs at exact shapes, or is traced very often. Results are still right.
+    """A function runs at exact shapes or as a jitted loop, or is traced very often. Results are still right.
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True, action="always") as caught:

@@ -1,12 +1,12 @@
 """What `map`, `tree_map` and `value_and_grad` share: sort out the arguments, find the engine, run."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from raggedshard._base import compat
+from raggedshard._base import compat, errors
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site, default_mesh, entered
 from raggedshard._base.options import Options
@@ -14,16 +14,21 @@ from raggedshard._batch.batch import Batch, placement_of
 from raggedshard._batch.items import Items, as_list, number_item, read_items
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.repack import UnsuitableBatchError
+from raggedshard._batch.streams import pack_in_stream, pack_with
 from raggedshard._batch.tree import as_tree
 from raggedshard._batch.unpack import unpack_items
-from raggedshard._map.collect import Collector
+from raggedshard._map.collect import Collector, as_asked
 from raggedshard._map.engine import Engine, Prepared, engine_for
 from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apart
+from raggedshard._map.last_resort import ORDERED, Loop, UnfitProgramError, refusal
 from raggedshard._map.shortcut import MOST_ITEMS
 from raggedshard._map.task import Task
+from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
 from raggedshard._trace.trace import is_tracing_item
 from raggedshard._uneven.shard import has_sharded, sharded_leaves, true_arrays, unshard
+
+T = TypeVar("T")
 
 
 def check_in_axes(in_axes: Any) -> tuple[int | None, ...]:
@@ -149,7 +154,7 @@ class Invocation:
         if batch is not None and len(self._positions) == 1 and batch._frame.site == self._site:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
-        return engine.choose_layout(self._read, single=single, tree=self._name is not None, fallback=fallback)
+        return engine.choose_layout(self._read, single=single, tree=self._name is not None)
 
     def _few_items(self) -> Sequence[Any] | None:
         """The items, if the call is of a form that may take the shortcut."""
@@ -162,30 +167,99 @@ class Invocation:
             return None
         return lists[0] if len(lists) == 1 else list(zip(*lists))
 
+    def _checked(self, engine: Engine, policy: str) -> Prepared:
+        """What the device program is to run, unless its effects would come out of order."""
+        prepared = self._prepare(engine, policy)
+        if prepared.has_ordered_effects():
+            runs = self._site.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
+            if not (runs and self._bars_loop()):
+                raise UnfitProgramError(ORDERED)
+            if policy == "error":
+                raise refusal(ORDERED, self._bars_loop())
+            if policy == "warn" and not engine.warned_of_order:
+                errors.warn(f"The function's ordered effects will not come in the items' order. {self._bars_loop()}")
+                engine.warned_of_order = True
+        if prepared.notice and policy == "error":
+            prepared.notice(policy)
+        return prepared
+
+    def _bars_loop(self) -> str:
+        """If these items cannot run as a loop, why, and the way out."""
+        if self._source is not None and placement_of(self._source) is None:
+            return (
+                "A jitted loop could run it, but under jit a Batch's sizes are traced. Map outside jit, or pass a list."
+            )
+        if len(self._site.processes) > 1:
+            return "A jitted loop could run it, but not across processes. Pass a mesh of this process's own devices."
+        return ""
+
+    def _either(self, engine: Engine, program: Callable[[Engine], T], loop: Callable[[Engine, Loop], T]) -> T:
+        """The device program's answer, or else the last resort's."""
+        chosen = engine.loop
+        if chosen is None or self._bars_loop():
+            try:
+                return program(engine)
+            except UnfitProgramError as error:
+                if way_out := self._bars_loop():
+                    raise refusal(str(error), way_out) from error.__cause__
+                chosen = Loop(self._task, self._site, str(error))
+        return loop(engine, chosen)
+
     def plan(self) -> Plan:
+        policy = "error" if self._task.options.fallback == "error" else "ignore"
+
+        def program(engine: Engine) -> Plan:
+            return self._checked(engine, policy).report(
+                self._site.devices, fitted=isinstance(self._task.options.buckets, int)
+            )
+
+        def loop(engine: Engine, chosen: Loop) -> Plan:
+            plan, engine.loop = chosen.plan(self._read, self._shared), chosen
+            chosen.report(policy)
+            return plan
+
         with engine_for(self._task, self._site) as engine:
-            prepared = self._prepare(engine, "error" if self._task.options.fallback == "error" else "ignore")
-        return prepared.report(self._site.devices, fitted=isinstance(self._task.options.buckets, int))
+            return self._either(engine, program, loop)
+
+    def _out_for(self, items: Items | None) -> str:
+        return self._out or ("jax" if (items and items.on_device) or compat.tracing() else "numpy")
+
+    def _run_program(self, engine: Engine) -> tuple[tuple[Any, ...] | None, Any]:
+        few, shortcut = self._few_items(), engine.shortcut
+        if few and shortcut and (done := shortcut.run(few, self._shared)):
+            return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
+        try:
+            prepared = self._checked(engine, self._task.options.fallback)
+        except UnsuitableBatchError as error:
+            # An enclosing `rs.jit` would repack the batch, which is a fallback.
+            raise (RaggedError(*error.args) if self._task.options.fallback == "error" else error) from None
+        programs = [id(launch.executable) for launch in prepared.launches]
+        out, large = self._out_for(prepared.items), len(set(programs)) < len(programs)
+        collector = Collector(out if self._task.keeps_items else None, launches=len(programs), copy=large)
+        engine.launch(prepared, self._shared, collector.add, self._task.options.fallback)
+        terms, results = collector.terms(prepared.example and prepared.example.terms), collector.each()
+        if few:
+            engine.remember(prepared, few)
+        return terms, results
+
+    def _run_loop(self, engine: Engine, loop: Loop) -> tuple[tuple[Any, ...] | None, Any]:
+        schedule, engine.loop = loop.prepare(self._read, self._shared), loop
+        loop.report(self._task.options.fallback)
+        terms, results = loop.run(schedule, self._shared)
+        if not self._task.keeps_items:
+            return terms, None
+        if (out := self._out_for(schedule.items)) != "batch":
+            return terms, as_asked(results, out)
+        source, options = self._source, Options(padding="none" if self._task.options.padding == "none" else "auto")
+        items = read_items(results)._replace(on_device=schedule.items.on_device)
+        if self._name is not None or (source is not None and source._frame.tree is not None):
+            return terms, pack_with(Planner(options, self._site), items, self._site, tree=True)
+        return terms, pack_in_stream(items, options, self._site, None if source is None else source.capacity)
 
     def run(self) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results."""
         with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
-            few, shortcut = self._few_items(), engine.shortcut
-            if few and shortcut and (done := shortcut.run(few, self._shared)):
-                return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
-            try:
-                prepared = self._prepare(engine, self._task.options.fallback)
-            except UnsuitableBatchError as error:
-                # An enclosing `rs.jit` would repack the batch, which is a fallback.
-                raise (RaggedError(*error.args) if self._task.options.fallback == "error" else error) from None
-            out = self._out or ("jax" if (prepared.items and prepared.items.on_device) or compat.tracing() else "numpy")
-            programs = [id(launch.executable) for launch in prepared.launches]
-            large = len(set(programs)) < len(programs)
-            collector = Collector(out if self._task.keeps_items else None, launches=len(programs), copy=large)
-            engine.launch(prepared, self._shared, collector.add)
-            terms, results = collector.terms(prepared.example and prepared.example.terms), collector.each()
-            if few:
-                engine.remember(prepared, few)
+            terms, results = self._either(engine, self._run_program, self._run_loop)
         if self._source is not None and isinstance(results, Batch):
             results._host = results._host._replace(indices=self._source._host.indices)
             if self._source._frame.tree is not None:

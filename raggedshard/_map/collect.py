@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure
 from raggedshard._batch.batch import own_placement, placement_of
 from raggedshard._batch.stack import stack_batch, stackable
-from raggedshard._batch.unpack import build_items, in_input_order, read_leaves, stack_items
+from raggedshard._batch.unpack import build_items, in_input_order, is_traced, read_leaves, stack_items
 from raggedshard._plan.layout import Placement
 from raggedshard._program.executable import ResultBatches
 from raggedshard._program.totals import combine
@@ -50,6 +51,18 @@ class Collector:
             return self._whole[0] if self._whole else None
         items = in_input_order(self._items, np.concatenate(self._index))
         return stack_items(items) if self._out == "stack" else items
+
+
+def as_asked(results: list[Any], out: str) -> Any:
+    """For a list of results whose arrays are on the host, or are traced."""
+    if out == "stack":
+        return stack_items(results)
+    if out == "numpy":
+        if is_traced(results):
+            raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
+        return results
+    with compat.eagerly():
+        return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, results)
 
 
 def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: bool) -> list[Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +22,12 @@ from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.streams import blank, send
 from raggedshard._map.branches import RAGGED_RESULT, TraceTable
 from raggedshard._map.given_layout import complaint, serve
+from raggedshard._map.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._map.retraces import note_new_function
 from raggedshard._map.shortcut import Shortcut
 from raggedshard._map.task import Task
+from raggedshard._padded.foreign import lowers_by_foreign_code
+from raggedshard._padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
 from raggedshard._plan.report import Plan
@@ -32,6 +36,7 @@ from raggedshard._plan.signature import Group
 from raggedshard._program.accounts import counted_plan
 from raggedshard._program.executable import Executable, ResultBatches
 from raggedshard._program.item_trace import ItemTrace
+from raggedshard._trace.walk import equations
 from raggedshard.progress._items import call_marks
 
 _MANY_KINDS = 100
@@ -51,6 +56,13 @@ class Prepared(NamedTuple):
     plan: Plan | None = None  # Where the layout was chosen,
     items: Items | None = None  # and for what.
     only: LayoutPlan | None = None  # If one launch holds all, and none fell back.
+    notice: Callable[[str], None] | None = None  # Reports the items at exact shapes, given the `fallback` option.
+
+    def has_ordered_effects(self, *, on_one_device: bool = False) -> bool:
+        codes = (code for launch in self.launches for code in _codes(launch.executable))
+        return any(
+            code.calls_host and compat.ordered_effects(code.trace.jaxpr, on_one_device=on_one_device) for code in codes
+        )
 
     def report(self, devices: int, fitted: bool) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
@@ -69,12 +81,14 @@ class Engine:
         self._planner = Planner(task.options, site, self._table)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
         self._reads_text = False  # Whether the function turned out to look at strings, which are then static.
-        self._warned = self._warned_of_kinds = self._launched = False
+        self._warned = self._warned_of_kinds = self.warned_of_order = self._launched = False
         self._trees: Cache[CallPlan] = Cache(16)
         self._executables: Cache[Executable] = Cache(256)
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
+        self.loop: Loop | None = None  # Once the device program has proved unfit.
+        self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
-    def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool, fallback: str) -> Prepared:
+    def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool) -> Prepared:
         """Trace and plan. `read` is told whether strings stay on the host. With `single`, there is one launch."""
         settings = {"tree": tree, "kept": tree, "max_bytes": None if single else self._task.options.max_bytes}
 
@@ -93,11 +107,11 @@ class Engine:
             items, planned = plan(read(False))  # Perhaps it reads a string. Then each distinct one is a kind.
             self._reads_text = True
         prepared = self._prepared(planned, functools.partial(send, items), single)
-        self._report(planned, _lower(items.name), fallback)
+        notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
         only = planned.parts[0] if len(prepared.launches) == 1 and not planned.fallbacks else None
         if (shortcut := self.shortcut) and only and shortcut.executable is not prepared.launches[0].executable:
             self.shortcut = None
-        return prepared._replace(items=items, only=only)
+        return prepared._replace(items=items, only=only, notice=notice)
 
     def remember(self, prepared: Prepared, items: Sequence[Any]) -> None:
         """Let later items like these, which have just run, take the shortcut."""
@@ -142,8 +156,17 @@ class Engine:
         )
         return Prepared([Launch(executable, lambda: batch, placement_of(batch))], served.example)
 
-    def launch(self, prepared: Prepared, shared: Sequence[Any], collect: Callable[[ResultBatches], None]) -> None:
-        """The next launch is packed while one runs, and no more than that are held."""
+    def launch(
+        self,
+        prepared: Prepared,
+        shared: Sequence[Any],
+        collect: Callable[[ResultBatches], None],
+        fallback: str = "warn",
+    ) -> None:
+        """The next launch is packed while one runs, and no more than that are held.
+
+        Raises `UnfitProgramError` only while running the items again would go unnoticed.
+        """
         launches, task, site = prepared.launches, self._task, self._site
         if prepared.items is not None:
             if not (self._launched or compat.tracing()):
@@ -154,17 +177,49 @@ class Engine:
         held = (np.zeros(site.devices) if one is None else one.counts.sum(axis=1) for *_, one in launches)
         marks = call_marks(list(held)) if task.options.progress and launches else iter(())
         pending: list[ResultBatches] = []
-        for executable, pack, _ in launches:
+        if noticeable := len(launches) > 1 and any(code.calls_host for one in launches for code in _codes(one[0])):
+            mark = next(call_marks([np.zeros(site.devices)])) if task.options.progress else None
+            for executable, pack, _ in launches[1:]:
+                if id(executable) not in self._vetted:
+                    self._compile(executable, executable.operands(shared, pack(), mark), may_yield=True, ahead=True)
+        for number, (executable, pack, _) in enumerate(launches):
             if len(pending) == 2 and not compat.tracing():
                 jax.block_until_ready((pending[0].reduced, pending[0].parts))
                 collect(pending.pop(0))
                 gc.collect(0)  # JAX lets go of a finished launch's host buffers only when something prompts it.
+            may_yield = not (task.fills or (noticeable and number))
             operands = executable.operands(shared, batch := pack(), next(marks, None))
-            executable.compile(operands)
-            pending.append(executable.launch(operands, batch))
+            self._compile(executable, operands, may_yield=may_yield)
+            if prepared.notice and not number and not compat.tracing():
+                prepared.notice(fallback)
+            try:
+                pending.append(executable.launch(operands, batch))
+            except Exception as error:
+                if may_yield and compat.tracing() and (cause := cause_of(error)):
+                    if _fails_to_lower(executable, operands, error):
+                        raise UnfitProgramError(cause) from error
+                raise
             del operands, batch
+        if prepared.notice and compat.tracing():
+            prepared.notice(fallback)
         while pending:
             collect(pending.pop(0))
+
+    def _compile(self, executable: Executable, operands: Any, *, may_yield: bool, ahead: bool = False) -> None:
+        """Under a trace the caller compiles, too late for a way out. So what may fail is lowered `ahead` of that."""
+        is_new = id(executable) not in self._vetted
+        try:
+            executable.compile(operands)
+            if is_new and compat.tracing():
+                codes = set(_codes(executable))
+                if ahead or any(lowers_by_foreign_code(eqn) for code in codes for eqn in equations(code.jaxpr)):
+                    executable.lower(operands)
+        except Exception as error:
+            if not may_yield or (cause := cause_of(error)) is None:
+                raise
+            raise UnfitProgramError(cause) from error
+        if is_new:
+            self._vetted[id(executable)] = executable
 
     def _plan(self, make: Callable[[], CallPlan], tree: Sequence[Group] | None, variant: bool) -> CallPlan:
         with self._lock, self._table.tentatively():
@@ -239,6 +294,20 @@ def engine_for(task: Task, site: Site) -> Iterator[Engine]:
     finally:
         if engine._table.holds_tracers:
             _engines.discard(key)
+
+
+def _codes(executable: Executable) -> list[PaddedTrace]:
+    others = (trace for _, several in executable.alternatives for trace, _ in several.options)
+    return [trace.code for trace in (*executable.traces, *others) if trace]
+
+
+def _fails_to_lower(executable: Executable, operands: Any, error: Exception) -> bool:
+    """Whether the error comes without running. Under `grad`, one call traces, compiles and runs."""
+    try:
+        executable.lower(operands)
+    except Exception as again:
+        return type(again) is type(error)
+    return False
 
 
 def _lower(name: Callable[[int], str]) -> Callable[[int], str]:

@@ -28,6 +28,10 @@ def is_tracing_item() -> bool:
     return _inside.get()
 
 
+def tracing_item() -> contextlib.AbstractContextManager[None]:
+    return compat.scoped(_inside, True)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
     jaxpr: Any
