@@ -13,7 +13,7 @@ from jax import lax
 from jax.lax import associative_scan
 
 import raggedshard as rs
-from tests.helpers import assert_same, compiles, loop, mesh_of, randoms, roomy_bucket, run_padded
+from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, roomy_bucket, run_padded
 from tests.optional import require
 
 ITEMS = randoms((4,), (6,), (7,), (1,), (16,), (2,))
@@ -140,6 +140,23 @@ def test_linen_recurrent_layers_take_one_trace(both_ways):
     got = run_padded(fn, items)
     assert len(traces) <= 2
     assert_same(got, loop(fn, items))
+
+
+def test_diffrax_saves_at_each_item_s_own_times_with_gradients():
+    diffrax = require("diffrax")
+    times = [np.linspace(0.1, 1, n, dtype=np.float32) for n in (2, 3, 5, 8)]
+
+    def loss(rate, ts):
+        term, saveat = diffrax.ODETerm(lambda t, y, rate: -rate * y), diffrax.SaveAt(ts=ts)
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, 1.0, rate, saveat=saveat, max_steps=16).ys.sum()
+
+    rate, options = jnp.float32(0.7), {"buckets": roomy_bucket(times), "mesh": mesh_of(2), "fallback": "error"}
+    total = rs.map(loss, in_axes=(None, 0), reduce="sum", **options)
+    assert padded_items(total.plan(rate, times), times) == 4
+    ts = np.concatenate(times)
+    exact = np.exp(-0.7 * ts).sum(), (-ts * np.exp(-0.7 * ts)).sum()
+    assert_same(rs.value_and_grad(loss, reduce="sum", **options)(rate, times), exact)
+    assert_same(jax.value_and_grad(total)(rate, times), exact)
 
 
 def test_tinygp_likelihoods_with_gradients_take_one_compile():
