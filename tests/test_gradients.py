@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from tests.helpers import assert_same, floats, mesh_of, randoms
+from tests.helpers import assert_same, compiles, floats, mesh_of, randoms
 from tests.optional import require
 
 ONE = jnp.float32(1)
@@ -223,3 +223,27 @@ def test_closures_and_sharded_parameters_on_an_explicit_mesh(shape):
         shared = jax.grad(rs.map(fn, in_axes=(None, 0), reduce="sum", buckets=1))(sharded, ROWS)
         elsewhere = rs.value_and_grad(fn, reduce="sum", **PADDED)(wide, ROWS)[1]
     assert_same([closed, shared, elsewhere], [expected] * 3)
+
+
+@pytest.mark.parametrize("weight", [lambda w, x: x.size, lambda w, x: w * x.size + x.sum()])
+def test_micro_batches_accumulate_to_the_whole_batch(weight):
+    step = rs.value_and_grad(lambda w, x: ((w * x).sum(), weight(w, x)), reduce="weighted")
+    w, first, second = jnp.float32(1), [np.ones(2, np.float32)], [np.full(18, 3, np.float32)]
+    totals = step.totals(w, []) + step.totals(w, first) + jax.jit(step.totals)(w, rs.pack(second))
+    whole = lambda w: 56 * w / (weight(w, first[0]) + weight(w, second[0]))
+    assert_same(totals.result(), jax.value_and_grad(whole)(w))
+    assert weight(1, first[0]) != 2 or np.isclose(totals.result()[1], 2.8)
+
+
+def test_value_and_grad_plans_and_checks_its_gradients():
+    def loss(w, x):
+        scaled = jax.custom_vjp(lambda w: w)
+        scaled.defvjp(lambda w: (w, None), lambda _, g: (g if type(x.shape[0]) is int else 2 * g,))
+        return ((x @ w["good"]) ** 2).sum() + scaled(w["bad"]).sum() * x.sum()
+
+    step, params = rs.value_and_grad(loss, buckets=1), {"good": W, "bad": W}
+    with compiles() as seen:
+        assert len(step.plan(params, ROWS).device_of) == len(ROWS) and not seen
+    with pytest.raises(rs.RaggedError, match=r"The gradient.*\['bad'\].* differs from the plain loop"):
+        step.check(params, ROWS[:2])
+    rs.value_and_grad(loss, padding="none").check(params, ROWS[:2])

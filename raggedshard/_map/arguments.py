@@ -1,5 +1,6 @@
 """What `map`, `tree_map` and `value_and_grad` share: sort out the arguments, find the engine, run."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -150,7 +151,7 @@ class Invocation:
 
     def _prepare(self, engine: Engine, fallback: str) -> Prepared:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
-        batch, single = self._source, self._out == "batch"
+        batch, single = self._source, self._out == "batch" or self._task.axis_name is not None
         if batch is not None and len(self._positions) == 1 and batch._frame.site == self._site:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
@@ -189,6 +190,8 @@ class Invocation:
             return (
                 "A jitted loop could run it, but under jit a Batch's sizes are traced. Map outside jit, or pass a list."
             )
+        if self._task.axis_name is not None:
+            return "A jitted loop could run it, but there items do not meet. Do without axis_name."
         if len(self._site.processes) > 1:
             return "A jitted loop could run it, but not across processes. Pass a mesh of this process's own devices."
         return ""
@@ -255,6 +258,15 @@ class Invocation:
         if self._name is not None or (source is not None and source._frame.tree is not None):
             return terms, pack_with(Planner(options, self._site), items, self._site, tree=True)
         return terms, pack_in_stream(items, options, self._site, None if source is None else source.capacity)
+
+    def reference(self) -> tuple[tuple[Any, ...] | None, Any]:
+        """As `run`, with no padding: as a jitted loop, or at exact shapes where there can be none."""
+        if self._bars_loop():
+            self._task = self._task._replace(options=dataclasses.replace(self._task.options, padding="none"))
+            return self.run()
+        loop = Loop(self._task, self._site, "")
+        with entered(self._site.mesh):
+            return loop.run(loop.prepare(self._read, self._shared), self._shared)
 
     def run(self) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results."""

@@ -1,14 +1,17 @@
 """Send each item its way: to a symbolic trace whose guards it passes, or to its exact shape."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import AxisType
 
+from raggedshard._across.collectives import NotSharedError
 from raggedshard._base import compat, sizes
 from raggedshard._base.cache import Cache
+from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Size, all_hold
 from raggedshard._batch.unpack import unequal_results
@@ -98,6 +101,8 @@ class TraceTable:
             return None
         first, example = used[0]
         for item, trace in used:
+            if trace.across_form != example.across_form:
+                raise _not_meeting((first, example), (item, trace))
             if trace.terms_form != example.terms_form:
                 raise unequal_results("reduce", (first, *example.terms_form), (item, *trace.terms_form))
             if self.compatible(trace, example) is None:
@@ -107,6 +112,8 @@ class TraceTable:
     def compatible(self, trace: ItemTrace | None, example: ItemTrace | None) -> ItemTrace | None:
         """A kind that is absent from a call stays in its program, unless its results have another form."""
         if trace is None or example is None or trace.terms_form != example.terms_form:
+            return None
+        if trace.across_form != example.across_form:
             return None
         return trace if not self.task.fixed or trace.cut or trace.results_form == example.results_form else None
 
@@ -217,11 +224,28 @@ class TraceTable:
                 if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):
                     raise UnmaskableError(RAGGED_RESULT)
                 return Branch((*same, *pending.pins, *pending.guards), trace)
+            except NotSharedError:
+                raise
             except Exception as error:
                 reason = blame.explain(error)
             if not pending.could_settle:
                 break
         return Branch((*same, *(pending.guards if pending else ())), None, reason)
+
+
+def _not_meeting(*pair: tuple[Any, ItemTrace]) -> RaggedError:
+    (first, one), (second, other) = pair
+    for ours, theirs in itertools.zip_longest(one.collectives, other.collectives):
+        if ours is None or theirs is None or ours.form != theirs.form:
+            return RaggedError(
+                f"Item {first} comes to {ours or 'its end'}, where item {second} comes to {theirs or 'its end'}. All "
+                "items must pass the same collectives, on values of one shape: reduce ragged axes first, and keep "
+                "collectives out of branches on sizes."
+            )
+    return RaggedError(
+        f"Items {first} and {second} compute in different ways what is to be the same for all items, as when it "
+        "depends on a size. Combine it across items first, with axis_name= and lax.pmean or lax.psum."
+    )
 
 
 def _has_room(branches: Sequence[Branch]) -> bool:

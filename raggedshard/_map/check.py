@@ -1,7 +1,7 @@
 """`.check`: compare a mapping with the plain loop that it must equal."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -70,16 +70,16 @@ def _excess(got: Any, want: Any) -> tuple[float, float]:
     return gap / (tolerance * (scale + 0.01)), gap
 
 
-def _worst(got: Sequence[Any], want: Sequence[Any]) -> str:
+def _worst(got: Sequence[Any], want: Sequence[Any], name: Callable[[int], str]) -> str:
     """The item and leaf that differ most, if any differs by more than rounding."""
     worst = (1.0, "")
     for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         (structure, arrays), (expected, wanted) = split_result(ours), split_result(theirs)
         if structure != expected:
-            worst = max(worst, (np.inf, f"Item {index} gives {ours!r}, and the plain loop {theirs!r}."))
+            worst = max(worst, (np.inf, f"{name(index)} gives {ours!r}, and the plain loop {theirs!r}."))
             continue
         for path, a, b in zip(structure.array_paths(), arrays, wanted):
-            where = locate(f"Item {index}", path)
+            where = locate(name(index), path)
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 found = (np.inf, f"{where} is {a.dtype}{list(a.shape)}, and the plain loop's {b.dtype}{list(b.shape)}.")
             else:
@@ -90,12 +90,37 @@ def _worst(got: Sequence[Any], want: Sequence[Any]) -> str:
 
 
 def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Raise if the mapping differs from the loop. A fresh trace tells whether the padding is to blame."""
-    got, want = Invocation(task, args, kwargs).run()[1], _plain_loop(task, args, kwargs)
-    if not (found := _worst(got, want)):
+    """Raise if any item's result differs from the loop's."""
+
+    def want() -> Sequence[Any]:
+        meet = task.axis_name is not None
+        return Invocation(task, args, kwargs).reference()[1] if meet else _plain_loop(task, args, kwargs)
+
+    _compare(task, lambda task: Invocation(task, args, kwargs).run()[1], want, "Item {}".format)
+
+
+def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Raise if the loss or its gradient differs from the loop's."""
+
+    def first(terms: tuple[Any, ...] | None) -> Sequence[Any]:
+        return terms[0] if terms else ()
+
+    _compare(
+        task,
+        lambda task: first(Invocation(task, args, kwargs).run()[0]),
+        lambda: first(Invocation(task, args, kwargs).reference()[0]),
+        ("The loss", "The gradient").__getitem__,
+    )
+
+
+def _compare(
+    task: Task, run: Callable[[Task], Sequence[Any]], loop: Callable[[], Sequence[Any]], name: Callable[[int], str]
+) -> None:
+    """A fresh trace tells whether the padding is to blame."""
+    if not (found := _worst(run(task), want := loop(), name)):
         return
     fresh = task._replace(edition=object(), options=dataclasses.replace(task.options, fallback="ignore"))
-    if not _worst(Invocation(fresh, args, kwargs).run()[1], want):
+    if not _worst(run(fresh), want, name):
         raise RaggedError(
             f"{found} A fresh trace agrees with the loop, so something that the function reads has changed since it "
             "was traced, such as a global or an attribute. Pass that as an argument, or call jax.clear_caches()."

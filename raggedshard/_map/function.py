@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -78,15 +79,20 @@ class Function(NamedTuple):
         return result
 
 
+def _is_state(value: Any) -> bool:
+    """Equinox uses one up in making the next, and itself refuses a second use."""
+    return isinstance(value, eqx.nn.State)
+
+
 class Unchanged:
     """Watches shared values for a mutation, which would be lost."""
 
     def __init__(self, shared: Any) -> None:
         self._shared = shared
-        self._leaves, self._treedef = jax.tree.flatten(shared)
+        self._leaves, self._treedef = jax.tree.flatten(shared, _is_state)
 
     def check(self) -> None:
-        leaves, treedef = jax.tree.flatten(self._shared)
+        leaves, treedef = jax.tree.flatten(self._shared, _is_state)
         changed = [i for i, (a, b) in enumerate(zip(self._leaves, leaves)) if a is not b]
         if treedef == self._treedef and not changed:
             return

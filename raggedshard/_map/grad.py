@@ -1,7 +1,8 @@
 """`value_and_grad`: each item's loss is differentiated on its own, and the gradients are added up."""
 
 import dataclasses
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, Unpack
 
 import equinox as eqx
@@ -12,12 +13,15 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import widened
 from raggedshard._base.options import RunOptions, check_choice
 from raggedshard._batch.pack import layout_options
+from raggedshard._map import check
 from raggedshard._map.arguments import Invocation, check_in_axes
 from raggedshard._map.function import Unchanged
-from raggedshard._map.map import check_callable
+from raggedshard._map.map import check_axis_name, check_callable
 from raggedshard._map.methods import as_it_is_now
+from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.reduce import Sum, divide, weighted_pair
-from raggedshard._map.task import Task
+from raggedshard._map.task import Task, shared_parts
+from raggedshard._plan.report import Plan
 from raggedshard._uneven.shard import shard_like, unshard
 
 
@@ -35,6 +39,35 @@ class _Quotient:
         if self.slopes is not None:
             grads = [grad - divide(loss, self.weight) * slope for grad, slope in zip(grads, self.slopes)]
         return dataclasses.replace(self.total, values=[loss, *grads]).finish(self.weight)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """The sums behind a loss and its gradient, before any division. Those of several calls add up with `+`."""
+
+    term: Any
+    count: Any
+
+    def __add__(self, other: "Totals") -> "Totals":
+        if self.term is None or other.term is None:
+            return other if self.term is None else self
+        return jax.tree.map(jnp.add, self, other)
+
+    def result(self) -> tuple[Any, Any]:
+        """The loss and its gradient, as one call on all the items would give them."""
+        if self.term is None:
+            raise RaggedError("These totals are of no items, so they have no gradient. Add those of some.")
+        return self.term.finish(self.count)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Undivided:
+    term: Any
+
+    def finish(self, count: Any) -> Totals:
+        return Totals(self.term, count)
 
 
 def _scalar(loss: Any) -> Any:
@@ -67,6 +100,8 @@ class _Differentiated(eqx.Module):
     reduce: str = eqx.field(static=True)
     has_aux: bool = eqx.field(static=True)
     aux_reduce: str | None = eqx.field(static=True)
+    out_axes: OutAxes | None = eqx.field(static=True)
+    divides: bool = eqx.field(static=True, default=True)
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], Any]:
         moving, fixed = eqx.partition(params, eqx.is_inexact_array)
@@ -97,7 +132,52 @@ class _Differentiated(eqx.Module):
             slopes = jax.tree.leaves(pull_back([jnp.zeros_like(loss), jnp.ones_like(weight)])) if weights else None
             term = _Quotient(term, weight, slopes and [slope.astype(widened(slope.dtype)) for slope in slopes])
         extra = eqx.combine(extra, aux[0])
-        return ((term, Sum.of(extra, self.aux_reduce == "mean")), None) if self.aux_reduce else ((term,), extra)
+        extra, common = self.out_axes.divide(extra) if self.out_axes else (extra, None)
+        terms = [term if self.divides else _Undivided(term)]
+        terms += [Sum.of(extra, self.aux_reduce == "mean")] if self.aux_reduce else []
+        return (*terms, *([] if common is None else [shared_parts(common)])), None if self.aux_reduce else extra
+
+
+class ValueAndGrad:
+    """What `rs.value_and_grad` returns. It has a name, and binds as a method, as a function does."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self.__name__ = task, "loss_and_gradients"
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        found, aux = self._run(self._task, (params, *args), kwargs)
+        if found is None:  # No items, so nothing was traced.
+            found = jnp.zeros(()), jax.tree.map(jnp.zeros_like, eqx.filter(unshard(params), eqx.is_inexact_array))
+        loss, grads = found
+        return (loss, aux) if self._task.fn.has_aux else loss, shard_like(grads, params)
+
+    def totals(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Sums to add up over micro-batches with `+`, and to finish with `.result()`; with `has_aux`, `aux` too."""
+        task = self._task._replace(fn=dataclasses.replace(self._task.fn, divides=False))
+        found, aux = self._run(task, (params, *args), kwargs)
+        found = Totals(None, 0) if found is None else found
+        return (found, aux) if task.fn.has_aux else found
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan of a call with these arguments. It traces the loss and its gradient, and runs nothing."""
+        return Invocation(self._task, args, kwargs).plan()
+
+    def check(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compare the loss and its gradient with the plain loop's, and raise an error naming the worst leaf."""
+        check.compare_gradients(self._task._replace(keeps_items=False), args, kwargs)
+
+    def _run(self, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The first term, if there are items, and `aux`."""
+        terms, aux = Invocation(task, args, kwargs).run()
+        reduced = task.fn.aux_reduce is not None
+        if reduced:
+            aux = jnp.zeros(()) if terms is None else terms[1]
+        if (axes := task.fn.out_axes) is not None:
+            aux = axes.join(aux, terms and terms[1 + reduced], listed=not reduced and task.options.out != "stack")
+        return terms and terms[0], aux
 
 
 def value_and_grad(
@@ -107,8 +187,10 @@ def value_and_grad(
     reduce: Literal["sum", "mean", "weighted"] = "mean",
     has_aux: bool = False,
     aux_reduce: Literal["sum", "mean"] | None = None,
+    axis_name: Hashable = None,
+    out_axes: Any = 0,
     **options: Unpack[RunOptions],
-) -> Callable[..., Any]:
+) -> ValueAndGrad:
     """The loss over mixed-size items, and its gradient with respect to the first argument.
 
     >>> loss = lambda w, x: (w * x.sum()) ** 2
@@ -117,7 +199,8 @@ def value_and_grad(
     (10.0, 20.0)
 
     Memory holds the activations of a few items, whatever the number of items. The gradients are as
-    `eqx.filter_grad` gives them, and are sharded if the parameters are.
+    `eqx.filter_grad` gives them, and are sharded if the parameters are. The callable also has `.plan` and
+    `.check`, as a mapping does, and `.totals`, for accumulating micro-batches.
 
     Args:
         fn: `fn(params, item, ...)` is one item's loss. With `reduce="weighted"` it returns `(total, weight)`.
@@ -125,6 +208,8 @@ def value_and_grad(
         reduce: How the items' losses combine.
         has_aux: Whether `fn` returns `(loss, aux)`. The result is then `((loss, aux), grads)`.
         aux_reduce: `"sum"` or `"mean"` over items. By default `aux` is per item, as `out` says.
+        axis_name: As for `rs.map`. Gradients flow through the collectives, and memory then holds all activations.
+        out_axes: As for `rs.map`, a prefix of `aux`.
         **options: As for `rs.map`.
     """
     check_callable(fn)
@@ -138,18 +223,11 @@ def value_and_grad(
         )
     if aux_reduce and not has_aux:
         raise RaggedError("aux_reduce needs has_aux=True.")
+    if (parts := OutAxes.parse(out_axes, parsed.out, None)) and not has_aux:
+        raise RaggedError("out_axes describes aux, so it needs has_aux=True.")
     per_item = has_aux and aux_reduce is None
     if parsed.out is not None and not per_item:
         raise RaggedError("out= says how per-item aux comes back, so it needs has_aux=True and no aux_reduce.")
-    differentiated = _Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce)
-    task = Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item)
-
-    def loss_and_gradients(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        terms, aux = Invocation(task, (params, *args), kwargs).run()
-        if terms is None:  # No items, so nothing was traced.
-            zeros = jax.tree.map(jnp.zeros_like, eqx.filter(unshard(params), eqx.is_inexact_array))
-            terms = (jnp.zeros(()), zeros), jnp.zeros(())
-        loss, grads = terms[0]
-        return (loss, aux if per_item else terms[1]) if has_aux else loss, shard_like(grads, params)
-
-    return loss_and_gradients
+    differentiated = _Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce, parts)
+    name = check_axis_name(axis_name)
+    return ValueAndGrad(Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item, axis_name=name))

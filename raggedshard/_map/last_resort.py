@@ -18,8 +18,7 @@ from raggedshard._base.mesh import Site
 from raggedshard._batch.items import Items
 from raggedshard._batch.unpack import is_traced, unequal_results
 from raggedshard._map import manual
-from raggedshard._map.reduce import term
-from raggedshard._map.task import Task
+from raggedshard._map.task import Task, terms_and_part
 from raggedshard._plan.costs import ask_cost
 from raggedshard._plan.layout import Cell
 from raggedshard._plan.report import PartialPlan, Plan
@@ -72,9 +71,7 @@ class _Exact:
             with tracing_item():
                 arrays = manual.wrap(signature.leaves, arrays, ()) if task.manual else arrays
                 result = task.fn(shared, signature.structure.build(arrays), index)
-            terms, each = (
-                result if task.divided else ((term(result, task.reduce),), None) if task.reduce else ((), result)
-            )
+            terms, each, _ = terms_and_part(task, result, index)
             each, shapes = manual.unwrap(each) if task.manual else (each, {})
             (terms, summed), (each, results) = split_result(terms), split_result(each)
             return _Part(summed, terms), _Part(results, each), [shapes.get(id(result)) for result in results]

@@ -1,7 +1,7 @@
 """`map` and `tree_map`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, Unpack
 
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from raggedshard._map import check
 from raggedshard._map.arguments import Invocation, check_in_axes
 from raggedshard._map.function import PerItem
 from raggedshard._map.methods import as_it_is_now
+from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.task import Task
 from raggedshard._plan.report import Plan
 from raggedshard._uneven.shard import unshard
@@ -26,18 +27,43 @@ def check_callable(fn: Any) -> None:
         raise RaggedError(f"The first argument must be the function to run; got a {type(fn).__name__}.")
 
 
-def _task(fn: Callable[..., Any], in_axes: Any, reduce: str | None, given: Any) -> Task:
+def check_axis_name(axis_name: Any) -> Hashable:
+    if isinstance(axis_name, (int, tuple)) or not isinstance(axis_name, Hashable):
+        raise RaggedError(f'axis_name must be one name, such as "batch"; got {axis_name!r}.')
+    return axis_name
+
+
+def _task(fn: Callable[..., Any], in_axes: Any, out_axes: Any, axis_name: Any, reduce: str | None, given: Any) -> Task:
     check_callable(fn)
     check_choice("reduce", reduce, (None, "sum", "mean", "weighted"))
     options = layout_options(given, RunOptions)
     if reduce is not None and options.out is not None:
         raise RaggedError(f"reduce={reduce!r} gives one result for all items, so it excludes out=. Pass only one.")
-    return Task(as_it_is_now(fn), options, reduce=reduce, in_axes=check_in_axes(in_axes), keeps_items=reduce is None)
+    return Task(
+        as_it_is_now(fn),
+        options,
+        reduce=reduce,
+        in_axes=check_in_axes(in_axes),
+        keeps_items=reduce is None,
+        axis_name=check_axis_name(axis_name),
+        out_axes=OutAxes.parse(out_axes, options.out, reduce),
+    )
 
 
-def _run(task: Task, args: Any, kwargs: dict[str, Any], name: Callable[[int], str] | None = None) -> Any:
-    terms, results = Invocation(task, args, kwargs, name).run()
-    return results if task.keeps_items else jnp.zeros(()) if terms is None else terms[0]
+def _run(task: Task, args: Any, kwargs: dict[str, Any], leaves: TreeItems | None = None) -> Any:
+    """If the items are the `leaves` of a tree, so are their results."""
+
+    def as_given(results: Any) -> Any:
+        if leaves is None or not listed:
+            return results
+        return as_tree(results, leaves.structure()) if task.options.out == "batch" else leaves.rebuild(results)
+
+    terms, results = Invocation(task, args, kwargs, leaves and leaves.name).run()
+    own = results if task.keeps_items else jnp.zeros(()) if terms is None else terms[0]
+    listed = task.keeps_items and task.options.out != "stack"
+    if task.out_axes is None:
+        return as_given(own)
+    return task.out_axes.join(own, terms and terms[int(not task.keeps_items)], listed=listed, then=as_given)
 
 
 class Mapped:
@@ -56,8 +82,7 @@ class Mapped:
     def check(self, /, *args: Any, **kwargs: Any) -> None:
         """Compare each item's result with the plain loop's, and raise an error naming the worst item and leaf."""
         options = dataclasses.replace(self._task.options, out="numpy")
-        task = self._task._replace(reduce=None, options=options, keeps_items=True)
-        check.compare(task, args, kwargs)
+        check.compare(self._task._replace(reduce=None, options=options, keeps_items=True, out_axes=None), args, kwargs)
 
 
 def map(
@@ -65,6 +90,8 @@ def map(
     *,
     in_axes: int | tuple[int | None, ...] | None = 0,
     reduce: Literal["sum", "mean", "weighted"] | None = None,
+    axis_name: Hashable = None,
+    out_axes: Any = 0,
     **options: Unpack[RunOptions],
 ) -> Mapped:
     """Run `fn` on each of many mixed-size items, on all devices, with few compiles.
@@ -84,6 +111,10 @@ def map(
             argument is a list or tuple of pytrees, an array of rows, or a `Batch`. Keywords are shared.
         reduce: `"sum"` or `"mean"` over items, or `"weighted"`: `fn` returns `(total, weight)`, and the result
             is the sum of totals over the sum of weights.
+        axis_name: As in `jax.vmap`: a name under which `psum`, `pmean`, `pmax`, `pmin`, `axis_index` and `axis_size`
+            run over all the call's items.
+        out_axes: A prefix of the result. `0` marks each item's own parts, and `None` those that all items share,
+            which are returned once.
         padding: `"auto"` masks padding for you, `"none"` runs exact shapes, `"manual"` hands `fn` `Padded`s.
         pattern: Which axes vary, such as `"3, h, w"`, one per mapped argument or leaf. Inferred by default.
         buckets: The most padded shapes to compile per kind of item, or a `Buckets`.
@@ -96,7 +127,7 @@ def map(
         max_bytes: The most input that one launch holds on a device (256 MiB). More runs as several launches.
         progress: Whether to show a bar per device on stderr, which counts its items.
     """
-    return Mapped(_task(fn, in_axes, reduce, options))
+    return Mapped(_task(fn, in_axes, out_axes, axis_name, reduce, options))
 
 
 def tree_map(
@@ -105,6 +136,8 @@ def tree_map(
     *rest: Any,
     is_leaf: Callable[[Any], bool] | None = None,
     reduce: Literal["sum", "mean", "weighted"] | None = None,
+    axis_name: Hashable = None,
+    out_axes: Any = 0,
     **options: Unpack[RunOptions],
 ) -> Any:
     """Run `fn` on each array leaf of a tree, balanced over devices, and return the same tree.
@@ -120,9 +153,11 @@ def tree_map(
         *rest: Trees that have `tree` as a prefix, or `rs.PerItem`.
         is_leaf: Marks subtrees that are to be single items.
         reduce: As for `rs.map`.
+        axis_name: As for `rs.map`.
+        out_axes: As for `rs.map`.
         **options: As for `rs.map`.
     """
-    task = _task(fn, 0, reduce, options)
+    task = _task(fn, 0, out_axes, axis_name, reduce, options)
     if isinstance(tree, Batch):
         if not rest and task.options.out in (None, "batch"):
             return _run(task, [tree], {})
@@ -132,10 +167,7 @@ def tree_map(
     args: list[Any] = [leaves.items]
     for number, other in enumerate(rest, 2):
         args.append(other if isinstance(other, PerItem) else _matching(leaves, other, number))
-    results = _run(task, args, {}, leaves.name)
-    if reduce is not None or task.options.out == "stack":
-        return results
-    return as_tree(results, leaves.structure()) if task.options.out == "batch" else leaves.rebuild(results)
+    return _run(task, args, {}, leaves)
 
 
 def _matching(leaves: TreeItems, other: Any, number: int) -> list[Any]:

@@ -131,6 +131,8 @@ def alternatives_of(cell: Cell, outcomes: Sequence[Outcome], members: Members, s
                 return dim
         raise refusal(next(one for dim, one in zip(own, outcomes) if dim != own[0]))
 
+    if first.phased:
+        raise Refusal("Python branches on a size, and with axis_name the items of one bucket must all go one way")
     if odd := next((outcome for outcome in outcomes if form(outcome.trace) != form(first)), None):
         raise refusal(odd)
     results: list[Leaf] = [

@@ -1,11 +1,15 @@
 """Reductions over items: what each item adds to the totals, and the one division at the end."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from raggedshard._base import compat
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure, is_inexact, is_key, widened
 from raggedshard._map.manual import Padded
@@ -36,6 +40,34 @@ class Sum:
     def finish(self, divisor: Any) -> Any:
         values = [divide(value, divisor) if self.mean else value for value in self.values]
         return self.structure.build(value.astype(dtype) for value, dtype in zip(values, self.dtypes))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Once:
+    """A pytree that is the same for all items. It is a sum to which only the first adds anything."""
+
+    values: list[Any]
+    structure: Structure = dataclasses.field(metadata={"static": True})
+    dtypes: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})  # Of the arrays, for errors.
+
+    @classmethod
+    def of(cls, tree: Any, name: Callable[[str], str]) -> "Once":
+        """`name` makes words of an array's path."""
+        structure, arrays = split_result(tree)
+        return cls(arrays, structure, tuple(x.dtype for x in arrays), tuple(map(name, structure.array_paths())))
+
+    def of_item(self, index: Any) -> "Once":
+        stored = [jax.random.key_data(x) if is_key(x.dtype) else x for x in self.values]
+        stored = [x.astype(np.uint8) if x.dtype == np.bool_ else x for x in stored]
+        return dataclasses.replace(self, values=[lax.select(index == 0, x, jnp.zeros_like(x)) for x in stored])
+
+    def finish(self, _: Any) -> Any:
+        typed = zip(self.values, self.dtypes)
+        return self.structure.build(
+            compat.wrap_keys(x, dtype) if is_key(dtype) else x.astype(dtype) for x, dtype in typed
+        )
 
 
 def divide(total: Any, divisor: Any) -> Any:

@@ -8,18 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from raggedshard._across.axis import binding
+from raggedshard._across.collectives import OpenTrace
+from raggedshard._across.phases import PhasedTrace
 from raggedshard._base.backend import Backend
 from raggedshard._base.cache import Cache
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf
 from raggedshard._base.options import Options
 from raggedshard._map import manual
-from raggedshard._map.reduce import term
+from raggedshard._map.out_axes import OutAxes
+from raggedshard._map.reduce import Once, term
 from raggedshard._packed.staged import stage
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._padded.rules.linear_algebra import FACTORISATIONS
 from raggedshard._plan.signature import Signature
 from raggedshard._program.item_trace import ItemTrace
+from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.fingerprint import fingerprint, hides_rules
 from raggedshard._trace.results import split_result
@@ -39,6 +44,8 @@ class Task(NamedTuple):
     in_axes: tuple[int | None, ...] = (0,)
     keeps_items: bool = True  # Whether there is a per-item part.
     fills: bool = False  # Whether `fn` reads only its item's type, and gives what takes the item's place.
+    axis_name: Hashable = None
+    out_axes: OutAxes | None = None  # Its shared parts are the last term.
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
@@ -49,6 +56,22 @@ class Task(NamedTuple):
     def fixed(self) -> bool:
         """Whether the per-item part must have one shape, to be stacked."""
         return self.options.out == "stack"
+
+
+def terms_and_part(task: Task, result: Any, index: Any) -> tuple[tuple[Any, ...], Any, list[Once]]:
+    """From the function's result: what is added up over items, the item's own part, and what all items share."""
+    if task.divided:
+        terms, each = result
+    else:
+        each, common = task.out_axes.divide(result) if task.out_axes else (result, None)
+        terms, each = ((term(each, task.reduce),), None) if task.reduce else ((), each)
+        terms += () if common is None else (shared_parts(common),)
+    once = [one for one in terms if isinstance(one, Once)]
+    return tuple(one.of_item(index) if isinstance(one, Once) else one for one in terms), each, once
+
+
+def shared_parts(parts: list[Any]) -> Once:
+    return Once.of(parts, lambda path: f"The part {path} of those that out_axes marks with None")
 
 
 def trace_item(
@@ -73,49 +96,54 @@ def trace_item(
         if task.manual:
             arrays = manual.wrap(signature.leaves, arrays, lengths)
         result = task.fn(args[:shared], signature.structure.build(arrays), index)
-        terms, each = result if task.divided else ((term(result, task.reduce),), None) if task.reduce else ((), result)
+        terms, each, once = terms_and_part(task, result, index)
+        seen["names"] = [name for one in once for name in one.names]
         each, shapes = manual.unwrap(each) if task.manual else (each, {})
         seen["terms"], summed = split_result(terms)
         seen["each"], results = split_result(each)
         seen["counts"], seen["cut"] = (len(summed), len(results)), [id(result) in shapes for result in results]
         slot = [index, *(length + 1 for result in results for length in shapes.get(id(result), ()))]
-        return [*summed, *results, *([jnp.stack(slot)] if task.manual else [])]
+        return [*summed, *results, *([jnp.stack(slot)] if task.manual else []), *jax.tree.leaves(once)]
 
     inputs = [*task.fn.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
     try:
-        trace = pending.trace(flat, inputs, shared)
+        trace = pending.trace(flat, inputs, shared, binding(task.axis_name))
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise
+        bound = "" if task.axis_name is None else f" The mapping's axis_name is {task.axis_name!r}."
         raise RaggedError(
-            f"The function uses a collective over an axis that it does not bind itself ({str(error).split('.')[0]}), "
-            'but items do not see each other. To combine them, use reduce= or out="stack". For BatchNorm, call '
-            "eqx.nn.inference_mode(model), or use a norm of one item, such as GroupNorm."
+            f"The function uses a collective over an axis that nothing binds ({str(error).split('.')[0]})"
+            f"{blame.place(blame.lines_of(error), None)}.{bound} To combine items, give the mapping that name as "
+            "axis_name=. For BatchNorm without batch statistics, use inference mode."
         ) from error
     if any(isinstance(const, jax.Ref) for const in trace.consts):
         raise RaggedError(
             "The function uses a shared jax.Ref, but items do not see each other, so a write would be lost. "
             "Pass ref[...] instead, and return the new value."
         )
+    opened = common = None
+    if (count := len(seen["names"])) or task.axis_name is not None:
+        opened, kept = OpenTrace(trace, shared, task.axis_name), len(trace.outputs) - count
+        common, opened.results = opened.check_shared(opened.results[kept:], seen["names"]), opened.results[:kept]
+        jaxpr = trace.jaxpr.replace(outvars=trace.jaxpr.outvars[:kept])
+        trace = dataclasses.replace(trace, jaxpr=jaxpr, outputs=trace.outputs[:kept])
     summed, results = seen["counts"]
     each = trace.outputs[summed : summed + results]
     cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
     if task.fills:
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
+    forms: dict[str, Any] = {"terms": seen["terms"], "summed": trace.outputs[:summed], "common": common}
+    forms |= {"structure": seen["each"], "results": each, "cut": cut}
 
     def finish() -> ItemTrace:
+        if opened is not None and opened.uses_axis:
+            return ItemTrace(PhasedTrace(trace, opened, summed, backend, usual), **forms)
         code = PaddedTrace(trace)
         if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")
-        return ItemTrace(
-            code,
-            staged=None if usual is None or task.fills else stage(code, shared, summed, backend, usual),
-            terms=seen["terms"],
-            summed=trace.outputs[:summed],
-            structure=seen["each"],
-            results=each,
-            cut=cut,
-        )
+        staged = None if usual is None or task.fills else stage(code, shared, summed, backend, usual)
+        return ItemTrace(code, staged=staged, **forms)
 
     if not pending.pins or hides_rules(trace.jaxpr):
         return finish()

@@ -31,7 +31,7 @@ def is_gate(eqn: Any) -> bool:
 
 def flatten(jaxpr: Any) -> FlatTrace:
     """The constants of inlined calls follow the jaxpr's own."""
-    inliner = _Inliner()
+    inliner = InlinedTrace()
     results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
     eqns = needed_for(results, inliner.eqns)
     return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, [*inliner.consts.values()])
@@ -50,7 +50,7 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-class _Inliner:
+class InlinedTrace:
     def __init__(self) -> None:
         self.eqns: list[Any] = []
         self.consts: dict[Any, Any] = {}
@@ -63,54 +63,56 @@ class _Inliner:
             return [atom if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
-            values.update(zip(eqn.outvars, self._rewrite(eqn, read(eqn.invars)), strict=True))
+            values.update(zip(eqn.outvars, self.rewrite(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
-    def _call(self, closed: Any, args: Sequence[Any]) -> list[Any]:
+    def call(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         body, consts = compat.open_jaxpr(closed)
         own = {Var(var.aval): const for var, const in zip(body.constvars, consts)}
         self.consts |= own
         return self.inline(body, [*own, *args])
 
-    def _rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         # A checkpoint needs no barrier here: what it computes again lands in a later stage, which is another loop.
         if name in _IDENTITIES or _is_checkpoint_barrier(eqn):
             return args
         if name == "remat2" or (is_call(eqn) and not is_gate(eqn)):
-            return self._call(body_of(eqn.params), args)
+            return self.call(body_of(eqn.params), args)
         if name == "scan" and _is_over_layers(eqn):
-            return self._unroll(eqn, args)
-        self.eqns.append(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
-        return self.eqns[-1].outvars
+            return self.unroll(eqn, args)
+        return self.emit(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
 
-    def _unroll(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def emit(self, eqn: Any) -> list[Any]:
+        self.eqns.append(eqn)
+        return eqn.outvars
+
+    def unroll(self, eqn: Any, args: list[Any]) -> list[Any]:
         shared, carried = compat.scan_arity(eqn.params)
         consts, carry, xs = args[:shared], args[shared : shared + carried], args[shared + carried :]
         ys: list[list[Any]] = [[] for _ in range(eqn.params["length"])]
         for step in range(len(ys))[:: -1 if eqn.params["reverse"] else 1]:
-            results = self._call(eqn.params["jaxpr"], [*consts, *carry, *(self._step(eqn, x, step) for x in xs)])
+            results = self.call(eqn.params["jaxpr"], [*consts, *carry, *(self._step(eqn, x, step) for x in xs)])
             carry, ys[step] = results[:carried], results[carried:]
         return [*carry, *(self._stack(eqn, list(steps)) for steps in zip(*ys))]
 
-    def _add(self, eqn: Any, primitive: Any, args: list[Any], dims: Sequence[Any], /, **params: Any) -> Any:
-        result = var_like(args[0], dims)
-        self.eqns.append(eqn.replace(primitive=primitive, invars=args, outvars=[result], params=params))
-        return result
+    def add(self, eqn: Any, primitive: Any, args: list[Any], dims: Sequence[Any], /, **params: Any) -> Any:
+        changes = {"primitive": primitive, "params": params, "effects": frozenset()}
+        return self.emit(eqn.replace(invars=args, outvars=[var_like(args[0], dims)], **changes))[0]
 
     def _step(self, eqn: Any, x: Any, step: int) -> Any:
         if not isinstance(x, Literal) and x in self._steps:
             return self._steps[x][step]
         rest = shape_of(x)[1:]
         limits = {"start_indices": (step, *[0] * len(rest)), "limit_indices": (step + 1, *rest), "strides": None}
-        one = self._add(eqn, lax.slice_p, [x], (1, *rest), **limits)
-        return self._add(eqn, lax.squeeze_p, [one], rest, dimensions=(0,))
+        one = self.add(eqn, lax.slice_p, [x], (1, *rest), **limits)
+        return self.add(eqn, lax.squeeze_p, [one], rest, dimensions=(0,))
 
     def _stack(self, eqn: Any, steps: list[Any]) -> Any:
         dims = shape_of(steps[0])
         params = {"shape": (1, *dims), "broadcast_dimensions": tuple(range(1, len(dims) + 1)), "sharding": None}
-        rows = [self._add(eqn, lax.broadcast_in_dim_p, [y], (1, *dims), **params) for y in steps]
-        stacked = self._add(eqn, lax.concatenate_p, rows, (len(steps), *dims), dimension=0)
+        rows = [self.add(eqn, lax.broadcast_in_dim_p, [y], (1, *dims), **params) for y in steps]
+        stacked = self.add(eqn, lax.concatenate_p, rows, (len(steps), *dims), dimension=0)
         self._steps[stacked] = steps
         return stacked
 

@@ -74,7 +74,7 @@ def run_packs(
         state = pack.records.after(count), slabs, advance(told, first)
         return first + count, list(arrays.values()), list(totals.values()), state
 
-    arrays = _unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
+    arrays = unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
     totals = [jnp.zeros(shape_of(var), widened(var.aval.dtype)) for var in order]
     carry = jnp.asarray(first, np.int32), arrays, totals, state
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -82,7 +82,7 @@ def run_packs(
         return staged.totals.finish(dict(zip(order, totals)), shared, ends[-1] - first), state
 
 
-def _unwritten(types: Sequence[tuple[Shape, Any]], backend: Backend) -> list[Any]:
+def unwritten(types: Sequence[tuple[Shape, Any]], backend: Backend) -> list[Any]:
     """Buffers that may hold anything. On a CPU, a call then pays only for the rows that it uses."""
     if backend.filler is not None:
         return [jnp.full(shape, backend.filler if is_inexact(dtype) else 101, dtype) for shape, dtype in types]

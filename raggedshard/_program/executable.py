@@ -18,8 +18,10 @@ from raggedshard._base.sizes import Condition
 from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
+from raggedshard._program.bounds import slab_bounds
 from raggedshard._program.derivative import run
 from raggedshard._program.item_trace import AlternativeTraces, ItemTrace
+from raggedshard._program.phases import run_phases
 from raggedshard._program.program import Program, Step, choice
 from raggedshard._program.totals import finish
 from raggedshard.progress._phases import phase
@@ -124,7 +126,10 @@ class Executable:
 
     @functools.cached_property
     def _bounds(self) -> list[dict[str, int]]:
-        return [_bounds(self.layout, cells) for cells in self._cells]
+        return [
+            slab_bounds(self.layout, [cell.signature.leaves for cell in cells], [cell.bucket for cell in cells])
+            for cells in self._cells
+        ]
 
     def _lengths(self, placement: Placement | None) -> _Lengths:
         """A bound can be far too loose, as for a result that is quadratic in the length."""
@@ -182,7 +187,9 @@ class Executable:
             return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
 
         def ragged_map(pool: list[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, ...]:
-            totals, outputs = run(program, pool, table, [] if fills else [slabs])
+            totals, outputs = (run_phases if first and first.phased else run)(
+                program, pool, table, [] if fills else [slabs]
+            )
             reduced = None
             if first and first.terms.treedef.children():
                 reduced = (totals, count_items(layout, site, table))
@@ -207,22 +214,6 @@ def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...],
         return dataclasses.replace(cell, bucket=() if cut else cell.bucket).vacated()
     leaves, bucket = trace.cut or (results, () if cut else cell.bucket)
     return Cell(Signature(trace.structure, leaves, len(bucket)), bucket, cell.tile)
-
-
-def _bounds(layout: Layout, cells: Sequence[Cell]) -> dict[str, int]:
-    """For result cells, slab lengths that suffice for whatever the input layout can hold."""
-    tiles = np.array([cell.tile for cell in cells])
-    budgets = [
-        (np.ones(len(cells)), layout.slots),
-        *((layout.record_sizes[n], size) for n, size in layout.slabs if not layout.dense),
-    ]
-    budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
-    lengths = {}
-    for name, sizes in record_sizes([cell.record for cell in cells]).items():
-        some = sizes > 0
-        limits = [size * (sizes[some] / used[some]).max(initial=0) for used, size in budgets if used[some].all()]
-        lengths[name] = int(np.ceil(min(limits))) + int((tiles * sizes).max())
-    return lengths
 
 
 def _share(cell: Cell, share: slice) -> Cell:

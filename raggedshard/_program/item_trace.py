@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from raggedshard._across.phases import PhasedTrace
 from raggedshard._base.leaves import Leaf, Structure
 from raggedshard._base.sizes import Shape
 from raggedshard._packed.staged import StagedTrace
-from raggedshard._padded.lower import PaddedTrace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,13 +18,27 @@ class ItemTrace:
     It gives the terms' arrays, then the per-item ones, then, with manual padding, the item's new slot.
     """
 
-    code: PaddedTrace
+    code: Any  # A `PaddedTrace`, or with collectives a `PhasedTrace`.
     terms: Structure
     summed: tuple[Leaf, ...]
     structure: Structure
     results: tuple[Leaf, ...]
     cut: tuple[tuple[Leaf, ...], Shape] | None = None  # The results and their bucket, if any is a `Padded`.
     staged: StagedTrace | None = None  # Unless the whole function runs padded.
+    common: Hashable = None  # How it computes the results that all items share.
+
+    @property
+    def phased(self) -> bool:
+        return isinstance(self.code, PhasedTrace)
+
+    @property
+    def collectives(self) -> list[Any]:
+        return self.code.collectives if self.phased else []
+
+    @functools.cached_property
+    def across_form(self) -> Hashable:
+        """What the traces of one call must have in common, for their items to meet."""
+        return tuple(one.form for one in self.collectives), self.phased, self.common
 
     @functools.cached_property
     def terms_form(self) -> tuple[Structure, list[Any]]:

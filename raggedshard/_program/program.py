@@ -22,7 +22,7 @@ from raggedshard._base.either import EitherCondition
 from raggedshard._base.leaves import Leaf, is_key
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Shape
-from raggedshard._packed.packs import run_packs
+from raggedshard._packed.packs import run_packs, unwritten
 from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import fenced, resize, select
 from raggedshard._padded.lower import PaddedTrace
@@ -68,6 +68,7 @@ class Program:
     steps: tuple[Step | None, ...]  # By cell.
     totals: tuple[Leaf, ...]
     slabs: tuple[tuple[tuple[str, int], ...], ...]  # By output set, each slab's name and length.
+    scratch: int = 0  # How many of the first output sets may hold anything in their padding.
     checks: tuple[tuple[int, Condition], ...] = ()  # A cell, and what its items are checked for at run time.
     complaint: str = ""  # The error if they fail.
     progress: bool = False  # If so, the pool ends with the bars' marks.
@@ -83,7 +84,7 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
         counts, slots = split_table(layout, table[0])
         sets = [{name: slab[0] for name, slab in slabs.items()} for slabs in sets]
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
-        outputs = [{name: jnp.zeros(length, name) for name, length in slabs} for slabs in program.slabs]
+        outputs = _blank(program)
         starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
         told, advance, flush = item_counter(site.axes, pool[-1] if program.progress else None, counts)
         first = 0
@@ -108,6 +109,16 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
     return site.per_device(on_device, (rows, PartitionSpec(), rows), (PartitionSpec(), rows), whole=whole)(
         table, pool, sets
     )
+
+
+def _blank(program: Program) -> list[Slabs]:
+    scratch, rest = program.slabs[: program.scratch], program.slabs[program.scratch :]
+    types = [((length,), np.dtype(name)) for slabs in scratch for name, length in slabs]
+    arrays = iter(unwritten(types, program.site.backend))
+    return [
+        *({name: next(arrays) for name, _ in slabs} for slabs in scratch),
+        *({name: jnp.zeros(length, name) for name, length in slabs} for slabs in rest),
+    ]
 
 
 @dataclasses.dataclass(eq=False)

@@ -67,10 +67,10 @@ def expects_numbers(frame: FrameType) -> bool:
     return _expects_numbers(asker(frame).f_code.co_filename)
 
 
-def place(lines: Iterable[Line], instead: str = "") -> str:
+def place(lines: Iterable[Line], instead: str | None = "") -> str:
     """Words for where something happened, given the stack from the innermost line on.
 
-    Only a line of the user's own comes with advice to change it.
+    Only a line of the user's own comes with advice to change it, and none if `instead` is `None`.
     """
     foreign = [line for line in lines if not _is_beneath(line[0])]
     if not foreign:
@@ -80,7 +80,9 @@ def place(lines: Iterable[Line], instead: str = "") -> str:
     quoted = f"{file}:{number}" + f" (`{text[:100]}`)" * bool(text)
     if package := _PACKAGE.search(file):
         return f" inside {package[1]}, at {quoted}" + "".join(f", called from {a}:{b}" for a, b in own[:1])
-    return f" at {quoted}; rewrite that line" + f" with {instead}" * bool(instead)
+    return (
+        f" at {quoted}" if instead is None else f" at {quoted}; rewrite that line" + f" with {instead}" * bool(instead)
+    )
 
 
 def summary(error: BaseException) -> str:
@@ -100,17 +102,25 @@ class UnmaskableError(Exception):
         return super().__str__() + place(self.frames, self.instead)
 
 
+def stack_of(frame: FrameType) -> list[Line]:
+    return [(step.f_code.co_filename, line) for step, line in traceback.walk_stack(frame)]
+
+
 def refusal(frame: FrameType, what: str, instead: str = "") -> UnmaskableError:
     error = UnmaskableError(what, instead)
-    error.frames = [(step.f_code.co_filename, line) for step, line in traceback.walk_stack(frame)]
+    error.frames = stack_of(frame)
     return error
+
+
+def lines_of(error: Exception) -> list[Line]:
+    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
 
 
 def explain(error: Exception) -> str:
     """Why a symbolic trace failed where a plain one does not, in words that do not assume JAX's symbols."""
     if isinstance(error, UnmaskableError):
         return str(error)
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
+    lines = lines_of(error)
     text = f"{error} {linecache.getline(*next((line for line in lines if not _is_beneath(line[0])), ('', 0)))}"
     for pattern, (what, instead) in _OPERATIONS.items():
         if re.search(pattern, text, re.DOTALL):

@@ -96,16 +96,19 @@ class PendingTrace:
         shape = [sizes.evaluate(dim, self._lengths, compat.SymbolicMath) for dim in leaf.dims]
         return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
 
-    def trace(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], shared: int) -> Trace:
-        """`fn` maps flat arrays, of which the first `shared` are the same for all items, to flat arrays."""
+    def trace(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], shared: int, axes: Any = ()) -> Trace:
+        """`fn` maps flat arrays, of which the first `shared` are the same for all items, to flat arrays.
+
+        `axes` are the names and sizes that it may use in collectives.
+        """
         try:
-            closed = self._make_jaxpr(fn, inputs)
+            closed = self._make_jaxpr(fn, inputs, axes)
         except RuntimeError as error:
             # With no mesh in scope, closed-over arrays may be on any. Only a sharding constraint needs one.
             if "mesh" not in str(error):
                 raise
             self._scope = self._mesh
-            closed = self._make_jaxpr(fn, inputs)
+            closed = self._make_jaxpr(fn, inputs, axes)
         if self._observer.unseen:
             raise UnmaskableError(self._observer.unseen)
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -113,13 +116,13 @@ class PendingTrace:
         work = Work(jaxpr, [shape_of(var) for var in (*jaxpr.invars[shared:], *jaxpr.outvars)])
         return Trace(jaxpr=jaxpr, consts=tuple(consts), outputs=tuple(outputs), work=work, origin=self)
 
-    def _make_jaxpr(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Any:
+    def _make_jaxpr(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], axes: Any) -> Any:
         with self.active():
             types = [self.abstract(leaf) if isinstance(leaf, Leaf) else leaf for leaf in inputs]
             while True:
                 unseen = self._observer.unseen
                 try:
-                    return jax.make_jaxpr(lambda *args: fn(*args))(*types)
+                    return jax.make_jaxpr(lambda *args: fn(*args), axis_env=axes or None)(*types)
                 except stand_ins.Restart:
                     self._observer.unseen = unseen
                 except Exception as error:

@@ -1,0 +1,152 @@
+"""Bring a trace's collectives to its top level, and find what is the same for all items."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from jax import lax
+from jax.extend.core import Var
+
+from raggedshard._across.axis import unsupported
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._packed.flatten import InlinedTrace, needed_for, variables
+from raggedshard._padded.rules.control import body_of, is_call
+from raggedshard._trace import blame
+from raggedshard._trace.fingerprint import fingerprint
+from raggedshard._trace.trace import Trace
+from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
+
+_REDUCTIONS = {"psum", "pmax", "pmin"}
+_PLAIN_CALLS = {"jit", "closed_call", "eval_jaxpr"}  # Others keep their derivative rules.
+
+
+class Collective(NamedTuple):
+    eqn: Any
+    operand: Any
+    result: Any
+    level: int  # How many others must come before it, one after another.
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        return self.eqn.primitive.name, shape_of(self.result), self.result.aval.dtype, self.level
+
+    def __str__(self) -> str:
+        name, shape, dtype, _ = self.form
+        return f"a {name} of {dtype}{list(shape)}{line_of(self.eqn)}"
+
+
+def line_of(eqn: Any) -> str:
+    return blame.place(compat.frames_of(eqn), None)
+
+
+def _axes(eqn: Any) -> tuple[Any, ...]:
+    axes = eqn.params.get("axis_name", eqn.params.get("axes", ()) if eqn.primitive.name in _REDUCTIONS else ())
+    return tuple(axes) if isinstance(axes, (tuple, list)) else (axes,)
+
+
+class OpenTrace(InlinedTrace):
+    """The trace's `eqns` with no call around a collective, and with those taken out into `collectives`."""
+
+    def __init__(self, trace: Trace, shared: int, name: Hashable) -> None:
+        super().__init__()
+        jaxpr, self._name = trace.jaxpr, name
+        self.given, self.own = [*jaxpr.constvars, *jaxpr.invars[:shared]], jaxpr.invars[shared:]
+        self.collectives: list[Collective] = []
+        self.levels: dict[Any, int] = {}  # By variable, the collectives that it waits for, one after another.
+        self.varying: set[Any] = set(self.own)  # What may differ between items.
+        self.uses_axis = False
+        self.custom_rule: str | None = None  # Where a derivative rule was lost, if one was.
+        self._outer_consts = dict(zip(jaxpr.constvars, trace.consts))
+        self.results = self.inline(jaxpr, [*self.given, *self.own])
+
+    def level(self, atoms: Sequence[Any]) -> int:
+        return max((self.levels.get(var, 0) for var in variables(atoms)), default=0)
+
+    def emit(self, eqn: Any) -> list[Any]:
+        self.levels |= dict.fromkeys(eqn.outvars, self.level(eqn.invars))
+        if eqn.effects or is_ragged(eqn) or not self.varying.isdisjoint(variables(eqn.invars)):
+            self.varying.update(eqn.outvars)
+        return super().emit(eqn)
+
+    def _mentions_axis(self, eqn: Any) -> bool:
+        return self._name is not None and any(self._name in _axes(one) for one in equations(FlatTrace.of([eqn])))
+
+    def _refuse(self, eqn: Any, what: str) -> NoReturn:
+        inner = next(one for one in equations(FlatTrace.of([eqn])) if self._name in _axes(one))
+        raise RaggedError(f"The {inner.primitive.name} over {self._name!r}{line_of(inner)} {what}")
+
+    def rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in _PLAIN_CALLS and not eqn.ctx.xla_metadata:
+            return self.call(body_of(eqn.params), args)
+        if name == "call_hi_primitive" and eqn.effects:
+            self.custom_rule = line_of(eqn)
+            return self.call(compat.expand(eqn), args)
+        if not self._mentions_axis(eqn):
+            return self.emit(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
+        self.uses_axis = True
+        if name == "axis_index":
+            return self.own[:1]
+        if name in _REDUCTIONS:
+            return [self._collect(eqn, *args)]
+        if name == "remat2" or is_call(eqn):
+            self.custom_rule = line_of(eqn) if name in ("custom_jvp_call", "custom_vjp_call") else self.custom_rule
+            return self.call(body_of(eqn.params), args)
+        if name == "scan" and not compat.is_symbolic(eqn.params["length"]):
+            return self.unroll(eqn, args)
+        if name == "cond" and self.varying.isdisjoint(variables(args[:1])):
+            return self._every_branch(eqn, args)
+        if name in ("scan", "cond", "while"):
+            self._refuse(
+                eqn,
+                f"lies in a {name} that may differ between items, which would then not meet. Move it out, or use a "
+                "scan of fixed length or a cond on a shared value.",
+            )
+        raise unsupported(f"The {name} over {self._name!r}{line_of(eqn)}")
+
+    def _collect(self, eqn: Any, x: Any) -> Any:
+        own = tuple(axis for axis in _axes(eqn) if axis != self._name)
+        if eqn.params["axis_index_groups"] is not None or not all(isinstance(axis, int) for axis in own):
+            self._refuse(eqn, "must be over all items and no other named axis. Take two collectives, without groups.")
+        if own:  # Those of the function's own `vmap`.
+            x = self.add(eqn, eqn.primitive, [x], shape_of(eqn.outvars[0]), **eqn.params | {"axes": own})
+        if any(map(compat.is_symbolic, shape_of(x))):
+            refusal = blame.UnmaskableError(f"a {eqn.primitive.name} across items is given a ragged value", "a sum")
+            refusal.frames += compat.frames_of(eqn)
+            raise refusal
+        self.collectives.append(found := Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x])))
+        self.levels[found.result] = found.level + 1
+        return found.result
+
+    def _every_branch(self, eqn: Any, args: list[Any]) -> list[Any]:
+        """All items take the same one, but a phase cannot be skipped. So each runs, and its results are chosen."""
+        before = len(self.eqns)
+        branches = [self.call(branch, args[1:]) for branch in eqn.params["branches"]]
+        if any(one.effects or "callback" in one.params for one in equations(FlatTrace.of(self.eqns[before:]))):
+            self._refuse(eqn, "lies in a cond whose branches have effects. Move one of them out.")
+        chosen = []
+        for var, cases in zip(eqn.outvars, zip(*branches)):
+            chosen.append(var_like(var, shape_of(var)))
+            select = {"primitive": lax.select_n_p, "params": {}, "effects": frozenset()}
+            self.emit(eqn.replace(invars=[args[0], *cases], outvars=chosen[-1:], **select))
+        return chosen
+
+    def check_shared(self, atoms: Sequence[Any], names: Sequence[str]) -> Hashable:
+        """Raise unless they are the same for all items. Returns what other traces must agree on for that."""
+        for atom, name in zip(atoms, names):
+            if variables([atom]) and atom in self.varying:
+                line = next((line_of(eqn) for eqn in self.eqns if atom in eqn.outvars), "")
+                raise NotSharedError(
+                    f"{name} is to be the same for all items, but what is computed{line} depends on the item. Combine "
+                    "it across items first, with axis_name= and lax.pmean or lax.psum, or return it for each item."
+                )
+        eqns = needed_for(atoms, self.eqns)
+        read = dict.fromkeys(variables([*(var for eqn in eqns for var in eqn.invars), *atoms]))
+        known = self._outer_consts | self.consts
+        inputs = [*(var for var in self.given if var not in known), *(one.result for one in self.collectives)]
+        consts = [var for var in read if var in known]
+        return fingerprint(FlatTrace(consts, inputs, eqns, list(atoms), []), [known[var] for var in consts])
+
+
+class NotSharedError(RaggedError):
+    """No exact shape would mend it, although a trace at one cannot tell a size from a constant."""
