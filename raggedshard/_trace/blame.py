@@ -37,7 +37,7 @@ _OPERATIONS = {
         "jax.numpy, jax.vmap or lax.scan",
     ),
 }
-_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|Number|_Typed")
+_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|Number|_Typed|_Boolean")
 
 
 def _is_beneath(file: str) -> bool:

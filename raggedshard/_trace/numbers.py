@@ -38,6 +38,10 @@ def _as_array(value: Any) -> Any:
     return value.__jax_array__() if is_of_sizes(value) else value
 
 
+def _is_boolean(value: Any) -> bool:
+    return isinstance(value, bool) or (isinstance(value, Number) and value.formula[0] is bool)
+
+
 def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
     """Python's result of the operation, where at least one operand is a size or a `Number`."""
     if operation in _MIRRORED:
@@ -49,12 +53,14 @@ def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = Fals
     if operation == "power" and kind is int and operands[1] < 0:
         kind = float
     kind = bool if operation in COMPARISONS else int if operation in ROUNDINGS and not by_numpy else kind
+    weak = not by_numpy and not any(isinstance(x, (np.generic, _Typed)) for x in operands)
+    if not weak and kind is not bool and all(map(_is_boolean, operands)):
+        observer.refuse("NumPy computes with booleans made from sizes")  # Its `True + True` is `True`.
     formula = (kind, operation, *found)
     if len(formulas.parts(formula)) > _MOST_STEPS:
         observer.refuse(f"Python computes a number from a size in over {_MOST_STEPS} steps")
     observer.outcome(formula, tells_zero=False)
-    weak = not by_numpy and not any(isinstance(x, (np.generic, _Typed)) for x in operands)
-    return (Number if weak and kind is not bool else _Typed)(formula, observer.scope)
+    return (_Typed if not weak else _Boolean if kind is bool else Number)(formula, observer.scope)
 
 
 def python_float(operation: str, *operands: Any) -> "Number":
@@ -208,19 +214,26 @@ class Number:
         return compute(self._observer, "rint", self)
 
     def __and__(self, other: Any) -> Any:
-        return self.__jax_array__() & other
+        return 1 * self + other > 1 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() & other
 
     def __or__(self, other: Any) -> Any:
-        return self.__jax_array__() | other
+        return 1 * self + other > 0 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() | other
 
     __rand__, __ror__ = __and__, __or__
 
 
 class _Typed(Number):
-    """A boolean, or a number of NumPy's, neither of which is weakly typed."""
+    """A number or a boolean of NumPy's, which is not weakly typed."""
+
+    _weak = False
+
+
+class _Boolean(Number):
+    """Python's. As an array it is not weakly typed, but what Python computes from it is."""
 
     _weak = False
 
 
 compat.register_scalar_type(Number)
 compat.register_scalar_type(_Typed)
+compat.register_scalar_type(_Boolean)

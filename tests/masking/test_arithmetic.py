@@ -30,6 +30,8 @@ NUMBERS = {
     "rounded": lambda n: (math.ceil(n * 0.3 * 10), math.floor(-n / 3), round(n / 2), math.trunc(-n / 7), abs(9.5 - n)),
     "divided": lambda n: (n // 0.1, n % -0.3, 7.5 // n, divmod(n / 2, 3)),
     "a boolean": lambda n: (n / 2 > 3, jnp.where((n / 2 > 3) & (jnp.arange(3) > 0), 1, 0), n < n / 2 + 3, n == n / 1),
+    "weakly typed after a boolean": lambda n: jnp.ones(2, jnp.bfloat16) * (n / 3 * (n / 2 > 3)),
+    "booleans added up": lambda n: ((n / 2 > 3) & (n / 2 < 15)) + ((n / 2 > 3) | (n / 2 < 1)),
     "Python branches": lambda n: max(0.1 * n, 1.5) if 0.6 * n != 15 else -1.0,
     "weakly typed": lambda n: (jnp.ones(2, jnp.bfloat16) * (1 / n), jnp.ones(2, np.int8) * 2 ** (n % 3)),
     "NumPy, which is not": lambda n: jnp.ones(2, jnp.bfloat16) / np.sqrt(n),
@@ -49,6 +51,12 @@ def test_a_number_made_from_a_size_runs_padded(name, x64):
     rounds = name in ("NumPy", "cancellation", "under vmap and grad", "as an operand")
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
         np.testing.assert_allclose(np.float64(a), np.float64(b), rtol=1e-6 * rounds, atol=0)
+
+
+def test_a_sum_of_numpy_booleans_is_a_boolean():
+    fn, items = lambda x: 1.0 * ((np.sqrt(x.shape[0]) > 1) + (np.sqrt(x.shape[0]) > 2)), randoms(*zip(LENGTHS))
+    with pytest.warns(rs.FallbackWarning, match="booleans"):
+        assert_same(rs.map(fn, buckets=1)(items), [jax.jit(fn)(x) for x in items])
 
 
 def test_the_variance_of_a_rank_sum():
