@@ -7,6 +7,7 @@ class Backend(NamedTuple):
     """Work is in counted operations. A tile is what one step of a device's loop holds."""
 
     tile_work: float
+    lapack_tile_work: float  # Where the function factorises or solves.
     tile_elements: float
     fewest_tiles: int  # On a device, so that the load can be balanced.
     compile_work: float  # What a core could do while one operation compiles for one bucket: about a millisecond.
@@ -27,6 +28,8 @@ class Backend(NamedTuple):
 # On a CPU, a larger tile only spills out of the cache. The accelerator's is a guess from the ratio of their widths.
 CPU = Backend(
     tile_work=2**22,
+    # jaxlib splits a larger batch over the devices' thread pool, and waits. If all its threads do so, none wakes.
+    lapack_tile_work=2**17,
     tile_elements=2**15,
     fewest_tiles=32,
     compile_work=3e7,
@@ -39,6 +42,7 @@ CPU = Backend(
 )
 ACCELERATOR = CPU._replace(
     tile_work=2**30,
+    lapack_tile_work=2**30,
     tile_elements=2**23,
     fewest_tiles=4,
     cpu_rewrites=False,

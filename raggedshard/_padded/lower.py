@@ -14,7 +14,7 @@ from raggedshard._padded.cpu.channels_last import channels_last
 from raggedshard._padded.extent import Extent
 from raggedshard._padded.interpret import interpret
 from raggedshard._padded.prepare import prepare
-from raggedshard._padded.tiling import runs_alone
+from raggedshard._padded.tiling import calls_lapack, runs_alone
 from raggedshard._trace.trace import Trace, leaf_of
 from raggedshard._trace.walk import FlatTrace, equations
 
@@ -29,13 +29,15 @@ class PaddedTrace:
         self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
         self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.
         self.alone = runs_alone(self.jaxpr)
+        self._calls_lapack = calls_lapack(self.jaxpr)
         self.calls_host = any("callback" in eqn.params or eqn.effects for eqn in equations(self.jaxpr))
 
     def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
         """How many items to run at once. The layout's own tile was chosen without knowing this function."""
         if self.alone or most == 1:
             return 1
-        return power_of_two_below(min(most, backend.tile_work / self.trace.work(np.array([bucket], np.int64))[0]))
+        work = backend.lapack_tile_work if self._calls_lapack else backend.tile_work
+        return power_of_two_below(min(most, work / self.trace.work(np.array([bucket], np.int64))[0]))
 
     def run(
         self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend

@@ -14,6 +14,12 @@ from raggedshard._trace.walk import equations, inner_jaxprs, is_ragged
 _UNTRUSTED = {"rng_bit_generator", "rng_uniform", "eig", "schur", "ffi_call", "call_exported", "custom_partitioning"}
 # These have masking rules, but `vmap` takes few forms of them, or none.
 _SELDOM_MAPPED = {"composite", "ragged_dot_general"}
+_LAPACK = {"cholesky", "lu", "qr", "geqrf", "householder_product", "triangular_solve", "eigh", "svd", "hessenberg"}
+_LAPACK |= {"geqp3", "ormqr", "tridiagonal", "tridiagonal_solve"}
+
+
+def calls_lapack(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name in _LAPACK for eqn in equations(jaxpr))
 
 
 def runs_alone(jaxpr: Any) -> bool:
