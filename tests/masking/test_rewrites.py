@@ -157,4 +157,6 @@ def test_an_array_is_read_before_it_is_overwritten(shifted, lengths):
 
 
 def test_packed_rows_are_read_before_they_are_overwritten():
-    assert programs.check_packed(1669)  # It ends by shifting the columns of gathered rows.
+    steps = [("tile", 5, 5), ("half", 0, 5), ("gather", 0, 3), ("slice", 3, 5)]
+    steps += [("assign", 0, 1), ("roll", 5, 4), ("assign", 3, 0)]  # It ends by shifting the columns of gathered rows.
+    assert "packed" in programs.check_packed(programs.Program(steps, randoms((7, 2), (8, 2), (4, 2)), room=2))
