@@ -15,6 +15,7 @@ import pytest
 
 import raggedshard as rs
 from tests.masking import coverage
+from tests.optional import require
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -23,7 +24,22 @@ PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
 def test_snippets_run(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    for library in re.findall(r"^import (diffrax|numpyro)\b", code, re.MULTILINE):
+        require(library)
     exec(compile(code, page, "exec"), {})
+
+
+def test_a_numpyro_site_inside_a_mapped_function_is_lost_as_the_manual_warns():
+    numpyro = require("numpyro")
+    normal = numpyro.distributions.Normal
+    observe = rs.map(lambda mean, y: numpyro.sample("y", normal(mean), obs=y).sum(), in_axes=(None, 0))
+
+    def model():
+        observe(numpyro.sample("mean", normal()), [np.ones(2), np.ones(3)])
+
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        numpyro.infer.util.log_density(model, (), {}, {"mean": jnp.float32(1)})
+    assert list(numpyro.infer.util.log_density(model, (), {}, {"mean": jnp.float32(1)})[1]) == ["mean"]
 
 
 def public_names():
