@@ -1,10 +1,10 @@
 """Random Python expressions over sizes, as source text."""
 
+import functools
 import math
 
 import numpy as np
 
-NAMES = {"np": np, "math": math}
 CONSTANTS = ["1", "2", "3", "7", "12", "1000", "(-5)", "0.1", "0.5", "0.6", "2.5", "(-1.5)", "1e-3"]
 # `{a}` and `{b}` are expressions, `{n}` and `{m}` sizes, `{c}` a comparison, and `{d}` is seldom zero.
 # `{f}` is mostly a float, since `abs` and rounding fall back on a mere size.
@@ -18,6 +18,12 @@ FORMS = [
     *["{n} * {m} * ({n} + {m} + 1) / 12", "{n} * {m} * {n} % 1009", "{n} * ({m} + 1) // 2", "{n} * {m} * 99991 // {d}"],
 ]
 COMPARISONS = ["<", "<=", "==", "!=", ">", ">="]
+
+
+@functools.lru_cache(64)
+def function_of(source):
+    """The expression as a function of the current array, the item, and a length of each."""
+    return eval(f"lambda x, item, n, m: {source}", {"np": np, "math": math})
 
 
 def pick(rng, choices):

@@ -135,8 +135,8 @@ class Program(NamedTuple):
             x, results = (x % 2001 - 1000) / 500, [x.sum(0), x.min(), x.cumsum(-1) // x.shape[0]]
         for name, axis, k in self.steps:
             if name in ON_NUMBERS:
-                sizes = {"x": x, "item": item, "n": x.shape[axis % x.ndim], "m": item.shape[0]}
-                x, shown = ON_NUMBERS[name](x, eval(k, expressions.NAMES | sizes))
+                number = expressions.function_of(k)(x, item, x.shape[axis % x.ndim], item.shape[0])
+                x, shown = ON_NUMBERS[name](x, number)
                 results += shown
             else:
                 x = ON_ARRAYS[name](x, axis % x.ndim, k)
