@@ -22,6 +22,8 @@ from raggedshard._trace.work import Work
 _LONG = 2**13
 _inside = ContextVar("inside", default=False)
 
+_MOST_RESTARTS = 32  # Each module that needs stand-ins takes one.
+
 
 def is_tracing_item() -> bool:
     """Whether the caller is itself a function that is being mapped."""
@@ -119,7 +121,7 @@ class PendingTrace:
     def _make_jaxpr(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], axes: Any) -> Any:
         with self.active():
             types = [self.abstract(leaf) if isinstance(leaf, Leaf) else leaf for leaf in inputs]
-            while True:
+            for _ in range(_MOST_RESTARTS):
                 unseen = self._observer.unseen
                 try:
                     return jax.make_jaxpr(lambda *args: fn(*args), axis_env=axes or None)(*types)
@@ -128,6 +130,7 @@ class PendingTrace:
                 except Exception as error:
                     if not stand_ins.adopt_after(error):
                         raise
+        raise UnmaskableError("Python needs a plain size in code whose globals are new for every call")
 
 
 def leaf_of(aval: Any) -> Leaf:

@@ -170,3 +170,8 @@ def test_tinygp_likelihoods_with_gradients_take_one_compile():
         got = rs.value_and_grad(likelihood, reduce="sum", buckets=roomy_bucket(items), fallback="error")(scale, items)
     assert len(seen) == 1
     assert_same(got, jax.jit(jax.value_and_grad(lambda scale: sum(likelihood(scale, x) for x in items)))(scale))
+
+
+def test_code_with_new_globals_for_every_call_falls_back():
+    with pytest.warns(rs.FallbackWarning, match="globals"):
+        assert rs.map(lambda x: eval("len(x)", {"x": x}), buckets=1)([np.ones(2), np.ones(5)]) == [2, 5]
