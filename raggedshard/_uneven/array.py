@@ -101,6 +101,8 @@ class ShardedArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         check_data(self, "The ShardedArray")
+        if isinstance(self.data, jax.ShapeDtypeStruct):
+            raise RaggedError(f"{self} is abstract, so it has no values. Restore a checkpoint with it as the target.")
         return np.array(processes.to_host(self.data)[tuple(map(slice, self.shape))], dtype, copy=copy)
 
     def _refuse(self, *_: Any, **__: Any) -> Any:

@@ -23,6 +23,15 @@ def is_unit(value: Any) -> bool:
     return isinstance(value, (ShardedArray, Batch))
 
 
+def is_abstract(value: Any) -> bool:
+    """Whether it stands for an array, sharded or not, and holds no values."""
+    return isinstance(value.data if isinstance(value, ShardedArray) else value, jax.ShapeDtypeStruct)
+
+
+def _has_shape(value: Any) -> bool:
+    return is_array(value) or is_abstract(value)
+
+
 def _name(path: Any) -> str:
     return locate("The tree", jax.tree_util.keystr(path)) if path else "The array"
 
@@ -57,7 +66,7 @@ def _specs(tree: Any, spec: Any) -> list[Any]:
     specs = []
 
     def spread(path: Any, spec: Any, subtree: Any) -> None:
-        if not (spec is None or isinstance(spec, PartitionSpec)) and any(map(is_array, jax.tree.leaves(subtree))):
+        if not (spec is None or isinstance(spec, PartitionSpec)) and any(map(_has_shape, jax.tree.leaves(subtree))):
             raise RaggedError(f"{_name(path)} has the spec {spec!r}. Give a jax.sharding.PartitionSpec, or None.")
         specs.extend([spec] * len(jax.tree.leaves(subtree, is_unit)))
 
@@ -85,6 +94,14 @@ def _place(leaf: Any, split: Split, path: Any) -> jax.Array:
     return from_host(host, split, dtype)
 
 
+def _describe(leaf: Any, split: Split, path: Any) -> Any:
+    """What `shard` would make of an array like the abstract `leaf`."""
+    dtype = jax_dtype(leaf.dtype, lambda: _name(path))
+    weak = not split.shape and leaf.weak_type
+    data = jax.ShapeDtypeStruct(split.padded, dtype, sharding=split.sharding, weak_type=weak)
+    return ShardedArray(data, split) if split.shape else data
+
+
 def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
     """Shard every array of a tree over the devices, whatever its shape.
 
@@ -94,6 +111,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
 
     Each array of rank 1 or more becomes a `ShardedArray`, and scalars are replicated. Other leaves,
     and any `Batch`, come back unchanged. The arrays are copied, so donating the result is safe.
+    A `jax.ShapeDtypeStruct` is treated as an array, but stays abstract: a target for `rs.orbax_args`.
 
     Args:
         tree: An array, a module, an optimiser's state or any other pytree.
@@ -106,9 +124,13 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
     for position, ((path, leaf), own) in enumerate(zip(keyed, _specs(tree, spec), strict=True)):
         if isinstance(leaf, ShardedArray) and leaf.data is not None:
             check_data(leaf, _name(path))
-        elif not is_array(leaf):
+        elif not _has_shape(leaf):
             continue
-        splits[position] = _split(leaf.shape, own, mesh, path)
+        split = _split(leaf.shape, own, mesh, path)
+        if is_abstract(leaf):
+            leaves[position] = _describe(leaf, split, path)
+        else:
+            splits[position] = split
     if compat.tracing():
         placed = pad_all([jnp.asarray(unshard(leaves[position])) for position in splits], tuple(splits.values()))
     else:
@@ -172,7 +194,7 @@ def unshard(tree: Any) -> Any:
     >>> rs.unshard(rs.shard({"x": np.arange(3)}))
     {'x': Array([0, 1, 2], dtype=int32)}
 
-    Outside `jit` they are copies, tied to no mesh. A checkpoint is `unshard`, save, load, `shard`.
+    Outside `jit` they are copies, tied to no mesh, and each is whole on one device.
     """
     if compat.tracing():
         return true_arrays(tree, whole=True)
@@ -180,7 +202,9 @@ def unshard(tree: Any) -> Any:
     meshes = {split.mesh for split in splits.values()}
     for position, leaf in enumerate(leaves):
         if position in splits:
-            leaves[position] = _copy(leaf.data, leaf.shape)
+            leaves[position] = (
+                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_abstract(leaf) else _copy(leaf.data, leaf.shape)
+            )
         elif isinstance(leaf, jax.Array) and not leaf.ndim and getattr(leaf.sharding, "mesh", None) in meshes:
             leaves[position] = _copy(leaf, ())  # As `shard` placed it; a later step may donate the original.
     return treedef.unflatten(leaves)
