@@ -17,6 +17,7 @@ from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.planner import plan
 from raggedshard._plan.report import Plan
 from raggedshard._uneven.array import ShardedArray
+from raggedshard._uneven.checkpoint.args import orbax_args
 from raggedshard._uneven.jit import jit
 from raggedshard._uneven.shard import shard, unshard
 
@@ -34,6 +35,7 @@ __all__ = [
     "fill",
     "jit",
     "map",
+    "orbax_args",
     "pack",
     "pack_tree",
     "parallel",

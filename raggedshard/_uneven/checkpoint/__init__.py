@@ -1,0 +1,1 @@
+"""Checkpoints through Orbax. Only `args.py` may be imported without it."""
