@@ -191,7 +191,9 @@ def test_what_cannot_be_differentiated_says_what_to_do():
 
 
 def test_a_derivative_that_cannot_be_padded():
-    product = lambda w, x: (x @ w).prod()
+    total = jax.custom_jvp(lambda x: x.sum())
+    total.defjvp(lambda x, dx: (total(*x), jnp.fft.fft(dx[0], axis=0)[0].real.sum()))
+    product = lambda w, x: total(x @ w)
     expected = jax.jit(jax.grad(lambda w: sum(product(w, x) for x in ROWS)))(W)
     with pytest.warns(rs.FallbackWarning):
         assert_same(rs.value_and_grad(product, reduce="sum")(W, ROWS)[1], expected)

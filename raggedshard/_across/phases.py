@@ -16,7 +16,7 @@ from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import Leaf, widened
 from raggedshard._base.sizes import Shape
 from raggedshard._packed.flatten import variables
-from raggedshard._packed.staged import StagedTrace, stage
+from raggedshard._packed.staged import StagedTrace, cut, packs_images, stage
 from raggedshard._padded.extent import ragged_axes
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._padded.registry import RULES
@@ -67,6 +67,7 @@ class PhasedTrace:
         self.saved = [leaf._replace(dims=_rows_first(leaf.dims)) for leaf in (leaf_of(v.aval) for v in self._saved)]
         self.extremes = {self.collectives.index(one): len(saved) + i for i, one in enumerate(extremes)}
         self.phases: list[Phase] = []
+        images = packs_images(trace.jaxpr, backend)
         for level in levels:
             sums = [one for one in self.collectives if one.level == level and one not in extremes]
             saves = [i for i, var in enumerate(saved) if self._homes[var] == level]
@@ -75,7 +76,7 @@ class PhasedTrace:
             outputs = [terms[i] for i in added[level]], saves, results if level == levels[-1] else []
             code, reads, loads = self._trace(sums, *outputs, loadable=loadable, effects=effects[level])
             count = len(sums) + len(added[level])
-            staged = None if usual is None else stage(code, len(reads), count, backend, usual)
+            staged = None if usual is None else _staged(code, len(reads), count, backend, usual, images)
             self.phases.append(Phase(code, staged, reads, loads, tuple(added[level]), tuple(saves)))
         codes = [phase.code for phase in self.phases]
         self.needs = {need: reason for code in codes for need, reason in code.needs.items()}
@@ -172,6 +173,12 @@ class PhasedTrace:
 
         inputs: list[Leaf] = [*(leaf_of(var.aval) for var in plain), *(self.saved[i] for i in loads)]
         return PaddedTrace(self.trace.origin.trace(run, inputs, len(reads))), reads, loads
+
+
+def _staged(code: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Any, images: bool) -> Any:
+    """Phases are many, so one that needs no buckets is packed even without products: it then compiles once."""
+    whole = cut(code, shared, summed, backend, usual, pixels=images and "leaves")
+    return whole if whole is not None and not whole.item_stages else stage(code, shared, summed, backend, usual)
 
 
 def _is_cheap(eqn: Any) -> bool:

@@ -115,7 +115,7 @@ def trace_item(
         raise RaggedError(
             f"The function uses a collective over an axis that nothing binds ({str(error).split('.')[0]})"
             f"{blame.place(blame.lines_of(error), None)}.{bound} To combine items, give the mapping that name as "
-            "axis_name=. For BatchNorm without batch statistics, use inference mode."
+            "axis_name=. For BatchNorm without batch statistics, use eqx.nn.inference_mode or the like."
         ) from error
     if any(isinstance(const, jax.Ref) for const in trace.consts):
         raise RaggedError(

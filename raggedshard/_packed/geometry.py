@@ -129,7 +129,7 @@ def _merged(staged: StagedTrace, spans: list[Span]) -> list[Span]:
 def _tile(staged: StagedTrace, span: Span, backend: Backend) -> int:
     stages = max(1, staged.item_stages)
     work = staged.padded_work(np.array([span.bucket], np.int64))[0] / stages
-    tile = power_of_two_below(min(span.tile, backend.tile_work / 4 / work))
+    tile = power_of_two_below(min(span.tile, staged.padded.tile_work(backend) / 4 / work))
     return 1 if staged.padded.alone or tile < _FEWEST_TILED else tile
 
 
@@ -157,7 +157,7 @@ def geometry_of(
     block = {domain: found[0] for domain, found in blocks.items()}
     reach = {d: max(sizes.padded(d, span.bucket) for span in spans) for d in domains}
     whole = {d: _rounded(reach[d], block[d]) for d in domains}
-    if staged.windows:  # The largest bucket is far above a usual image, and a pack of that size would be slow.
+    if staged.on_pixels:  # The largest bucket is far above a usual image, and a pack of that size would be slow.
         count = max(2, backend.pack_bytes / (1 if heavy else 4) / max(1, staged.stored_bytes(staged.usual)))
         fill = {d: _rounded(min(count * sizes.evaluate(d, staged.usual), held[d]), block[d]) for d in domains}
         items = 2 * count
@@ -177,7 +177,7 @@ def geometry_of(
         aligned=tuple(aligned),
         fill=fill,
         room=room,
-        margin=MARGIN * bool(staged.windows),
+        margin=MARGIN * staged.on_pixels,
         spans=spans,
         pads=bool(staged.item_stages),
     )
@@ -207,7 +207,7 @@ def _fill(
 def _aligned_blocks(staged: StagedTrace, blocks: dict[Size, int]) -> dict[Size, int]:
     """The levels at which a usual image fills several blocks that are still large enough, with the rows of those."""
     found = {d: min(rows, power_of_two_below(sizes.evaluate(d, staged.usual) / 4)) for d, rows in blocks.items()}
-    return {d: rows for d, rows in found.items() if staged.windows and rows >= min(blocks[d], _FEWEST_ALIGNED)}
+    return {d: rows for d, rows in found.items() if staged.on_pixels and rows >= min(blocks[d], _FEWEST_ALIGNED)}
 
 
 def _row_bytes(staged: StagedTrace, domain: Size) -> int:
@@ -235,10 +235,12 @@ def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backe
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
         return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
-    elements = backend.block_elements * (4 if staged.windows else 1)  # A window's taps are written and read just once.
-    least = rows if staged.windows and widest >= 512 else least
+    elements = backend.block_elements * (
+        4 if staged.on_pixels else 1
+    )  # A window's taps are written and read just once.
+    least = rows if staged.on_pixels and widest >= 512 else least
     wanted = min(elements / widest, 16 * backend.tile_work / work, backend.block_elements / 16, held / 32)
     rows = power_of_two_below(min(max(wanted, least), backend.pack_bytes / 4 / widest))
     # Where buckets take the time to compile, a second size of block is not worth more of it.
     wasteful = domain != ITEMS and rows >= 4 * least and 128 * rows > held
-    return [rows, rows // 4] if wasteful and not (staged.item_stages or staged.windows) else [rows]
+    return [rows, rows // 4] if wasteful and not (staged.item_stages or staged.on_pixels) else [rows]

@@ -118,7 +118,7 @@ class _Loops:
         )
         starting = [makers[var].identity for var in self.stage.stores]
         state = [x if value is None else lax.full_like(x, value) for x, value in zip(state[0], starting)], *state[1:]
-        if domain != ITEMS and self.staged.windows:
+        if domain != ITEMS and self.staged.on_pixels:
             self._hoist()
         if domain in self.geometry.aligned:
             return self._item_by_item(domain, state)

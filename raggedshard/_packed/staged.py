@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from raggedshard._base.leaves import is_key
 from raggedshard._base.sizes import Size
 from raggedshard._packed.exact import with_exact_comparisons
 from raggedshard._packed.flatten import flatten, variables
-from raggedshard._packed.images.primitives import window_p
+from raggedshard._packed.images.primitives import pixels_p, window_p
 from raggedshard._packed.images.rewrite import to_pixels
 from raggedshard._packed.nodes import ITEMS, Node, domain_of, own_equation
 from raggedshard._packed.rules import Rules
@@ -34,6 +34,8 @@ _MOST_ADDED = 0.05, 0.35
 _MOST_PADDED = 0.3  # Of the work, the share that item stages may have beside packed images.
 _ROWS_TO_READ_WEIGHTS = 27  # A product takes as long as if it had this many more. Padded, each item pays for that.
 
+Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed; perhaps even where no window moves.
+
 
 class StagedTrace:
     """The trace's first `shared` inputs are the same for all items, and its first `summed` results add up.
@@ -43,12 +45,14 @@ class StagedTrace:
     """
 
     def __init__(
-        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], *, forced: bool, pixels: bool
+        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], *, forced: bool, pixels: Pixels
     ) -> None:
         flat = flatten(padded.jaxpr)
-        flat = to_pixels(flat, shared) if pixels else flat
+        flat = to_pixels(flat, shared, of_leaves=pixels == "leaves") if pixels else flat
         self.padded, self.flat, self.usual = padded, flat, tuple(map(int, usual))
         self.windows = [eqn for eqn in flat.eqns if eqn.primitive is window_p]
+        self.on_pixels = bool(self.windows) or any(eqn.primitive is pixels_p for eqn in flat.eqns)
+        self.pixels: Pixels = self.on_pixels and pixels
         self.inputs = [*flat.constvars, *flat.invars[:shared]]
         common = set(self.inputs)
         for eqn in flat.eqns:
@@ -74,8 +78,8 @@ class StagedTrace:
             domain = None if is_whole and var in by_item else domain_of(var)
             nodes.append(Node(own_equation("write", [var], [], position=position), "write", domain))
         self.common = common
-        self.stages = fill_stages(nodes, *schedule(nodes), mixed=bool(self.windows))
-        self.held = assign_buffers(self.stages, self.usual, mixed=bool(self.windows))
+        self.stages = fill_stages(nodes, *schedule(nodes), mixed=self.on_pixels)
+        self.held = assign_buffers(self.stages, self.usual, mixed=self.on_pixels)
 
     @functools.cached_property
     def arrays(self) -> list[list[Buffer]]:
@@ -115,7 +119,7 @@ class StagedTrace:
         """What depends on an item's bucket: the item stages, and the slabs if they hold images or ragged results."""
         jaxpr = self.padded.jaxpr
         moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
-        moved += [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS and (moved or self.windows)]
+        moved += [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS and (moved or self.on_pixels)]
         return _work([stage for stage in self.stages if stage.domain is None], moved)
 
     @functools.cached_property
@@ -141,11 +145,18 @@ def _is_plain(var: Any) -> bool:
     return is_array and not is_empty and not is_offloaded(var.aval)  # Buffers between stages lie on the device.
 
 
+def packs_images(jaxpr: Any, backend: Backend) -> bool:
+    convolves = any(eqn.primitive.name == "conv_general_dilated" and is_ragged(eqn) for eqn in equations(jaxpr))
+    return convolves and backend.packs_images and memory.can_skip_zeros()
+
+
 def stage(padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int]) -> StagedTrace | None:
     """`None` if, for items of the `usual` lengths, the padded program is better: it is all one item stage."""
     names = {eqn.primitive.name for eqn in equations(padded.jaxpr) if is_ragged(eqn)}
-    convolves = "conv_general_dilated" in names and backend.packs_images and memory.can_skip_zeros()
-    for pixels, wanted in ((True, convolves), (False, "dot_general" in names or backend.always_packs)):
+    for pixels, wanted in (
+        (True, packs_images(padded.jaxpr, backend)),
+        (False, "dot_general" in names or backend.always_packs),
+    ):
         staged = cut(padded, shared, summed, backend, usual, pixels=pixels) if wanted else None
         if staged is not None and (backend.always_packs or _pays(staged)):
             return staged
@@ -153,7 +164,7 @@ def stage(padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual
 
 
 def cut(
-    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: bool
+    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: Pixels
 ) -> StagedTrace | None:
     """Whether or not it pays. `None` if it cannot be cut."""
     jaxpr = padded.jaxpr
@@ -175,7 +186,7 @@ def _pays(staged: StagedTrace) -> bool:
     work = staged.packed_work(lengths) + staged.padded_work(lengths)
     if not (staged.products and _LEAST_PRODUCTS * work <= products):
         return False
-    if staged.windows:  # A padded convolution copies its taps too, so only item stages can make packing slower.
+    if staged.on_pixels:  # A padded convolution copies its taps too, so only item stages can make packing slower.
         return bool(not staged.item_stages or staged.padded_work(lengths) <= _MOST_PADDED * work)
     most = 1 + _MOST_ADDED[0] + _MOST_ADDED[1] * np.maximum(0, 1 - 2 * staged.padded_work(lengths) / work)
     return bool(work <= most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max())

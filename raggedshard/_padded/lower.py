@@ -36,8 +36,10 @@ class PaddedTrace:
         """How many items to run at once. The layout's own tile was chosen without knowing this function."""
         if self.alone or most == 1:
             return 1
-        work = backend.lapack_tile_work if self._calls_lapack else backend.tile_work
-        return power_of_two_below(min(most, work / self.trace.work(np.array([bucket], np.int64))[0]))
+        return power_of_two_below(min(most, self.tile_work(backend) / self.trace.work(np.array([bucket], np.int64))[0]))
+
+    def tile_work(self, backend: Backend) -> float:
+        return backend.lapack_tile_work if self._calls_lapack else backend.tile_work
 
     def run(
         self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend

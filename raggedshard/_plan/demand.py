@@ -32,7 +32,7 @@ class Demand:
     @property
     def has_free_room(self) -> bool:
         """Whether all runs on packed pixels, for which a program's room costs nothing until it is used."""
-        return self.packed_cost is not None and bool(self.trace.staged.windows) and not self.item_stages
+        return self.packed_cost is not None and self.trace.staged.on_pixels and not self.item_stages
 
     def take(self, rows: Any) -> "Demand":
         arrays = {name: getattr(self, name) for name in ("index", "lengths", "true_cost", "packed_cost")}

@@ -177,4 +177,4 @@ def _pull_back(
         raise
     if forward is None:
         return code, None
-    return code, cut(code, reads + of_totals, sum(asked[:reads]), backend, forward.usual, pixels=bool(forward.windows))
+    return code, cut(code, reads + of_totals, sum(asked[:reads]), backend, forward.usual, pixels=forward.pixels)

@@ -20,9 +20,12 @@ from raggedshard._trace.guards import knowing_lengths
 from raggedshard._trace.walk import FlatTrace, shape_of, var_like
 
 
-def to_pixels(flat: FlatTrace, shared: int) -> FlatTrace:
-    """The inputs, of which the first `shared` are the same for all items, stay as they are. Results may be pixels."""
-    rewriter = _Rewriter(flat, shared)
+def to_pixels(flat: FlatTrace, shared: int, of_leaves: bool = False) -> FlatTrace:
+    """The inputs, of which the first `shared` are the same for all items, stay as they are. Results may be pixels.
+
+    Images are what windows move over, and with `of_leaves` also what the item brings.
+    """
+    rewriter = _Rewriter(flat, shared, of_leaves)
     for eqn in flat.eqns:
         rewriter.add(eqn)
     results = [rewriter.result(atom) for atom in flat.outvars]
@@ -56,7 +59,7 @@ def _ragged_together(var: Any) -> list[int]:
 
 
 class _Rewriter:
-    def __init__(self, flat: FlatTrace, shared: int) -> None:
+    def __init__(self, flat: FlatTrace, shared: int, of_leaves: bool) -> None:
         self.eqns: list[Any] = []
         self._leaves = flat.invars[shared:]
         self._whole: dict[Any, Any] = {var: var for var in (*flat.constvars, *flat.invars)}
@@ -66,7 +69,9 @@ class _Rewriter:
         self._makers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
         # Attention's scores have two ragged axes too, but no window moves over them.
         windows = [eqn for eqn in flat.eqns if eqn.primitive.name in WINDOWS]
-        self._grids = {grid_of(var) for eqn in windows for var in (*eqn.invars, *eqn.outvars) if _is_image(var)}
+        images = [var for eqn in windows for var in (*eqn.invars, *eqn.outvars)]
+        images += self._leaves if of_leaves else []
+        self._grids = {grid_of(var) for var in images if _is_image(var)}
         self._current: Any = None  # The equation whose line in the user's code an added one takes.
 
     def add(self, eqn: Any) -> None:
