@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from raggedshard._base import compat, errors
+from raggedshard._base import compat, errors, flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site, default_mesh, entered
 from raggedshard._base.options import Options
@@ -27,7 +27,8 @@ from raggedshard._map.task import Task
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
 from raggedshard._trace.trace import is_tracing_item
-from raggedshard._uneven.shard import has_sharded, sharded_leaves, true_arrays, unshard
+from raggedshard._uneven.array import ShardedArray
+from raggedshard._uneven.shard import UNITS, has_sharded, sharded_leaves, true_arrays, unshard
 
 T = TypeVar("T")
 
@@ -98,7 +99,10 @@ class Invocation:
         out = task.options.out or ("batch" if batches else None)
         self._out = out if task.keeps_items else "numpy"
         whole = Shared.of(task.fn, self._args, kwargs, self._positions)
-        leaves, _, splits = sharded_leaves(whole, "The call")
+        graph = self.graph = flax.Graph()
+        leaves, treedef = graph.flatten(whole, UNITS)
+        whole = treedef.unflatten(leaves) if graph.has_stand_ins else whole
+        splits = sharded_leaves(whole, "The call")[2] if ShardedArray in map(type, leaves) else {}
         with default_mesh(next((split.mesh for split in splits.values()), None)):
             site = self._site = self._choose_site()
         if splits and (other := leaves[min(splits)]._split.mesh) != site.mesh:
@@ -106,7 +110,7 @@ class Invocation:
                 f"The shared arrays are sharded on {other}, but the items are on {site.mesh}. Use one mesh."
             )
         with entered(site.mesh):
-            function, self._shared = take_apart(true_arrays(whole) if splits else whole, self._positions)
+            function, self._shared = take_apart(true_arrays(whole) if splits else whole, self._positions, graph)
         self._task = task._replace(fn=function)
 
     def _choose_site(self) -> Site:
@@ -205,7 +209,7 @@ class Invocation:
             except UnfitProgramError as error:
                 if way_out := self._bars_loop():
                     raise refusal(str(error), way_out) from error.__cause__
-                chosen = Loop(self._task, self._site, str(error))
+                chosen = Loop(self._task._replace(fn=engine.function), self._site, str(error))
         return loop(engine, chosen)
 
     def plan(self) -> Plan:
@@ -263,15 +267,17 @@ class Invocation:
         """As `run`, with no padding: as a jitted loop, or at exact shapes where there can be none."""
         if self._bars_loop():
             self._task = self._task._replace(options=dataclasses.replace(self._task.options, padding="none"))
-            return self.run()
+            return self.run(in_place=False)
         loop = Loop(self._task, self._site, "")
         with entered(self._site.mesh):
             return loop.run(loop.prepare(self._read, self._shared), self._shared)
 
-    def run(self) -> tuple[tuple[Any, ...] | None, Any]:
-        """The finished terms, if any item was traced, and the per-item results."""
+    def run(self, *, in_place: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
+        """The finished terms, if any item was traced, and the per-item results. NNX objects change `in_place`."""
         with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
             terms, results = self._either(engine, self._run_program, self._run_loop)
+            if self.graph.objects and in_place:
+                engine.function.drawn.advance(self.graph)
         if self._source is not None and isinstance(results, Batch):
             results._host = results._host._replace(indices=self._source._host.indices)
             if self._source._frame.tree is not None:

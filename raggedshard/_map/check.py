@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_inexact, is_key, locate
 from raggedshard._map import manual
@@ -16,13 +17,14 @@ from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
 from raggedshard._map.function import Shared, take_apart
 from raggedshard._map.task import Task
 from raggedshard._trace.results import split_result
-from raggedshard._uneven.shard import unshard
+from raggedshard._uneven.shard import UNITS, unshard
 
 
 def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """`jit(fn)` on each item at its own shape. With manual padding, a `Padded` has no padding."""
     positions = mapped_positions(task, args, kwargs)
-    function, shared = take_apart(unshard(Shared.of(task.fn, args, kwargs, positions)), positions)
+    whole = (graph := flax.Graph()).untie(Shared.of(task.fn, args, kwargs, positions), UNITS)
+    function, shared = take_apart(unshard(whole), positions, graph)
     lists = unshard(item_lists(args, positions))
     is_manual = task.options.padding == "manual"
 
@@ -96,7 +98,7 @@ def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         meet = task.axis_name is not None
         return Invocation(task, args, kwargs).reference()[1] if meet else _plain_loop(task, args, kwargs)
 
-    _compare(task, lambda task: Invocation(task, args, kwargs).run()[1], want, "Item {}".format)
+    _compare(task, lambda task: Invocation(task, args, kwargs).run(in_place=False)[1], want, "Item {}".format)
 
 
 def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -107,7 +109,7 @@ def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     _compare(
         task,
-        lambda task: first(Invocation(task, args, kwargs).run()[0]),
+        lambda task: first(Invocation(task, args, kwargs).run(in_place=False)[0]),
         lambda: first(Invocation(task, args, kwargs).reference()[0]),
         ("The loss", "The gradient").__getitem__,
     )

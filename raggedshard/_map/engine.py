@@ -77,6 +77,7 @@ class Engine:
 
     def __init__(self, task: Task, site: Site) -> None:
         self._task, self._site = task, site
+        self.function = task.fn  # Of all that are equal, the one that is traced.
         self._table = TraceTable(task, site)
         self._planner = Planner(task.options, site, self._table)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.

@@ -8,8 +8,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, Structure, check_fits, is_key, jax_dtype, locate, paths_of, split
+from raggedshard._map.variables import Drawn, ItemVariables
 
 
 @jax.tree_util.register_dataclass
@@ -64,19 +66,23 @@ class Function(NamedTuple):
     structure: Structure
     types: tuple[Leaf, ...]
     positions: tuple[int, ...]  # Of the mapped arguments. With several, an item is the tuple of theirs.
+    drawn: Drawn | None = None  # If there are NNX objects, which are then untied.
 
     def __call__(self, shared: Sequence[Any], item: Any, index: Any) -> Any:
         whole: Shared = self.structure.build(shared)
         args, kwargs = whole.args, whole.kwargs
         if any(map(_is_indexed, jax.tree.leaves((args, kwargs), _is_indexed))):
             args, kwargs = jax.tree.map(lambda x: _for_item(x, index), (args, kwargs), is_leaf=_is_indexed)
-        shared_values = Unchanged(Shared(whole.fn, args, kwargs))
-        filled = list(args)
+        whole = Shared(whole.fn, args, kwargs)
+        variables = self.drawn and ItemVariables(whole, index, self.drawn)
+        whole = variables.tree if variables else whole
+        shared_values = Unchanged(whole, skips_objects=bool(variables))
+        filled = list(whole.args)
         for position, value in zip(self.positions, item if len(self.positions) > 1 else [item]):
             filled[position] = value
-        result = whole.fn(*filled, **kwargs)
+        result = whole.fn(*filled, **whole.kwargs)
         shared_values.check()
-        return result
+        return variables.finish(result) if variables else result
 
 
 def _is_state(value: Any) -> bool:
@@ -87,12 +93,12 @@ def _is_state(value: Any) -> bool:
 class Unchanged:
     """Watches shared values for a mutation, which would be lost."""
 
-    def __init__(self, shared: Any) -> None:
-        self._shared = shared
-        self._leaves, self._treedef = jax.tree.flatten(shared, _is_state)
+    def __init__(self, shared: Any, *, skips_objects: bool) -> None:
+        self._shared, self._is_leaf = shared, lambda x: _is_state(x) or (skips_objects and flax.is_object(x))
+        self._leaves, self._treedef = jax.tree.flatten(shared, self._is_leaf)
 
     def check(self) -> None:
-        leaves, treedef = jax.tree.flatten(self._shared, _is_state)
+        leaves, treedef = jax.tree.flatten(self._shared, self._is_leaf)
         changed = [i for i, (a, b) in enumerate(zip(self._leaves, leaves)) if a is not b]
         if treedef == self._treedef and not changed:
             return
@@ -103,8 +109,8 @@ class Unchanged:
         )
 
 
-def take_apart(shared: Shared, positions: Sequence[int]) -> tuple[Function, list[Any]]:
-    """The static function, and the arrays that all items share."""
+def take_apart(shared: Shared, positions: Sequence[int], graph: flax.Graph | None = None) -> tuple[Function, list[Any]]:
+    """The static function, and the arrays that all items share. `graph` is the one that untied `shared`."""
     structure, arrays = split(shared, "The call")
     types = []
     for index, array in enumerate(arrays):
@@ -118,7 +124,7 @@ def take_apart(shared: Shared, positions: Sequence[int]) -> tuple[Function, list
         types.append(Leaf(array.shape, jax_dtype(array.dtype, where)))
         check_fits(array, types[-1].dtype, where)
         arrays[index] = np.asarray(array, types[-1].dtype)
-    return Function(structure, tuple(types), tuple(positions)), arrays
+    return Function(structure, tuple(types), tuple(positions), Drawn() if graph and graph.objects else None), arrays
 
 
 def check_key(value: PerItem) -> None:

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import widened
 from raggedshard._base.options import RunOptions, check_choice
@@ -21,8 +22,9 @@ from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.reduce import Sum, divide, weighted_pair
 from raggedshard._map.task import Task, shared_parts
+from raggedshard._map.variables import Crossing
 from raggedshard._plan.report import Plan
-from raggedshard._uneven.shard import shard_like, unshard
+from raggedshard._uneven.shard import UNITS, shard_like, unshard
 
 
 @jax.tree_util.register_dataclass
@@ -58,7 +60,8 @@ class Totals:
         """The loss and its gradient, as one call on all the items would give them."""
         if self.term is None:
             raise RaggedError("These totals are of no items, so they have no gradient. Add those of some.")
-        return self.term.finish(self.count)
+        loss, grads = self.term.finish(self.count)
+        return loss, flax.tied(grads)
 
 
 @jax.tree_util.register_dataclass
@@ -104,20 +107,21 @@ class _Differentiated(eqx.Module):
     divides: bool = eqx.field(static=True, default=True)
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], Any]:
-        moving, fixed = eqx.partition(params, eqx.is_inexact_array)
+        crossing = Crossing(params, (self.fn, args, kwargs))
+        moving, fixed = eqx.partition(crossing.params, eqx.is_inexact_array)
         weight_moves: list[bool] = []
         aux = [None]
 
         def evaluate(moving: Any) -> tuple[Any, Any]:
-            whole = eqx.combine(moving, fixed)
-            given = Unchanged({"params": whole})
-            result, extra = self.fn(whole, *args, **kwargs), None
+            whole, (fn, args, kwargs) = crossing.enter(eqx.combine(moving, fixed))
+            given = Unchanged({"params": whole}, skips_objects=True)
+            result, extra = fn(whole, *args, **kwargs), None
             given.check()
             if self.has_aux:
                 if not (isinstance(result, (tuple, list)) and len(result) == 2):
                     raise RaggedError(f"With has_aux=True the function must return (loss, aux); got {result!r}.")
                 result, extra = result
-            extra, aux[0] = eqx.partition(extra, eqx.is_array)
+            extra, aux[0] = eqx.partition((extra, crossing.changes()), eqx.is_array)
             if self.reduce != "weighted":
                 return [_scalar(result)], extra
             total, weight = weighted_pair(result)
@@ -126,12 +130,13 @@ class _Differentiated(eqx.Module):
 
         (loss, *weights), pull_back, extra = jax.vjp(evaluate, moving, has_aux=True)
         (grads,) = pull_back([jnp.ones_like(loss), *map(jnp.zeros_like, weights)])
-        term: Any = Sum.of((loss, grads), mean=self.reduce != "sum")
+        term: Any = Sum.of((loss, crossing.with_aliases(grads)), mean=self.reduce != "sum")
         if self.reduce == "weighted":
             extra, weight = extra
             slopes = jax.tree.leaves(pull_back([jnp.zeros_like(loss), jnp.ones_like(weight)])) if weights else None
             term = _Quotient(term, weight, slopes and [slope.astype(widened(slope.dtype)) for slope in slopes])
-        extra = eqx.combine(extra, aux[0])
+        extra, changes = eqx.combine(extra, aux[0])
+        crossing.leave(changes)
         extra, common = self.out_axes.divide(extra) if self.out_axes else (extra, None)
         terms = [term if self.divides else _Undivided(term)]
         terms += [Sum.of(extra, self.aux_reduce == "mean")] if self.aux_reduce else []
@@ -148,16 +153,21 @@ class ValueAndGrad:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        found, aux = self._run(self._task, (params, *args), kwargs)
+        invocation = Invocation(self._task, (params, *args), kwargs)
+        found, aux = self._run(self._task, invocation)
         if found is None:  # No items, so nothing was traced.
             found = jnp.zeros(()), jax.tree.map(jnp.zeros_like, eqx.filter(unshard(params), eqx.is_inexact_array))
         loss, grads = found
-        return (loss, aux) if self._task.fn.has_aux else loss, shard_like(grads, params)
+        if invocation.graph.has_stand_ins:
+            grads = flax.tied_like(params, shard_like(flax.tied(grads), params), UNITS)
+        else:
+            grads = shard_like(grads, params)
+        return (loss, aux) if self._task.fn.has_aux else loss, grads
 
     def totals(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Sums to add up over micro-batches with `+`, and to finish with `.result()`; with `has_aux`, `aux` too."""
         task = self._task._replace(fn=dataclasses.replace(self._task.fn, divides=False))
-        found, aux = self._run(task, (params, *args), kwargs)
+        found, aux = self._run(task, Invocation(task, (params, *args), kwargs))
         found = Totals(None, 0) if found is None else found
         return (found, aux) if task.fn.has_aux else found
 
@@ -169,9 +179,9 @@ class ValueAndGrad:
         """Compare the loss and its gradient with the plain loop's, and raise an error naming the worst leaf."""
         check.compare_gradients(self._task._replace(keeps_items=False), args, kwargs)
 
-    def _run(self, task: Task, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def _run(self, task: Task, invocation: Invocation) -> tuple[Any, Any]:
         """The first term, if there are items, and `aux`."""
-        terms, aux = Invocation(task, args, kwargs).run()
+        terms, aux = invocation.run()
         reduced = task.fn.aux_reduce is not None
         if reduced:
             aux = jnp.zeros(()) if terms is None else terms[1]

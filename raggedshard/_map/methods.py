@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from raggedshard._base import flax
 from raggedshard._base.cache import Cache
 
 _methods: Cache["_Method"] = Cache(64)
@@ -57,6 +58,8 @@ def as_it_is_now(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, or for a bound method something that shares its traces only while the object is unchanged."""
     if not inspect.ismethod(fn):
         return fn
+    if flax.is_object(fn.__self__):
+        return flax.with_owner(fn)
     fresh = _Method(fn, _State(fn.__self__))
     known = _methods.get(fn, lambda: fresh)
     if known is fresh or (not known.outdated and known.state.matches(fresh.state)):

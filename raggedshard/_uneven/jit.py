@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from raggedshard._base import compat, flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure, is_array, split
 from raggedshard._base.mesh import anchor, default_mesh, entered, with_auto_axes
@@ -15,8 +16,10 @@ from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
 from raggedshard._uneven.array import ShardedArray, Split
+from raggedshard._uneven.in_place import Updated, call_in_place, with_traced_steps
 from raggedshard._uneven.matching import matching_splits
-from raggedshard._uneven.shard import is_unit, sharded_leaves, true_arrays
+from raggedshard._uneven.notices import Notices
+from raggedshard._uneven.shard import UNITS, is_unit, sharded_leaves, true_arrays
 
 
 def _mesh_of(unit: Any) -> Mesh:
@@ -72,12 +75,13 @@ def _shardings(result: Any, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSh
     return found
 
 
-def _run(structure: Structure, arrays: list[Any]) -> Any:
+def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notices) -> Any:
     """Under `jit`: call the function, on Auto axes, with the true arrays."""
     call = structure.build(arrays)
+    notices.note_numbers(call, arrays)
     mesh = _common_mesh(call)
     if mesh is None:
-        return call[0](*call[1], **call[2])
+        return call_in_place(call, call, donated, notices)
     specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
     traced = []
 
@@ -86,12 +90,13 @@ def _run(structure: Structure, arrays: list[Any]) -> Any:
         plain = true_arrays((fn, args, kwargs))
         try:
             with default_mesh(mesh):
-                result = plain[0](*plain[1], **plain[2])
+                result = call_in_place(plain, (fn, args, kwargs), donated, notices)
         except ValueError as error:
             if "mesh" in str(error) and "Explicit" in str(error):
                 error.add_note("raggedshard: pass arrays on an Explicit mesh to rs.jit as arguments, not by closure.")
             raise
-        result = _keep_layouts((fn, *args, *kwargs.values()), result)
+        keep = functools.partial(_keep_layouts, (fn, *args, *kwargs.values()))
+        result = result._replace(result=keep(result.result)) if type(result) is Updated else keep(result)
         form, results = split(result, "The function's result")
         traced.extend((form, _shardings(result, mesh, sharded_leaves(call)[2].values())))
         specs.extend(sharding.spec for sharding in traced[1])
@@ -108,6 +113,7 @@ class _Call(eqx.Module):
     structure: Structure = eqx.field(static=True)
     is_kept: tuple[bool, ...] = eqx.field(static=True)
     kept: list[Any]
+    donated: bool = eqx.field(static=True)  # Whether the others are deleted.
 
 
 class _Jitted(eqx.Module):
@@ -116,6 +122,8 @@ class _Jitted(eqx.Module):
     fn: Callable[..., Any]
     _compiled: Any = eqx.field(static=True)
     _refused: RefusedLayouts = eqx.field(static=True)
+    _notices: Notices = eqx.field(static=True)
+    _donate: bool = eqx.field(static=True)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -125,11 +133,14 @@ class _Jitted(eqx.Module):
         return self if instance is None else eqx.Partial(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, treedef = jax.tree.flatten((self.fn, args, kwargs), is_unit)
+        graph = flax.Graph()
+        leaves, treedef = graph.flatten((self.fn, args, kwargs), UNITS)
+        if graph.has_train_state:
+            leaves = with_traced_steps(leaves, treedef)
         if any(isinstance(leaf, ShardedArray) for leaf in leaves):
             sharded_leaves((args, kwargs), "The call")
         mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
-        own = len(jax.tree.leaves(self.fn, is_unit))
+        own, donated = treedef.children()[0].num_leaves, self._donate and not compat.tracing()
         while True:
             checked = [self._refused.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
             structure, arrays = split(treedef.unflatten(checked), "The call")
@@ -139,13 +150,18 @@ class _Jitted(eqx.Module):
                 for array in (jax.tree.leaves(leaf) if is_unit(leaf) else [leaf])
                 if is_array(array)
             )
-            call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept])
+            call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept], donated)
             try:
                 with self._refused.listening(), entered(mesh):
-                    return self._compiled(call, [array for array, kept in zip(arrays, is_kept) if not kept])
+                    result = self._compiled(call, [array for array, kept in zip(arrays, is_kept) if not kept])
+                break
             except UnsuitableBatchError as error:
                 if not self._refused.learn(error, [leaf for leaf in checked if isinstance(leaf, Batch)]):
                     raise
+        if type(result) is Updated:
+            result = result.deliver(graph)
+        self._notices.issue()
+        return result
 
 
 def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
@@ -160,6 +176,9 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
     argument (a model, its gradients, an optimiser's state) keeps that layout. A `Batch` that does not suit
     a mapping inside `fn` is packed again at exact shapes.
 
+    Flax NNX objects that `fn` changes in place are changed for the caller, as under `nnx.jit`. Any other change
+    to an argument is lost, with a warning. A Python number that forces compile after compile also warns.
+
     Args:
         fn: Any function or module.
         donate: Whether the results may take over the arguments' memory, which deletes the arguments.
@@ -170,7 +189,11 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
 
     def sharded_call(call: _Call, rest: list[Any]) -> Any:
         kept, others = iter(call.kept), iter(rest)
-        return _run(call.structure, [next(kept if is_kept else others) for is_kept in call.is_kept])
+        arrays = [next(kept if is_kept else others) for is_kept in call.is_kept]
+        return _run(call.structure, arrays, call.donated, notices)
 
+    notices = Notices()
     compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")
-    return eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), RefusedLayouts()))
+    jitted = eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), RefusedLayouts(), notices, donate))
+    object.__setattr__(jitted, "fn", fn)  # Equinox has copied it, and a copy of an NNX module is another module.
+    return jitted

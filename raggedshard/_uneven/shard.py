@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from raggedshard._base import compat, processes
+from raggedshard._base import compat, flax, processes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_array, is_key, jax_dtype, locate
 from raggedshard._base.mesh import anchor, axes_of, choose_mesh, entered, with_auto_axes
@@ -17,10 +17,12 @@ from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
 from raggedshard._uneven.array import ShardedArray, Split, check_data, from_host
 
+UNITS = (ShardedArray, Batch)
+
 
 def is_unit(value: Any) -> bool:
     """Whether a node is handled whole."""
-    return isinstance(value, (ShardedArray, Batch))
+    return isinstance(value, UNITS)
 
 
 def is_abstract(value: Any) -> bool:
@@ -139,7 +141,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
         placed = [_place(leaves[position], split, keyed[position][0]) for position, split in splits.items()]
     for (position, split), data in zip(splits.items(), placed):
         leaves[position] = ShardedArray(data, split) if split.shape else data
-    return treedef.unflatten(leaves)
+    return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -197,7 +199,7 @@ def unshard(tree: Any) -> Any:
     Outside `jit` they are copies, tied to no mesh, and each is whole on one device.
     """
     if compat.tracing():
-        return true_arrays(tree, whole=True)
+        return flax.tied_like(tree, true_arrays(tree, whole=True), UNITS)
     leaves, treedef, splits = sharded_leaves(tree)
     meshes = {split.mesh for split in splits.values()}
     for position, leaf in enumerate(leaves):
@@ -207,7 +209,7 @@ def unshard(tree: Any) -> Any:
             )
         elif isinstance(leaf, jax.Array) and not leaf.ndim and getattr(leaf.sharding, "mesh", None) in meshes:
             leaves[position] = _copy(leaf, ())  # As `shard` placed it; a later step may donate the original.
-    return treedef.unflatten(leaves)
+    return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
 
 
 def _to_host(data: Any, shape: Shape) -> np.ndarray:

@@ -1,0 +1,108 @@
+"""Flax NNX in a mapping: each item draws from random streams of its own, and the caller's advance once a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from raggedshard._base import flax
+from raggedshard._base.errors import RaggedError
+from raggedshard._uneven.shard import shard_like, true_arrays
+
+
+class Drawn:
+    """The counts, by their numbers in the graph, of the streams that a function's traces have drawn from.
+
+    Any two are equal, since this is what tracing finds out and no part of what is traced.
+    """
+
+    def __init__(self) -> None:
+        self.numbers: frozenset[int] = frozenset()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Drawn)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def advance(self, graph: flax.Graph) -> None:
+        for number in self.numbers:
+            count = graph.objects[number].get_raw_value()
+            graph.objects[number].set_raw_value(shard_like(true_arrays(count) + 1, count))
+
+
+def _fold(key: Any, data: Any) -> Any:
+    """A stream may hold a key for each of several layers."""
+    fold: Callable[..., Any] = jax.random.fold_in
+    for _ in key.shape:
+        fold = jax.vmap(fold)
+    return fold(key, jnp.broadcast_to(data, key.shape))
+
+
+class ItemVariables:
+    """The shared arguments while one item runs, tied as `tree`."""
+
+    def __init__(self, untied: Any, index: Any, drawn: Drawn) -> None:
+        graph = self._graph = flax.Graph()
+        self.tree, self._drawn, self._counts, self._keys = graph.tie(untied), drawn, set(), set()
+        counts = {graph.paths[n][:-1]: n for n, one in enumerate(graph.objects) if flax.is_a(one, "RngCount")}
+        for number, variable in enumerate(graph.objects):
+            if not (flax.is_a(variable, "RngKey") and isinstance(key := variable.get_raw_value(), jax.Array)):
+                continue
+            if (beside := counts.get(graph.paths[number][:-1])) is not None:
+                count = graph.objects[beside]
+                key = _fold(key, count.get_raw_value())
+                count.set_raw_value(jnp.zeros_like(count.get_raw_value()))
+                self._counts.add(beside)
+            variable.set_raw_value(_fold(key, index))
+            self._keys.add(number)
+        self._watch = flax.Watch(graph)
+
+    def finish(self, result: Any) -> Any:
+        """Note the streams that were drawn from, and refuse any other change."""
+        values, edits, _ = self._watch.changes()
+        self._drawn.numbers |= self._counts & values.keys()
+        for number in [*edits, *values.keys() - self._counts - self._keys]:
+            raise RaggedError(
+                f"The function changes the shared leaf {jax.tree_util.keystr(self._graph.paths[number])}, but items "
+                "do not see each other, so the change would be lost. Return the new value instead; put layers with "
+                "running statistics in inference mode."
+            )
+        return result
+
+
+class Crossing:
+    """Carries parameters and other arguments into a transformation, and the changes to their objects back out.
+
+    The others get parameters of their own, so that gradients flow through the first argument alone.
+    """
+
+    def __init__(self, params: Any, others: Any) -> None:
+        self._outer, self._watch = flax.Graph(), flax.Watch(flax.Graph())
+        untied = self._outer.untie(params, opens=False)
+        self._outer.part_from_parameters()
+        untied = untied, self._outer.untie(others)
+        self.params, self._others = untied if self._outer.objects else (params, others)
+
+    def enter(self, params: Any) -> tuple[Any, Any]:
+        """Inside: both, with objects that may be changed there."""
+        if not self._outer.objects:
+            return params, self._others
+        tied = (inner := flax.Graph()).tie((params, self._others))
+        self._watch = flax.Watch(inner)
+        return tied
+
+    def changes(self) -> flax.Changes:
+        """Inside: what is to be returned, and given to `leave`."""
+        return self._watch.changes()
+
+    def leave(self, changes: flax.Changes) -> None:
+        self._outer.apply(changes)
+
+    def with_aliases(self, grads: Any) -> Any:
+        """A gradient with respect to `params`, in a form that can be tied like them."""
+        if not self._outer.has_stand_ins:
+            return grads
+        return eqx.combine(grads, eqx.filter(self.params, lambda leaf: type(leaf) is flax.Alias))
