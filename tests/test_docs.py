@@ -26,6 +26,8 @@ def test_snippets_run(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     for library in re.findall(r"^import (diffrax|numpyro)\b", code, re.MULTILINE):
         require(library)
+    if "from flax import nnx" in code:
+        require("flax.nnx")
     exec(compile(code, page, "exec"), {})
 
 

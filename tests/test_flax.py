@@ -214,6 +214,17 @@ def test_an_rnn_runs_padded(nnx, mode):
     assert_same(got, [np.asarray(row)[: len(x)] for row, x in zip(whole, ROWS)])
 
 
+def test_a_variable_that_a_transformation_passes_on_is_unchanged(nnx):
+    layers = nnx.Dict(w=nnx.Param(jnp.asarray(randoms((2, 3, 3))[0])))
+    layer = nnx.remat(nnx.jit(lambda layer, x: jnp.tanh(x @ layer["w"][...])))
+    loss = lambda layers, x: nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(layers, x).sum()
+    w = layers["w"][...]
+    value, grads = rs.value_and_grad(loss, reduce="sum", **PADDED)(layers, ROWS)
+    plain = jax.value_and_grad(lambda w: jnp.tanh(jnp.tanh(np.concatenate(ROWS) @ w[0]) @ w[1]).sum())
+    assert layers["w"][...] is w
+    assert_same((value, grads["w"][...]), jax.jit(plain)(w))
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_linen_train_state_compiles_at_most_twice(sharded):
     dense = linen.Dense(2, kernel_init=fixed)

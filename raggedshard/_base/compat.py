@@ -84,6 +84,15 @@ def where_made(value: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def maker_of(value: Any) -> tuple[Any, int, Sequence[Any]] | None:
+    """For a value in a running trace: the equation that gave it, its place among the results, and the operands."""
+    eqn: Any = getattr(value, "parent", None) if isinstance(value, _STAGED_TRACER) else None
+    if not hasattr(eqn, "in_tracers"):
+        return None
+    places = (place for place, var in enumerate(eqn.outvars) if var is getattr(value, "val", None))
+    return next(((eqn, place, eqn.in_tracers) for place in places), None)
+
+
 @jax.tree_util.register_static
 class _Edition:
     """Equal only to itself."""

@@ -18,6 +18,8 @@ class RaggedError(ValueError):
 class FallbackWarning(UserWarning):
     """A function runs at exact shapes or as a jitted loop, or is traced very often. Results are still right.
 
+    `rs.jit` also issues it for a change to an argument that will not reach the caller.
+
     >>> import warnings
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
     ...     _ = rs.map(lambda x: jnp.fft.fft(x))([np.ones(3), np.ones(4)])

@@ -1,5 +1,6 @@
 """`jit`: a function of plain arrays, compiled for sharded ones."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -107,13 +108,15 @@ def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notice
     return form.build(map(anchor, results, shardings))
 
 
-class _Call(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Call:
     """The arrays of a call that are never donated, and the structure of the whole."""
 
-    structure: Structure = eqx.field(static=True)
-    is_kept: tuple[bool, ...] = eqx.field(static=True)
+    structure: Structure = dataclasses.field(metadata={"static": True})
+    is_kept: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     kept: list[Any]
-    donated: bool = eqx.field(static=True)  # Whether the others are deleted.
+    donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
 
 
 class _Jitted(eqx.Module):
