@@ -133,6 +133,13 @@ def test_a_jitted_module_or_method_changes_itself(nnx):
     assert not hasattr(counter, "old")
 
 
+def test_a_donated_model_stays_usable_unless_a_new_one_replaces_it(nnx):
+    model = nnx.Dict(w=nnx.Param(jnp.ones(3)))
+    assert rs.jit(lambda model: model["w"].sum(), donate=True)(model) == 3
+    new = rs.jit(lambda model: jax.tree.map(jnp.negative, model), donate=True)(model)
+    assert model["w"].is_deleted() and new["w"].sum() == -3
+
+
 def test_a_counter_that_is_a_python_number_is_named(nnx):
     model, step = nnx.Dict(n=nnx.Variable(0)), rs.jit(lambda model: model["n"].set_value(model["n"].get_value() + 1))
     with pytest.warns(rs.FallbackWarning, match=r"each new value of model\.n\.value"):

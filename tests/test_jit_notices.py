@@ -24,6 +24,7 @@ class Record:
 class Plain:
     def __init__(self):
         self.weights, self.calls, self._memo, self.itself = {"w": X}, 0, {}, self
+        self.table = np.zeros(2)
 
     @functools.cached_property
     def size(self):
@@ -42,6 +43,7 @@ CHANGES = {
     "state.value": (lambda: Record(X), lambda state: setattr(state, "value", state.value * 2)),
     "state.mode": (lambda: Record(X), lambda state: setattr(state, "mode", "eval")),
     "state.weights['w']": (Plain, lambda state: state.weights.update(w=2 * X)),
+    "state.table": (Plain, lambda state: state.table.fill(1)),
     "state.calls": (Plain, lambda state: state.count(X)),
     "state['x']": (lambda: rs.shard({"x": X}, mesh=mesh_of(2)), lambda state: state.update(x=state["x"] + 1)),
 }

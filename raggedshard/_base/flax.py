@@ -7,13 +7,14 @@ Flax is never imported: none of its objects can exist before the user has done t
 
 import dataclasses
 import functools
-import operator
 import sys
 import types
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
+
+from raggedshard._base.passed_on import is_passed_on
 
 
 def is_a(value: Any, name: str) -> bool:
@@ -170,9 +171,10 @@ def _held(value: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(value, is_object)
 
 
-def _is_same(value: Any, held: tuple[list[Any], Any] | None, same: Callable[[Any, Any], bool]) -> bool:
+def _is_same(value: Any, held: tuple[list[Any], Any] | None) -> bool:
+    """NNX's own transformations assign to every variable, changed or not."""
     leaves, treedef = _held(value)
-    return held is not None and treedef == held[1] and all(map(same, leaves, held[0]))
+    return held is not None and treedef == held[1] and all(map(is_passed_on, leaves, held[0]))
 
 
 class Watch:
@@ -186,23 +188,20 @@ class Watch:
             for one in graph.objects
         ]
 
-    def changes(self, replaced: Container[int] = (), same: Callable[[Any, Any], bool] = operator.is_) -> Changes:
-        """Since then. The arrays of the objects whose numbers are in `replaced` all count as changed.
-
-        `same` compares a leaf with the one that it replaced.
-        """
+    def changes(self, replaced: Container[int] = ()) -> Changes:
+        """Since then. The arrays of the objects whose numbers are in `replaced` all count as changed."""
         found = Changes({}, {}, {})
         for number, (one, before) in enumerate(self._before):
             if isinstance(before, tuple):
-                if number in replaced or not _is_same(one.get_raw_value(), before[0], same):
+                if number in replaced or not _is_same(one.get_raw_value(), before[0]):
                     found.values[number] = one.get_raw_value()
-                if not _is_same(one.get_metadata(), before[1], same):
+                if not _is_same(one.get_metadata(), before[1]):
                     found.edits[number] = one.get_metadata()
                 continue
             edits = {
                 name: value
                 for name, value in vars(one).items()
-                if not _is_same(value, before.get(name), same)
+                if not _is_same(value, before.get(name))
                 or (number in replaced and any(isinstance(leaf, jax.Array) for leaf in before[name][0]))
             }
             if deleted := tuple(name for name in before if name not in vars(one)):

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
-from raggedshard._trace.passed_on import is_passed_on
 from raggedshard._uneven.shard import shard_like, true_arrays
 
 
@@ -63,7 +62,7 @@ class ItemVariables:
 
     def finish(self, result: Any) -> Any:
         """Note the streams that were drawn from, and refuse any other change."""
-        values, edits, _ = self._watch.changes(same=is_passed_on)  # NNX's transformations assign every variable.
+        values, edits, _ = self._watch.changes()
         self._drawn.numbers |= self._counts & values.keys()
         for number in [*edits, *values.keys() - self._counts - self._keys]:
             raise RaggedError(

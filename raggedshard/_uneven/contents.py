@@ -1,5 +1,6 @@
 """All that the arguments of a call hold, by the names that a user would write."""
 
+import collections
 import functools
 import inspect
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from raggedshard._base import flax
 from raggedshard._base.leaves import is_array
@@ -57,6 +59,10 @@ def contents(call: tuple[Callable[..., Any], Any, Any], *, mutable: bool) -> dic
             return
         if depth and isinstance(node, (list, tuple, dict)) and len(node) > _MOST_ENTRIES:
             found[path] = Entry((type(node), len(node)), is_private)
+            return
+        if depth and isinstance(node, (set, collections.deque, np.ndarray)):  # These change with no sign outside.
+            is_numpy = isinstance(node, np.ndarray)
+            found[path] = Entry((id(node), node.flat[:_MOST_ENTRIES].tobytes() if is_numpy else len(node)), is_private)
             return
         if isinstance(node, dict) and depth:  # Its keys need not be sortable.
             children, data = [(f"[{key!r}]", child) for key, child in node.items()], dict

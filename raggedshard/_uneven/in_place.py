@@ -30,7 +30,7 @@ class Updated(NamedTuple):
 
     def deliver(self, graph: flax.Graph) -> Any:
         """Change the caller's objects, and return the result, which may refer to them."""
-        edits, result = graph.tie((self.changes.edits, self.result), UNITS)
+        result, edits = graph.tie((self.result, self.changes.edits), UNITS)
         graph.apply(self.changes._replace(edits=edits))
         return result
 
@@ -58,8 +58,10 @@ def call_in_place(plain: Any, stored: Any, donated: bool, notices: Notices) -> A
     watch, given = flax.Watch(graph), len(graph.objects)
     with notices.watching((fn, args, kwargs)):
         result = fn(*args, **kwargs)
-    values, edits, deleted = watch.changes(range(own, given) if donated else ())
-    edits, untied = graph.untie((edits, result), UNITS)
+    untied = graph.untie(result, UNITS)
+    is_functional = len(graph.objects) > given and not any(watch.changes())  # New objects take the old ones' memory.
+    values, edits, deleted = watch.changes(range(own, given) if donated and not is_functional else ())
+    edits = graph.untie(edits, UNITS)
     if not (values or edits or graph.has_stand_ins):
         return result
     if stored is not plain:
