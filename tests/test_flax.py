@@ -85,7 +85,9 @@ def test_a_step_updates_its_model_and_optimiser_as_under_nnx_jit(nnx, gradient, 
 def test_gradients_have_the_models_form_and_add_up_over_tied_weights(nnx, sharded):
     model, loss = tied(nnx), lambda model, x, teacher: model.loss(x) + teacher.loss(x)
     given = rs.shard(model, mesh=MESH) if sharded else model
-    grads = rs.unshard(rs.value_and_grad(loss, reduce="sum", **PADDED)(given, ROWS, teacher=given)[1])
+    step = rs.value_and_grad(loss, reduce="sum", **PADDED)
+    grads = step(given, ROWS, teacher=given) if sharded else step.totals(given, ROWS, teacher=given).result()
+    grads = rs.unshard(grads[1])
     assert type(grads) is type(model) and grads.first.kernel is grads.second.kernel
     assert_same(nnx.state(grads, nnx.Param), nnx.jit(nnx.grad(lambda model: sum(map(model.loss, ROWS))))(model))
 
@@ -212,10 +214,9 @@ def test_a_sharded_stack_of_streams(nnx):
     assert np.asarray(stream.count.get_raw_value()).tolist() == [2, 2, 2]
 
 
-@pytest.mark.parametrize("mode", ["train", "eval"])
-def test_an_rnn_runs_padded(nnx, mode):
+def test_an_rnn_runs_padded_after_eval(nnx):
     rnn = nnx.RNN(nnx.GRUCell(3, 2, kernel_init=fixed, recurrent_kernel_init=fixed, rngs=nnx.Rngs(0)))
-    getattr(rnn, mode)()
+    rnn.eval()
     got = rs.map(rnn, **PADDED)(ROWS)
     whole = nnx.jit(jax.vmap(lambda x: nnx.clone(rnn)(x)))(np.stack([np.resize(x, (5, 3)) for x in ROWS]))
     assert_same(got, [np.asarray(row)[: len(x)] for row, x in zip(whole, ROWS)])
@@ -230,6 +231,78 @@ def test_a_variable_that_a_transformation_passes_on_is_unchanged(nnx):
     plain = jax.value_and_grad(lambda w: jnp.tanh(jnp.tanh(np.concatenate(ROWS) @ w[0]) @ w[1]).sum())
     assert layers["w"][...] is w
     assert_same((value, grads["w"][...]), jax.jit(plain)(w))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_running_statistics_are_set_for_the_caller_unless_there_are_no_items(nnx, sharded):
+    norm = nnx.BatchNorm(3, momentum=0.5, axis_name="batch", rngs=nnx.Rngs(0))
+    norm = rs.shard(norm, mesh=MESH) if sharded else norm
+    mapped, mean = rs.map(norm, axis_name="batch", **PADDED), np.mean([x.mean(axis=0) for x in ROWS], axis=0)
+    mapped(ROWS), mapped(ROWS), mapped([])
+    with compiles() as seen:
+        mapped(ROWS)
+    assert not seen and isinstance(norm.mean.get_raw_value(), rs.ShardedArray) == sharded
+    step = rs.jit(lambda norm, batch: rs.map(norm, axis_name="batch")(batch))
+    step(norm, batch := rs.pack(ROWS, buckets=1, mesh=MESH))
+    step(norm, jax.tree.map(lambda x: jax.device_put(np.zeros_like(x), x.sharding), batch))
+    assert_same(np.asarray(norm.mean.get_raw_value()), mean * 15 / 16)
+
+
+def test_an_attribute_that_a_mapped_function_sets_is_named(nnx):
+    with pytest.raises(rs.RaggedError, match=r"attribute of the shared \.args\[1\] \(deterministic\)"):
+        rs.map(lambda x, dropout: dropout.eval(), in_axes=(0, None))(ROWS, nnx.Dropout(0.5))
+
+
+def resnet(nnx, rate):
+    class ResNet(nnx.Module):
+        def __init__(self, rngs):
+            conv = lambda n: nnx.Conv(n, 4, (3, 3), use_bias=False, kernel_init=fixed, rngs=rngs)
+            self.convs = nnx.List([conv(1), conv(4), conv(4)])
+            self.norms = nnx.List([nnx.BatchNorm(4, momentum=0.9, axis_name="batch", rngs=rngs) for _ in range(3)])
+            self.dropout, self.head = nnx.Dropout(rate, rngs=rngs), nnx.Linear(4, 2, kernel_init=fixed, rngs=rngs)
+
+        def __call__(self, example):
+            layer = lambda number, x: self.norms[number](self.convs[number](x))
+            x = nnx.relu(layer(0, example[0]))
+            x = nnx.relu(x + layer(2, nnx.relu(layer(1, x))))
+            return -nnx.log_softmax(self.head(self.dropout(x).mean(axis=(0, 1))))[example[1]]
+
+    return ResNet(nnx.Rngs(0))
+
+
+def labelled(shapes):
+    return [(image + 2 * (i % 2), np.int32(i % 2)) for i, image in enumerate(randoms(*shapes))]
+
+
+def test_a_resnet_trains_from_a_loader(nnx):
+    @rs.jit
+    def step(model, optimizer, batch):
+        loss, grads = rs.value_and_grad(lambda model, example: model(example), axis_name="batch")(model, batch)
+        optimizer.update(model, grads)
+        return loss
+
+    model, shapes = resnet(nnx, 0.1), [(3 + i % 3, 6 - i % 4, 1) for i in range(16)]
+    model, optimizer = rs.shard((model, nnx.Optimizer(model, SGD, wrt=nnx.Param)), mesh=MESH)
+    loader = rs.Loader(labelled(shapes), batch_size=4, shapes=shapes, buckets=1, mesh=MESH)
+    with compiles() as seen:
+        losses = np.array([step(model, optimizer, batch) for _ in range(5) for batch in loader])
+    assert len(seen) <= 2 and losses[-4:].mean() < losses[:4].mean() / 2
+    assert optimizer.step[...] == model.dropout.rngs.count[...] == 20
+    assert np.asarray(model.norms[2].mean.get_raw_value()).all()
+
+
+@pytest.mark.parametrize("gradient", ["rs.value_and_grad", "nnx.value_and_grad"])
+def test_a_resnet_on_items_of_one_size_is_as_under_vmap(nnx, gradient):
+    ours, theirs, examples = resnet(nnx, 0), resnet(nnx, 0), labelled([(4, 3, 1)] * 3)
+    call, options = lambda model, example: model(example), {"axis_name": "batch", "mesh": MESH}
+    if gradient == "rs.value_and_grad":
+        loss, grads = rs.value_and_grad(call, **options)(ours, examples)
+    else:
+        loss, grads = nnx.value_and_grad(rs.map(call, in_axes=(None, 0), reduce="mean", **options))(ours, examples)
+    mean = lambda *args: nnx.vmap(call, in_axes=(None, 0), axis_name="batch")(*args).mean()
+    expected = nnx.jit(nnx.value_and_grad(mean))(theirs, tuple(map(np.stack, zip(*examples))))
+    assert_same((loss, nnx.state(grads, nnx.Param)), expected)
+    assert_same(values(nnx, ours), values(nnx, theirs))
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -205,7 +205,7 @@ def test_a_model_that_updates_itself_is_refused():
     nnx = require("flax.nnx")
     norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     for call in (lambda: rs.map(norm)(ROWS), lambda: rs.value_and_grad(lambda m, x: m(x).sum())(norm, ROWS)):
-        with pytest.raises(rs.RaggedError, match=r"changes the shared leaf .*mean.*inference mode"):
+        with pytest.raises(rs.RaggedError, match=r"variable .*\.mean is to be the same.*axis_name"):
             call()
 
 

@@ -66,6 +66,11 @@ def test_a_method_that_changes_its_object_is_named_but_a_cache_is_not():
     assert rs.jit(lambda plain, data: plain.size + {**data, "a": 1}["a"])(Plain(), {"a": X}) == 4
 
 
+def test_a_state_that_equinox_uses_up_is_no_lost_change():
+    index, state = eqx.nn.make_with_state(lambda: eqx.nn.StateIndex(jax.device_put(X)))()
+    assert rs.jit(lambda index, state: state.set(index, state.get(index) + 1))(index, state).get(index)[0] == 2
+
+
 class Scaled(eqx.Module):
     scale: float = eqx.field(static=True)
 

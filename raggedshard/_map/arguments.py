@@ -24,6 +24,7 @@ from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apa
 from raggedshard._map.last_resort import ORDERED, Loop, UnfitProgramError, refusal
 from raggedshard._map.shortcut import MOST_ITEMS
 from raggedshard._map.task import Task
+from raggedshard._map.variables import write_back
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
 from raggedshard._trace.trace import is_tracing_item
@@ -277,7 +278,7 @@ class Invocation:
         with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
             terms, results = self._either(engine, self._run_program, self._run_loop)
             if self.graph.objects and in_place:
-                engine.function.drawn.advance(self.graph)
+                write_back(self.graph, engine.function.drawn, terms, may_be_empty=self._source is not None)
         if self._source is not None and isinstance(results, Batch):
             results._host = results._host._replace(indices=self._source._host.indices)
             if self._source._frame.tree is not None:

@@ -19,6 +19,7 @@ from raggedshard._base.options import Options
 from raggedshard._map import manual
 from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.reduce import Once, term
+from raggedshard._map.variables import Changed
 from raggedshard._packed.staged import stage
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._padded.rules.linear_algebra import FACTORISATIONS
@@ -45,7 +46,7 @@ class Task(NamedTuple):
     keeps_items: bool = True  # Whether there is a per-item part.
     fills: bool = False  # Whether `fn` reads only its item's type, and gives what takes the item's place.
     axis_name: Hashable = None
-    out_axes: OutAxes | None = None  # Its shared parts are the last term.
+    out_axes: OutAxes | None = None  # Its shared parts are a term, after those that are reduced.
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
@@ -60,12 +61,14 @@ class Task(NamedTuple):
 
 def terms_and_part(task: Task, result: Any, index: Any) -> tuple[tuple[Any, ...], Any, list[Once]]:
     """From the function's result: what is added up over items, the item's own part, and what all items share."""
+    result, *changed = result if type(result) is Changed else [result]
     if task.divided:
         terms, each = result
     else:
         each, common = task.out_axes.divide(result) if task.out_axes else (result, None)
         terms, each = ((term(each, task.reduce),), None) if task.reduce else ((), each)
         terms += () if common is None else (shared_parts(common),)
+    terms = (*terms, *changed)
     once = [one for one in terms if isinstance(one, Once)]
     return tuple(one.of_item(index) if isinstance(one, Once) else one for one in terms), each, once
 

@@ -1,15 +1,17 @@
-"""Flax NNX in a mapping: each item draws from random streams of its own, and the caller's advance once a call."""
+"""Flax NNX in a mapping: each item has random streams of its own, and what all items set is set for the caller."""
 
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base import flax
+from raggedshard._base import compat, flax
 from raggedshard._base.errors import RaggedError
-from raggedshard._uneven.shard import shard_like, true_arrays
+from raggedshard._map.reduce import Once
+from raggedshard._uneven.shard import UNITS, shard_like, true_arrays
 
 
 class Drawn:
@@ -27,10 +29,37 @@ class Drawn:
     def __hash__(self) -> int:
         return 0
 
-    def advance(self, graph: flax.Graph) -> None:
-        for number in self.numbers:
-            count = graph.objects[number].get_raw_value()
-            graph.objects[number].set_raw_value(shard_like(true_arrays(count) + 1, count))
+
+class Changed(NamedTuple):
+    """A function's result, and the `_Values` that it set, which are to be the last term."""
+
+    result: Any
+    term: Once
+
+
+class _Values(NamedTuple):
+    values: dict[int, Any]  # By the variables' numbers.
+    has_items: Any  # With none, a `Once` is all zeros.
+
+
+def _form(tree: Any) -> tuple[Any, list[Any]]:
+    leaves, treedef = jax.tree.flatten(tree, lambda node: isinstance(node, UNITS))
+    return treedef, [getattr(leaf, "shape", None) for leaf in leaves]
+
+
+def write_back(graph: flax.Graph, drawn: Drawn, terms: Any, *, may_be_empty: bool) -> None:
+    """After a call, advance the caller's streams, and set the variables that its finished `terms` hold."""
+    values, has_items = terms[-1] if terms and type(terms[-1]) is _Values else ({}, True)
+    is_unknown = may_be_empty and isinstance(has_items, compat.Tracer)
+    for number, new in values.items() if is_unknown or not may_be_empty or has_items else ():
+        if _form(old := graph.objects[number].get_raw_value()) == _form(new):
+            if is_unknown:
+                new = jax.tree.map(lambda a, b: jnp.where(has_items, a, b), new, true_arrays(old))
+            new = shard_like(new, old)
+        graph.objects[number].set_raw_value(new)
+    for number in drawn.numbers:
+        count = graph.objects[number].get_raw_value()
+        graph.objects[number].set_raw_value(shard_like(true_arrays(count) + 1, count))
 
 
 def _fold(key: Any, data: Any) -> Any:
@@ -61,16 +90,24 @@ class ItemVariables:
         self._watch = flax.Watch(graph)
 
     def finish(self, result: Any) -> Any:
-        """Note the streams that were drawn from, and refuse any other change."""
+        """Note the streams that were drawn from. With other variables that were set, the result is a `Changed`."""
         values, edits, _ = self._watch.changes()
         self._drawn.numbers |= self._counts & values.keys()
-        for number in [*edits, *values.keys() - self._counts - self._keys]:
+        names = [jax.tree_util.keystr(path) for path in self._graph.paths]
+        for number in edits:
             raise RaggedError(
-                f"The function changes the shared leaf {jax.tree_util.keystr(self._graph.paths[number])}, but items "
-                "do not see each other, so the change would be lost. Return the new value instead; put layers with "
-                "running statistics in inference mode."
+                f"The function sets an attribute of the shared {names[number]} ({', '.join(edits[number])}), but items "
+                "do not see each other, so the change would be lost. Set it before the mapping, or return the value."
             )
-        return result
+        values = {number: value for number, value in values.items() if number not in self._counts | self._keys}
+        if not values:
+            return result
+
+        def name(path: str) -> str:
+            number = re.match(r"\.values\[(\d+)\]", path)
+            return f"The new value of the variable {names[int(number[1])]}" if number else ""
+
+        return Changed(result, Once.of(_Values(values, jnp.ones((), bool)), name))
 
 
 class Crossing:

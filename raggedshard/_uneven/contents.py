@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -45,17 +46,22 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if isinstance(name, str) and not name.startswith("__")}
 
 
+def _keeps_changes(node: Any) -> bool:
+    """NNX's reach the caller, and Equinox uses a state up in making the next."""
+    return flax.is_object(node) or isinstance(node, eqx.nn.State)
+
+
 def contents(call: tuple[Callable[..., Any], Any, Any], *, mutable: bool) -> dict[str, Entry]:
     """The leaves, containers and static fields of a function and its arguments, by path.
 
-    With `mutable`, it enters plain objects, and leaves out NNX's, whose changes are not lost.
+    With `mutable`, it enters plain objects, and leaves out those whose changes are not lost.
     """
     found: dict[str, Entry] = {}
     inside: set[int] = set()  # A plain object may hold cycles.
 
     def visit(node: Any, path: str, depth: int, is_private: bool) -> None:
         found[path] = Entry(node, is_private)
-        if is_unit(node) or id(node) in inside or (mutable and flax.is_object(node)):
+        if is_unit(node) or id(node) in inside or (mutable and _keeps_changes(node)):
             return
         if depth and isinstance(node, (list, tuple, dict)) and len(node) > _MOST_ENTRIES:
             found[path] = Entry((type(node), len(node)), is_private)
