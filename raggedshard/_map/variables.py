@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from raggedshard._base import compat, flax
 from raggedshard._base.errors import RaggedError
@@ -51,7 +52,9 @@ def write_back(graph: flax.Graph, drawn: Drawn, terms: Any, *, may_be_empty: boo
     """After a call, advance the caller's streams, and set the variables that its finished `terms` hold."""
     values, has_items = terms[-1] if terms and type(terms[-1]) is _Values else ({}, True)
     is_unknown = may_be_empty and isinstance(has_items, compat.Tracer)
-    for number, new in values.items() if is_unknown or not may_be_empty or has_items else ():
+    if may_be_empty and not is_unknown and not np.asarray(has_items):
+        return
+    for number, new in values.items():
         if _form(old := graph.objects[number].get_raw_value()) == _form(new):
             if is_unknown:
                 new = jax.tree.map(lambda a, b: jnp.where(has_items, a, b), new, true_arrays(old))
