@@ -92,9 +92,8 @@ class Graph:
         objects, numbers, stand_ins = self.objects, self._numbers, []
 
         def visit(node: Any) -> bool:
-            role = _role(type(node))
-            if role is None:
-                return isinstance(node, whole)
+            if (role := _role(cls := type(node))) is None:
+                return cls in whole
             if role == "train state":
                 self.has_train_state = True
             elif role == "method":
@@ -107,7 +106,7 @@ class Graph:
                 numbers[id(node)] = len(objects)
                 objects.append(node)
                 if role == "closed module":
-                    stand_ins.append((node, _Opened(self.untie(vars(node), whole), type(node))))
+                    stand_ins.append((node, _Opened(self.untie(vars(node), whole), cls)))
             return False
 
         leaves, treedef = jax.tree.flatten(tree, visit)

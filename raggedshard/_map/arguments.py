@@ -28,7 +28,7 @@ from raggedshard._map.variables import write_back
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
 from raggedshard._trace.trace import is_tracing_item
-from raggedshard._uneven.shard import UNITS, has_sharded, is_unit, sharded_leaves, true_arrays, unshard
+from raggedshard._uneven.shard import UNITS, has_sharded, sharded_leaves, true_arrays, unshard
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class Invocation:
         graph = self.graph = flax.Graph()
         leaves, treedef = graph.flatten(whole, UNITS)
         whole = treedef.unflatten(leaves) if graph.has_stand_ins else whole
-        splits = sharded_leaves(whole, "The call")[2] if any(map(is_unit, leaves)) else {}
+        splits = {} if set(map(type, leaves)).isdisjoint(UNITS) else sharded_leaves(whole, "The call")[2]
         with default_mesh(next((split.mesh for split in splits.values()), None)):
             site = self._site = self._choose_site()
         if splits and (other := leaves[min(splits)]._split.mesh) != site.mesh:
