@@ -125,3 +125,9 @@ def test_two_processes_see_all_items_and_agree():
     first = find(r"process 0  epoch 3  100 of 160 items  loss (\S+)", result)
     assert first == find(r"process 1  epoch 3  60 of 160 items  loss (\S+)", result)
     assert result.returncode == 0 and float(*first) < 0.5
+
+
+@pytest.mark.hub
+def test_fine_tuning_with_live_batch_statistics_lowers_the_loss():
+    first, *_, last = map(float, re.findall(r"^Epoch \d+: loss (\S+),", run("fine_tune.py").stdout, re.MULTILINE))
+    assert last < 0.5 * first

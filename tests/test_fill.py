@@ -1,6 +1,5 @@
 """`fill`."""
 
-import math
 from functools import partial
 
 import jax
@@ -76,7 +75,7 @@ def test_ordinary_initialisers_run_padded(init):
 
 def test_what_cannot_be_masked_runs_at_exact_shapes():
     def init(key, shape, dtype):
-        return counting(key, shape, dtype) * math.sqrt(shape[0])
+        return counting(key, shape, dtype) * float(shape[0])
 
     with pytest.warns(rs.FallbackWarning, match=r"leaf 0 \(tree\[0\]\) and 2 more"):
         batch = rs.fill(init, FEW, key=KEY, buckets=1, mesh=mesh_of(2))

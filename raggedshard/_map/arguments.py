@@ -251,6 +251,8 @@ class Invocation:
 
     def _run_loop(self, engine: Engine, loop: Loop) -> tuple[tuple[Any, ...] | None, Any]:
         schedule, engine.loop = loop.prepare(self._read, self._shared), loop
+        if schedule.shares:
+            self._prepare(engine, "ignore")
         loop.report(self._task.options.fallback)
         terms, results = loop.run(schedule, self._shared)
         if not self._task.keeps_items:

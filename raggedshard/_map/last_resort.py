@@ -42,7 +42,7 @@ def cause_of(error: Exception) -> str | None:
         error = error.__context__  # What a masking rule met.
     text = str(error).lower()
     if (
-        isinstance(error, (RaggedError, Warning, MemoryError))
+        isinstance(error, (RaggedError, Warning, MemoryError, OSError))
         or "resource_exhausted" in text
         or "out of memory" in text
     ):
@@ -67,11 +67,14 @@ class _Exact:
     """The function at one exact shape. It takes the shared arrays, an item's index and the item's leaves."""
 
     def __init__(self, task: Task, signature: Signature, example: tuple[Any, ...]) -> None:
+        self.shares = False
+
         def one_item(shared: list[Any], index: Any, arrays: list[Any]) -> tuple[_Part, _Part, list[Any]]:
             with tracing_item():
                 arrays = manual.wrap(signature.leaves, arrays, ()) if task.manual else arrays
                 result = task.fn(shared, signature.structure.build(arrays), index)
-            terms, each, _ = terms_and_part(task, result, index)
+            terms, each, once = terms_and_part(task, result, index)
+            self.shares = bool(once)
             each, shapes = manual.unwrap(each) if task.manual else (each, {})
             (terms, summed), (each, results) = split_result(terms), split_result(each)
             return _Part(summed, terms), _Part(results, each), [shapes.get(id(result)) for result in results]
@@ -92,6 +95,11 @@ class _Schedule(NamedTuple):
     device: np.ndarray
     cost: np.ndarray
     dealt: bool  # Otherwise arguments are passed as they are, and `jit` finds the devices.
+
+    @property
+    def shares(self) -> bool:
+        """Whether some result is to be the same for all items, which the loop itself takes on trust."""
+        return any(shape.shares for shape in self.shapes)
 
     def members(self) -> list[tuple[int, _Exact, int]]:
         """The first item of each shape on each device, with those two."""

@@ -101,10 +101,13 @@ def test_a_batch_under_jit_is_checked_only_where_the_bucket_proves_nothing():
     batch = lambda *lengths: rs.pack(randoms(*zip(lengths)), buckets=rs.Buckets([9]), capacity=4, mesh=mesh_of(1))
     safe = jax.jit(rs.map(lambda x: 1 / x.shape[0] ** 0.5 + 0.9 ** x.shape[0], reduce="sum"))
     assert "callback" not in safe.lower(batch(2, 5)).as_text()
+    unseen = jax.tree.map(jnp.asarray, batch(3, 5))  # Its sizes are on the devices alone.
     risky = jax.jit(rs.map(lambda x: 1 / (x.shape[0] - 3), reduce="sum"))
     assert risky(batch(2, 5)) == -0.5
     with pytest.raises(Exception, match=r"divide\(1, add\(n, -3\)\) is in range"):
-        jax.block_until_ready(risky(batch(3, 5)))
+        jax.block_until_ready(risky(unseen))
+    with pytest.raises(ZeroDivisionError):
+        risky(batch(3, 5))
 
 
 def test_gradients_and_packed_rows():
