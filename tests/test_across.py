@@ -157,19 +157,23 @@ def test_a_custom_derivative_around_a_collective_is_not_dropped():
         jax.grad(rs.map(fn, in_axes=(None, 0), reduce="sum", axis_name="b"))(1.0, [floats(1), floats(2, 3)])
 
 
-def test_equinox_batch_norm_equals_vmap_and_weighs_items_equally():
+@pytest.mark.parametrize("devices", [1, 3, 8])
+def test_equinox_batch_norm_equals_vmap_and_weighs_items_equally(devices):
     def fn(model, x, state):
         y, state = model(x, state)
         return jnp.sin(y).mean(), state
 
     model, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "b", momentum=0.5, mode="batch")
-    step = rs.value_and_grad(fn, in_axes=(None, 0, None), has_aux=True, axis_name="b", out_axes=None, buckets=1)
+    options = {"axis_name": "b", "out_axes": None, "buckets": rs.Buckets([(2, 13)]), "mesh": mesh_of(devices)}
+    step = rs.value_and_grad(fn, in_axes=(None, 0, None), has_aux=True, **options)
 
     def by_vmap(model, items):
         losses, after = jax.vmap(fn, (None, 0, None), (0, None), axis_name="b")(model, items, state)
         return losses.mean(), after
 
     items = np.stack(randoms(*[(2, 4)] * 3))
-    assert_same(step(model, items, state), eqx.filter_value_and_grad(by_vmap, has_aux=True)(model, items))
+    assert_same(
+        step(model, items, state), eqx.filter_jit(eqx.filter_value_and_grad(by_vmap, has_aux=True))(model, items)
+    )
     mixed = [items[0], np.tile(items[1], 3), items[2]]
     assert_same(step(model, mixed, state), step(model, items, state))

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained ResNet-18, with live batch statistics, to tell upright photos from upside-down ones."""
+"""Fine-tune a pretrained ResNet-18, with live batch statistics, to tell photos from their negatives."""
 
 import argparse
 import time
@@ -47,9 +47,9 @@ def features(params: Any, photo: jax.Array, running: Statistics) -> tuple[jax.Ar
 
 
 def loss_of_one(tuned: Any, example: Any, frozen: Any, running: Statistics) -> tuple[jax.Array, Statistics]:
-    photo, upright = example
+    photo, negative = example
     found, running = features(tuned | frozen, photo, running)
-    return optax.sigmoid_binary_cross_entropy(found @ tuned["head"], upright), running
+    return optax.sigmoid_binary_cross_entropy(found @ tuned["head"], negative), running
 
 
 def divide(weights: Weights, tuned_from: int) -> tuple[Any, Any, Any]:
@@ -64,7 +64,7 @@ def divide(weights: Weights, tuned_from: int) -> tuple[Any, Any, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="default: scikit-image's sample photos")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--tune-from", type=int, default=4, choices=range(5), help="the first stage to tune; 0 for all")
     options = parser.parse_args()
     photos = load_photos(options.folder).values()
@@ -73,12 +73,12 @@ def main() -> None:
     config = load_config(MODEL)["pretrained_cfg"]
     mean, std = (np.array(config[name], np.float32)[:, None, None] for name in ("mean", "std"))
     steps = [-(-max(photo.shape) // LONGEST_SIDE) for photo in photos]  # Smaller, so that a CPU will do.
-    small = [(photo[:, ::step, ::step] - mean) / std for photo, step in zip(photos, steps)]
-    examples = [(x[:, ::way], np.float32(way > 0)) for x in small for way in (1, -1)]
+    small = [photo[:, ::step, ::step] for photo, step in zip(photos, steps)]
+    examples = [((abs(negative - x) - mean) / std, negative) for x in small for negative in np.float32([0, 1])]
     loader = rs.Loader(examples, batch_size=16, shuffle=True, shapes=[x.shape for x, _ in examples], buckets=4)
 
     tuned, frozen, running = divide(load_file(hf_hub_download(MODEL, "model.safetensors")), options.tune_from)
-    optimiser = optax.adam(1e-3)
+    optimiser = optax.adam(3e-3)
     gradient = rs.value_and_grad(
         loss_of_one, in_axes=(None, 0, None), has_aux=True, axis_name="batch", out_axes=None, fallback="error"
     )

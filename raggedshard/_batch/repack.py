@@ -74,7 +74,7 @@ class RefusedLayouts:
         if not self._warned:
             errors.warn(
                 f"A Batch does not suit the jitted function: {reason}. It is packed again at exact shapes, "
-                "with right results but a compile per batch. Rewrite that code, or map outside jit."
+                "with right results but a compile per batch. To avoid that, map outside jit."
             )
             self._warned = True
         return pack_in_stream(items, Options(padding="none"), site, batch.capacity)

@@ -140,7 +140,7 @@ class Engine:
         if served.fallback and fallback == "warn" and not self._warned:
             errors.warn(
                 f"The function cannot run padded for {served.fallback}. It runs at exact shapes, with right results "
-                'but a longer compile for each. Rewrite that line, or mask by hand with padding="manual".'
+                'but a longer compile for each. To avoid that, mask by hand with padding="manual".'
             )
             self._warned = True
         layout = batch._frame.layout

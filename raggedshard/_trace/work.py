@@ -10,7 +10,7 @@ import numpy as np
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.sizes import Size
-from raggedshard._trace.walk import equations, inner_jaxprs, shape_of
+from raggedshard._trace.walk import equations, inner_jaxprs, is_ragged, shape_of
 
 # In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
 _ELEMENT = 4.0
@@ -21,6 +21,8 @@ _WEIGHTS |= dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "stop_gradi
 _CUBIC = {"cholesky": 1.0, "lu": 2.0, "qr": 8.0, "geqrf": 4.0, "eigh": 24.0, "svd": 60.0, "eig": 100.0}
 _CUBIC |= {"schur": 100.0, "hessenberg": 10.0, "householder_product": 4.0}
 _WHILE_STEPS = 8.0
+# With its masks, the kernels around a factorisation or a solve take as long to compile as this many operations.
+_LAPACK_OPERATIONS = 80
 
 Terms = Iterator[tuple[float, tuple[Any, ...]]]
 
@@ -76,6 +78,8 @@ class Work:
             constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
             self.operations += 1
+        solves = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in (*_CUBIC, "triangular_solve"))
+        self.operations += _LAPACK_OPERATIONS * sum(map(is_ragged, solves))
         self._terms: list[tuple[float, list[Size]]] = [
             (weight, [compat.to_size(dim) for dim in dims]) for dims, weight in totals.items() if weight
         ]

@@ -1,12 +1,13 @@
 """Collectives cover the items of all processes."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import raggedshard as rs
-from tests.helpers import assert_same, floats
+from tests.helpers import assert_same, floats, randoms
 
 ITEMS = [[floats(1, 3)], [floats(5, 7, 9, 11), floats(0, 12), floats(6)]]  # By process.
 
@@ -27,3 +28,39 @@ def test_every_process_gets_the_statistics_and_gradients_of_all_items(cluster):
     variance = np.concatenate([x for own in ITEMS for x in own]).var()
     for got in cluster["statistics"]:
         assert_same(got, ((4 * variance, (*floats(12, 5.5, 12), np.int32(6))), 4 * variance))
+
+
+SIGNALS = randoms(*[(2, 4)] * 7)
+
+
+def normed(model, x, state):
+    y, state = model(x, state)
+    return jnp.sin(y).mean(), state
+
+
+def batch_norm():
+    return eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "b", momentum=0.5, mode="batch")
+
+
+def on_each_batch_norm():
+    """Every other signal comes twice over, which changes no mean. The last batch is short."""
+    (model, state), mixed = batch_norm(), [np.tile(x, 1 + i % 2) for i, x in enumerate(SIGNALS)]
+    step = rs.jit(rs.value_and_grad(normed, in_axes=(None, 0, None), has_aux=True, axis_name="b", out_axes=None))
+    loader = rs.Loader(mixed, batch_size=2, shapes=mixed, buckets=1)
+    return [(batch.indices, jax.device_get(jax.tree.leaves(step(model, batch, state)))) for batch in loader]
+
+
+def test_batch_norm_equals_vmap_over_the_items_of_all_processes(cluster):
+    model, state = batch_norm()
+
+    def by_vmap(model, items):
+        losses, after = jax.vmap(normed, (None, 0, None), (0, None), axis_name="b")(model, items, state)
+        return losses.mean(), after
+
+    sizes = []
+    for batches in zip(*cluster["batch_norm"], strict=True):
+        items = np.stack(SIGNALS)[np.concatenate([indices for indices, _ in batches])]
+        sizes.append(len(items))
+        for _, got in batches:
+            assert_same(got, jax.tree.leaves(eqx.filter_value_and_grad(by_vmap, has_aux=True)(model, items)))
+    assert sum(sizes) == len(SIGNALS) and sizes[-1] < sizes[0]
