@@ -20,6 +20,7 @@ _WEIGHTS |= dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "erf_inv", "
 _WEIGHTS |= dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "iota", "copy"), 0.0)
 _CUBIC = {"cholesky": 1.0, "lu": 2.0, "qr": 8.0, "geqrf": 4.0, "eigh": 24.0, "svd": 60.0, "eig": 100.0}
 _CUBIC |= {"schur": 100.0, "hessenberg": 10.0, "householder_product": 4.0}
+_LAPACK = {*_CUBIC, "triangular_solve"}
 _WHILE_STEPS = 8.0
 # With its masks, the kernels around a factorisation or a solve take as long to compile as this many operations.
 _LAPACK_OPERATIONS = 80
@@ -73,13 +74,11 @@ class Work:
     def __init__(self, jaxpr: Any, touched: list[tuple[Any, ...]]) -> None:
         """`touched` has the shapes of arrays that are moved whatever the function does."""
         totals: dict[tuple[Any, ...], float] = collections.defaultdict(float)
-        self.operations, self._jaxpr, self._touched = 0, jaxpr, touched
+        self._counted, self._jaxpr, self._touched = 0, jaxpr, touched
         for weight, dims in [*_terms(jaxpr), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
             constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
-            self.operations += 1
-        solves = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in (*_CUBIC, "triangular_solve"))
-        self.operations += _LAPACK_OPERATIONS * sum(map(is_ragged, solves))
+            self._counted += 1
         self._terms: list[tuple[float, list[Size]]] = [
             (weight, [compat.to_size(dim) for dim in dims]) for dims, weight in totals.items() if weight
         ]
@@ -88,6 +87,12 @@ class Work:
     def of(self, jaxpr: Any) -> "Work":
         """For the same function, stated otherwise."""
         return Work(jaxpr, self._touched)
+
+    @functools.cached_property
+    def operations(self) -> int:
+        """How many there are to compile."""
+        solves = (eqn for eqn in equations(self._jaxpr) if eqn.primitive.name in _LAPACK)
+        return self._counted + _LAPACK_OPERATIONS * sum(map(is_ragged, solves))
 
     def __call__(self, lengths: np.ndarray) -> np.ndarray:
         value = sizes.evaluator(lengths.T.astype(np.float64))
