@@ -177,3 +177,23 @@ def test_equinox_batch_norm_equals_vmap_and_weighs_items_equally(devices):
     )
     mixed = [items[0], np.tile(items[1], 3), items[2]]
     assert_same(step(model, mixed, state), step(model, items, state))
+
+
+def test_branches_that_differentiate_other_collectives_are_refused():
+    def uses_one(w, x):
+        a, b = lax.psum(w * x.sum(), "b"), lax.psum(w * w * x.max(), "b")
+        return 2 * a if len(x) > 2 else 3 * b
+
+    def moves_one(w, x):
+        u, v = (w, 1) if len(x) > 2 else (1, w)
+        return lax.psum(u * x.sum(), "b") * lax.psum(v * x.max(), "b")
+
+    def uses_alike(w, x):
+        a = lax.psum(w * x.sum(), "b")
+        return w * a if len(x) > 2 else 3 * a
+
+    grad = lambda fn: rs.value_and_grad(fn, reduce="sum", axis_name="b")(floats(2)[0], [floats(1, 2), floats(3, 4, 5)])
+    for fn, message in ((uses_one, "loss has no derivative"), (moves_one, "nothing that has a gradient")):
+        with pytest.raises(rs.RaggedError, match=message):
+            grad(fn)
+    assert grad(uses_alike) == (150, 105)

@@ -9,6 +9,7 @@ from jax.extend.core import Var
 from raggedshard._across.axis import unsupported
 from raggedshard._base import compat
 from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import is_inexact
 from raggedshard._packed.flatten import InlinedTrace, needed_for, variables
 from raggedshard._padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
@@ -25,14 +26,15 @@ class Collective(NamedTuple):
     operand: Any
     result: Any
     level: int  # How many others must come before it, one after another.
+    role: str = ""  # In a differentiated loss, why no gradient passes through it, if none does.
 
     @property
     def form(self) -> tuple[Any, ...]:
-        return self.eqn.primitive.name, shape_of(self.result), self.result.aval.dtype, self.level
+        return self.eqn.primitive.name, shape_of(self.result), self.result.aval.dtype, self.level, self.role
 
     def __str__(self) -> str:
-        name, shape, dtype, _ = self.form
-        return f"a {name} of {dtype}{list(shape)}{line_of(self.eqn)}"
+        name, shape, dtype, *_ = self.form
+        return f"a {name} of {dtype}{list(shape)}{line_of(self.eqn)}{self.role}"
 
 
 def line_of(eqn: Any) -> str:
@@ -42,6 +44,10 @@ def line_of(eqn: Any) -> str:
 def _axes(eqn: Any) -> tuple[Any, ...]:
     axes = eqn.params.get("axis_name", eqn.params.get("axes", ()) if eqn.primitive.name in _REDUCTIONS else ())
     return tuple(axes) if isinstance(axes, (tuple, list)) else (axes,)
+
+
+def _inexact(atoms: Sequence[Any]) -> list[Any]:
+    return [var for var in variables(atoms) if hasattr(var.aval, "dtype") and is_inexact(var.aval.dtype)]
 
 
 class OpenTrace(InlinedTrace):
@@ -130,6 +136,24 @@ class OpenTrace(InlinedTrace):
             select = {"primitive": lax.select_n_p, "params": {}, "effects": frozenset()}
             self.emit(eqn.replace(invars=[args[0], *cases], outvars=chosen[-1:], **select))
         return chosen
+
+    def note_roles(self, losses: Sequence[Any], parameters: Sequence[Any]) -> None:
+        """Each trace is differentiated alone, so backward sums pair up only if the forward ones are used alike."""
+        steps = [(eqn.invars, eqn.outvars) for eqn in self.eqns if eqn.primitive.name != "stop_gradient"]
+        steps += [([one.operand], [one.result]) for one in self.collectives]
+        steps.sort(key=lambda step: self.level(step[1]) - (self.level(step[0]) < self.level(step[1])) / 2)
+        used, moved = set(_inexact(losses)), set(_inexact(parameters))
+        for inputs, outputs in steps:
+            if not moved.isdisjoint(variables(inputs)):
+                moved.update(_inexact(outputs))
+        for inputs, outputs in reversed(steps):
+            if not used.isdisjoint(outputs):
+                used.update(_inexact(inputs))
+        for number, one in enumerate(self.collectives):
+            if one.result not in used:
+                self.collectives[number] = one._replace(role=", in which its loss has no derivative")
+            elif one.result not in moved:
+                self.collectives[number] = one._replace(role=", to which it adds nothing that has a gradient")
 
     def check_shared(self, atoms: Sequence[Any], names: Sequence[str]) -> Hashable:
         """Raise unless they are the same for all items. Returns what other traces must agree on for that."""

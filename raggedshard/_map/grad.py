@@ -32,8 +32,8 @@ from raggedshard._uneven.shard import UNITS, shard_like, unshard
 class _Quotient:
     """A weighted loss and its gradient. The weights may depend on the parameters too."""
 
-    total: Sum  # Of the loss and its gradient.
     weight: Any
+    total: Sum  # Of the loss and its gradient.
     slopes: list[Any] | None  # The weight's gradient, unless it has none.
 
     def finish(self, _: Any) -> Any:
@@ -134,7 +134,7 @@ class _Differentiated(eqx.Module):
         if self.reduce == "weighted":
             extra, weight = extra
             slopes = jax.tree.leaves(pull_back([jnp.zeros_like(loss), jnp.ones_like(weight)])) if weights else None
-            term = _Quotient(term, weight, slopes and [slope.astype(widened(slope.dtype)) for slope in slopes])
+            term = _Quotient(weight, term, slopes and [slope.astype(widened(slope.dtype)) for slope in slopes])
         extra, changes = eqx.combine(extra, aux[0])
         crossing.leave(changes)
         extra, common = self.out_axes.divide(extra) if self.out_axes else (extra, None)
@@ -239,5 +239,5 @@ def value_and_grad(
     if parsed.out is not None and not per_item:
         raise RaggedError("out= says how per-item aux comes back, so it needs has_aux=True and no aux_reduce.")
     differentiated = _Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce, parts)
-    name = check_axis_name(axis_name)
-    return ValueAndGrad(Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item, axis_name=name))
+    task = Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item)
+    return ValueAndGrad(task._replace(axis_name=check_axis_name(axis_name), losses=1 + (reduce == "weighted")))

@@ -47,6 +47,7 @@ class Task(NamedTuple):
     fills: bool = False  # Whether `fn` reads only its item's type, and gives what takes the item's place.
     axis_name: Hashable = None
     out_axes: OutAxes | None = None  # Its shared parts are a term, after those that are reduced.
+    losses: int = 0  # How many of the terms' first arrays `fn` has differentiated.
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
@@ -129,6 +130,8 @@ def trace_item(
     if (count := len(seen["names"])) or task.axis_name is not None:
         opened, kept = OpenTrace(trace, shared, task.axis_name), len(trace.outputs) - count
         common, opened.results = opened.check_shared(opened.results[kept:], seen["names"]), opened.results[:kept]
+        if task.losses and opened.collectives:
+            opened.note_roles(opened.results[: task.losses], trace.jaxpr.invars[:shared])
         jaxpr = trace.jaxpr.replace(outvars=trace.jaxpr.outvars[:kept])
         trace = dataclasses.replace(trace, jaxpr=jaxpr, outputs=trace.outputs[:kept])
     summed, results = seen["counts"]

@@ -109,7 +109,7 @@ def _slabs(program: Program, codes: Sequence[PhasedTrace | None], key: _Key) -> 
 
 def _extreme(program: Program, form: tuple[Any, ...], table: Any, slabs: Slabs) -> Any:
     """From a set that holds one value per item, in the order of their slots."""
-    (name, shape, dtype, _), layout, site = form, program.layout, program.site
+    (name, shape, dtype, *_), layout, site = form, program.layout, program.site
     reduce, identity = (jnp.max, lowest(dtype)) if name == "pmax" else (jnp.min, highest(dtype))
 
     def on_device(table: Any, slab: Any) -> Any:
