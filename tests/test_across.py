@@ -197,3 +197,11 @@ def test_branches_that_differentiate_other_collectives_are_refused():
         with pytest.raises(rs.RaggedError, match=message):
             grad(fn)
     assert grad(uses_alike) == (150, 105)
+
+
+def test_a_branch_that_is_not_taken_leaves_no_nan_in_the_gradient():
+    def fn(w, x):
+        return lax.cond(w > 0, lambda: lax.psum(jnp.sqrt(w * x).sum(), "b"), lambda: w * lax.psum(x.sum(), "b"))
+
+    mapped = rs.map(fn, in_axes=(None, 0), reduce="mean", axis_name="b", buckets=1, mesh=mesh_of(2))
+    assert_same([jax.grad(mapped)(w, [floats(1), floats(4, 9)]) for w in floats(-1, 1)], list(floats(14, 3)))

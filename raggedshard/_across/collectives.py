@@ -127,15 +127,25 @@ class OpenTrace(InlinedTrace):
     def _every_branch(self, eqn: Any, args: list[Any]) -> list[Any]:
         """All items take the same one, but a phase cannot be skipped. So each runs, and its results are chosen."""
         before = len(self.eqns)
-        branches = [self.call(branch, args[1:]) for branch in eqn.params["branches"]]
+        branches = [
+            self.call(branch, [self._if_taken(eqn, args[0], number, x) for x in args[1:]])
+            for number, branch in enumerate(eqn.params["branches"])
+        ]
         if any(one.effects or "callback" in one.params for one in equations(FlatTrace.of(self.eqns[before:]))):
             self._refuse(eqn, "lies in a cond whose branches have effects. Move one of them out.")
-        chosen = []
-        for var, cases in zip(eqn.outvars, zip(*branches)):
-            chosen.append(var_like(var, shape_of(var)))
-            select = {"primitive": lax.select_n_p, "params": {}, "effects": frozenset()}
-            self.emit(eqn.replace(invars=[args[0], *cases], outvars=chosen[-1:], **select))
-        return chosen
+        return [self._select(eqn, args[0], cases, var) for var, cases in zip(eqn.outvars, zip(*branches))]
+
+    def _if_taken(self, eqn: Any, index: Any, number: int, x: Any) -> Any:
+        """`x`, with a gradient only if that branch is taken. Another's may be NaN, although its cotangent is zero."""
+        if not _inexact([x]):
+            return x
+        still = self.add(eqn, lax.stop_gradient_p, [x], shape_of(x))
+        cases = [x if other == number else still for other in range(len(eqn.params["branches"]))]
+        return self._select(eqn, index, cases, x)
+
+    def _select(self, eqn: Any, index: Any, cases: Sequence[Any], like: Any) -> Any:
+        select = {"primitive": lax.select_n_p, "params": {}, "effects": frozenset()}
+        return self.emit(eqn.replace(invars=[index, *cases], outvars=[var_like(like, shape_of(like))], **select))[0]
 
     def note_roles(self, losses: Sequence[Any], parameters: Sequence[Any]) -> None:
         """Each trace is differentiated alone, so backward sums pair up only if the forward ones are used alike."""
