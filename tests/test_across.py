@@ -205,3 +205,12 @@ def test_a_branch_that_is_not_taken_leaves_no_nan_in_the_gradient():
 
     mapped = rs.map(fn, in_axes=(None, 0), reduce="mean", axis_name="b", buckets=1, mesh=mesh_of(2))
     assert_same([jax.grad(mapped)(w, [floats(1), floats(4, 9)]) for w in floats(-1, 1)], list(floats(14, 3)))
+
+
+def test_an_empty_extreme_and_a_scan_of_no_steps_equal_vmap():
+    def fn(x):
+        layers = lax.scan(lambda x, scale: (x - scale * lax.pmean(x.mean(), "b"), x.sum()), x, floats())
+        return layers, lax.pmax(x[0, :0], "b")
+
+    items = np.stack(randoms(*[(4, 2)] * 3))
+    assert_same(rs.map(fn, axis_name="b", out="stack")(items), jax.vmap(fn, axis_name="b")(items))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
@@ -98,6 +99,9 @@ class OpenTrace(InlinedTrace):
         if name == "remat2" or is_call(eqn):
             self.custom_rule = line_of(eqn) if name in ("custom_jvp_call", "custom_vjp_call") else self.custom_rule
             return self.call(body_of(eqn.params), args)
+        if name == "scan" and not compat.is_symbolic(eqn.params["length"]) and not eqn.params["length"]:
+            shared, carried = compat.scan_arity(eqn.params)
+            return [*args[shared : shared + carried], *(self._empty(eqn, var) for var in eqn.outvars[carried:])]
         if name == "scan" and not compat.is_symbolic(eqn.params["length"]):
             return self.unroll(eqn, args)
         if name == "cond" and self.varying.isdisjoint(variables(args[:1])):
@@ -123,6 +127,11 @@ class OpenTrace(InlinedTrace):
         self.collectives.append(found := Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x])))
         self.levels[found.result] = found.level + 1
         return found.result
+
+    def _empty(self, eqn: Any, like: Any) -> Any:
+        self.consts[zero := var_like(like, ())] = np.zeros((), like.aval.dtype)
+        params = {"shape": shape_of(like), "broadcast_dimensions": (), "sharding": None}
+        return self.add(eqn, lax.broadcast_in_dim_p, [zero], shape_of(like), **params)
 
     def _every_branch(self, eqn: Any, args: list[Any]) -> list[Any]:
         """All items take the same one, but a phase cannot be skipped. So each runs, and its results are chosen."""

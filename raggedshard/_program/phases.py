@@ -113,11 +113,13 @@ def _extreme(program: Program, form: tuple[Any, ...], table: Any, slabs: Slabs) 
     reduce, identity = (jnp.max, lowest(dtype)) if name == "pmax" else (jnp.min, highest(dtype))
 
     def on_device(table: Any, slab: Any) -> Any:
-        values = slab[0, : slab.shape[1] // max(1, size) * size].reshape(-1, *shape)
+        values = slab[0, : slab.shape[1] // size * size].reshape(-1, *shape)
         real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(layout, table[0])[0].sum()
         return reduce(lax.all_gather(reduce(jnp.where(real, values, identity), axis=0), site.axes), axis=0)
 
     rows, size = PartitionSpec(site.axes), Leaf(shape, dtype).elements(())
+    if not size:
+        return jnp.zeros(shape, dtype)
     return site.per_device(on_device, (rows, rows), PartitionSpec())(table, *slabs.values())
 
 
