@@ -214,3 +214,14 @@ def test_an_empty_extreme_and_a_scan_of_no_steps_equal_vmap():
 
     items = np.stack(randoms(*[(4, 2)] * 3))
     assert_same(rs.map(fn, axis_name="b", out="stack")(items), jax.vmap(fn, axis_name="b")(items))
+
+
+@pytest.mark.parametrize("name", ["b", "data"])
+def test_a_collective_in_a_backward_rule_alone(name):
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, g: (lax.pmean(g, name),))
+    fn, items = lambda w, x: same(w * x.sum()) * x.sum(), [floats(1), floats(2, 3)]
+    options = {"in_axes": (None, 0), "reduce": "sum", "axis_name": name, "mesh": mesh_of(2)}
+    assert rs.value_and_grad(fn, **options)(floats(1)[0], items)[1] == 18
+    with pytest.raises(rs.RaggedError, match=r"test_across\.py.*Use rs\.value_and_grad"):
+        jax.grad(rs.map(fn, **options))(1.0, items)

@@ -25,6 +25,7 @@ from raggedshard._packed.flatten import unless_unused
 from raggedshard._packed.staged import StagedTrace, cut
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._program.program import Program, Slabs, Step, choice, execute
+from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.trace import Trace
 
@@ -172,6 +173,11 @@ def _pull_back(
         cause = str(error).partition("\n")[0]
         raise RaggedError(f"The function's derivative cannot run padded: {cause}. {_WAY_OUT}") from error
     except Exception as error:
+        if isinstance(error, NameError) and "unbound axis name" in str(error):
+            raise RaggedError(
+                f"A custom derivative{blame.place(blame.lines_of(error), None)} holds a collective, so jax.grad cannot "
+                "go around the mapping. Use rs.value_and_grad, with that axis_name."
+            ) from error
         if trace.origin.witness:
             error.add_note(f"raggedshard: raised while differentiating over symbolic sizes. {_WAY_OUT}")
         raise
