@@ -225,3 +225,12 @@ def test_a_collective_in_a_backward_rule_alone(name):
     assert rs.value_and_grad(fn, **options)(floats(1)[0], items)[1] == 18
     with pytest.raises(rs.RaggedError, match=r"test_across\.py.*Use rs\.value_and_grad"):
         jax.grad(rs.map(fn, **options))(1.0, items)
+
+
+def test_collectives_that_differ_only_in_what_they_wait_for_are_told_apart():
+    def fn(x):
+        total = lax.psum(x.sum(), "b")
+        return lax.psum(total if len(x) > 3 else x.max(), "b")
+
+    with pytest.raises(rs.RaggedError, match=r"where item 1 comes to a psum .* that waits for 1 more"):
+        rs.map(fn, axis_name="b")(ROWS[:2])

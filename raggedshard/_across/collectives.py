@@ -35,7 +35,8 @@ class Collective(NamedTuple):
 
     def __str__(self) -> str:
         name, shape, dtype, *_ = self.form
-        return f"a {name} of {dtype}{list(shape)}{line_of(self.eqn)}{self.role}"
+        waits = f" that waits for {self.level} more" * bool(self.level)
+        return f"a {name} of {dtype}{list(shape)}{line_of(self.eqn)}{waits}{self.role}"
 
 
 def line_of(eqn: Any) -> str:
