@@ -234,3 +234,9 @@ def test_collectives_that_differ_only_in_what_they_wait_for_are_told_apart():
 
     with pytest.raises(rs.RaggedError, match=r"where item 1 comes to a psum .* that waits for 1 more"):
         rs.map(fn, axis_name="b")(ROWS[:2])
+
+
+def test_branches_that_share_different_collectives_are_refused():
+    fn = lambda x: (lax.psum(x.sum(), "b"), lax.psum(x.max(), "b"))[len(x) % 2]
+    with pytest.raises(rs.RaggedError, match="compute in different ways"):
+        rs.map(fn, axis_name="b", out_axes=None)([floats(1), floats(2, 3)])

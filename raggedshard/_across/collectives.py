@@ -189,7 +189,9 @@ class OpenTrace(InlinedTrace):
         known = self._outer_consts | self.consts
         inputs = [*(var for var in self.given if var not in known), *(one.result for one in self.collectives)]
         consts = [var for var in read if var in known]
-        return fingerprint(FlatTrace(consts, inputs, eqns, list(atoms), []), [known[var] for var in consts])
+        places = tuple(i for i, var in enumerate(inputs) if var in read)  # The others may differ in being weakly typed.
+        flat = FlatTrace(consts, [inputs[i] for i in places], eqns, list(atoms), [])
+        return places, fingerprint(flat, [known[var] for var in consts])
 
 
 class NotSharedError(RaggedError):
