@@ -26,6 +26,7 @@ OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BENEATH = (JAX, OURS, _folder(np), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _RELAYS = ("<frozen abc>", "<frozen _collections_abc>", os.path.join(_STANDARD, "collections", ""))
+_RELAYS += (os.path.join(OURS, "_trace", "stand_ins.py"),)
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 
 # For a part of an error's text and its line: what Python did, and what to write instead.
@@ -56,7 +57,7 @@ def _expects_numbers(file: str) -> bool:
 
 
 def asker(frame: FrameType) -> FrameType:
-    """The frame, or the one on whose behalf an abstract base class or a collection acts."""
+    """The frame, or the one on whose behalf an abstract base class, a collection or a stand-in acts."""
     while frame.f_back and frame.f_code.co_filename.startswith(_RELAYS):
         frame = frame.f_back
     return frame

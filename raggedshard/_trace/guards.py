@@ -31,6 +31,8 @@ TELLING |= {"_resize_nearest": "image.scale", "divide_shape_sizes": "core", "_co
 _HARMLESS = {"wrapped", "diagonal", "trapezoid", "det", "slogdet"}
 _LOOK_UPS = {"get", "setdefault", "pop", "set", "frozenset", "dict", "fromkeys", "Counter", "contains", "__contains__"}
 _LOOK_UPS |= {"issubset", "issuperset", "isdisjoint", "intersection", "difference", "union", "update"}
+_LOOK_UPS |= {"add", "discard", "remove", "symmetric_difference", "defaultdict", "OrderedDict", "hash"}
+_LOOK_UPS |= {"intersection_update", "difference_update", "symmetric_difference_update", "getitem", "__getitem__"}
 _FEW_VALUES = 10
 
 
@@ -42,6 +44,11 @@ def _looks_up(frame: FrameType) -> bool:
         return True
     lines = [i.positions for i in instructions if isinstance(i.argval, str) and i.argval in _LOOK_UPS]
     return any(line and line.lineno == frame.f_lineno for line in lines)
+
+
+def _hashes_fields(frame: FrameType) -> bool:
+    """As a frozen dataclass does, on behalf of its caller."""
+    return frame.f_code.co_name == "__hash__" and not frame.f_code.co_filename.startswith((blame.JAX, blame.OURS))
 
 
 def _needs_no_guard(caller: FrameType) -> bool:
@@ -148,6 +155,8 @@ class Observer:
 
         A cache that hashes sizes, like that of `jit`, is harmless.
         """
+        while caller.f_back and _hashes_fields(caller):
+            caller = caller.f_back
         caller = blame.asker(caller)
         if blame.is_framework(caller.f_code.co_filename):
             return None

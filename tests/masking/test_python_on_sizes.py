@@ -1,6 +1,7 @@
 """Code that was written for integer sizes, in Python, in JAX and in other libraries, runs padded as it is."""
 
 import collections
+import dataclasses
 import math
 import numbers
 from math import sqrt
@@ -40,6 +41,18 @@ def agreed_length(x):
     return x * length * isinstance(lengths, set) + (6 in lengths)
 
 
+@dataclasses.dataclass(frozen=True)
+class Key:
+    length: int
+
+
+def edited_set(x):
+    lengths = {4, 6}
+    lengths.add(x.shape[0])
+    lengths.discard(x.shape[0] + 2)
+    return x * len(lengths)
+
+
 def not_associative(a, b):
     return a[0] * b[0] / 2, jnp.tanh(a[1]) * b[0] + b[1]
 
@@ -58,6 +71,9 @@ CALLS = {
     "a counter": lambda x: x * collections.Counter([7, x.shape[0]])[7],
     "a dict by shape": lambda x: x * {(4,): 2.0, (16,): 3.0}.get(x.shape, 1.0),
     "a dict by remainder": lambda x: x * {0: 2.0, 1: 3.0}[x.shape[0] % 2],
+    "a set that is edited": edited_set,
+    "a set of nested shapes": lambda x: x * len(set([(x.shape, 1), ((6,), 1)])),
+    "a dict by dataclass": lambda x: x * {Key(4): 2.0}.get(Key(x.shape[0]), 1.0),
     "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
     "searchsorted, with ties and unsorted": lambda x: (
         jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
