@@ -26,7 +26,8 @@ OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BENEATH = (JAX, OURS, _folder(np), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _RELAYS = ("<frozen abc>", "<frozen _collections_abc>", os.path.join(_STANDARD, "collections", ""))
-_RELAYS += (os.path.join(OURS, "_trace", "stand_ins.py"),)
+_RELAYS += (os.path.join(OURS, "_trace", "stand_ins.py"), os.path.join(_STANDARD, "functools.py"))
+_IS_SCALAR = getattr(np.isscalar, "__code__", None)
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 
 # For a part of an error's text and its line: what Python did, and what to write instead.
@@ -57,8 +58,8 @@ def _expects_numbers(file: str) -> bool:
 
 
 def asker(frame: FrameType) -> FrameType:
-    """The frame, or the one on whose behalf an abstract base class, a collection or a stand-in acts."""
-    while frame.f_back and frame.f_code.co_filename.startswith(_RELAYS):
+    """The frame, or the one on whose behalf a collection, a test of types or a stand-in acts."""
+    while frame.f_back and (frame.f_code.co_filename.startswith(_RELAYS) or frame.f_code is _IS_SCALAR):
         frame = frame.f_back
     return frame
 

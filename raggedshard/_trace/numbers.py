@@ -117,10 +117,22 @@ def _method(operation: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _of_arrays(getter: Callable[[Any], Any]) -> Any:
+    """A property that JAX needs, and that `hasattr` must not find on one of Python's numbers."""
+
+    def get(self: Any) -> Any:
+        if type(self) is not _Typed and blame.expects_numbers(sys._getframe(1)):
+            raise AttributeError(f"'{self.formula[0].__name__}' object is no array")
+        return getter(self)
+
+    return property(get)
+
+
 class Number:
     """A Python number that depends on the item's lengths."""
 
-    shape, ndim, size = (), 0, 1
+    shape, ndim, size = (_of_arrays(lambda _, value=value: value) for value in ((), 0, 1))
+    dtype = _of_arrays(lambda self: np.dtype(jax.dtypes.canonicalize_dtype(self.formula[0])))
     _weak = True
 
     def __init__(self, formula: Formula, scope: Any) -> None:
@@ -131,10 +143,6 @@ class Number:
         if (observer := hooks.observer()) is None or observer.scope is not self._scope:
             raise TypeError(f"{self} was computed from the sizes of another trace.")
         return observer
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(jax.dtypes.canonicalize_dtype(self.formula[0]))
 
     @property
     def aval(self) -> Any:

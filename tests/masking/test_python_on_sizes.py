@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import numbers
 from math import sqrt
@@ -53,6 +54,10 @@ def edited_set(x):
     return x * len(lengths)
 
 
+by_type = functools.singledispatch(lambda _: 1)
+by_type.register(int, lambda _: 2)
+
+
 def not_associative(a, b):
     return a[0] * b[0] / 2, jnp.tanh(a[1]) * b[0] + b[1]
 
@@ -74,6 +79,8 @@ CALLS = {
     "a set that is edited": edited_set,
     "a set of nested shapes": lambda x: x * len(set([(x.shape, 1), ((6,), 1)])),
     "a dict by dataclass": lambda x: x * {Key(4): 2.0}.get(Key(x.shape[0]), 1.0),
+    "isscalar": lambda x: x + np.isscalar(x.shape[0]) + np.isscalar(x.size / 2) + by_type(x.shape[0]),
+    "hasattr": lambda x: x + hasattr(x.size / 2, "shape") + 2 * hasattr(np.sqrt(x.size), "dtype"),
     "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
     "searchsorted, with ties and unsorted": lambda x: (
         jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
