@@ -5,6 +5,7 @@
 
 import contextlib
 import gc
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -46,6 +47,8 @@ class SizeObserver(Protocol):
         """Python's own `len` or `math` has met a size."""
         ...
 
+    def refuse(self, what: str, instead: str = "") -> NoReturn: ...
+
     def compute(self, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
         """For arithmetic whose result is no size."""
         ...
@@ -54,6 +57,20 @@ class SizeObserver(Protocol):
 # By NumPy's name, Python's.
 OPERATORS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
 OPERATORS |= {"floor_divide": "floordiv", "remainder": "mod", "power": "pow"}
+
+# Methods of Python's numbers. A size that lacked one would raise an error that the function might swallow.
+BITWISE = [f"__{side}{name}__" for name in ("and", "or", "xor", "lshift", "rshift") for side in ("", "r")]
+_OF_INTEGERS: dict[str, Callable[..., Any]] = {
+    "__abs__": lambda n: n if n >= 0 else -n,
+    "__invert__": lambda n: -1 - n,
+    "__round__": lambda n, digits=0: n if digits >= 0 else None,
+    "__and__": lambda n, mask: n % (mask + 1) if type(mask) is int and mask > 0 and not mask & (mask + 1) else None,
+    "__lshift__": lambda n, bits: n * 2**bits if type(bits) is int and bits >= 0 else None,
+    "__rshift__": lambda n, bits: n // 2**bits if type(bits) is int and bits >= 0 else None,
+    "bit_length": lambda n: next(bits for bits in itertools.count() if -(2**bits) < n < 2**bits),
+}
+_OF_INTEGERS |= dict.fromkeys(("__pos__", "__floor__", "__ceil__", "__trunc__"), lambda n: n)
+_OF_INTEGERS["__rand__"] = _OF_INTEGERS["__and__"]
 
 _observer: ContextVar[SizeObserver | None] = ContextVar("observer", default=None)
 _is_constant = private.find("core", "is_constant_dim", for_guards=True)
@@ -155,7 +172,17 @@ def install() -> None:
         """NumPy calls the method of this name on an object that it does not know."""
         return lambda observer, _, __, dim: observer.compute(operation, dim, by_numpy=True)
 
-    def unsupported(dim: Any) -> NoReturn:
+    def of_integers(name: str) -> Callable[..., Any]:
+        def handler(observer: SizeObserver, _: FrameType, __: Any, dim: Any, *others: Any) -> Any:
+            if name in BITWISE and isinstance(others[0], (jax.Array, np.ndarray)):
+                return NotImplemented
+            with scoped(_observer, observer):
+                found = _OF_INTEGERS[name](dim, *others) if name in _OF_INTEGERS else None
+            return observer.refuse(f"Python takes `{name.strip('_')}` of a size") if found is None else found
+
+        return handler
+
+    def unsupported(dim: Any, *_: Any) -> NoReturn:
         raise TypeError(f"The symbolic size '{dim}' is no real number.")
 
     def hashed(observer: SizeObserver, caller: FrameType, original: Any, dim: Any) -> int:
@@ -206,5 +233,7 @@ def install() -> None:
         _hook(name, ufunc(name), unsupported)
     for name, handler in handlers.items():
         _hook(name, handler, getattr(Dim, name))
+    for name in {*BITWISE, *_OF_INTEGERS, "bit_count", "to_bytes", "as_integer_ratio"}:
+        _hook(name, of_integers(name), (lambda *_: NotImplemented) if name in BITWISE else unsupported)
     _hook("__float__", real, unsupported)
     _hook("__bool__", truth, getattr(Dim, "__bool__", lambda _: True))

@@ -218,8 +218,16 @@ class Number:
     __neg__, __abs__ = _method("negative"), _method("absolute")
     __floor__, __ceil__, __trunc__ = _method("floor"), _method("ceil"), _method("trunc")
 
-    def __round__(self) -> Any:
+    def __round__(self, digits: Any = None) -> Any:
+        if digits is not None:
+            self._observer.refuse("Python rounds a number made from a size to decimal places", "jnp.round")
         return compute(self._observer, "rint", self)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def is_integer(self) -> Any:
+        return self % 1 == 0
 
     def __and__(self, other: Any) -> Any:
         return 1 * self + other > 1 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() & other
@@ -228,6 +236,19 @@ class Number:
         return 1 * self + other > 0 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() | other
 
     __rand__, __ror__ = __and__, __or__
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if others and isinstance(others[0], jax.Array):
+            return NotImplemented
+        self._observer.refuse(f"Python takes `{name.strip('_')}` of a number made from a size")
+
+    return method
+
+
+for _name in {*hooks.BITWISE, "__invert__", "bit_length", "bit_count", "as_integer_ratio"} - vars(Number).keys():
+    setattr(Number, _name, _refusing(_name))
 
 
 class _Typed(Number):

@@ -81,6 +81,8 @@ CALLS = {
     "a dict by dataclass": lambda x: x * {Key(4): 2.0}.get(Key(x.shape[0]), 1.0),
     "isscalar": lambda x: x + np.isscalar(x.shape[0]) + np.isscalar(x.size / 2) + by_type(x.shape[0]),
     "hasattr": lambda x: x + hasattr(x.size / 2, "shape") + 2 * hasattr(np.sqrt(x.size), "dtype"),
+    "abs, round and bits": lambda x: x * abs(x.size - 5) + round(+x.size) + (x.size >> 1) + (x.size & 3) + ~x.size,
+    "bit_length": lambda x: jnp.zeros(1 << (x.size - 1).bit_length()),
     "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
     "searchsorted, with ties and unsorted": lambda x: (
         jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
@@ -131,14 +133,15 @@ def test_lengths_that_differ_only_in_a_derivative_rule_share_no_program():
     assert_same(jax.grad(rs.map(fn, reduce="sum", fallback="error"))(items), [jnp.ones(6), jnp.full(4, 3.0)])
 
 
-def test_a_swallowed_error_of_int_falls_back():
+@pytest.mark.parametrize("use", [int, lambda n: n & (n - 1), lambda n: round(n / 3, 1), lambda n: round(n / 3) >> 1])
+def test_a_swallowed_error_falls_back(use):
     def fn(x):
         try:
-            return x * int(x.shape[0])
+            return x * use(x.shape[0])
         except Exception:
             return x
 
-    with pytest.warns(rs.FallbackWarning, match="plain number of a size"):
+    with pytest.warns(rs.FallbackWarning, match="a size"):
         assert_same(rs.map(fn)(ITEMS[:2]), loop(fn, ITEMS[:2]))
 
 
