@@ -86,7 +86,8 @@ def _split(original: Any, name: str, array: Any, sections: Any, axis: int = 0) -
         return original(name, array, sections, axis)
     lengths = [(array.shape[axis] + later) // sections for later in reversed(range(sections))]
     starts = itertools.accumulate(lengths, initial=0)
-    return [_pad(array, axis % array.ndim, (-at, at + n - array.shape[axis], 0)) for at, n in zip(starts, lengths)]
+    widths = [(-at, at + n - array.shape[axis], 0) for at, n in zip(starts, lengths)]
+    return [_pad(array, axis % array.ndim, width, jnp.zeros_like(array, shape=())) for width in widths]
 
 
 def _search(original: Any, table: Any, query: Any, /, *, side: str = "left", **options: Any) -> Any:
@@ -116,6 +117,8 @@ def _associative_scan(original: Any, fn: Any, elems: Any, reverse: bool = False,
     if any(leaf.shape[axis] != length for leaf in leaves):
         raise ValueError("The arrays of an associative scan differ in length.")
 
+    if any(jax.typeof(leaf).weak_type for leaf in leaves) and length < 2:
+        return elems  # Longer ones lose their weak type.
     levels = hooks.observer().halvings(length)
 
     def cut(x: Any, first: int, count: Any) -> Any:
@@ -131,7 +134,11 @@ def _associative_scan(original: Any, fn: Any, elems: Any, reverse: bool = False,
     def interleave(x: Any, even: Any, odd: Any) -> Any:
         count = odd.shape[axis]
         pairs = with_lengths(jnp.stack([odd, cut(even, 0, count)], axis + 1), 2 * count, replaced=2)
-        return cut(lax.concatenate([cut(x, 0, 1), pairs], axis), 0, x.shape[axis])
+        merged = cut(lax.concatenate([cut(x, 0, 1), pairs], axis), 0, x.shape[axis])
+        if not jnp.issubdtype(x.dtype, np.inexact):
+            return merged
+        zero = np.zeros((), x.dtype)  # JAX interleaves by adding zeros, which makes negative zeros positive.
+        return lax.add(merged, lax.select(jnp.asarray(x.shape[axis]) > 1, zero, -zero))
 
     def prefixes(tree: Any, span: int) -> Any:
         """Of elements that each combine `span` of the original ones."""

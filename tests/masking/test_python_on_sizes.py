@@ -83,6 +83,12 @@ CALLS = {
     "hasattr": lambda x: x + hasattr(x.size / 2, "shape") + 2 * hasattr(np.sqrt(x.size), "dtype"),
     "abs, round and bits": lambda x: x * abs(x.size - 5) + round(+x.size) + (x.size >> 1) + (x.size & 3) + ~x.size,
     "bit_length": lambda x: jnp.zeros(1 << (x.size - 1).bit_length()),
+    "weak types in splits and scans": lambda x: [
+        part * np.float16(2)
+        for y in [jnp.full(x.shape, 2.0)]
+        for part in (*jnp.array_split(y, 2), associative_scan(jnp.add, y))
+    ],
+    "the signs of a scan's zeros": lambda x: jnp.signbit(associative_scan(jnp.multiply, x * 0)),
     "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
     "searchsorted, with ties and unsorted": lambda x: (
         jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
