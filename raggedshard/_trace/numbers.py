@@ -140,9 +140,9 @@ class Number:
 
     @property
     def _observer(self) -> Any:
-        if (observer := hooks.observer()) is None or observer.scope is not self._scope:
+        if not self._is_observed():
             raise TypeError(f"{self} was computed from the sizes of another trace.")
-        return observer
+        return hooks.observer()
 
     @property
     def aval(self) -> Any:
@@ -192,7 +192,13 @@ class Number:
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Number) and (other._scope is not self._scope or other.formula == self.formula):
             return other._scope is self._scope  # As a cache asks, perhaps after the trace.
-        return compute(self._observer, "equal", self, other)
+        return compute(self._observer, "equal", self, other) if self._is_observed() else False
+
+    def __ne__(self, other: object) -> Any:
+        return compute(self._observer, "not_equal", self, other) if self._is_observed() else not self == other
+
+    def _is_observed(self) -> bool:
+        return (observer := hooks.observer()) is not None and observer.scope is self._scope
 
     def __repr__(self) -> str:
         return formulas.spell(self.formula)
@@ -213,7 +219,7 @@ class Number:
     __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", True)
     __mod__, __rmod__ = _method("remainder"), _method("remainder", True)
     __pow__, __rpow__ = _method("power"), _method("power", True)
-    __lt__, __le__, __ne__ = _method("less"), _method("less_equal"), _method("not_equal")  # pyright: ignore
+    __lt__, __le__ = _method("less"), _method("less_equal")
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
     __neg__, __abs__ = _method("negative"), _method("absolute")
     __floor__, __ceil__, __trunc__ = _method("floor"), _method("ceil"), _method("trunc")

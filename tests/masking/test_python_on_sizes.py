@@ -7,6 +7,7 @@ import math
 import numbers
 from math import sqrt
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,6 +112,15 @@ CALLS = {
 def test_call_runs_padded(name):
     assert_same(run_padded(CALLS[name], ITEMS, devices=2), loop(CALLS[name], ITEMS))
     assert not {"len", "set"} & globals().keys() and globals()["math"].sqrt is sqrt is vars(math)["sqrt"]
+
+
+def test_a_number_left_in_a_cache_does_not_break_later_calls():
+    scaled = eqx.filter_jit(lambda x, factor: x * factor)
+
+    def fn(x):
+        return scaled(x.sum(), x.shape[0] / 2)
+
+    assert_same(run_padded(fn, ITEMS[:2]), loop(fn, ITEMS[:2]))
 
 
 def test_derivatives_around_a_mapping_serve_lengths_that_grow():
