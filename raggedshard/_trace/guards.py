@@ -48,10 +48,19 @@ def _looks_up(frame: FrameType) -> bool:
 
 def _hashes_fields(frame: FrameType) -> bool:
     """As a frozen dataclass does, on behalf of its caller."""
-    return frame.f_code.co_name == "__hash__" and not frame.f_code.co_filename.startswith((blame.JAX, blame.OURS))
+    return frame.f_code.co_name == "__hash__" and not frame.f_code.co_filename.startswith(blame.OURS)
+
+
+def _compares_for_user(frame: FrameType) -> bool:
+    """As the `==` of a `ShapeDtypeStruct` may."""
+    while frame.f_back and frame.f_code.co_name == "__eq__" and frame.f_code.co_filename.startswith(blame.JAX):
+        frame = frame.f_back
+    return not frame.f_code.co_filename.startswith((blame.JAX, blame.OURS))
 
 
 def _needs_no_guard(caller: FrameType) -> bool:
+    if _compares_for_user(caller):
+        return False
     frame, relayed = caller, False
     while frame.f_back and frame.f_code.co_filename.startswith(blame.JAX):
         if frame.f_code.co_name not in (*_RELAYS, "<genexpr>", "<listcomp>"):

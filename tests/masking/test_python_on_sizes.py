@@ -90,6 +90,8 @@ CALLS = {
         for part in (*jnp.array_split(y, 2), associative_scan(jnp.add, y))
     ],
     "the signs of a scan's zeros": lambda x: jnp.signbit(associative_scan(jnp.multiply, x * 0)),
+    "equal structs": lambda x: x + (jax.eval_shape(jnp.sin, x) == jax.eval_shape(jnp.sin, ITEMS[0])),
+    "a dict by struct": lambda x: x * {jax.ShapeDtypeStruct((4,), int): 2}.get(jax.ShapeDtypeStruct(x.shape, int), 1),
     "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
     "searchsorted, with ties and unsorted": lambda x: (
         jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
