@@ -5,7 +5,9 @@ that called it has a stand-in among its globals while any trace runs. For all ot
 """
 
 import contextlib
+import linecache
 import math
+import re
 import threading
 import traceback
 import types
@@ -51,7 +53,7 @@ class _Sizes(MutableSet[Any]):
         return len(self._members)
 
     def add(self, value: Any) -> None:
-        self._members += [value] * (value not in self)
+        self._members = self._members + [value] * (value not in self)  # A shallow copy may share the list.
 
     def discard(self, value: Any) -> None:
         self._members = [member for member in self._members if not member == value]
@@ -59,6 +61,11 @@ class _Sizes(MutableSet[Any]):
     def update(self, values: Iterable[Any]) -> None:
         for value in values:
             self.add(value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(set, name):
+            raise AttributeError(name)
+        hooks.observer().refuse(f"Python takes `{name}` of a set of sizes", "operators such as | and <=")
 
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -70,6 +77,12 @@ class _Like(type):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return vars(cls).get("make", super().__call__)(*args, **kwargs)
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or ("make" in vars(cls) and other in cls.__bases__)
+
+    def __hash__(cls) -> int:
+        return hash(cls.__bases__[0]) if "make" in vars(cls) else super().__hash__()
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.__bases__) if "make" in vars(cls) else super().__instancecheck__(value)
@@ -128,6 +141,8 @@ def adopt(name: str, frame: types.FrameType) -> bool:
     space, used = frame.f_globals, frame.f_code.co_names
     if name == "math":
         found = {one: _FOR_MATH[id(space[one])] for one in used if id(space.get(one)) in _FOR_MATH}
+    elif re.search(rf"\) is (not )?{name}\b", "".join(linecache.getlines(frame.f_code.co_filename))):
+        found = {}  # No stand-in can pass `type(x) is set`.
     else:
         found = {name: _FOR_BUILTINS[name]} if name in used and name not in space else {}
     with _lock:

@@ -1,6 +1,7 @@
 """Code that was written for integer sizes, in Python, in JAX and in other libraries, runs padded as it is."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import math
@@ -59,6 +60,12 @@ by_type = functools.singledispatch(lambda _: 1)
 by_type.register(int, lambda _: 2)
 
 
+def copied_set(x):
+    lengths = set(x.shape)
+    copy.copy(lengths).add(99)
+    return x * len(lengths) + (type({1}) in (list, set))
+
+
 def not_associative(a, b):
     return a[0] * b[0] / 2, jnp.tanh(a[1]) * b[0] + b[1]
 
@@ -92,6 +99,7 @@ CALLS = {
     "the signs of a scan's zeros": lambda x: jnp.signbit(associative_scan(jnp.multiply, x * 0)),
     "equal structs": lambda x: x + (jax.eval_shape(jnp.sin, x) == jax.eval_shape(jnp.sin, ITEMS[0])),
     "a dict by struct": lambda x: x * {jax.ShapeDtypeStruct((4,), int): 2}.get(jax.ShapeDtypeStruct(x.shape, int), 1),
+    "a copy of a set, and its type": copied_set,
     "interp onto a fixed grid": lambda x: jnp.interp(GRID, jnp.sort(x), x),
     "searchsorted, with ties and unsorted": lambda x: (
         jnp.searchsorted(jnp.sort(x).round(), GRID, side="right"),
@@ -123,6 +131,12 @@ def test_a_number_left_in_a_cache_does_not_break_later_calls():
         return scaled(x.sum(), x.shape[0] / 2)
 
     assert_same(run_padded(fn, ITEMS[:2]), loop(fn, ITEMS[:2]))
+
+
+def test_a_module_that_tests_for_sets_by_identity_keeps_the_builtin(tmp_path):
+    (path := tmp_path / "user.py").write_text("fn = lambda x: len(set(x.shape)) * x + (type({1}) is " + "set)")
+    exec(compile(path.read_text(), str(path), "exec"), space := {})
+    assert_same(run_padded(space["fn"], ITEMS[:2]), loop(space["fn"], ITEMS[:2]))
 
 
 def test_derivatives_around_a_mapping_serve_lengths_that_grow():
