@@ -240,3 +240,12 @@ def test_branches_that_share_different_collectives_are_refused():
     fn = lambda x: (lax.psum(x.sum(), "b"), lax.psum(x.max(), "b"))[len(x) % 2]
     with pytest.raises(rs.RaggedError, match="compute in different ways"):
         rs.map(fn, axis_name="b", out_axes=None)([floats(1), floats(2, 3)])
+
+
+def test_an_inner_gradient_does_not_pair_the_backward_sums_of_different_collectives():
+    def fn(w, x):
+        a, b = lax.psum(w * x.sum(), "b"), lax.psum(w * w * x.max(), "b")
+        return 2 * a if len(x) > 2 else 3 * b
+
+    with pytest.raises(rs.RaggedError, match="All items must pass the same collectives"):
+        rs.map(jax.grad(fn), in_axes=(None, 0), axis_name="b")(jnp.float32(2), [floats(1, 2), floats(3, 4, 5)])

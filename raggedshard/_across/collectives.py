@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import Var
 
 from raggedshard._across.axis import unsupported
@@ -27,11 +28,19 @@ class Collective(NamedTuple):
     operand: Any
     result: Any
     level: int  # How many others must come before it, one after another.
+    echoes: int  # The first that was written at the same place, as a backward sum is where its forward one is.
     role: str = ""  # In a differentiated loss, why no gradient passes through it, if none does.
 
     @property
     def form(self) -> tuple[Any, ...]:
-        return self.eqn.primitive.name, shape_of(self.result), self.result.aval.dtype, self.level, self.role
+        return (
+            self.eqn.primitive.name,
+            shape_of(self.result),
+            self.result.aval.dtype,
+            self.level,
+            self.echoes,
+            self.role,
+        )
 
     def __str__(self) -> str:
         name, shape, dtype, *_ = self.form
@@ -63,6 +72,7 @@ class OpenTrace(InlinedTrace):
         self.levels: dict[Any, int] = {}  # By variable, the collectives that it waits for, one after another.
         self.varying: set[Any] = set(self.own)  # What may differ between items.
         self.uses_axis = False
+        self._places: dict[str, int] = {}
         self.custom_rule: str | None = None  # Where a derivative rule was lost, if one was.
         self._outer_consts = dict(zip(jaxpr.constvars, trace.consts))
         self.results = self.inline(jaxpr, [*self.given, *self.own])
@@ -125,7 +135,8 @@ class OpenTrace(InlinedTrace):
             refusal = blame.UnmaskableError(f"a {eqn.primitive.name} across items is given a ragged value", "a sum")
             refusal.frames += compat.frames_of(eqn)
             raise refusal
-        self.collectives.append(found := Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x])))
+        echoes = self._places.setdefault(source_info_util.summarize(eqn.source_info), len(self.collectives))
+        self.collectives.append(found := Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x]), echoes))
         self.levels[found.result] = found.level + 1
         return found.result
 

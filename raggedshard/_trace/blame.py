@@ -25,8 +25,7 @@ JAX = _folder(jax)
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BENEATH = (JAX, OURS, _folder(np), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_RELAYS = ("<frozen abc>", "<frozen _collections_abc>", os.path.join(_STANDARD, "collections", ""))
-_RELAYS += (os.path.join(OURS, "_trace", "stand_ins.py"), os.path.join(_STANDARD, "functools.py"))
+_STAND_INS = os.path.join(OURS, "_trace", "stand_ins.py")
 _IS_SCALAR = getattr(np.isscalar, "__code__", None)
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 
@@ -57,9 +56,14 @@ def _expects_numbers(file: str) -> bool:
     return not (_is_beneath(file) or file.startswith(_folder(einops)))
 
 
+@functools.cache
+def _relays(file: str) -> bool:
+    return file.startswith(("<frozen", _STAND_INS)) or (file.startswith(_STANDARD) and not _PACKAGE.search(file))
+
+
 def asker(frame: FrameType) -> FrameType:
-    """The frame, or the one on whose behalf a collection, a test of types or a stand-in acts."""
-    while frame.f_back and (frame.f_code.co_filename.startswith(_RELAYS) or frame.f_code is _IS_SCALAR):
+    """The frame, or the one on whose behalf the standard library, a test of types or a stand-in acts."""
+    while frame.f_back and (_relays(frame.f_code.co_filename) or frame.f_code is _IS_SCALAR):
         frame = frame.f_back
     return frame
 

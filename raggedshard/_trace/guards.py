@@ -46,6 +46,11 @@ def _looks_up(frame: FrameType) -> bool:
     return any(line and line.lineno == frame.f_lineno for line in lines)
 
 
+def _counts(frame: FrameType) -> bool:
+    """Whether it is one of Python's own collections that hashes, as for `statistics.mode`."""
+    return frame.f_globals.get("__name__") in ("collections", "collections.abc", "statistics")
+
+
 def _hashes_fields(frame: FrameType) -> bool:
     """As a frozen dataclass does, on behalf of its caller."""
     return frame.f_code.co_name == "__hash__" and not frame.f_code.co_filename.startswith(blame.OURS)
@@ -166,12 +171,12 @@ class Observer:
         """
         while caller.f_back and _hashes_fields(caller):
             caller = caller.f_back
-        caller = blame.asker(caller)
+        hasher, caller = caller, blame.asker(caller)
         if blame.is_framework(caller.f_code.co_filename):
             return None
         formula = numbers.formula_of(number)
         assert formula is not None
-        if formula not in self._hashes and _looks_up(caller):
+        if formula not in self._hashes and (_looks_up(caller) or _counts(hasher)):
             self.misses("set", caller)
             for symbol in () if self._takes_few_values(formula) else formulas.symbols_in(formula):
                 self.pins[Condition(sizes.sub(sizes.symbol(symbol), self._witness[symbol]), "==")] = None

@@ -106,6 +106,8 @@ def _stop_folding() -> None:
 
 def install() -> None:
     def equal(observer: SizeObserver, caller: FrameType, original: Any, dim: Any, other: Any) -> Any:
+        if isinstance(other, complex) and not other.imag:
+            other = other.real
         if isinstance(other, (float, np.floating)) and float(other).is_integer():
             other = int(other)
         if _is_constant(other) or (is_symbolic(other) and getattr(other, "scope", None) is dim.scope):

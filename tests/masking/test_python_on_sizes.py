@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import statistics
 from math import sqrt
 
 import equinox as eqx
@@ -82,6 +83,7 @@ CALLS = {
     "a set of equal sizes": agreed_length,
     "a set of a size and a number": lambda x: x * len(set([x.shape[0], 6])),
     "a counter": lambda x: x * collections.Counter([7, x.shape[0]])[7],
+    "the standard library": lambda x: x * statistics.mode([3, x.shape[0], 6, 6, 3]) + (x.shape[0] == 4 + 0j),
     "a dict by shape": lambda x: x * {(4,): 2.0, (16,): 3.0}.get(x.shape, 1.0),
     "a dict by remainder": lambda x: x * {0: 2.0, 1: 3.0}[x.shape[0] % 2],
     "a set that is edited": edited_set,
