@@ -1,6 +1,7 @@
 """A training step of a small ResNet with live batch statistics, on photos: `python -m bench.batch_norm`."""
 
 import argparse
+import functools
 import itertools
 import os
 import statistics
@@ -93,8 +94,9 @@ def masked_loss(model: SmallResNet, batch: Any, state: eqx.nn.State, key: jax.Ar
         mean = (weights * x).sum(axis=(0, 1, 2))
         variance = (weights * (x - mean) ** 2).sum(axis=(0, 1, 2))
         assert norm.batch_state_index and norm.batch_counter and norm.weight is not None and norm.bias is not None
-        running = zip(state.get(norm.batch_state_index), (mean, variance))
-        state = state.set(norm.batch_state_index, tuple(_MOMENTUM * a + (1 - _MOMENTUM) * b for a, b in running))
+        running = state.get(norm.batch_state_index)
+        running = jax.tree.map(lambda old, new: _MOMENTUM * old + (1 - _MOMENTUM) * new, running, (mean, variance))
+        state = state.set(norm.batch_state_index, running)
         state = state.set(norm.batch_counter, state.get(norm.batch_counter) + 1)
         return (x - mean) * (norm.weight * lax.rsqrt(variance + _EPSILON)) + norm.bias, real, sides
 
@@ -142,7 +144,7 @@ def contenders(devices: int, batches: list[list[Example]]) -> dict[str, Callable
         return jax.device_put((images, sides, labels), NamedSharding(mesh, PartitionSpec("data")))
 
     our_step = stepping(lambda model, batch, state: ours(model, batch, state, rs.PerItem(key)))
-    their_step = stepping(lambda *args: eqx.filter_value_and_grad(masked_loss, has_aux=True)(*args, key))
+    their_step = stepping(functools.partial(eqx.filter_value_and_grad(masked_loss, has_aux=True), key=key))
     return {
         _PADDED: lambda model, state, number: their_step(model, state, padded(number)),
         _OURS: lambda model, state, _: our_step(model, state, next(packed)),
@@ -170,11 +172,8 @@ def run(options: argparse.Namespace) -> None:
                 seconds[name][number].append(time.perf_counter() - start)
             compiles[name] += len(seen)
             say(f"pass {repeat + 1}, batch {number + 1}, {name}: {seconds[name][number][-1]:.2f} s")
-        check(
-            _OURS,
-            *(jax.device_get(jax.tree.leaves(eqx.filter(answers[n], eqx.is_array))) for n in (_OURS, _PADDED)),
-            _TOLERANCE,
-        )
+        arrays = {name: jax.device_get(jax.tree.leaves(eqx.filter(x, eqx.is_array))) for name, x in answers.items()}
+        check(_OURS, arrays[_OURS], arrays[_PADDED], _TOLERANCE)
     real = sides.prod(axis=2).sum() / (sides.max(axis=1).prod(axis=1).sum() * sides.shape[1])
     print(f"{count} batches of {size}, JAX {jax.__version__}, {options.devices} devices, {os.cpu_count()} cores")
     print(f"Padded to each batch's maximum, {real:.0%} of the pixels are real.\n")

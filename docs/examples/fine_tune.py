@@ -27,7 +27,8 @@ def features(params: Any, photo: jax.Array, running: Statistics) -> tuple[jax.Ar
 
     def layer(x: jax.Array, conv: str, norm: str, stride: int = 1) -> jax.Array:
         kernel = params[f"{conv}.weight"]
-        x = jax.lax.conv(x[None], kernel, (stride, stride), [(kernel.shape[-1] // 2,) * 2] * 2)[0]
+        margin = kernel.shape[-1] // 2
+        x = jax.lax.conv_general_dilated(x[None], kernel, (stride, stride), [(margin, margin)] * 2)[0]
         # Sums and counts, so that every pixel of the batch weighs the same, as it did in pretraining.
         pixels, sums, squares = jax.lax.psum((x[0].size, x.sum(axis=(1, 2)), (x * x).sum(axis=(1, 2))), "batch")
         mean = sums / pixels
@@ -74,7 +75,9 @@ def main() -> None:
     mean, std = (np.array(config[name], np.float32)[:, None, None] for name in ("mean", "std"))
     steps = [-(-max(photo.shape) // LONGEST_SIDE) for photo in photos]  # Smaller, so that a CPU will do.
     small = [photo[:, ::step, ::step] for photo, step in zip(photos, steps)]
-    examples = [((abs(negative - x) - mean) / std, negative) for x in small for negative in np.float32([0, 1])]
+    examples = [
+        ((abs(negative - x) - mean) / std, negative) for x in small for negative in np.arange(2, dtype=np.float32)
+    ]
     loader = rs.Loader(examples, batch_size=16, shuffle=True, shapes=[x.shape for x, _ in examples], buckets=4)
 
     tuned, frozen, running = divide(load_file(hf_hub_download(MODEL, "model.safetensors")), options.tune_from)

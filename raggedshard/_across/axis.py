@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 
 from raggedshard._base import compat, private
 from raggedshard._base.errors import RaggedError
@@ -18,6 +19,8 @@ from raggedshard._trace import blame
 
 _UNKNOWN = 1_000_003  # What JAX is told of the size. It marks the axis as ours, and is never used as a number.
 _TAKE_TRACED_SIZES = ("psum", "pmean", "pmax", "pmin", "axis_index", "axis_size")
+
+source_info_util.register_exclusion(__file__)  # A collective is known by the line that calls it.
 
 
 def binding(name: Hashable) -> Sequence[tuple[Hashable, int]]:

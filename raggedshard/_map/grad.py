@@ -152,8 +152,8 @@ class ValueAndGrad:
     def __get__(self, instance: Any, _: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        invocation = Invocation(self._task, (params, *args), kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        invocation, params = Invocation(self._task, args, kwargs), args[0]
         found, aux = self._run(self._task, invocation)
         if found is None:  # No items, so nothing was traced.
             found = jnp.zeros(()), jax.tree.map(jnp.zeros_like, eqx.filter(unshard(params), eqx.is_inexact_array))
