@@ -33,7 +33,7 @@ _OF_SIZES |= {"floordiv": "floor_divide", "mod": "remainder"}
 
 
 def constant(value: Any) -> Formula:
-    return (int if isinstance(value, (int, np.integer)) else float, "constant", float(value).hex())
+    return (int if isinstance(value, (int, np.integer, np.bool_)) else float, "constant", float(value).hex())
 
 
 def of_size(size: Size) -> Formula:

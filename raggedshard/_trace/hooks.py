@@ -62,6 +62,7 @@ OPERATORS |= {"floor_divide": "floordiv", "remainder": "mod", "power": "pow"}
 BITWISE = [f"__{side}{name}__" for name in ("and", "or", "xor", "lshift", "rshift") for side in ("", "r")]
 _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     "__abs__": lambda n: n if n >= 0 else -n,
+    "__pos__": lambda n: n,
     "__invert__": lambda n: -1 - n,
     "__round__": lambda n, digits=0: n if digits >= 0 else None,
     "__and__": lambda n, mask: n % (mask + 1) if type(mask) is int and mask > 0 and not mask & (mask + 1) else None,
@@ -69,7 +70,6 @@ _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     "__rshift__": lambda n, bits: n // 2**bits if type(bits) is int and bits >= 0 else None,
     "bit_length": lambda n: next(bits for bits in itertools.count() if -(2**bits) < n < 2**bits),
 }
-_OF_INTEGERS |= dict.fromkeys(("__pos__", "__floor__", "__ceil__", "__trunc__"), lambda n: n)
 _OF_INTEGERS["__rand__"] = _OF_INTEGERS["__and__"]
 
 _observer: ContextVar[SizeObserver | None] = ContextVar("observer", default=None)
@@ -92,7 +92,9 @@ def _hook(name: str, handler: Callable[..., Any], original: Callable[..., Any]) 
         if observer is None or self.scope is not observer.scope:
             return original(self, *args)
         with scoped(_observer, None):  # JAX's own reasoning about sizes is not observed.
-            return handler(observer, sys._getframe(1), original, self, *args)
+            result = handler(observer, caller := sys._getframe(1), original, self, *args)
+        by_numpy = type(result) is bool and args and isinstance(args[0], np.generic) and blame.expects_numbers(caller)
+        return np.bool_(result) if by_numpy else result
 
     setattr(Dim, name, method)
 
@@ -184,6 +186,13 @@ def install() -> None:
 
         return handler
 
+    def rounded(observer: SizeObserver, caller: FrameType, _: Any, dim: Any) -> Any:
+        """`math` has stand-ins. NumPy comes here too, and its integer would not be weakly typed."""
+        if not blame.expects_numbers(caller):
+            return dim
+        observer.misses("math", caller)
+        observer.refuse("NumPy rounds a size, which is whole already", "the size itself")
+
     def unsupported(dim: Any, *_: Any) -> NoReturn:
         raise TypeError(f"The symbolic size '{dim}' is no real number.")
 
@@ -237,5 +246,7 @@ def install() -> None:
         _hook(name, handler, getattr(Dim, name))
     for name in {*BITWISE, *_OF_INTEGERS, "bit_count", "to_bytes", "as_integer_ratio"}:
         _hook(name, of_integers(name), (lambda *_: NotImplemented) if name in BITWISE else unsupported)
+    for name in ("__floor__", "__ceil__", "__trunc__"):
+        _hook(name, rounded, unsupported)
     _hook("__float__", real, unsupported)
     _hook("__bool__", truth, getattr(Dim, "__bool__", lambda _: True))

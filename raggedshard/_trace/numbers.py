@@ -31,7 +31,7 @@ def formula_of(value: Any) -> Formula | None:
         return value.formula
     if compat.is_symbolic(value):
         return formulas.of_size(compat.to_size(value))
-    return formulas.constant(value) if isinstance(value, (int, float)) or type(value) is np.int64 else None
+    return formulas.constant(value) if isinstance(value, (int, float)) or type(value) in (np.int64, np.bool_) else None
 
 
 def _as_array(value: Any) -> Any:
@@ -39,7 +39,7 @@ def _as_array(value: Any) -> Any:
 
 
 def _is_boolean(value: Any) -> bool:
-    return isinstance(value, bool) or (isinstance(value, Number) and value.formula[0] is bool)
+    return isinstance(value, (bool, np.bool_)) or (isinstance(value, Number) and value.formula[0] is bool)
 
 
 def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
@@ -53,7 +53,7 @@ def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = Fals
     if operation == "power" and kind is int and operands[1] < 0:
         kind = float
     kind = bool if operation in COMPARISONS else int if operation in ROUNDINGS and not by_numpy else kind
-    weak = not by_numpy and not any(isinstance(x, (np.generic, _Typed)) for x in operands)
+    weak = not by_numpy and (operation in ROUNDINGS or not any(isinstance(x, (np.generic, _Typed)) for x in operands))
     if not weak and kind is not bool and all(map(_is_boolean, operands)):
         observer.refuse("NumPy computes with booleans made from sizes")  # Its `True + True` is `True`.
     formula = (kind, operation, *found)

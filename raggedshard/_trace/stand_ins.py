@@ -121,7 +121,7 @@ def _rounding(name: str) -> Callable[[Any], Any]:
 
 
 _OF_SIZES = {name: _real(name) for name in ("sqrt", "exp", "log2", "log10")} | {"pow": _real("power"), "log": _log}
-_OF_SIZES |= {name: _rounding(name) for name in ("floor", "ceil")}
+_OF_SIZES |= {name: _rounding(name) for name in ("floor", "ceil", "trunc")}
 _MATH = {name: _taking_sizes(name, fn) for name, fn in _OF_SIZES.items()}
 _FOR_MATH = {id(getattr(math, name)): fn for name, fn in _MATH.items()}
 _FOR_MATH[id(math)] = types.SimpleNamespace(**vars(math) | _MATH)  # pyright: ignore[reportArgumentType]

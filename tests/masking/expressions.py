@@ -7,7 +7,7 @@ import numpy as np
 
 CONSTANTS = ["1", "2", "3", "7", "12", "1000", "(-5)", "0.1", "0.5", "0.6", "2.5", "(-1.5)", "1e-3"]
 # `{a}` and `{b}` are expressions, `{n}` and `{m}` sizes, `{c}` a comparison, and `{d}` is seldom zero.
-# `{f}` is mostly a float, since `abs` and rounding fall back on a mere size.
+# `{f}` is mostly a float.
 FORMS = [
     *["{a} + {b}", "{a} - {b}", "{a} * {b}", "{a} / {d}", "{a} // {d}", "{a} % {d}"] * 2,
     *["{n} ** 2", "{n} ** 3", "{d} ** -1", "abs({f}) ** 0.5", "{n} ** -1.5", "2 ** ({n} % 40)", "2 ** -({n} % 9)"],

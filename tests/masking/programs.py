@@ -105,7 +105,7 @@ BY_LEN = {
     "len centre": along(lambda x, k: x - x.sum(0) / len(x)),
     "len pairs": along(lambda x, k: jnp.concatenate([x, x[: len(x) % 2]]).reshape(-1, 2, *x.shape[1:]).mean(1)),
     "len gather": along(lambda x, k: x[scrambled(len(x) + 1, k, len(x) + 2) - 1]),
-    "len rows": along(lambda x, k: x.reshape(len(x), -1) + jnp.ones((len(x), 1), x.dtype)),
+    "len rows": along(lambda x, k: (x.reshape(len(x), -1) + jnp.ones((len(x), 1), x.dtype)).reshape(x.shape)),
     "len last": along(lambda x, k: x - x[len(x) - 1] / 2),
     "len branch": along(lambda x, k: -x if len(x) > k + 1 else x + 1),
 }

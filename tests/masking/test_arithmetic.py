@@ -34,6 +34,8 @@ NUMBERS = {
     "booleans added up": lambda n: ((n / 2 > 3) & (n / 2 < 15)) + ((n / 2 > 3) | (n / 2 < 1)),
     "Python branches": lambda n: max(0.1 * n, 1.5) if 0.6 * n != 15 else -1.0,
     "weakly typed": lambda n: (jnp.ones(2, jnp.bfloat16) * (1 / n), jnp.ones(2, np.int8) * 2 ** (n % 3)),
+    "NumPy's, rounded by Python": lambda n: jnp.ones(2, jnp.bfloat16) * (math.floor(np.sqrt(n)) / 2),
+    "a boolean of NumPy's": lambda n: jnp.ones(2, jnp.bfloat16) * (n / 3 * (np.float64(0.5) < n)),
     "NumPy, which is not": lambda n: jnp.ones(2, jnp.bfloat16) / np.sqrt(n),
     "NumPy": lambda n: (np.log(n), np.log2(n + 0.5), np.ceil(n / 3), np.float64(0.1) * n, np.minimum(n / 2, 3)),
     "as an operand": lambda n: (lax.mul(2.0, 1 / n), jnp.array([1 / n, 2]), jnp.full(2, 1 / n), jnp.sqrt(n / 3)),

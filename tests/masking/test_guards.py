@@ -119,6 +119,7 @@ def line_of(fn):
         (lambda x: sum(row for row in x), "Python loops over a ragged axis.*jax.vmap"),
         (lambda x: x * max(range(x.shape[0])), "must be a plain integer"),
         (lambda x: x * np.ones(9)[: x.shape[1]], "indexes a list or a NumPy array.*with a JAX array"),
+        (lambda x: x.astype(np.int8) * np.floor(x.shape[0] % 3), "NumPy rounds a size"),
         (lambda x: x * int(0.6 * x.shape[0]), "plain number of a size"),
         (lambda x: jax.scipy.signal.fftconvolve(x, x), "must be a plain integer"),
         (lambda x: x * (3**x.size / 2**x.size), "is beyond the device's"),
