@@ -21,11 +21,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 import raggedshard as rs
 from bench.harness.errors import BenchError
 from bench.harness.measure import check, count_compiles, say
+from bench.peers.training import TOLERANCE
 from bench.workloads import sizes
 
 _CLASSES, _DROPPED, _MOMENTUM, _EPSILON = 10, 0.1, 0.9, 1e-5
 _TARGET = 4  # How many times as fast as padding to the batch maximum.
-_TOLERANCE = 1e-3
 _OURS, _PADDED = "raggedshard", "batch maximum"
 
 Example = tuple[np.ndarray, np.int32]
@@ -130,8 +130,8 @@ def contenders(devices: int, batches: list[list[Example]]) -> dict[str, Callable
     def stepping(gradient: Callable[..., Any]) -> Callable[..., Any]:
         @eqx.filter_jit
         def step(model: SmallResNet, state: eqx.nn.State, batch: Any) -> Any:
-            (loss, state), grads = gradient(model, batch, state)
-            return loss, state, eqx.apply_updates(model, optimiser.update(grads, optimiser.init(grads))[0])
+            forward, grads = gradient(model, batch, state)
+            return forward, grads, eqx.apply_updates(model, optimiser.update(grads, optimiser.init(grads))[0])
 
         return step
 
@@ -172,8 +172,8 @@ def run(options: argparse.Namespace) -> None:
                 seconds[name][number].append(time.perf_counter() - start)
             compiles[name] += len(seen)
             say(f"pass {repeat + 1}, batch {number + 1}, {name}: {seconds[name][number][-1]:.2f} s")
-        arrays = {name: jax.device_get(jax.tree.leaves(eqx.filter(x, eqx.is_array))) for name, x in answers.items()}
-        check(_OURS, arrays[_OURS], arrays[_PADDED], _TOLERANCE)
+        arrays = {name: tuple(map(jax.tree.leaves, jax.device_get(found[:2]))) for name, found in answers.items()}
+        check(_OURS, arrays[_OURS], arrays[_PADDED], TOLERANCE)
     real = sides.prod(axis=2).sum() / (sides.max(axis=1).prod(axis=1).sum() * sides.shape[1])
     print(f"{count} batches of {size}, JAX {jax.__version__}, {options.devices} devices, {os.cpu_count()} cores")
     print(f"Padded to each batch's maximum, {real:.0%} of the pixels are real.\n")
