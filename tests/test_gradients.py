@@ -179,9 +179,6 @@ def test_gradients_cross_devices_once_and_outside_the_loops():
 
 
 def test_what_cannot_be_differentiated_says_what_to_do():
-    mapped = rs.map(risky, in_axes=(None, 0), reduce="sum", **PADDED)
-    with pytest.raises(rs.RaggedError, match=r"Forward-mode.*jax\.jacrev"):
-        jax.jacfwd(mapped)(W, ROWS)
     with pytest.raises(rs.RaggedError, match=r"scalar, but it is float32\[5, 3\]"):
         rs.value_and_grad(lambda w, x: x @ w)(W, ROWS)
     with pytest.raises(rs.RaggedError, match=r"must return \(loss, aux\)"):

@@ -33,6 +33,7 @@ _concrete_mesh = private.find("mesh", "get_concrete_mesh")
 _axis_env = private.find("core", "get_axis_env")
 _linearizes = private.find("config", "use_direct_linearize")
 _scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
+_check_vma = private.find("config", "_check_vma")
 _compute_on = private.find("compute_on", "extend_compute_type")
 _lowerings, _lower_fun = (private.find("interpreters.mlir", name) for name in ("_lowerings", "lower_fun"))
 _platform_lowerings = private.find("interpreters.mlir", "_platform_specific_lowerings")
@@ -60,6 +61,22 @@ def in_forward_mode(tree: Any) -> bool:
     if not isinstance(_current_trace(), _JVP_TRACE) or (_linearizes is not None and not _linearizes.value):
         return False
     return any(isinstance(leaf, _JVP_TRACER) for leaf in jax.tree.leaves(tree))
+
+
+def in_manual_region() -> bool:
+    """Whether the caller is inside a `shard_map` or a `pmap`, and so has one device at hand."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def checks_variance() -> bool:
+    """Whether that `shard_map` has `check_vma`."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(axes and jax.make_jaxpr(lambda: jax.lax.axis_index(axes))().out_avals[0].manual_axis_type.varying)
+
+
+def unchecked_variance() -> contextlib.AbstractContextManager[Any]:
+    """As inside a `shard_map` without `check_vma`."""
+    return _check_vma(False) if _check_vma is not None else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ from raggedshard._base import compat
 from raggedshard._base.backend import ACCELERATOR, CPU, Backend
 from raggedshard._base.errors import RaggedError
 
+_AT_HAND = "device at hand"
+
 
 @dataclasses.dataclass(frozen=True)
 class Site:
@@ -81,8 +83,10 @@ class Site:
     def per_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, *, whole: bool = False) -> Any:
         """`shard_map` over the data axes. Other axes stay with the compiler, unless `whole`.
 
-        The first argument must have a row per device.
+        The first argument must have a row per device. Inside the caller's own `shard_map`, `fn` gets all the rows.
         """
+        if compat.in_manual_region():
+            return fn
         manual = set(self.axes if self.has_model_axes and not whole else self.mesh.axis_names)
 
         def mapped(*args: Any) -> Any:
@@ -93,6 +97,16 @@ class Site:
             return with_auto_axes(mapped, self.mesh, out_specs)(anchor(table, self.by_device), *args)
 
         return anchored
+
+    def gathered(self, each: Callable[..., Any], then: Callable[[Any], Any], *, whole: bool = False) -> Any:
+        """Apply `each` to every device's row of the arguments. All devices apply `then` to the stacked results."""
+        at_hand = compat.in_manual_region()
+
+        def on_device(*args: Any) -> Any:
+            found = jax.vmap(each)(*args)
+            return then(found if at_hand else jax.lax.all_gather(found, self.axes, tiled=True))
+
+        return self.per_device(on_device, PartitionSpec(self.axes), PartitionSpec(), whole=whole)
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,16 +123,23 @@ def _switched_to_auto(mesh: Mesh) -> bool:
 def anchor(tree: Any, sharding: NamedSharding) -> Any:
     """Under `jit`, pin arrays to real devices. An abstract mesh alone would not tell it which they are."""
     assert isinstance(sharding.mesh, Mesh)
+    if compat.in_manual_region():
+        return tree
     if AxisType.Explicit not in sharding.mesh.axis_types:
         return jax.lax.with_sharding_constraint(tree, sharding)
     return tree if _switched_to_auto(sharding.mesh) else jax.device_put(tree, sharding)
+
+
+def constrained(tree: Any, spec: PartitionSpec) -> Any:
+    """For use inside `with_auto_axes`."""
+    return tree if compat.in_manual_region() else jax.lax.with_sharding_constraint(tree, spec)
 
 
 def with_auto_axes(fn: Callable[..., Any], mesh: Mesh, out_specs: Any) -> Callable[..., Any]:
     """`fn`, to be called under `jit`, run with `mesh` in scope and all of its axes left to the compiler."""
 
     def wrapped(*args: Any) -> Any:
-        if _switched_to_auto(mesh):
+        if _switched_to_auto(mesh) or compat.in_manual_region():
             return fn(*args)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             if AxisType.Explicit not in mesh.axis_types:
@@ -157,7 +178,7 @@ def all_devices() -> Mesh:
 def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     """Work on `mesh`, although `jax.set_mesh` may name another."""
     ambient = compat.current_mesh()
-    if mesh is None or ambient is None or ambient == mesh:
+    if mesh is None or ambient is None or ambient == mesh or compat.in_manual_region():
         return contextlib.nullcontext()
     if compat.tracing():
         raise RaggedError(
@@ -194,5 +215,8 @@ def _site(mesh: Mesh, axes: tuple[str, ...]) -> Site:
 
 
 def choose_site(mesh: Mesh | None, data_axis: str | tuple[str, ...] | None) -> Site:
+    """Inside the caller's `shard_map` or `pmap`, one device stands for the one at hand."""
     mesh = choose_mesh(mesh)
+    if compat.in_manual_region():
+        return _site(Mesh(np.array(mesh.local_devices[:1]), (_AT_HAND,)), (_AT_HAND,))
     return _site(mesh, mesh.axis_names[:1] if data_axis is None else axes_of(data_axis))

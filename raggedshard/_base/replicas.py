@@ -16,7 +16,7 @@ _copies: dict[tuple[int, Site], tuple[Any, jax.Array]] = {}
 def on_mesh(arrays: Sequence[Any], site: Site) -> list[Any]:
     """The shared arrays, on the site's devices. A copy is kept for as long as its original lives."""
     placed, missing, several = list(arrays), [], len(site.processes) > 1
-    if several and compat.tracing():  # A trace cannot close over an array that spans processes.
+    if compat.in_manual_region() or (several and compat.tracing()):  # A trace cannot close over others' shards.
         return placed
     for position, array in enumerate(arrays):
         if isinstance(array, compat.Tracer):

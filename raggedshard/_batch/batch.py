@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import PartitionSpec
 
 from raggedshard._base import compat, processes, sizes
@@ -207,19 +206,16 @@ def own_placement(batch: Batch, wanted: str) -> Placement:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def count_items(layout: Layout, site: Site, table: jax.Array) -> jax.Array:
-    def count(table: jax.Array) -> jax.Array:
-        return lax.psum(table[0, : len(layout.cells)].sum(dtype=np.int32), site.axes)
-
-    return site.per_device(count, PartitionSpec(site.axes), PartitionSpec())(table)
+    return site.gathered(lambda row: row[: len(layout.cells)], lambda counts: counts.sum(dtype=np.int32))(table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _masks(layout: Layout, site: Site, table: jax.Array) -> dict[str, jax.Array]:
-    def masks(table: Any) -> dict[str, jax.Array]:
-        counts, slots = split_table(layout, table[0])
-        return {name: _mask(layout, name, length, counts, slots)[None] for name, length in layout.slabs}
+    def masks(row: Any) -> dict[str, jax.Array]:
+        counts, slots = split_table(layout, row)
+        return {name: _mask(layout, name, length, counts, slots) for name, length in layout.slabs}
 
-    return site.per_device(masks, PartitionSpec(site.axes), PartitionSpec(site.axes))(table)
+    return site.per_device(jax.vmap(masks), PartitionSpec(site.axes), PartitionSpec(site.axes))(table)
 
 
 def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> jax.Array:

@@ -6,8 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import PartitionSpec
 
 from raggedshard._base import compat
 from raggedshard._base.errors import RaggedError
@@ -51,17 +49,21 @@ def _stack(layout: Layout, site: Site, table: jax.Array, slabs: dict[str, jax.Ar
     """Every cell has the same record, so a slab is simply a row per slot."""
     record = next(cell.record for cell in layout.cells if not cell.vacant)
 
-    def stack(table: Any, slabs: dict[str, jax.Array]) -> list[jax.Array]:
-        counts, slots = split_table(layout, table[0])
-        rows = {}
+    def on_device(table: Any, slabs: dict[str, jax.Array]) -> dict[str, tuple[Any, Any]]:
+        counts, slots = split_table(layout, table)
+        found = {}
         for name, size in record.sizes.items():
-            held = min(layout.slots, slabs[name].shape[1] // max(1, size))
+            held = min(layout.slots, len(slabs[name]) // max(1, size))
             index = jnp.where(jnp.arange(held) < counts.sum(), slots[:held, 0], layout.capacity)
-            own = slabs[name][0, : held * size].reshape(held, size)
-            index, own = lax.all_gather((index, own), site.axes, tiled=True)
-            rows[name] = jnp.zeros((layout.capacity, size), own.dtype).at[index].set(own, mode="drop")
+            found[name] = index, slabs[name][: held * size].reshape(held, size)
+        return found
+
+    def stack(found: dict[str, tuple[Any, Any]]) -> list[jax.Array]:
+        rows = {
+            name: jnp.zeros((layout.capacity, own.shape[-1]), own.dtype).at[index].set(own, mode="drop")
+            for name, (index, own) in found.items()
+        }
         return [rows[f.slab][:, f.start : f.stop].reshape(layout.capacity, *f.shape) for f in record.fields]
 
-    by_device = PartitionSpec(site.axes)
-    stacked = site.per_device(stack, (by_device, by_device), PartitionSpec())(table, slabs)
+    stacked = site.gathered(on_device, stack)(table, slabs)
     return [compat.wrap_keys(x, f.leaf.dtype) if is_key(f.leaf.dtype) else x for x, f in zip(stacked, record.fields)]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from raggedshard._base import sizes
 from raggedshard._base.leaves import is_key
-from raggedshard._base.mesh import Site, anchor, with_auto_axes
+from raggedshard._base.mesh import Site, anchor, constrained, with_auto_axes
 from raggedshard._batch.eager import to_devices
 from raggedshard._batch.items import Arrays
 from raggedshard._plan.layout import Layout, Placement
@@ -31,7 +31,7 @@ def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], array
         for name, length in layout.slabs:
             filled = [[*row, jnp.zeros(length - sum(piece.size for piece in row), name)] for row in rows[name]]
             whole = jnp.concatenate([piece for row in filled for piece in row]).reshape(layout.devices, length)
-            slabs[name] = lax.with_sharding_constraint(whole, PartitionSpec(site.axes))
+            slabs[name] = constrained(whole, PartitionSpec(site.axes))
         return slabs
 
     return anchor(with_auto_axes(build, site.mesh, PartitionSpec(site.axes))(arrays), site.by_device)
@@ -50,7 +50,7 @@ def constant(table: np.ndarray, site: Site) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _cut(site: Site, pieces: tuple[Any, ...], slabs: dict[str, jax.Array]) -> list[jax.Array]:
     def cut(slabs: dict[str, jax.Array]) -> list[jax.Array]:
-        slabs = lax.with_sharding_constraint(slabs, PartitionSpec())  # One gather, not one per item.
+        slabs = constrained(slabs, PartitionSpec())  # One gather, not one per item.
         found = []
         for name, device, start, stop, padded, true in pieces:
             block = lax.slice(slabs[name], (device, start), (device + 1, stop)).reshape(padded)

@@ -11,6 +11,7 @@ from raggedshard._base import compat, errors, flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site, default_mesh, entered
 from raggedshard._base.options import Options
+from raggedshard._base.variance import varied, varying_in
 from raggedshard._batch.batch import Batch, placement_of
 from raggedshard._batch.items import Items, as_list, number_item, read_items
 from raggedshard._batch.remote import pooled
@@ -18,6 +19,7 @@ from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.streams import pack_in_stream, pack_with
 from raggedshard._batch.tree import as_tree
 from raggedshard._batch.unpack import unpack_items
+from raggedshard._map import at_hand
 from raggedshard._map.collect import Collector, as_asked
 from raggedshard._map.engine import Engine, Prepared, engine_for
 from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apart
@@ -80,15 +82,10 @@ class Invocation:
     def __init__(
         self, task: Task, args: Sequence[Any], kwargs: dict[str, Any], name: Callable[[int], str] | None = None
     ) -> None:
-        if is_tracing_item() or jax.sharding.get_abstract_mesh().manual_axes:
+        if is_tracing_item():
             raise RaggedError(
-                "A mapping cannot run inside another mapping or inside shard_map, since it takes all the devices "
-                "itself. Use a Python loop or jax.vmap for the inner one."
-            )
-        if compat.in_forward_mode((task.fn, args, kwargs)):
-            raise RaggedError(
-                "Forward-mode derivatives (jax.jvp, jax.jacfwd) cannot pass through a mapping. Use jax.grad, "
-                "jax.vjp or jax.jacrev around it, or take the forward derivative inside the mapped function."
+                "A mapping cannot run inside another mapping, whose items' sizes are symbolic. Use a Python loop or "
+                "jax.vmap for the inner one."
             )
         self._task, self._args, self._name = task, list(args), name
         self._positions = mapped_positions(task, args, kwargs)
@@ -105,12 +102,14 @@ class Invocation:
         splits = {} if set(map(type, leaves)).isdisjoint(UNITS) else sharded_leaves(whole, "The call")[2]
         with default_mesh(next((split.mesh for split in splits.values()), None)):
             site = self._site = self._choose_site()
-        if splits and (other := leaves[min(splits)]._split.mesh) != site.mesh:
+        if splits and not compat.in_manual_region() and (other := leaves[min(splits)]._split.mesh) != site.mesh:
             raise RaggedError(
                 f"The shared arrays are sharded on {other}, but the items are on {site.mesh}. Use one mesh."
             )
         with entered(site.mesh):
             function, self._shared = take_apart(true_arrays(whole) if splits else whole, self._positions, graph)
+        if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
+            self._shared = varied(self._shared, varying_in((self._shared, self._args)))
         self._task = task._replace(fn=function)
 
     def _choose_site(self) -> Site:
@@ -119,6 +118,8 @@ class Invocation:
         if self._source is None:
             return options.site()
         own = self._source._frame.site
+        if compat.in_manual_region():
+            return at_hand.site_of(self._source, options)
         if options.mesh in (None, own.mesh):
             return own if options.data_axis is None else Options(mesh=own.mesh, data_axis=options.data_axis).site()
         return options.site()
@@ -175,6 +176,8 @@ class Invocation:
     def _checked(self, engine: Engine, policy: str) -> Prepared:
         """What the device program is to run, unless its effects would come out of order."""
         prepared = self._prepare(engine, policy)
+        if compat.in_manual_region():
+            at_hand.vet(prepared.traces(), (self._shared, self._args), self._source, own_gradient=self._task.divided)
         if prepared.has_ordered_effects():
             runs = self._site.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
             if not (runs and self._bars_loop()):

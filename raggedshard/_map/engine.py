@@ -58,11 +58,12 @@ class Prepared(NamedTuple):
     only: LayoutPlan | None = None  # If one launch holds all, and none fell back.
     notice: Callable[[str], None] | None = None  # Reports the items at exact shapes, given the `fallback` option.
 
+    def traces(self) -> list[PaddedTrace]:
+        return [code for launch in self.launches for code in _codes(launch.executable)]
+
     def has_ordered_effects(self, *, on_one_device: bool = False) -> bool:
-        codes = (code for launch in self.launches for code in _codes(launch.executable))
-        return any(
-            code.calls_host and compat.ordered_effects(code.trace.jaxpr, on_one_device=on_one_device) for code in codes
-        )
+        jaxprs = (code.trace.jaxpr for code in self.traces() if code.calls_host)
+        return any(compat.ordered_effects(jaxpr, on_one_device=on_one_device) for jaxpr in jaxprs)
 
     def report(self, devices: int, fitted: bool) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""

@@ -1,25 +1,29 @@
-"""Gradients through a program.
+"""Derivatives of a program, in either mode and of any order.
 
 Loops with traced bounds have no reverse mode, and the derivative of masked code multiplies zero by
-whatever the padding holds. So the derivative is another program: each item's function is
+whatever the padding holds. So a derivative is another program: each item's function is
 differentiated symbolically, that is masked, and the forward pass is recomputed tile by tile.
+Which mode is wanted shows only later, when JAX either transposes the tangent or lowers it.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import InconclusiveDimensionOperation
 
 from raggedshard._base import compat
 from raggedshard._base.backend import Backend
+from raggedshard._base.deferred import Deferred
 from raggedshard._base.either import either
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, is_inexact, widened
+from raggedshard._base.mesh import anchor
 from raggedshard._base.sizes import Shape
 from raggedshard._packed.flatten import unless_unused
 from raggedshard._packed.staged import StagedTrace, cut
@@ -30,9 +34,10 @@ from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.trace import Trace
 
 _WAY_OUT = 'Pass padding="none" to run at exact shapes.'
+_MOST_PASSES = 8
+_Side = tuple[list[Any], list[Slabs]]  # The pool and the input sets, or the totals and the output sets.
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Active:
     """On one side of a program, what takes part in the derivative."""
@@ -41,9 +46,19 @@ class _Active:
     sets: tuple[frozenset[str], ...]  # By set, the names of slabs.
 
     @classmethod
-    def of(cls, whole: Sequence[Any], sets: Sequence[Slabs], test: Any) -> "_Active":
-        names = tuple(frozenset(name for name, slab in slabs.items() if test(slab)) for slabs in sets)
-        return cls(tuple(position for position, value in enumerate(whole) if test(value)), names)
+    def of(cls, side: _Side, test: Callable[[Any], bool]) -> "_Active":
+        names = tuple(frozenset(name for name, slab in slabs.items() if test(slab)) for slabs in side[1])
+        return cls(tuple(position for position, value in enumerate(side[0]) if test(value)), names)
+
+    def pick(self, side: _Side) -> _Side:
+        sets = [{name: slabs[name] for name in names} for slabs, names in zip(side[1], self.sets)]
+        return [side[0][position] for position in self.whole], sets
+
+    def spread(self, picked: _Side, others: _Side) -> _Side:
+        """The inverse of `pick`, with the rest from `others`."""
+        whole = dict(zip(self.whole, picked[0]))
+        sets = [rest | slabs for slabs, rest in zip(picked[1], others[1])]
+        return [whole.get(position, other) for position, other in enumerate(others[0])], sets
 
     def leaves(self, sets: Sequence[Sequence[Leaf]]) -> tuple[tuple[Leaf, ...], ...]:
         return tuple(tuple(x for x in leaves if x.stored.dtype.name in names) for leaves, names in zip(sets, self.sets))
@@ -52,21 +67,34 @@ class _Active:
         return [leaf.stored.dtype.name in names for leaves, names in zip(sets, self.sets) for leaf in leaves]
 
 
-def _forward(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[Any, Any]:
-    wanted = _Active.of(pool, sets, lambda primal: primal.perturbed and is_inexact(primal.value.dtype))
-    operands = custom_vjp_primal_tree_values((pool, table, sets))
-    return run(program, *operands), (wanted, *operands)
+def _jvp(program: Program, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Side, _Side]:
+    (pool, table, sets), results = primals, run(program, *primals)
+    tangent, zeros = (tangents[0], tangents[2]), zero_from_primal(results, symbolic_zeros=True)
+    wanted = _Active.of(tangent, lambda x: not isinstance(x, SymbolicZero) and is_inexact(x.dtype))
+    moved = _Active.of(results, lambda x: is_inexact(x.dtype))
+    # Where only tangents are used, nothing else would tell `jit` which devices the program needs.
+    fixed, of_fixed = jax.tree.flatten((pool, anchor(table, program.site.by_device), sets))
+    linear, of_linear = jax.tree.flatten(wanted.pick(tangent))
+    types, of_types = jax.tree.flatten(jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), moved.pick(results)))
+    if not (linear and types):
+        return results, zeros
+    count, nothing = len(fixed), jax.tree.map(lambda _: None, results)
 
+    def run_derived(forward: bool, given: _Active, fixed: Sequence[Any], extra: _Side) -> _Side:
+        pool, table, sets = of_fixed.unflatten(fixed)
+        return run(_derive(program, forward, wanted, given, pool, sets), [*pool, *extra[0]], table, [*sets, *extra[1]])
 
-def _backward(program: Program, saved: Any, cotangents: tuple[list[Any], list[Slabs]]) -> tuple[Any, ...]:
-    wanted, pool, table, sets = saved
-    given = _Active.of(*cotangents, lambda value: not isinstance(value, SymbolicZero) and is_inexact(value.dtype))
-    derived = _derive(program, wanted, given, pool, sets)
-    extra = [{name: slabs[name] for name in names} for slabs, names in zip(cotangents[1], given.sets)]
-    totals, outputs = run(derived, [*pool, *(cotangents[0][i] for i in given.whole)], table, [*sets, *extra])
-    to_pool = {position: _typed_like(total, pool[position]) for position, total in zip(wanted.whole, totals)}
-    to_sets = [{name: found.get(name) for name in slabs} for slabs, found in zip(sets, outputs)]
-    return [to_pool.get(position) for position in range(len(pool))], None, to_sets
+    def push(*args: Any) -> list[Any]:
+        return jax.tree.leaves(run_derived(True, moved, args[:count], of_linear.unflatten(args[count:])))
+
+    def pull(fixed: list[Any], flat: list[Any]) -> list[Any]:
+        cotangent = moved.spread(of_types.unflatten(flat), nothing)
+        given = _Active.of(cotangent, lambda x: x is not None)
+        totals, sets = run_derived(False, given, fixed, given.pick(cotangent))
+        return jax.tree.leaves(([_typed_like(total, fixed[i]) for i, total in zip(wanted.whole, totals)], sets))
+
+    found = Deferred("ragged_tangent", push, tuple(types), transpose=pull, fixed=count)(*fixed, *linear)
+    return results, moved.spread(of_types.unflatten(found), zeros)
 
 
 def _typed_like(total: Any, primal: Any) -> Any:
@@ -75,12 +103,23 @@ def _typed_like(total: Any, primal: Any) -> Any:
     return jax.sharding.reshard(total, sharding) if any(sharding.spec) else total
 
 
-run = compat.plain_vjp(execute, nondiff_argnums=(0,))
-run.defvjp(_forward, _backward, symbolic_zeros=True)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def run(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> _Side:
+    """As `execute`. Under `vmap` every result is batched, as every tangent is, since `custom_jvp` needs them alike."""
+    results, treedef = jax.tree.flatten(execute(program, pool, table, sets))
+    count, types = len(results), tuple(map(jax.typeof, results))
+    tied = Deferred("tie", lambda *args: args[:count], types)(*results, *jax.tree.leaves((pool, table, sets)))
+    return treedef.unflatten(tied)
 
 
-def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], sets: list[Slabs]) -> Program:
-    pull_back = functools.cache(_pull_back)
+run.defjvp(_jvp, symbolic_zeros=True)
+
+
+def _derive(
+    program: Program, forward: bool, wanted: _Active, given: _Active, pool: list[Any], sets: list[Slabs]
+) -> Program:
+    """It takes the operands, and then the tangents of the `wanted` ones or the cotangents of the `given` results."""
+    differentiate = functools.cache(_differentiate)
 
     def derived(step: Step, staged: StagedTrace | None, bucket: Shape) -> Step:
         """Its conditions are those of the step, and then any that only the derivative has."""
@@ -88,18 +127,23 @@ def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], 
         asked = (*(i in wanted.whole for i in reads), False, False, *wanted.flags(step.inputs))
         known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
         backend, with_consts = program.site.backend, step.consts is not None
-        code, staged = pull_back(
-            step.code.trace, staged, backend, with_consts, len(reads), len(step.adds), asked, known
+        code, staged = differentiate(
+            step.code.trace, staged, backend, forward, with_consts, len(reads), len(step.adds), asked, known
         )
+        sides = [
+            ([active.whole.index(i) for i in whole if i in active.whole], active.leaves(leaves))
+            for active, whole, leaves in [(wanted, reads, step.inputs), (given, step.adds, step.outputs)]
+        ]
+        (shared, inputs), (adds, outputs) = sides if forward else sides[::-1]
         settled = {*step.code.guards, *step.code.needs}
         return Step(
             code=code,
             staged=staged,
             consts=None,
-            shared=(*reads, *(len(pool) + given.whole.index(i) for i in step.adds if i in given.whole)),
-            inputs=(*step.inputs, *given.leaves(step.outputs)),
-            adds=tuple(wanted.whole.index(i) for i in reads if i in wanted.whole),
-            outputs=wanted.leaves(step.inputs),
+            shared=(*reads, *(len(pool) + i for i in shared)),
+            inputs=(*step.inputs, *inputs),
+            adds=tuple(adds),
+            outputs=outputs,
             tile=code.tile(step.tile, bucket, backend),
             when=(*step.when, *(c for c in (*code.guards, *code.needs) if c not in settled and not c.proven(bucket))),
         )
@@ -114,63 +158,70 @@ def _derive(program: Program, wanted: _Active, given: _Active, pool: list[Any], 
         steps.append(choice(found))
         if any(new.when != old.when for new, old in zip(found, step.alternatives)):
             checks += [(position, condition) for condition in either(one.when for one in found)]
-    totals = tuple(Leaf(pool[i].shape, widened(pool[i].dtype)) for i in wanted.whole)
-    slabs = tuple(tuple((n, of[n].shape[1]) for n in sorted(names)) for of, names in zip(sets, wanted.sets))
+    if forward:
+        totals, lengths = given.pick((list(program.totals), [dict(slabs) for slabs in program.slabs]))
+    else:
+        whole, own = wanted.pick((pool, sets))
+        totals, lengths = [Leaf(x.shape, widened(x.dtype)) for x in whole], jax.tree.map(lambda x: x.shape[1], own)
     complaint = f"The function's derivative branches on a size in a way that one item fails. {_WAY_OUT}"
     return Program(
         program.layout,
         program.site,
         tuple(steps),
-        totals,
-        slabs,
+        tuple(totals),
+        tuple(tuple(sorted(slabs.items())) for slabs in lengths),
         checks=tuple(checks),
         complaint=complaint,
         merges=program.merges,
     )
 
 
-def _pull_back(
+def _differentiate(
     trace: Trace,
-    forward: StagedTrace | None,
+    staged: StagedTrace | None,
     backend: Backend,
+    forward: bool,
     with_consts: bool,
     reads: int,
     summed: int,
     asked: tuple[bool, ...],
     known: tuple[bool, ...],
 ) -> tuple[PaddedTrace, StagedTrace | None]:
-    """Trace the vector-Jacobian product from the `known` results to the `asked` operands."""
+    """Trace the product with the Jacobian of the `known` results by the `asked` operands, or with its transpose."""
     jaxpr = trace.jaxpr
     consts = len(jaxpr.constvars) if with_consts else 0
     operands = [var.aval for var in (*jaxpr.constvars[:consts], *jaxpr.invars)]
-    results = [var.aval for var, flag in zip(jaxpr.outvars, known) if flag]
-    of_totals = sum(known[:summed])
+    sides = [
+        (list(itertools.compress(operands, asked)), sum(asked[:reads])),
+        ([var.aval for var in itertools.compress(jaxpr.outvars, known)], sum(known[:summed])),
+    ]
+    (vector, whole), (_, totals) = sides if forward else sides[::-1]  # Each begins with what all items share.
 
     def flat(*args: Any) -> list[Any]:
-        end = len(operands) + of_totals
-        primals = [*args[:reads], *args[reads + of_totals : end]]
-        cotangents = [*args[reads : reads + of_totals], *args[end:]]
+        end = len(operands) + whole
+        primals = [*args[:reads], *args[reads + whole : end]]
 
         def moved(moving: list[Any]) -> list[Any]:
             remaining = iter(moving)
             values = [next(remaining) if flag else primal for primal, flag in zip(primals, asked)]
             outputs = compat.eval_jaxpr(jaxpr, values[:consts] if with_consts else trace.consts, values[consts:])
-            return [output for output, flag in zip(outputs, known) if flag]
+            return list(itertools.compress(outputs, known))
 
-        gated = cotangents and not of_totals  # Found first, so that no stage has to wait for it.
-        used = functools.reduce(jnp.logical_or, [(cotangent != 0).any() for cotangent in cotangents]) if gated else None
-        (gradients,) = jax.vjp(moved, [primal for primal, flag in zip(primals, asked) if flag])[1](cotangents)
-        if used is not None:
-            gradients = [unless_unused(gradient, used) for gradient in gradients]
-        shared = sum(asked[:reads])
-        return [*(g.astype(widened(g.dtype)) for g in gradients[:shared]), *gradients[shared:]]
+        product = _push_forward if forward else _pull_back
+        found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
+        return [*(x.astype(widened(x.dtype)) for x in found[:totals]), *found[totals:]]
 
-    avals = [*operands[:reads], *results[:of_totals], *operands[reads:], *results[of_totals:]]
+    avals = [*operands[:reads], *vector[:whole], *operands[reads:], *vector[whole:]]
     inputs = [compat.struct_of(aval) for aval in avals]
     try:
-        code = PaddedTrace(trace.origin.again().trace(flat, inputs, reads + of_totals))
+        code = PaddedTrace(trace.origin.again().trace(flat, inputs, reads + whole))
     except (UnmaskableError, InconclusiveDimensionOperation) as error:
         cause = str(error).partition("\n")[0]
+        if "'custom_lin'" in cause:
+            raise RaggedError(
+                "The function uses a custom_vjp, which has no forward mode in JAX. Use jax.grad or jax.jacrev around "
+                "the mapping, or give the function a custom_jvp."
+            ) from error
         raise RaggedError(f"The function's derivative cannot run padded: {cause}. {_WAY_OUT}") from error
     except Exception as error:
         if isinstance(error, NameError) and "unbound axis name" in str(error):
@@ -181,6 +232,32 @@ def _pull_back(
         if trace.origin.witness:
             error.add_note(f"raggedshard: raised while differentiating over symbolic sizes. {_WAY_OUT}")
         raise
-    if forward is None:
+    if staged is None:
         return code, None
-    return code, cut(code, reads + of_totals, sum(asked[:reads]), backend, forward.usual, pixels=forward.pixels)
+    return code, cut(code, reads + whole, totals, backend, staged.usual, pixels=staged.pixels)
+
+
+def _any_nonzero(arrays: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.logical_or, [(array != 0).any() for array in arrays])
+
+
+def _pull_back(fn: Callable[..., Any], primals: list[Any], shared: Sequence[Any], own: Sequence[Any]) -> list[Any]:
+    used = _any_nonzero(own) if own and not shared else None  # Found first, so that no stage has to wait for it.
+    (gradients,) = jax.vjp(fn, primals)[1]([*shared, *own])
+    return gradients if used is None else [unless_unused(gradient, used) for gradient in gradients]
+
+
+def _push_forward(fn: Callable[..., Any], primals: list[Any], shared: Sequence[Any], own: Sequence[Any]) -> list[Any]:
+    """A leaf that does not move may share a slab with one that does. Each gets a pass, so that it can add nothing."""
+    tangents, leaves = [*shared, *own], range(len(shared), len(primals))
+    passes = [range(len(shared)), *([[leaf] for leaf in leaves] if len(own) <= _MOST_PASSES else [leaves])]
+
+    def along(moving: Sequence[int]) -> list[Any]:
+        def moved(*values: Any) -> list[Any]:
+            return fn([dict(zip(moving, values)).get(position, primal) for position, primal in enumerate(primals)])
+
+        used = None if moving[0] < len(shared) else _any_nonzero([tangents[i] for i in moving])
+        _, found = jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
+        return found if used is None else [unless_unused(tangent, used) for tangent in found]
+
+    return [functools.reduce(jnp.add, terms) for terms in zip(*map(along, filter(None, passes)))]

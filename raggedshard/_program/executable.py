@@ -15,6 +15,7 @@ from raggedshard._base.leaves import Leaf
 from raggedshard._base.mesh import Site, anchor
 from raggedshard._base.replicas import on_mesh
 from raggedshard._base.sizes import Condition
+from raggedshard._base.variance import call_untyped
 from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
@@ -76,7 +77,7 @@ class Executable:
 
     def launch(self, operands: tuple[Any, ...], batch: Batch) -> ResultBatches:
         jitted, layouts = self._program(operands[0])
-        reduced, outputs, table = jitted(*operands[1:])
+        reduced, outputs, table = call_untyped(jitted, *operands[1:])
         table = batch._table if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
         return ResultBatches(reduced, self._whole, parts)

@@ -7,7 +7,6 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from raggedshard._across.phases import PhasedTrace
 from raggedshard._base.errors import RaggedError
@@ -113,14 +112,13 @@ def _extreme(program: Program, form: tuple[Any, ...], table: Any, slabs: Slabs) 
     reduce, identity = (jnp.max, lowest(dtype)) if name == "pmax" else (jnp.min, highest(dtype))
 
     def on_device(table: Any, slab: Any) -> Any:
-        values = slab[0, : slab.shape[1] // size * size].reshape(-1, *shape)
-        real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(layout, table[0])[0].sum()
-        return reduce(lax.all_gather(reduce(jnp.where(real, values, identity), axis=0), site.axes), axis=0)
+        values = slab[: len(slab) // size * size].reshape(-1, *shape)
+        real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(layout, table)[0].sum()
+        return reduce(jnp.where(real, values, identity), axis=0)
 
-    rows, size = PartitionSpec(site.axes), Leaf(shape, dtype).elements(())
-    if not size:
+    if not (size := Leaf(shape, dtype).elements(())):
         return jnp.zeros(shape, dtype)
-    return site.per_device(on_device, (rows, rows), PartitionSpec())(table, *slabs.values())
+    return site.gathered(on_device, lambda each: reduce(each, axis=0))(table, *slabs.values())
 
 
 def _without_derivative(values: Any, line: str) -> Any:

@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +26,7 @@ from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import fenced, resize, select
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
+from raggedshard._program.checks import run_checked
 from raggedshard._program.records import Slabs, records_at
 from raggedshard._program.runs import geometry_for, runs_of
 from raggedshard.progress._items import item_counter
@@ -78,15 +78,14 @@ class Program:
 def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
     """The totals, and the output sets."""
     site, layout = program.site, program.layout
-    rows = PartitionSpec(site.axes)
+    axes = jax.sharding.get_abstract_mesh().manual_axes or site.axes
 
-    def on_device(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
-        counts, slots = split_table(layout, table[0])
-        sets = [{name: slab[0] for name, slab in slabs.items()} for slabs in sets]
+    def on_row(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        counts, slots = split_table(layout, table)
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
         outputs = _blank(program)
         starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
-        told, advance, flush = item_counter(site.axes, pool[-1] if program.progress else None, counts)
+        told, advance, flush = item_counter(axes, pool[-1] if program.progress else None, counts)
         first = 0
         for run in runs_of([step and step.staged for step in program.steps]):
             step, held = program.steps[run.start], lax.slice(counts, [run.start], [run.stop])
@@ -100,15 +99,22 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
                 )
             first = first + held.sum(dtype=np.int32)
         flush(told)
-        return lax.psum(totals, site.axes), [{name: x[None] for name, x in slabs.items()} for slabs in outputs]
+        return totals, outputs
 
-    if program.checks:
-        table = site.per_device(lambda table: _checked(program, table), rows, rows, whole=True)(table)
-    # Callbacks refuse a partial mesh.
-    whole = any(one.code.calls_host for step in program.steps if step for one in step.alternatives)
-    return site.per_device(on_device, (rows, PartitionSpec(), rows), (PartitionSpec(), rows), whole=whole)(
-        table, pool, sets
-    )
+    def on_device(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        totals, outputs = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
+        return lax.psum(totals, site.axes), jax.tree.map(lambda slab: slab[None], outputs)
+
+    def run(table: Any) -> tuple[list[Any], list[Slabs]]:
+        if compat.in_manual_region():  # The device at hand runs all the rows that it was given, in turn.
+            totals, outputs = lax.map(lambda row: on_row(row[0], pool, row[1]), (table, sets))
+            return [lax.reduce_sum(total, [0]) for total in totals], outputs
+        # Callbacks refuse a partial mesh.
+        whole = any(one.code.calls_host for step in program.steps if step for one in step.alternatives)
+        rows, shared = PartitionSpec(site.axes), PartitionSpec()
+        return site.per_device(on_device, (rows, shared, rows), (shared, rows), whole=whole)(table, pool, sets)
+
+    return run_checked(run, table, layout, site, program.checks, program.complaint) if program.checks else run(table)
 
 
 def _blank(program: Program) -> list[Slabs]:
@@ -258,16 +264,3 @@ def _pack(record: RecordLayout, results: Any, lengths: Sequence[Any]) -> Slabs:
                 data = select(lax.broadcast_in_dim(real, field.shape, [axis]), data, 0)
         pieces[field.slab].append(data.ravel())
     return {name: lax.concatenate(parts, 0) for name, parts in pieces.items()}
-
-
-def _checked(program: Program, table: Any) -> Any:
-    """The table, unless an item fails a check. Every device then raises, so that none waits for another."""
-    counts, slots = split_table(program.layout, table[0])
-    cell_of_slot = (jnp.arange(len(slots))[:, None] >= jnp.cumsum(counts)).sum(axis=1)
-    failed = jnp.zeros((), bool)
-    for position, condition in program.checks:
-        holds = condition.holds_on_device(slots[:, 1:].T, program.layout.cells[position].bucket)
-        failed |= ((cell_of_slot == position) & jnp.logical_not(holds)).any()
-    return eqx.error_if(
-        table, lax.psum(failed.astype(np.int32), program.site.axes) > 0, program.complaint, on_error="raise"
-    )

@@ -92,7 +92,8 @@ class PendingTrace:
         """Questions about these sizes are answered by the witness, and become guards."""
         with compat.scoped(_inside, True), hooks.observing(self._observer if self._lengths else None):
             with jax.sharding.use_abstract_mesh(self._scope), stand_ins.in_place(), compat.plain_scans():
-                yield
+                with compat.unchecked_variance():
+                    yield
 
     def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
         shape = [sizes.evaluate(dim, self._lengths, compat.SymbolicMath) for dim in leaf.dims]

@@ -52,6 +52,11 @@ def scrambled(count, k, below):
     return (jnp.arange(count) * (k + 2) + k) % below
 
 
+def one_nan(x):
+    """`top_k` ranks a NaN by its sign, and under plain `jit` too that sign changes with the number of rows."""
+    return jnp.where(jnp.isnan(x), np.nan, x)
+
+
 def settle(x, axis, k):
     return lax.while_loop(
         lambda c: c[1] < 2 + k % 2, lambda c: (c[0] - c[0].mean(axis, keepdims=True) / 2, c[1] + 1), (x, 0)
@@ -80,7 +85,7 @@ OPERATIONS = {
     "reshape": lambda x, axis, k: x.reshape(x.shape[::-1]),
     "pairs": along(lambda x, k: jnp.concatenate([x, x[: x.shape[0] % 2]]).reshape(-1, 2, *x.shape[1:]).mean(1)),
     "sort": lambda x, axis, k: jnp.sort(x, axis, descending=k > 2),
-    "top k": lambda x, axis, k: lax.top_k(x, min(2, x.shape[-1]))[0],
+    "top k": lambda x, axis, k: lax.top_k(one_nan(x), min(2, x.shape[-1]))[0],
     "gather": along(lambda x, k: x[scrambled(x.shape[0] + 1, k, x.shape[0] + 2) - 1]),
     "scatter": along(lambda x, k: x.at[scrambled(x.shape[0], k, x.shape[0] + 1)].add(x / 2)),
     "assign": along(lambda x, k: x.at[1:].set(x[:-1])),
