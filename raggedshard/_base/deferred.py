@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+
+from raggedshard._base.private import ad, batching, mlir
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Deferred:
-    """`apply` maps flat arrays to flat arrays of these `types`."""
-
+class _Function:
     name: str
     apply: Callable[..., Sequence[Any]]
     types: tuple[Any, ...]
@@ -32,12 +31,17 @@ class Deferred:
         return self.name
 
 
-def _lower(ctx: Any, *args: Any, fn: Deferred) -> Any:
+def deferred(name: str, apply: Callable[..., Sequence[Any]], types: Sequence[Any], **rules: Any) -> Callable[..., Any]:
+    """`apply`, which maps flat arrays to flat arrays of these `types`. For the `rules`, see `_Function`."""
+    return _Function(name, apply, tuple(types), **rules)
+
+
+def _lower(ctx: Any, *args: Any, fn: _Function) -> Any:
     exported = ctx.module_context.lowering_parameters.for_export and fn.exported
     return mlir.lower_fun(exported or fn.apply)(ctx, *args)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fn: Deferred) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fn: _Function) -> Any:
     moving = [position for position, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def moved(*values: Any) -> list[Any]:
@@ -47,14 +51,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fn: Deferred) -> An
     return jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, fn: Deferred) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, fn: _Function) -> list[Any]:
     assert fn.transpose is not None
     found = fn.transpose(list(args[: fn.fixed]), [None if type(one) is ad.Zero else one for one in cotangents])
     linear = zip(args[fn.fixed :], found, strict=True)
     return [*[None] * fn.fixed, *(cotangent if ad.is_undefined_primal(arg) else None for arg, cotangent in linear)]
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, fn: Deferred) -> Any:
+def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, fn: _Function) -> Any:
     if all(dim is None for dim in dims):
         return fn(*args), [None] * len(fn.types)
     args = [x if dim is None else batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args, dims)]

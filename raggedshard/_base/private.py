@@ -4,6 +4,11 @@ import importlib
 import operator
 from typing import Any
 
+# What a primitive's rules are registered with. Equinox imports them too, so there is no running without them.
+from jax.interpreters import ad, batching, mlir
+
+__all__ = ["ad", "batching", "find", "mlir", "moved"]
+
 moved: list[str] = []  # What symbolic traces rely on, and this JAX lacks. With any, nothing is padded.
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
 from raggedshard._base import compat
+from raggedshard._base.private import ad, batching, mlir
 
 
 def _varying(value: Any) -> frozenset[Hashable]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._base.deferred import Deferred
+from raggedshard._base.deferred import deferred
 from raggedshard._base.leaves import is_inexact
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition
@@ -43,7 +43,7 @@ def run_checked(
 
     def report(by_device: Any) -> Any:
         failed = by_device.any()
-        return Deferred("check", raise_if, (jax.typeof(failed),), exported=lambda failed: [failed])(failed)[0]
+        return deferred("check", raise_if, (jax.typeof(failed),), exported=lambda failed: [failed])(failed)[0]
 
     def spoiled(x: Any) -> Any:
         return jnp.where(unreported, np.array(np.nan if is_inexact(x.dtype) else highest(x.dtype), x.dtype), x)

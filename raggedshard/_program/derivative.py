@@ -19,7 +19,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 
 from raggedshard._base import compat
 from raggedshard._base.backend import Backend
-from raggedshard._base.deferred import Deferred
+from raggedshard._base.deferred import deferred
 from raggedshard._base.either import either
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, is_inexact, widened
@@ -93,7 +93,7 @@ def _jvp(program: Program, primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
         totals, sets = run_derived(False, given, fixed, given.pick(cotangent))
         return jax.tree.leaves(([_typed_like(total, fixed[i]) for i, total in zip(wanted.whole, totals)], sets))
 
-    found = Deferred("ragged_tangent", push, tuple(types), transpose=pull, fixed=count)(*fixed, *linear)
+    found = deferred("ragged_tangent", push, types, transpose=pull, fixed=count)(*fixed, *linear)
     return results, moved.spread(of_types.unflatten(found), zeros)
 
 
@@ -108,7 +108,7 @@ def run(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> _Si
     """As `execute`. Under `vmap` every result is batched, as every tangent is, since `custom_jvp` needs them alike."""
     results, treedef = jax.tree.flatten(execute(program, pool, table, sets))
     count, types = len(results), tuple(map(jax.typeof, results))
-    tied = Deferred("tie", lambda *args: args[:count], types)(*results, *jax.tree.leaves((pool, table, sets)))
+    tied = deferred("tie", lambda *args: args[:count], types)(*results, *jax.tree.leaves((pool, table, sets)))
     return treedef.unflatten(tied)
 
 
