@@ -6,9 +6,10 @@ A run at exact shapes needs nothing private: each such part has a public, slower
 import contextlib
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 import jax
@@ -328,11 +329,24 @@ def to_size(dim: Any) -> Size:
             if factor.var is not None:
                 base = sizes.symbol(int(factor.var[1:]))
             else:
-                base = (factor.operation, *map(to_size, factor.operands))
+                operands = factor.operands
+                if factor.operation == "floordiv":  # In a new context, no trace hears this arithmetic.
+                    operands = Context().run(_cancelled, *operands)
+                base = (factor.operation, *map(to_size, operands))
             for _ in range(exponent):
                 product = sizes.mul(product, base)
         total = sizes.add(total, product)
     return total
+
+
+def _cancelled(numerator: Any, denominator: Any) -> tuple[Any, Any]:
+    """`reshape(-1, 2, m)` gives `n*m // (2*m)`, whose bounds over a large bucket would grow with `m`."""
+    if is_symbolic(denominator) and not denominator._is_constant:
+        multiple = math.gcd(*(coefficient for _, coefficient in denominator._sorted_terms))
+        quotient, remainder = divmod(numerator, denominator // multiple)
+        if not is_symbolic(remainder) and remainder == 0:
+            return quotient, multiple
+    return numerator, denominator
 
 
 def bound_axes() -> tuple[Hashable, ...]:

@@ -152,3 +152,12 @@ def test_singular_vectors_are_refused_in_a_function_that_only_shares_the_name():
 
     with pytest.raises(rs.RaggedError, match="'svd'"):
         run_padded(lambda x: (jnp.linalg.pinv(x), jax.jit(_pinv)(x)), randoms((4, 3), (7, 3)), 1)
+
+
+def test_a_length_that_cancels_in_a_reshape_does_not_swell_the_bucket():
+    def pairs(x):
+        x = x[:, x.shape[1] // 2 :]
+        return jnp.concatenate([x, x[: x.shape[0] % 2]]).reshape(-1, 2, x.shape[1]).sum(1)
+
+    items = randoms((3, 60_000), (6, 11), (5, 400))
+    assert_same(run_padded(pairs, items), loop(pairs, items))
