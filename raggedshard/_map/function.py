@@ -38,10 +38,19 @@ class Rows:
     array: Any
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Continued:
+    """In the place of `fn`, for a batch of a stream: its items draw their random keys from position `first` on."""
+
+    fn: Callable[..., Any]
+    first: Any
+
+
 class Shared(NamedTuple):
     """The fields name the roots of the paths in error messages."""
 
-    fn: Callable[..., Any]
+    fn: Any
     args: tuple[Any, ...]  # With `None` for each mapped argument.
     kwargs: dict[str, Any]
 
@@ -70,10 +79,12 @@ class Function(NamedTuple):
 
     def __call__(self, shared: Sequence[Any], item: Any, index: Any) -> Any:
         whole: Shared = self.structure.build(shared)
-        args, kwargs = whole.args, whole.kwargs
+        fn, args, kwargs = whole
+        if isinstance(fn, Continued):
+            fn, index = fn.fn, fn.first + index.astype(np.uint32)
         if any(map(_is_indexed, jax.tree.leaves((args, kwargs), _is_indexed))):
             args, kwargs = jax.tree.map(lambda x: _for_item(x, index), (args, kwargs), is_leaf=_is_indexed)
-        whole = Shared(whole.fn, args, kwargs)
+        whole = Shared(fn, args, kwargs)
         variables = self.drawn and ItemVariables(whole, index, self.drawn)
         whole = variables.tree if variables else whole
         shared_values = Unchanged(whole, skips_objects=bool(variables))

@@ -1,7 +1,7 @@
 """`map` and `tree_map`."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable
 from typing import Any, Literal, Unpack
 
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from raggedshard._map.arguments import Invocation, check_in_axes
 from raggedshard._map.function import PerItem
 from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.out_axes import OutAxes
+from raggedshard._map.stream import stream
 from raggedshard._map.task import Task
 from raggedshard._plan.report import Plan
 from raggedshard._uneven.shard import unshard
@@ -75,6 +76,24 @@ class Mapped:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _run(self._task, args, kwargs)
 
+    def stream(self, /, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Generator[Any, None, None]:
+        """Yield each item's result, in order and with bounded memory. Mapped arguments are iterables, perhaps endless.
+
+        >>> import itertools
+        >>> totals = rs.map(jnp.sum).stream(np.ones(n % 5 + 1) for n in itertools.count())
+        >>> [int(total) for total in itertools.islice(totals, 7)]
+        [1, 2, 3, 4, 5, 1, 2]
+
+        A thread reads one batch ahead, until the generator ends, is closed or is dropped. If the source raises or an
+        item is bad, the results before it come first.
+
+        Args:
+            *args: As in a call. `rs.PerItem` counts from the stream's start.
+            batch_size: The most items that run together. By default it follows their size and the stream's pace.
+            **kwargs: Shared, as in a call.
+        """
+        return stream(self._task, args, kwargs, batch_size)
+
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan of a call with these arguments. It traces the function, and runs nothing."""
         return Invocation(self._task, args, kwargs).plan()
@@ -103,7 +122,8 @@ def map(
     >>> float(rs.map(jnp.dot, in_axes=(None, 0), reduce="sum")(2.0, [1.0, 2.0]))
     6.0
 
-    The callable also has `.plan(*args)`, which runs nothing, and `.check(*args)`, which compares with the loop.
+    The callable also has `.stream(*args)`, for iterables of any length, `.plan(*args)`, which runs nothing, and
+    `.check(*args)`, which compares with the loop.
 
     Args:
         fn: A function of one item. Its arrays are traced, as are those of shared arguments; the rest is static.
@@ -121,11 +141,11 @@ def map(
         cost: From an item's shape to its work. Counted from `fn` by default.
         mesh: By default the mesh of `jax.set_mesh`, or else all devices.
         data_axis: The mesh axis, or axes, over which items are spread. By default the first.
-        out: `"numpy"`, `"jax"`, `"batch"` or `"stack"`. By default the results are like the items.
-            NumPy results are read-only views.
+        out: `"numpy"`, `"jax"`, `"batch"`, `"stack"`, or `"ragged"` for one `rs.Ragged` of all results. By default
+            the results are like the items. NumPy results are read-only views.
         fallback: If `fn` cannot be masked, `"warn"` runs exact shapes and `"error"` raises.
         max_bytes: The most input that one launch holds on a device (256 MiB). More runs as several launches.
-        progress: Whether to show a bar per device on stderr, which counts its items.
+        progress: Whether to show a bar per device on stderr, which counts its items. A stream has one bar.
     """
     return Mapped(_task(fn, in_axes, out_axes, axis_name, reduce, options))
 

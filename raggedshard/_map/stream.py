@@ -1,0 +1,207 @@
+"""`.stream`: a call for each batch of an iterable. The next is read and packed while one runs."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import operator
+import re
+import statistics
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat, flax
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.options import check_count
+from raggedshard._base.sizes import power_of_two_below
+from raggedshard._batch.batch import Batch
+from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
+from raggedshard._map.function import Continued, PerItem, Shared
+from raggedshard._map.stream_reader import Reader, side_by_side, weigh
+from raggedshard._map.stream_settings import current_settings
+from raggedshard._map.task import Task
+from raggedshard._uneven.shard import UNITS
+from raggedshard.progress._stream import stream_bar
+
+_FIRST_ITEMS, _MOST_ITEMS = 128, 2**15
+_DEVICE_BYTES = 2**25  # Of a batch's items, and of its results.
+_SHORT, _LONG = 0.05, 4.0  # Seconds: a batch that is worth enlarging, and the most that it may then take.
+_LEAST_GROWTH = 4  # A larger batch costs a compile.
+_TIMED = 3  # Batches, before the size grows.
+_KEYS = 2**32
+
+
+def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: Any) -> Generator[Any, None, None]:
+    """Whatever can be refused without an item is refused before the generator is made."""
+    _check(task)
+    size = None if batch_size is None else check_count("batch_size", batch_size)
+    positions = mapped_positions(task, args, kwargs)
+    site = Invocation(task, [() if i in positions else arg for i, arg in enumerate(args)], kwargs)._site
+    if len(site.processes) > 1:
+        raise RaggedError(
+            "A stream cannot run across processes, since each one's batches follow its own source. Pass a mesh of this "
+            'process\'s own devices, as mesh=jax.sharding.Mesh(jax.local_devices(), ("data",)), or map the batches of '
+            "an rs.Loader."
+        )
+    source = side_by_side({i: _iterator(args[i], i) for i in positions})
+    total = min((n for i in positions if (n := _length(args[i])) is not None), default=None)
+    calls = _Calls(task, Shared.of(task.fn, args, kwargs, positions), positions)
+    return _results(calls, source, _Sizes(size, site.devices), stream_bar(total, task.options.progress))
+
+
+def _check(task: Task) -> None:
+    if compat.tracing():
+        raise RaggedError("A stream cannot run under jit, grad or another transformation. Call the mapping on a list.")
+    refused = {
+        f"reduce={task.reduce!r}": task.reduce is not None,
+        f"axis_name={task.axis_name!r}": task.axis_name is not None,
+        f"out={task.options.out!r}": task.options.out not in (None, "numpy", "jax"),
+        "out_axes": task.out_axes is not None,
+    }
+    for option in filter(refused.get, refused):
+        raise RaggedError(
+            f"A stream gives each item's result by itself, but {option} needs all the items at once. Leave it out and "
+            "combine the results as they come, or call the mapping on a list."
+        )
+
+
+def _iterator(arg: Any, position: int) -> Iterator[Any]:
+    if isinstance(arg, (Batch, jax.Array, *UNITS)):
+        return iter(item_lists([arg] * (position + 1), [position])[0])
+    iterable = hasattr(arg, "__iter__") or hasattr(arg, "__getitem__")
+    if not iterable or isinstance(arg, (str, bytes, Mapping, np.generic)) or getattr(arg, "ndim", None) == 0:
+        raise RaggedError(
+            f"Argument {position} is a {type(arg).__name__}, not an iterable of items. Pass a list, a generator or the "
+            "like; use in_axes=None for an argument that all items share."
+        )
+    return iter(arg)
+
+
+def _length(arg: Any) -> int | None:
+    with contextlib.suppress(TypeError, OverflowError, NotImplementedError):
+        return len(arg)
+    return None
+
+
+class _Started(NamedTuple):
+    first: int  # The position of its first item in the stream.
+    items: list[Any]
+    finish: Callable[[], list[Any]]  # Waits for the results, or raises.
+
+
+class _Calls:
+    """Calls on a stream's batches, which together do what one call on all its items would."""
+
+    def __init__(self, task: Task, shared: Shared, positions: list[int]) -> None:
+        self._task = task._replace(options=dataclasses.replace(task.options, progress=False))
+        self._shared, self._positions, self._begun = shared, positions, False
+        self.settings = current_settings()
+        leaves, _ = (graph := flax.Graph()).flatten(shared, (PerItem, *UNITS))
+        self._counts = bool(graph.objects) or any(isinstance(leaf, PerItem) for leaf in leaves)
+
+    def start(self, first: int, items: list[Any]) -> _Started:
+        """Pack and launch. An error waits until the results are asked for."""
+        try:
+            with self.settings():
+                return _Started(first, items, self._launch(first, items))
+        except Exception as error:
+
+            def fail(error: Exception = error) -> list[Any]:
+                raise error
+
+            return _Started(first, items, fail)
+
+    def _launch(self, first: int, items: list[Any]) -> Callable[[], list[Any]]:
+        """The first call changes the caller's NNX objects. The others see a copy from before that."""
+        shared = self._shared
+        kept = shared if self._begun else flax.Graph().tie(flax.Graph().untie(shared, UNITS), UNITS)
+        if self._counts and first + len(items) > _KEYS:
+            raise RaggedError(f"Item 0 can have no random key of its own: there are {_KEYS:,}. Start another stream.")
+        fn, args = Continued(shared.fn, np.uint32(first)) if self._counts else shared.fn, list(shared.args)
+        for column, position in enumerate(self._positions):
+            args[position] = items if len(self._positions) == 1 else list(map(operator.itemgetter(column), items))
+        call = Invocation(self._task._replace(fn=fn), args, shared.kwargs)
+        _, results = call.run(in_place=not self._begun)
+        self._shared, self._begun = kept, True
+        return lambda: results
+
+    def finish(self, started: _Started) -> Iterator[list[Any]]:
+        """The results, in runs. A batch that fails is run again in parts, down to the first item that fails alone."""
+        first, items, finish = started
+        try:
+            with self.settings():
+                results = finish()
+        except Exception as error:
+            if len(items) == 1:
+                _renumber(error, first)
+                raise
+        else:
+            yield results
+            return
+        middle = 1 + len(items) // 2  # The first goes alone, since a fault of the function's is every item's.
+        for start, stop in ((0, 1), (1, middle), (middle, len(items))):
+            if start < stop:
+                yield from self.finish(self.start(first + start, items[start:stop]))
+
+
+def _renumber(error: Exception, position: int) -> None:
+    """The error is from a call on one item, which is item 0 to that call."""
+    named = []
+
+    def renumbered(text: str) -> str:
+        text, count = re.subn(r"\b([Ii]tem) 0\b", rf"\1 {position}", text, count=1)
+        named.append(count)
+        return text
+
+    notes: list[str] = getattr(error, "__notes__", [])
+    notes[:] = [renumbered(note) if note.startswith("raggedshard:") else note for note in notes]
+    if isinstance(error, RaggedError):
+        error.args = (renumbered(str(error)),)
+    if not any(named):
+        error.add_note(f"raggedshard: raised for item {position}.")
+
+
+class _Sizes:
+    """Unless the size is given, batches start small. They grow if they pass so fast that a call's overhead counts."""
+
+    def __init__(self, given: int | None, devices: int) -> None:
+        self._given, self.fewest = given, 2 * devices
+        self.size = given or max(_FIRST_ITEMS, 16 * devices)
+        self.most_bytes = math.inf if given else _DEVICE_BYTES * devices
+        self._paces: collections.deque[float] = collections.deque(maxlen=_TIMED)  # Items a second.
+        self._last = time.perf_counter()
+
+    def after(self, results: list[Any]) -> int:
+        """The next size. The clock includes the source and the consumer, beside which an overhead may be nothing."""
+        if self._given:
+            return self._given
+        previous, self._last = self._last, time.perf_counter()
+        self._paces.append(len(results) / max(self._last - previous, 1e-9))
+        sample = results[:: 1 + len(results) // 8]
+        room = max(self.fewest, int(self.most_bytes * len(sample) / (1 + weigh(sample))))
+        if len(self._paces) == _TIMED and self.size < _SHORT * (pace := statistics.median(self._paces)):
+            wanted = power_of_two_below(min(_MOST_ITEMS, room, _LONG * pace))
+            self.size = wanted if wanted >= _LEAST_GROWTH * self.size else self.size
+        self.size = min(self.size, room)
+        return self.size
+
+
+def _results(calls: _Calls, source: Iterator[Any], sizes: _Sizes, bar: Any) -> Generator[Any, None, None]:
+    reader = Reader(source, calls.settings, size=sizes.size, most_bytes=sizes.most_bytes, fewest=sizes.fewest)
+    try:
+        with bar as advance:
+            running, count = None, 0
+            while (items := reader.take(wait=running is None)) or running:
+                previous, running = running, calls.start(count, items) if items else None
+                count += len(items)
+                for results in calls.finish(previous) if previous else ():
+                    reader.resize(sizes.after(results))
+                    advance(len(results))
+                    yield from results
+            reader.raise_error()
+    finally:
+        reader.stop()
