@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from raggedshard._base import compat
+from raggedshard._base import compat, departures
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import entered, processes_of
@@ -30,7 +30,7 @@ def to_host(array: Any) -> np.ndarray:
     """All of an array, even if other processes hold parts of it. A key comes as its data."""
     if not isinstance(array, jax.Array):
         return np.asarray(array)
-    with compat.eagerly():
+    with compat.eagerly(), departures.explaining_loss():
         if not (array.is_fully_addressable or array.is_fully_replicated):
             mesh = getattr(array.sharding, "mesh")  # noqa: B009
             with entered(mesh):
@@ -52,13 +52,17 @@ def _one_device_each(mesh: Mesh) -> NamedSharding:
     return NamedSharding(line, PartitionSpec("process"))
 
 
+def _all_rows(sharding: NamedSharding, row: np.ndarray) -> np.ndarray:
+    with compat.eagerly():
+        return to_host(jax.make_array_from_callback((sharding.num_devices, len(row)), sharding, lambda _: row[None]))
+
+
 def _gather(mesh: Mesh, message: bytes) -> list[bytes]:
     sharding, room = _one_device_each(mesh), _FIRST_ROUND
     framed = len(message).to_bytes(8, "little") + message
     while True:
-        row = np.frombuffer(framed[:room].ljust(room, b"\0"), np.uint8)[None]
-        with compat.eagerly():
-            rows = to_host(jax.make_array_from_callback((sharding.num_devices, room), sharding, lambda _, row=row: row))
+        row = np.frombuffer(framed[:room].ljust(room, b"\0"), np.uint8)
+        rows = departures.exchange(processes_of(mesh), functools.partial(_all_rows, sharding, row))
         ends = [8 + int.from_bytes(row[:8].tobytes(), "little") for row in rows]
         if max(ends) <= room:
             return [row[8:end].tobytes() for row, end in zip(rows, ends)]

@@ -27,10 +27,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_cluster(*modules, timeout=600):
-    """By scenario, a list of what it returned in each process. An exception or a hang fails."""
+def run_cluster(*modules, timeout=600, prefix="on_each_", codes=(0, 0)):
+    """By scenario, a list of what it returned in each process that lived to its end.
+
+    An exception or a hang fails, as do other exit `codes` than these.
+    """
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        command = [sys.executable, "-m", "tests.cluster.launch", ",".join(modules), f"127.0.0.1:{free_port()}", folder]
+        command = [sys.executable, "-m", "tests.cluster.launch", ",".join(modules), prefix]
+        command += [f"127.0.0.1:{free_port()}", folder]
         logs = [Path(folder, f"{number}.log") for number in range(PROCESSES)]
         workers = []
         for number, log in enumerate(logs):
@@ -38,14 +42,16 @@ def run_cluster(*modules, timeout=600):
             workers.append(subprocess.Popen([*command, str(number)], cwd=ROOT, stdout=output, stderr=output))
             stack.callback(lambda worker=workers[-1]: (worker.kill(), worker.wait()))
         deadline = time.monotonic() + timeout
-        while time.monotonic() < deadline and None in (codes := [w.poll() for w in workers]) and not any(codes):
+        while time.monotonic() < deadline and None in (found := [worker.poll() for worker in workers]):
+            if any(code not in (None, wanted) for code, wanted in zip(found, codes)):
+                break
             time.sleep(0.1)
-        assert [worker.poll() for worker in workers] == [0] * PROCESSES, "\n".join(log.read_text() for log in logs)
-        results = [pickle.loads(log.with_suffix(".pickle").read_bytes()) for log in logs]
+        assert [worker.poll() for worker in workers] == list(codes), "\n".join(log.read_text() for log in logs)
+        results = [pickle.loads(log.with_suffix(".pickle").read_bytes()) for log, code in zip(logs, codes) if not code]
     return {name: [found[name] for found in results] for name in results[0]}
 
 
-def _work(modules, address, folder, number):
+def _work(modules, prefix, address, folder, number):
     import jax
 
     jax.config.update("jax_platforms", "cpu")
@@ -59,17 +65,19 @@ def _work(modules, address, folder, number):
     eager.staging = poisoned([float("nan")])
     results = {}
     for name, scenario in [pair for one in modules.split(",") for pair in vars(importlib.import_module(one)).items()]:
-        if name.startswith("on_each_"):
-            assert name.removeprefix("on_each_") not in results, f"Two scenarios are called {name}."
+        if name.startswith(prefix):
+            assert name.removeprefix(prefix) not in results, f"Two scenarios are called {name}."
             print(name, flush=True)
             with warnings.catch_warnings(action="error"):
-                results[name.removeprefix("on_each_")] = scenario()
+                results[name.removeprefix(prefix)] = scenario()
     Path(folder, f"{number}.pickle").write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":
     try:
         _work(*sys.argv[1:])
+    except SystemExit:
+        raise
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # An orderly exit would wait for the other process.
