@@ -84,6 +84,16 @@ def hugging_face():
     return require("datasets").Dataset.from_dict({"x": [item.tolist() for item in ITEMS]})
 
 
+def grain_shuffled():
+    return require("grain").MapDataset.source(ITEMS).shuffle(3).map(np.copy)
+
+
+def hugging_face_records():
+    """The release read these as float32, in which 0.155 rounds another way, and a null as NaN."""
+    rows = [{"x": [x[0].item(), 0.155], "label": None if i % 4 == 3 else i, "title": "t"} for i, x in enumerate(ITEMS)]
+    return require("datasets").Dataset.from_list(rows)
+
+
 class Case(NamedTuple):
     source: Callable
     options: dict
@@ -120,6 +130,13 @@ LOADERS = {
     "Grain IterDataset": Case(grain_iter, SIZE),
     "Grain IterDataset, budget": Case(grain_iter, BUDGET),
     "Hugging Face Dataset": Case(hugging_face, SIZE | SHUFFLE),
+    "Grain MapDataset, shuffled by Grain": Case(grain_shuffled, SIZE),
+    "Grain iterator": Case(lambda: iter(grain_iter()), SIZE, passes=1),
+    "Hugging Face Dataset, floats and nulls": Case(hugging_face_records, SIZE | SHUFFLE),
+    "Hugging Face stream": Case(lambda: hugging_face().to_iterable_dataset(), SIZE),
+    "Hugging Face stream, floats and nulls": Case(lambda: hugging_face_records().to_iterable_dataset(), SIZE),
+    "Hugging Face stream, shuffled": Case(lambda: hugging_face().to_iterable_dataset(2).shuffle(seed=1), BUDGET),
+    "Hugging Face stream's column": Case(lambda: hugging_face().to_iterable_dataset()["x"], SIZE),
 }
 
 # Two processes wrote these, each with half of the batch. One process resumes them.
