@@ -16,6 +16,7 @@ from raggedshard._batch.pack import layout_options
 from raggedshard._batch.remote import RemoteItems, merge
 from raggedshard._feed.chunks import Batching, Chunk, chunks
 from raggedshard._feed.draws import Draw
+from raggedshard._feed.identity import AUGMENTATION
 from raggedshard._feed.packer import Forecast, Packer
 from raggedshard._feed.passes import Pass
 from raggedshard._feed.sources import Cursor, open_source
@@ -188,7 +189,7 @@ class Loader:
             return chunks(source, entries, cursor, batching, cost, stopped)
 
         lockstep = batching.drop_last and batching.shard and batching.budget is None and not source.sparse
-        return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep)
+        return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep, forks=source.forks)
 
     def _forecast(self, batchings: Sequence[Batching]) -> Forecast | None:
         own = self._batching.shard or len(batchings) == 1
@@ -219,7 +220,8 @@ def _check_agreement(site: Site, epochs: Sequence[int], members: Sequence[Member
         batching = member.batching
         common = {"epoch": epoch, "shard": batching.shard, "use of budget": batching.budget is not None}
         order = {"shuffle": batching.shuffle, "seed": batching.seed, "drop_last": batching.drop_last}
-        return {**common, **order, "source": member.source} if batching.shard else common
+        source = {name: value for name, value in member.source.items() if name != AUGMENTATION}
+        return {**common, **order, "source": source} if batching.shard else common
 
     first, *others = map(facts, epochs, members)
     for process, other in zip(site.processes[1:], others):

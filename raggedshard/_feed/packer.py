@@ -1,9 +1,10 @@
 """Pack a loader's batches, in one layout for as long as possible."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +18,22 @@ from raggedshard._feed.draws import Draw
 from raggedshard._plan.forecast import place_all
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.signature import Group
+
+
+@contextlib.contextmanager
+def by_position(
+    groups: Sequence[Group], positions: Sequence[int], check: Callable[[list[Group]], Any]
+) -> Iterator[None]:
+    """Errors name an item by its index in the batch. So `check` meets the fault again, with positions for indices."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            check([dataclasses.replace(group, index=np.asarray(positions)[group.index]) for group in groups])
+        except Exception as named:
+            if type(named) is type(error):
+                raise named from named.__cause__
+        raise
 
 
 class Forecast(NamedTuple):
@@ -41,7 +58,9 @@ class Packer:
         """Batches that were packed ahead and never used must leave no trace, as processes differ in those."""
         return dataclasses.replace(self, planner=self.planner.copy())
 
-    def pack(self, items: Items, positions: Sequence[int], refit: bool) -> Batch:
+    def pack(self, items: Items, positions: Sequence[Sequence[int]], refit: bool) -> Batch:
+        """`positions` are those in the source, by process."""
+        everyones = np.array([position for own in positions for position in own], np.int64)
         known = {*self.planner.signatures, *(group.kind for group in self.examples)}
         if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
             self.examples, self.everything = (*self.examples, *new), None
@@ -49,7 +68,8 @@ class Packer:
             self.foreseen |= self.planner.foresee(groups, self.examples, draws, **settings)
         before = self.planner.layouts
         refit &= not self.foreseen
-        batch = pack_with(self.planner, items, self.site, capacity=self.capacity, refit=refit)
+        with by_position(items.groups, everyones, lambda groups: self.planner.copy().plan(groups)):
+            batch = pack_with(self.planner, items, self.site, capacity=self.capacity, refit=refit)
         self.outgrown |= self.foreseen and batch._frame.layout not in before
         if self.forecast is not None and self.foreseen:
             layout = batch._frame.layout
@@ -57,6 +77,6 @@ class Packer:
                 place = functools.partial(place_all, self.forecast.groups, self.examples, layout)
                 self.everything = ForeseenPlacement(layout, place)
             batch._frame = dataclasses.replace(batch._frame, foreseen=self.everything)
-        batch._host = batch._host._replace(indices=np.array(positions, np.int64))
+        batch._host = batch._host._replace(indices=np.array(positions[self.site.rank], np.int64))
         jax.block_until_ready(batch)
         return batch

@@ -3,7 +3,7 @@
 import atexit
 import collections
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from raggedshard._batch.batch import Batch
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
 from raggedshard._feed.chunks import Chunk
-from raggedshard._feed.packer import Packer
+from raggedshard._feed.packer import Packer, by_position
 from raggedshard._feed.sources import Cursor
-from raggedshard._feed.workers import Worker
+from raggedshard._feed.workers import Worker, run_here
 
 _PATIENCE = 2.0  # Seconds to wait for a source that is in the middle of an item. The thread ends after that item.
 
@@ -27,7 +27,11 @@ class Delivery(NamedTuple):
 
 
 class Pass:
-    """`lockstep` ends it when any process runs out, rather than when all have."""
+    """`lockstep` ends it when any process runs out, rather than when all have.
+
+    If the source `forks`, the caller reads the first chunk before our threads exist. A child has only the thread that
+    forked it, and would wait for ever for any lock that another held.
+    """
 
     def __init__(
         self,
@@ -37,10 +41,12 @@ class Pass:
         *,
         refit: bool,
         lockstep: bool,
+        forks: bool,
     ) -> None:
         self.stopped = threading.Event()
         self._chunks = read(self.stopped)
         self._packer, self._prefetch, self._refit, self._lockstep = packer.copy(), prefetch, refit, lockstep
+        self._first = [run_here(lambda: next(self._chunks))] if forks else []
         self._reading = Worker("raggedshard-read", prefetch > 0, self.stopped)
         self._packing = Worker("raggedshard-pack", prefetch > 0, self.stopped)
         atexit.register(self.stop)
@@ -58,15 +64,15 @@ class Pass:
         self._packing.join(patience)
 
     def _read(self) -> Future[Chunk]:
-        return self._reading.submit(lambda: next(self._chunks))
+        return self._first.pop() if self._first else self._reading.submit(lambda: next(self._chunks))
 
-    def _pack(self, items: Items, chunk: Chunk, cursors: list[Cursor]) -> Delivery:
-        return Delivery(self._packer.pack(items, chunk.positions, self._refit), cursors, self._packer.copy())
+    def _pack(self, items: Items, positions: Sequence[list[int]], cursors: Sequence[Cursor]) -> Delivery:
+        return Delivery(self._packer.pack(items, positions, self._refit), list(cursors), self._packer.copy())
 
     def _alone(self) -> Iterator[Delivery]:
         def pack(read: Future[Chunk]) -> Delivery | None:
             chunk = read.result()
-            return self._pack(chunk.items, chunk, [chunk.cursor]) if chunk.positions else None
+            return self._pack(chunk.items, [chunk.positions], [chunk.cursor]) if chunk.positions else None
 
         coming: collections.deque[Future[Delivery | None]] = collections.deque()
         while True:
@@ -86,12 +92,13 @@ class Pass:
                 reads.append(self._read())
             read = reads.popleft()
 
-            def outline() -> tuple[RemoteItems, Cursor, int | None]:
-                chunk = read.result()
-                return RemoteItems.of(chunk.items.groups, len(chunk.positions)), chunk.cursor, chunk.opening
+            def outline() -> tuple[RemoteItems, list[int], Cursor, int | None]:
+                items, positions, cursor, opening = read.result()
+                with by_position(items.groups, positions, lambda groups: RemoteItems.of(groups, 0)):
+                    return RemoteItems.of(items.groups, len(positions)), positions, cursor, opening
 
             try:
-                outlines, cursors, openings = zip(*processes.agree(site.mesh, outline))
+                outlines, positions, cursors, openings = zip(*processes.agree(site.mesh, outline))
             except Exception as error:
                 return error  # It is raised in its turn.
             if len(set(openings) - {None}) > 1:
@@ -104,7 +111,7 @@ class Pass:
             if self._prefetch:
                 reads.append(self._read())
             chunk = read.result()
-            return self._packing.submit(lambda: self._pack(among(chunk.items, outlines, site), chunk, list(cursors)))
+            return self._packing.submit(lambda: self._pack(among(chunk.items, outlines, site), positions, cursors))
 
         coming = begin()
         while coming is not None:

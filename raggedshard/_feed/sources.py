@@ -10,15 +10,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
 from raggedshard._base.errors import RaggedError
+from raggedshard._feed import identity
 from raggedshard._feed.order import Turn, shuffled
 from raggedshard._feed.source_items import comes_from, copied, digest
+from raggedshard._feed.workers import has_workers
 
 _BLOCK = 1024  # Places that are shuffled at a time.
-_SAMPLED = 16
 _USED_UP = (
     "The source is an iterator, or wraps one, and an earlier pass has used it up. For several epochs, pass a "
     "sequence, or an object whose __iter__ starts afresh; to go on where a pass was left, pass iter(source)."
@@ -65,7 +63,16 @@ class Source(abc.ABC):
     sparse = False  # Whether it gives `None` for an item that was filtered out.
 
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._given = self._source = source
+        if comes_from(source, "datasets"):
+            from raggedshard._feed.hugging_face import items_of  # It imports Arrow.
+
+            self._source = items_of(source)
+
+    @property
+    def forks(self) -> bool:
+        """Whether reading an epoch's first item may fork this process."""
+        return has_workers(self._given)
 
     @abc.abstractmethod
     def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
@@ -81,8 +88,7 @@ class Source(abc.ABC):
 
     def identity(self) -> dict[str, Any]:
         """What tells this source from another without loading from it."""
-        source = self._source
-        return {"type": source.__name__ if inspect.isgenerator(source) else type(source).__name__}
+        return identity.of_iterable(self._given)
 
     def seek(self, cursor: Cursor) -> None:
         """Get ready to go on from a restored cursor."""
@@ -97,7 +103,7 @@ class Indexed(Source):
     def __init__(self, source: Any, shuffle: bool, seed: int) -> None:
         super().__init__(source)
         self._shuffle, self._seed = shuffle, seed
-        self._in_memory = isinstance(source, (list, tuple, range, np.ndarray, jax.Array))
+        self._in_memory = isinstance(source, identity.IN_MEMORY)
         self.sparse = comes_from(source, "grain")
         self.places = len(source)
         self.length = None if self.sparse else self.places
@@ -115,14 +121,7 @@ class Indexed(Source):
                     yield Entry(place, position, item if self._in_memory else copied(item))
 
     def identity(self) -> dict[str, Any]:
-        source, sampled = self._source, range(0, self.places, -(-self.places // _SAMPLED) or 1)
-        if self._in_memory:
-            return {"type": "sequence", "length": self.places, "sample": digest([source[i] for i in sampled])}
-        if comes_from(source, "datasets") and source.format["type"] != "custom":  # A transform may be random.
-            columns = [name for name in source.column_names if not hasattr(source.features[name], "decode")]
-            rows = source.with_format("numpy", columns=columns)
-            return {"type": "datasets", "length": self.places, "sample": digest([rows[i] for i in sampled])}
-        return {"type": "grain" if self.sparse else type(source).__name__, "length": self.places}
+        return identity.of_sequence(self._given)
 
     def seek(self, cursor: Cursor) -> None:
         if cursor.place > self.places:
@@ -132,8 +131,9 @@ class Indexed(Source):
 class _Tape:
     """An iterator, and how many items it has given."""
 
-    def __init__(self, iterator: Any) -> None:
+    def __init__(self, iterator: Any, released_digest: Callable[[int], int] | None = None) -> None:
         self.iterator, self.place = iterator, 0
+        self._released_digest = released_digest or (lambda _: None)
         self.opening: int | None = None
         self._last: Any = None
         self._stateful = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
@@ -170,10 +170,12 @@ class _Tape:
             self.place, self._last = place + 1, item
             if place == 0:
                 self.opening = digest(item)
-            if self.place == cursor.mark.place and expected not in (None, digest(item)):
+            changed = self.place == cursor.mark.place and expected not in (None, digest(item))
+            if changed and expected != self._released_digest(place):
                 raise RaggedError(
                     f"The loader state is from another source, or this one is random: its item {place} has changed, so "
-                    "items could be skipped or seen twice. Seed it, or pass a sequence and shuffle=True."
+                    "items could be skipped or seen twice. Seed it and set its epoch as before, or pass a sequence and "
+                    "shuffle=True."
                 )
             if place >= cursor.place and turn.first_from(place) == place:
                 yield Entry(place, place, copied(item))
@@ -194,7 +196,7 @@ class Reiterable(_Iterated):
     _previous: Callable[[], Any] = staticmethod(lambda: None)  # The last pass's iterator, if the source holds on to it.
 
     def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
-        tape = self._tape = _Tape(iter(self._source))
+        tape = self._tape = _Tape(iter(self._source), getattr(self._source, "released_digest", None))
         try:
             repeated = inspect.isgenerator(tape.iterator) and tape.iterator is self._previous()
             if not repeated:
@@ -264,8 +266,6 @@ def open_source(source: Any, shuffle: bool, seed: int) -> Source:
             f"The source is a {type(source).__name__}. Pass a sequence or an iterable of items; for a dict of "
             "splits or of columns, pass one split or a list of rows."
         )
-    if comes_from(source, "datasets"):
-        source = _as_arrays(source)
     if indexed:
         return Indexed(source, shuffle, seed)
     if shuffle:
@@ -274,13 +274,3 @@ def open_source(source: Any, shuffle: bool, seed: int) -> Source:
             "Pass list(source), or shuffle in the source itself."
         )
     return OneShot(source) if isinstance(source, Iterator) else Reiterable(source)
-
-
-def _as_arrays(dataset: Any) -> Any:
-    """By default Hugging Face gives a sequence as a Python list, which would be a pytree of scalars."""
-    if not hasattr(dataset, "with_format"):
-        return dataset
-    if not hasattr(dataset, "format"):
-        return dataset if getattr(dataset, "_formatting", None) else dataset.with_format("numpy")
-    form = dataset.format
-    return dataset if form["type"] else dataset.with_format("numpy", form["columns"], form["output_all_columns"])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from raggedshard._base import formats
 from raggedshard._base.errors import RaggedError
+from raggedshard._feed import identity
 from raggedshard._feed.chunks import Batching
 from raggedshard._feed.order import Turn
 from raggedshard._feed.sources import Cursor, Mark
@@ -70,7 +71,15 @@ def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
                 f"The loader state is from a Loader with {name}={was!r}, but this one has {name}={now!r}, so items "
                 f"would be skipped or seen twice. Pass {name}={was!r}, or start afresh."
             )
-    if stored.source != own.source:
+    differing = identity.differences(stored.source, own.source, ignored)
+    if identity.is_another_pipeline(differing):
+        raise RaggedError(
+            "The loader state is from another source: this Grain pipeline differs in its data, its steps or their "
+            "seeds, so items could be skipped or seen twice. Build the same pipeline, or start afresh. If it does give "
+            f"the same items in the same order, delete {' and '.join(map(json.dumps, sorted(differing)))} from the "
+            'state\'s "source".'
+        )
+    if differing:
         raise RaggedError(
             f"The loader state is from another source: it was {stored.source}, and this one is {own.source}. "
             "Pass the same items in the same order, or start afresh."
@@ -98,7 +107,7 @@ def read_state(state: Any, own: Member, rank: int, processes: int) -> tuple[int,
         )
     sizes = [(member or known[0]).batching.batch_size or 0 for member in members]
     keeps_global_size = sum(sizes) == processes * (own.batching.batch_size or 0)
-    _check(known[0], own, ["shard", *["batch_size"] * keeps_global_size])
+    _check(known[0], own, ["shard", identity.AUGMENTATION, *["batch_size"] * keeps_global_size])
     cursor = _common_cursor(known) if len(known) == len(members) else Cursor()
     return epoch, [own._replace(cursor=cursor)] * processes
 

@@ -1,6 +1,8 @@
 """A thread that runs jobs in order. Unlike an executor's, it cannot keep the interpreter from exiting."""
 
+import inspect
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,6 +20,22 @@ def _settle(future: Future[Any], job: Callable[[], Any], caught: type[BaseExcept
         future.set_exception(error)
 
 
+def run_here(job: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    _settle(future, job, Exception)
+    return future
+
+
+def has_workers(source: Any) -> bool:
+    """Whether it is a PyTorch `DataLoader` with worker processes, or an object or a generator that names one."""
+    if (data := sys.modules.get("torch.utils.data")) is None:
+        return False
+    named = [source, *getattr(source, "__dict__", {}).values()]
+    if inspect.isgenerator(source) and (frame := source.gi_frame) is not None:
+        named += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    return any(isinstance(value, data.DataLoader) and value.num_workers > 0 for value in named)
+
+
 class Worker:
     """Without `background`, a job runs at once on the calling thread."""
 
@@ -30,11 +48,10 @@ class Worker:
             self._thread.start()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
+        if not self._thread:
+            return run_here(job)
         future: Future[T] = Future()
-        if self._thread:
-            self._jobs.put((future, job))
-        else:
-            _settle(future, job, Exception)
+        self._jobs.put((future, job))
         return future
 
     def finish(self, last: Callable[[], Any] = lambda: None) -> None:

@@ -247,6 +247,9 @@ def on_each_mistake():
     state = (loader := rs.Loader(numbered(3), batch_size=2)).state()
     return {
         "dtype object": failure(lambda: rs.map(jnp.sum)([np.ones(2, own([np.float32, object]))])),
+        "Item 5 has shape": failure(
+            lambda: list(rs.Loader([np.ones((3, 2 + (i == 5))) for i in range(6)], batch_size=1, pattern="n, 2"))
+        ),
         "one seed": failure(lambda: rs.shard({"w": np.full(5, jax.process_index())})),
         "same in all": failure(lambda: rs.tree_map(jnp.sum, [np.full(5, jax.process_index())])),
         "shard=False": failure(lambda: list(rs.Loader(numbered(own([3, 4])), batch_size=2))),

@@ -147,6 +147,22 @@ def test_a_bad_item_is_named_by_its_position_in_the_source():
         list(rs.Loader(items, batch_size=2, shuffle=True))
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"pattern": "n, 2"}, rs.RaggedError, r"Item 27 has shape \(4, 3\)"),
+        ({"cost": lambda shape: 2 - shape[1]}, rs.RaggedError, "cost of item 27"),
+        ({"cost": lambda shape: 1 / (3 - shape[1])}, ZeroDivisionError, "cost of item 27"),
+    ],
+    ids=["pattern", "bad cost", "failing cost"],
+)
+def test_so_is_one_that_planning_refuses(options, error, message, shuffle):
+    items = [np.ones((4, 2 + (i == 27)), np.float32) for i in range(30)]
+    with pytest.raises(error, match=message):
+        list(rs.Loader(items, batch_size=8, shuffle=shuffle, **options))
+
+
 def test_an_endless_iterator_loses_nothing_that_was_read_ahead():
     loader = rs.Loader((np.full(1 + i % 3, i, np.float32) for i in itertools.count()), batch_size=2)
     seen = [index for _ in range(3) for batch in positions(itertools.islice(loader, 2)) for index in batch]

@@ -1,13 +1,15 @@
-"""The data sets of Grain, Hugging Face and PyTorch, with the real packages."""
+"""The data sets of Grain and PyTorch, with the real packages."""
 
 import itertools
 import json
+import os
+import threading
 
 import numpy as np
 import pytest
 
 import raggedshard as rs
-from tests.feeding.common import numbered, positions
+from tests.feeding.common import Stream, loader_threads, numbered, positions
 from tests.helpers import assert_same
 from tests.optional import require
 
@@ -42,24 +44,69 @@ def test_a_grain_iter_dataset_resumes_from_its_own_state(form, limit):
     assert not set(loaded) & set(itertools.chain(*head[:5]))
 
 
-def test_a_hugging_face_dataset_gives_arrays_and_strings(tmp_path, monkeypatch):
-    datasets = require("datasets")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    rows = [{"ids": list(range(1 + i % 5)), "label": i, "text": f"row {i}"} for i in range(11)]
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    dataset = datasets.Dataset.from_json(str(tmp_path / "rows.jsonl"), cache_dir=str(tmp_path))
-    wanted = [{**row, "ids": np.array(row["ids"], np.int32), "label": np.int32(row["label"])} for row in rows]
-    shapes = [len(row["ids"]) for row in rows]
-    for loader in (
-        rs.Loader(dataset, batch_size=4, shuffle=True, shapes=shapes),
-        rs.Loader(dataset.to_iterable_dataset(), batch_size=4),
-    ):
-        batches = list(loader)
-        assert sorted(np.concatenate([batch.indices for batch in batches])) == list(range(11))
-        for batch in batches:
-            assert_same(rs.unpack(batch), [wanted[i] for i in batch.indices])
-    with pytest.raises(rs.RaggedError, match="another source"):
-        rs.Loader(dataset.shuffle(seed=0), batch_size=4).restore(rs.Loader(dataset, batch_size=4).state())
+def double(x):
+    return 2 * x
+
+
+def jitter(x, rng):
+    return x + rng.random()
+
+
+def pipelines(grain, threads=0):
+    """All different, and of twelve items each."""
+    source, read = grain.MapDataset.source(numbered(12)), grain.ReadOptions(threads, threads)
+    indexed = [
+        source,
+        source.shuffle(0),
+        source.shuffle(1),
+        source.seed(1).shuffle(),
+        source.seed(2).shuffle(),
+        source.shuffle(0).shuffle(1),
+        source.shuffle(1).shuffle(0),
+        source.shuffle(0)[::-1],
+        source[::-1].shuffle(0),
+        source.map(double).map(np.abs),
+        source.map(np.abs).map(double),
+        source.random_map(jitter, seed=0),
+        source.random_map(jitter, seed=1),
+        grain.MapDataset.source(numbered(12)[::-1]),
+        grain.MapDataset.concatenate([source[:5], source[5:]]),
+        grain.MapDataset.concatenate([source[5:], source[:5]]),
+        grain.MapDataset.mix([source[:6], source[6:]]),
+        grain.MapDataset.mix([source[6:], source[:6]]),
+    ]
+    streams = [dataset.to_iter_dataset(read) for dataset in indexed]
+    window = grain.experimental.WindowShuffleIterDataset
+    streams += [window(streams[0], window_size=size, seed=seed) for size, seed in ((4, 0), (4, 1), (5, 0))]
+    streams += [streams[0].random_map(jitter, seed=seed).map(double) for seed in (0, 1)]
+    return {"map": indexed, "iter": streams, "iterator": [iter(stream) for stream in streams]}
+
+
+@pytest.mark.parametrize("form", ["map", "iter", "iterator"])
+def test_a_state_fits_its_own_grain_pipeline_and_no_other(form):
+    grain = require("grain")
+    states = [rs.Loader(source, batch_size=4).state() for source in pipelines(grain)[form]]
+    for own, source in enumerate(pipelines(grain, threads=1)[form]):
+        loader = rs.Loader(source, batch_size=4)
+        loader.restore(states[own])
+        for state in states[:own] + states[own + 1 :]:
+            with pytest.raises(rs.RaggedError, match="another source"):
+                loader.restore(state)
+
+
+def test_a_grain_state_resumes_in_a_fresh_process():
+    """That of an earlier run, which also had other addresses, lines and hashes."""
+    grain = require("grain")
+    dataset = lambda seed: grain.MapDataset.source(numbered(12)).shuffle(seed).map(lambda x: x).filter(np.size)
+    state = """{"format": "raggedshard.Loader", "version": 1, "epoch": 0, "processes": [{"batch_size": 4,
+    "budget": null, "shuffle": false, "seed": 0, "drop_last": false, "shard": true,
+    "source": {"type": "grain", "length": 12, "pipeline": 311623371},
+    "place": 4, "mark": {"place": 0, "state": null}}]}"""
+    loader = rs.Loader(dataset(0), batch_size=4)
+    loader.restore(state)
+    assert contents(loader) == contents(rs.Loader(dataset(0), batch_size=4))[1:]
+    with pytest.raises(rs.RaggedError, match=r"this Grain pipeline differs.*Build the same"):
+        rs.Loader(dataset(1), batch_size=4).restore(state)
 
 
 @pytest.mark.torch
@@ -93,3 +140,21 @@ def test_pytorch_datasets_of_tensors():
             assert_same(rs.unpack(batch), [(items[i], np.int32(i)) for i in batch.indices])
     with pytest.raises(rs.RaggedError, match=r"Item 0 cannot become a NumPy array.*detach"):
         list(rs.Loader([torch.ones(2, requires_grad=True)], batch_size=1))
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
+@pytest.mark.parametrize("form", [lambda rows: rows, Stream, "generator"])
+def test_pytorch_workers_are_forked_by_the_caller_before_our_threads_exist(form, monkeypatch):
+    import torch
+
+    forks, fork = [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append((threading.current_thread(), loader_threads())) or fork())
+    rows = torch.utils.data.DataLoader(numbered(5), batch_size=None, num_workers=1, multiprocessing_context="fork")
+
+    def generate():
+        yield from rows
+
+    loader = rs.Loader(generate() if form == "generator" else form(rows), batch_size=2)
+    assert positions(loader) == [[0, 1], [2, 3], [4]]
+    assert forks == [(threading.current_thread(), [])]
