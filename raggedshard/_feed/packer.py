@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raggedshard._base.mesh import Site
 from raggedshard._batch.batch import Batch
@@ -21,9 +22,7 @@ from raggedshard._plan.signature import Group
 
 
 @contextlib.contextmanager
-def by_position(
-    groups: Sequence[Group], positions: Sequence[int], check: Callable[[list[Group]], Any]
-) -> Iterator[None]:
+def by_position(groups: Sequence[Group], positions: ArrayLike, check: Callable[[list[Group]], Any]) -> Iterator[None]:
     """Errors name an item by its index in the batch. So `check` meets the fault again, with positions for indices."""
     try:
         yield

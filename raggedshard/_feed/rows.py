@@ -79,7 +79,7 @@ def _emptied(values: Sequence[Any]) -> Any:
         elif isinstance(value, str):
             return Words.of([])
         elif isinstance(value, (numbers.Number, np.generic, np.ndarray)):
-            return np.empty((0, *np.shape(value)), np.asarray(value).dtype)
+            return np.asarray(value)[None][:0].copy()
         elif value is not None:
             return []
     return None
