@@ -1,7 +1,8 @@
 """Notice that another process is gone, and say so in place of a transport's error or an endless wait.
 
-A process that is killed closes its connections. One that exits in order keeps them open while JAX waits for all the
-others to exit too, so it leaves word with JAX's coordination service.
+A process that is killed closes its connections, which only its neighbours in a collective notice. One that exits in
+order keeps them open, while JAX waits for all the others to exit too. So those neighbours, and a process that exits,
+post a notice with JAX's coordination service.
 """
 
 import atexit
@@ -21,7 +22,7 @@ from raggedshard._base.errors import RaggedError
 
 T = TypeVar("T")
 
-_FOLDER = "raggedshard/exited/"
+_FOLDER = "raggedshard/notices/"
 _LOOK_EVERY, _LAST_WAIT = 0.5, 30.0  # Seconds.
 _TRANSPORT = re.compile(
     r"(gloo|nccl).*(by peer|broken pipe|connection refused|socket.*closed|timed out|timeout|remote process exited)",
@@ -52,7 +53,7 @@ class _Line:
     def __init__(self, processes: tuple[int, ...]) -> None:
         self.processes, self.joined = processes, 0
         self.latest: futures.Future[Any] = futures.Future()
-        self._missing: int | None = None
+        self._loss: tuple[str, Exception | None] | None = None  # How, and its cause.
         self._jobs: queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="exchanges of raggedshard", daemon=True).start()
 
@@ -65,15 +66,27 @@ class _Line:
                 outcome.set_exception(error)
 
     def run(self, job: Callable[[], T]) -> T:
-        if self._missing is None:
+        if self._loss is None:
             self.latest, self.joined = futures.Future(), self.joined + 1
             self._jobs.put((self.latest, job))
-        while self._missing is None:
+        while self._loss is None:
             if futures.wait([self.latest], _LOOK_EVERY).done:
+                if isinstance(error := self.latest.exception(), RaggedError):
+                    _post(f"failed {self.processes} {self.joined}", str(error.__cause__))
                 return self.latest.result()
-            joined = {process: counts.get(str(self.processes), 0) for process, counts in _exited().items()}
-            self._missing = next((p for p in self.processes if joined.get(p, self.joined) < self.joined), None)
-        raise _lost(f"process {self._missing} has exited")
+            self._loss = self._reported_loss()
+        how, cause = self._loss
+        raise _lost(how) from cause
+
+    def _reported_loss(self) -> tuple[str, Exception | None] | None:
+        notices = _notices()
+        for process in self.processes:
+            joined = notices.get(f"exited {process}")
+            if joined is not None and joined.get(str(self.processes), 0) < self.joined:
+                return f"process {process} has exited", None
+        if (text := notices.get(f"failed {self.processes} {self.joined}")) is not None:
+            return "one has been killed or no longer answers its neighbours", jax.errors.JaxRuntimeError(text)
+        return None
 
 
 _lines: dict[tuple[int, ...], _Line] = {}
@@ -86,11 +99,15 @@ def exchange(processes: tuple[int, ...], collective: Callable[[], T]) -> T:
     return _lines[processes].run(collective)
 
 
-def _exited() -> dict[int, dict[str, int]]:
-    """For each process that has exited, how many exchanges it joined on each line."""
+def _post(subject: str, content: Any) -> None:
+    with contextlib.suppress(Exception):  # Another process may have been first, or the service may have gone.
+        private.find("distributed", "global_state.client").key_value_set(_FOLDER + subject, json.dumps(content))
+
+
+def _notices() -> dict[str, Any]:
     with contextlib.suppress(Exception):
         found = private.find("distributed", "global_state.client").key_value_dir_get(_FOLDER)
-        return {int(key.rpartition("/")[2]): json.loads(text) for key, text in found}
+        return {key.rpartition("/")[2]: json.loads(text) for key, text in found}
     return {}
 
 
@@ -98,9 +115,8 @@ def _exited() -> dict[int, dict[str, int]]:
 def _leave() -> None:
     if not jax.distributed.is_initialized():
         return
-    with contextlib.suppress(Exception):  # The service may have gone first.
-        state, joined = private.find("distributed", "global_state"), {str(p): x.joined for p, x in _lines.items()}
-        state.client.key_value_set(f"{_FOLDER}{state.process_id}", json.dumps(joined))
+    own = private.find("distributed", "global_state.process_id")
+    _post(f"exited {own}", {str(processes): line.joined for processes, line in _lines.items()})
     # An exchange that was left waiting ends when the other process does. In a dying interpreter, that would abort.
     if waiting := [line.latest for line in _lines.values() if not line.latest.done()]:
         jax.distributed.shutdown()

@@ -5,6 +5,8 @@ import functools
 import os
 import signal
 import sys
+import threading
+import types
 
 import jax
 import pytest
@@ -62,3 +64,20 @@ def test_the_survivor_is_told_and_keeps_its_state(how, code, message, cause):
 def test_no_other_error_passes_for_a_loss(text):
     with pytest.raises(jax.errors.JaxRuntimeError), departures.explaining_loss():
         raise jax.errors.JaxRuntimeError(text)
+
+
+def test_a_process_that_is_no_neighbour_of_the_lost_one_is_told_by_those_that_are(monkeypatch):
+    """It takes four processes to have one, so here two lines share a dict in place of the service."""
+    store, over = {}, threading.Event()
+    client = types.SimpleNamespace(key_value_set=store.__setitem__, key_value_dir_get=lambda _: list(store.items()))
+    monkeypatch.setattr(departures.private, "find", lambda *_: client)
+
+    def fail():
+        with departures.explaining_loss():
+            raise ValueError("Gloo AllGather failed: Connection closed by peer")
+
+    for collective in (fail, lambda: over.wait(30)):
+        with pytest.raises(rs.RaggedError, match="A process was lost") as caught:
+            departures._Line((0, 1, 2, 3)).run(collective)
+        assert "closed by peer" in str(caught.value.__cause__)
+    over.set()
