@@ -45,6 +45,35 @@ def test_on_device_undoes_replicate_with_no_transfer_and_no_compile():
     assert_same(parallel.on_device(jax.device_get(copies["w"]), 5), tree["w"], 0)
 
 
+@pytest.mark.parametrize("devices", [4, 5])
+def test_on_device_of_a_sharded_array_is_its_true_row(devices):
+    rows = rs.shard(np.arange(12).reshape(4, 3), P("data"), mesh=mesh_of(devices))
+    with compiles() as seen:
+        row = parallel.on_device(rows, 2)
+    assert not seen and row.tolist() == [6, 7, 8] and row.devices() == {jax.devices()[2]}
+
+
+def test_on_device_of_scalars_and_of_arrays_on_one_device():
+    scalars = [jnp.float32(2), np.ones(()), np.int8(3), jax.random.key(0), rs.shard(jnp.int32(4)), 5]
+    assert_same(parallel.on_device(scalars, 3), scalars, 0)
+    keys = jax.random.split(jax.random.key(0), 3)
+    rows = parallel.on_device(jax.device_put([X.reshape(2, 2), X, keys], jax.devices()[6]), 1)
+    assert_same(rows, [X[2:], X[1], keys[1]], 0)
+    assert rows[0].devices() == {jax.devices()[6]}
+
+
+def test_helpers_take_a_sharded_array_at_its_true_shape():
+    plain = {"x": X, "keys": jax.random.split(jax.random.key(0), 3)}
+    tree = rs.shard(plain)
+    tree["x"] = x = jax.tree.map(lambda data: jnp.where(tree["x"].mask, data, np.nan), tree["x"])
+    assert_same(parallel.on_device(parallel.replicate(tree), 7), plain, 0)
+    assert_same(parallel.host_gather(tree), {name: value[None] for name, value in plain.items()}, 0)
+    assert_same([parallel.host_sum(x), parallel.host_mean(x), rs.unshard(parallel.copy(tree))], [X, X, plain], 0)
+    across = lambda scale: (parallel.psum(x * scale, "i"), parallel.pmean(x * scale, "i"))
+    assert_same(rs.unshard(jax.vmap(across, out_axes=None, axis_name="i")(X)), (6 * X, 1.5 * X))
+    assert_same(parallel.replicate(eqx.filter(tree, False)), eqx.filter(tree, False))
+
+
 def test_replicas_feed_pmap_and_shard_map():
     state = parallel.replicate({"x": X, "step": 1})
     update = lambda state: state["x"] + state["step"] * jax.lax.axis_index("data")
@@ -134,12 +163,13 @@ def test_host_functions_on_one_process_keep_every_bit():
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: parallel.on_device(parallel.replicate(X), 8), "8 device.*index 8"),
+        (lambda: parallel.on_device(parallel.replicate(X), 8), r"8 row\(s\).*index 8"),
         (lambda: parallel.on_device(parallel.replicate(X), -1), "index must be an integer"),
-        (lambda: parallel.on_device({"w": jnp.ones((8, 2))}), r"\['w'\], has no leading device axis"),
-        (lambda: parallel.on_device(jnp.ones(())), "no leading device axis"),
-        (lambda: parallel.on_device(jax.random.key(0)), "no leading device axis"),
-        (lambda: parallel.on_device(np.ones(())), "no leading device axis"),
+        (lambda: parallel.on_device({"w": rs.shard(X, P("data"), mesh=mesh_of(2))}), r"\['w'\], has no leading device"),
+        (lambda: parallel.on_device(rs.shard(X, P()).data), "no leading device axis"),
+        (lambda: parallel.on_device(rs.shard(X, P("data")), 4), r"4 row\(s\).*index 4"),
+        (lambda: parallel.on_device(jnp.ones((2, 3)), 2), r"2 row\(s\).*index 2"),
+        (lambda: parallel.host_sum([jax.tree.map(jnp.sum, rs.shard(X))]), r"\[0\], stands for shape \(4,\)"),
         (lambda: jax.jit(parallel.on_device)(X), "cannot run under jit"),
         (lambda: parallel.replicate({"n": 2**40}), r"\['n'\], holds 1099511627776"),
         (lambda: parallel.replicate(np.array(["a"])), "JAX cannot hold"),

@@ -217,7 +217,6 @@ BAD = {
     ),
     r"leaf .*\[0\], stands for shape": lambda: rs.jit(jnp.sum)(jax.tree.map(jnp.sum, rs.shard(X))),
     r"the same mesh=": lambda: rs.jit(jnp.add)(rs.shard(X), rs.shard(X, mesh=mesh_of(2))),
-    r"no arithmetic.*closing over": lambda: rs.shard(X) @ X[0],
     r"Use one mesh": lambda: rs.value_and_grad(jnp.vdot)(rs.shard(X, mesh=mesh_of(3)), rs.pack([X])),
     r"holds 4294967296": lambda: rs.shard(np.array([2**32])),
 }

@@ -12,15 +12,16 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from raggedshard._base import compat, flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure, is_array, split
-from raggedshard._base.mesh import anchor, default_mesh, entered, with_auto_axes
+from raggedshard._base.mesh import default_mesh, entered, with_auto_axes
 from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
-from raggedshard._uneven.array import ShardedArray, Split
+from raggedshard._uneven.array import ShardedArray
 from raggedshard._uneven.in_place import Updated, call_in_place, with_traced_steps
 from raggedshard._uneven.matching import matching_splits
 from raggedshard._uneven.notices import Notices
 from raggedshard._uneven.shard import UNITS, is_unit, sharded_leaves, true_arrays
+from raggedshard._uneven.split import Split, pin
 
 
 def _mesh_of(unit: Any) -> Mesh:
@@ -105,7 +106,7 @@ def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notice
 
     results = with_auto_axes(body, mesh, specs)(arrays)
     form, shardings = traced
-    return form.build(map(anchor, results, shardings))
+    return form.build(map(pin, results, shardings))
 
 
 @jax.tree_util.register_dataclass

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from raggedshard._base.leaves import is_array, is_inexact
-from raggedshard._uneven.array import ShardedArray, Split
+from raggedshard._uneven.array import ShardedArray
 from raggedshard._uneven.shard import is_unit
+from raggedshard._uneven.split import Split
 
 
 class _Node(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 from raggedshard._base import compat, errors
 from raggedshard._base.cache import Cache
 from raggedshard._base.leaves import is_array
+from raggedshard._uneven.array import is_sharded
 from raggedshard._uneven.contents import Entry, contents
 
 _PATIENCE = 4
@@ -20,7 +21,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    if old is new or type(old) is not type(new) or is_array(old):
+    if old is new or type(old) is not type(new) or is_array(old) or is_sharded(old):
         return old is new
     try:
         return bool(old == new)

@@ -1,21 +1,19 @@
 """`shard` and `unshard`."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from raggedshard._base import compat, flax, processes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_array, is_key, jax_dtype, locate
-from raggedshard._base.mesh import anchor, axes_of, choose_mesh, entered, with_auto_axes
+from raggedshard._base.mesh import axes_of, choose_mesh, entered
 from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
-from raggedshard._uneven.array import ShardedArray, Split, check_data, from_host
+from raggedshard._uneven.array import ShardedArray, check_data, is_sound
+from raggedshard._uneven.split import Split, cut_all, from_host, is_weak_scalar, pad_all, plain_copy, to_host
 
 UNITS = (ShardedArray, Batch)
 
@@ -87,8 +85,8 @@ def _specs(tree: Any, spec: Any) -> list[Any]:
 def _place(leaf: Any, split: Split, path: Any) -> jax.Array:
     data = leaf.data if isinstance(leaf, ShardedArray) else leaf
     dtype = jax_dtype(data.dtype, lambda: _name(path))
-    host = _to_host(data, split.shape)
-    if _is_weak_scalar(data):
+    host = to_host(data, split.shape)
+    if is_weak_scalar(data):
         return jax.device_put(host.item(), split.sharding)
     if is_key(dtype):
         return compat.wrap_keys(from_host(host, split), dtype)
@@ -134,7 +132,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
         else:
             splits[position] = split
     if compat.tracing():
-        placed = pad_all([jnp.asarray(unshard(leaves[position])) for position in splits], tuple(splits.values()))
+        placed = pad_all([jnp.asarray(leaves[position]) for position in splits], tuple(splits.values()))
     else:
         arrays = ((_name(keyed[i][0]), jax.tree.leaves(leaves[i])[0]) for i in splits)
         processes.require_same(mesh, arrays, "rs.shard takes the whole array from each. Initialise it from one seed.")
@@ -142,31 +140,6 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
     for (position, split), data in zip(splits.items(), placed):
         leaves[position] = ShardedArray(data, split) if split.shape else data
     return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def pad_all(arrays: Sequence[Any], splits: tuple[Split, ...]) -> list[Any]:
-    """The data for each of the plain `arrays`. The splits share one mesh."""
-    if not splits:
-        return []
-    pad = with_auto_axes(
-        lambda arrays: [split.pad(array) for split, array in zip(splits, arrays)],
-        splits[0].mesh,
-        [split.spec for split in splits],
-    )
-    return [anchor(data, split.sharding) for data, split in zip(pad(list(arrays)), splits)]
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _cut_all(data: Sequence[Any], splits: tuple[Split, ...], final: bool, whole: bool) -> list[Any]:
-    """A `final` result leaves `jit`, where only an even sharding can stand."""
-
-    def cut(data: list[Any]) -> list[Any]:
-        arrays = [split.cut(array) for split, array in zip(splits, data)]
-        return jax.lax.with_sharding_constraint(arrays, specs) if final or whole else arrays
-
-    specs = [PartitionSpec() if whole else split.even_spec for split in splits]
-    return with_auto_axes(cut, splits[0].mesh, specs)([anchor(x, split.sharding) for x, split in zip(data, splits)])
 
 
 def sharded_leaves(tree: Any, owner: str = "The tree") -> tuple[list[Any], Any, dict[int, Split]]:
@@ -178,7 +151,7 @@ def sharded_leaves(tree: Any, owner: str = "The tree") -> tuple[list[Any], Any, 
             if leaf.data is None:  # As `eqx.partition` leaves it.
                 leaves[position] = None
                 continue
-            if getattr(leaf.data, "shape", None) != leaf._split.padded:
+            if not is_sound(leaf):
                 path = jax.tree.leaves_with_path(tree, is_unit)[position][0]
                 check_data(leaf, locate(owner, jax.tree_util.keystr(path)))
             splits[position] = leaf._split
@@ -205,25 +178,11 @@ def unshard(tree: Any) -> Any:
     for position, leaf in enumerate(leaves):
         if position in splits:
             leaves[position] = (
-                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_abstract(leaf) else _copy(leaf.data, leaf.shape)
+                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_abstract(leaf) else plain_copy(leaf.data, leaf.shape)
             )
         elif isinstance(leaf, jax.Array) and not leaf.ndim and getattr(leaf.sharding, "mesh", None) in meshes:
-            leaves[position] = _copy(leaf, ())  # As `shard` placed it; a later step may donate the original.
+            leaves[position] = plain_copy(leaf, ())  # As `shard` placed it; a later step may donate the original.
     return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
-
-
-def _to_host(data: Any, shape: Shape) -> np.ndarray:
-    return processes.to_host(data)[(*map(slice, shape), ...)]
-
-
-def _copy(data: Any, shape: Shape) -> jax.Array:
-    host = _to_host(data, shape)
-    copy = jax.device_put(host.item() if _is_weak_scalar(data) else host.copy())
-    return compat.wrap_keys(copy, data.dtype) if is_key(data.dtype) else copy
-
-
-def _is_weak_scalar(data: Any) -> bool:
-    return not data.ndim and getattr(data, "weak_type", False)
 
 
 def true_arrays(tree: Any, whole: bool = False) -> Any:
@@ -233,7 +192,9 @@ def true_arrays(tree: Any, whole: bool = False) -> Any:
         return tree
     for mesh in dict.fromkeys(split.mesh for split in splits.values()):
         own = {position: split for position, split in splits.items() if split.mesh == mesh}
-        arrays = _cut_all([leaves[position].data for position in own], tuple(own.values()), not compat.tracing(), whole)
+        specs = tuple(PartitionSpec() if whole else split.even_spec for split in own.values())
+        final = whole or not compat.tracing()  # Outside `jit`, only an even sharding can stand.
+        arrays = cut_all([leaves[position].data for position in own], tuple(own.values()), specs, final)
         for position, array in zip(own, arrays):
             leaves[position] = array
     return treedef.unflatten(leaves)
@@ -241,13 +202,13 @@ def true_arrays(tree: Any, whole: bool = False) -> Any:
 
 def shard_like(tree: Any, model: Any) -> Any:
     """Shard the arrays of `tree`, such as gradients, that stand where `model` has a `ShardedArray`."""
-    _, treedef, splits = sharded_leaves(model)
+    models, treedef, splits = sharded_leaves(model)
     if not splits:
         return tree
     leaves = treedef.flatten_up_to(tree)
     present = {position: split for position, split in splits.items() if leaves[position] is not None}
     with entered(next(iter(splits.values())).mesh):
         padded = pad_all([leaves[position] for position in present], tuple(present.values()))
-    for (position, split), data in zip(present.items(), padded):
-        leaves[position] = ShardedArray(data, split)
+    for position, data in zip(present, padded):
+        leaves[position] = jax.tree.structure(models[position]).unflatten([data])
     return treedef.unflatten(leaves)

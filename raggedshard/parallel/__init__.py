@@ -20,6 +20,8 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, locate, outside_modules
 from raggedshard._base.mesh import all_devices
 from raggedshard._base.options import check_count
+from raggedshard._uneven.array import check_data, is_sharded
+from raggedshard._uneven.shard import unshard
 from raggedshard.parallel import _rows
 
 __all__ = [
@@ -37,19 +39,29 @@ __all__ = [
 
 
 def _data(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
-    """Each array or number with its name for errors, and a function that puts others in their places."""
-    pairs, treedef = jax.tree.flatten_with_path(tree)
+    """Each array or number with its name for errors, and a function that puts others in their places.
+
+    A `ShardedArray` counts as one array.
+    """
+    pairs, treedef = jax.tree.flatten_with_path(tree, lambda node: is_sharded(node) and is_array(node.data))
     chosen = {
         position: (locate("The tree", jax.tree_util.keystr(path)), leaf)
         for position, ((path, leaf), outside) in enumerate(zip(pairs, outside_modules(treedef)))
-        if is_array(leaf) or (outside and type(leaf) in (bool, int, float, complex))
+        if is_array(leaf) or is_sharded(leaf) or (outside and type(leaf) in (bool, int, float, complex))
     }
+    for where, leaf in chosen.values():
+        if is_sharded(leaf):
+            check_data(leaf, where)
 
     def rebuild(values: list[Any]) -> Any:
         new = dict(zip(chosen, values))
         return treedef.unflatten(new.get(position, leaf) for position, (_, leaf) in enumerate(pairs))
 
     return list(chosen.values()), rebuild
+
+
+def _plain(leaf: Any) -> Any:
+    return unshard(leaf) if is_sharded(leaf) else leaf
 
 
 def _refuse_traces(name: str, instead: str) -> None:
@@ -70,10 +82,17 @@ def replicate(tree: Any, *, mesh: Mesh | None = None) -> Any:
             process's devices on one axis, `"data"`.
     """
     data, rebuild = _data(tree)
+    data = [(where, _plain(leaf)) for where, leaf in data]
     for where, leaf in data:
         if not isinstance(leaf, jax.Array):
             check_fits(leaf, jax_dtype(np.asarray(leaf).dtype, where.__str__), where.__str__)
     return rebuild(_rows.repeat([leaf for _, leaf in data], _rows.mesh_for_rows(mesh)))
+
+
+def _row(leaf: Any, index: int, where: str) -> Any:
+    if not getattr(leaf, "ndim", 0):
+        return _plain(leaf)
+    return _rows.row(leaf.data if is_sharded(leaf) else leaf, leaf.shape, index, where)
 
 
 def on_device(tree: Any, index: int = 0) -> Any:
@@ -86,13 +105,14 @@ def on_device(tree: Any, index: int = 0) -> Any:
     Nothing is transferred. On CPU nothing is compiled either; elsewhere, dropping the axis compiles once per shape.
 
     Args:
-        tree: Arrays with a leading device axis, as `replicate` and `pmap` return them. Numbers are left alone.
+        tree: Arrays with a leading device axis, as `replicate` and `pmap` return them, or arrays that lie on one
+            device. Scalars are left alone.
         index: Which row, among those that this process holds.
     """
     _refuse_traces("on_device", "There, index the array: x[index].")
     index = check_count("index", index, least=0)
     data, rebuild = _data(tree)
-    return rebuild([_rows.row(leaf, index, where) if is_array(leaf) else leaf for where, leaf in data])
+    return rebuild([_row(leaf, index, where) for where, leaf in data])
 
 
 def split_key(key: Any, *, mesh: Mesh | None = None) -> jax.Array:
@@ -131,7 +151,7 @@ def _across(collective: Callable[..., Any], tree: Any, axis_name: AxisName) -> A
     if not (axes := mapped_axes(axis_name)):
         return tree
     data, rebuild = _data(tree)
-    return rebuild(collective([leaf for _, leaf in data], axes))
+    return rebuild(collective([leaf for _, leaf in data], axes))  # Padding meets only padding.
 
 
 def psum(x: Any, axis_name: AxisName) -> Any:
@@ -155,12 +175,13 @@ def pmean(x: Any, axis_name: AxisName) -> Any:
 
 
 def _on_host(leaf: Any, where: str) -> np.ndarray:
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+    data = leaf.data if is_sharded(leaf) else leaf
+    if isinstance(data, jax.Array) and not (data.is_fully_addressable or data.is_fully_replicated):
         raise RaggedError(
             f"{where} is split over several processes, so it is no value of this one. "
             "Reduce it under jit, or take this process's part with rs.parallel.on_device."
         )
-    array = processes.to_host(leaf)
+    array = processes.to_host(_plain(leaf))
     if array.dtype.kind != "b" and not jnp.issubdtype(array.dtype, np.number):
         raise RaggedError(f"{where} has dtype {array.dtype}. Pass numbers of at most 64 bits.")
     return array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array
@@ -180,7 +201,7 @@ def _over_processes(name: str, tree: Any, combine: Callable[[Any, str], Any]) ->
     results = []
     for position, (where, leaf) in enumerate(data):
         stack = np.stack([share[position][1] for share in shares])
-        keys = isinstance(leaf, jax.Array) and is_key(leaf.dtype)
+        keys = hasattr(leaf, "dtype") and is_key(leaf.dtype)
         results.append(combine(compat.wrap_keys(stack, leaf.dtype) if keys else stack, where))
     return rebuild(results)
 

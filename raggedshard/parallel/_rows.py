@@ -13,6 +13,7 @@ from raggedshard._base import compat, processes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_key
 from raggedshard._base.mesh import choose_mesh, entered
+from raggedshard._base.sizes import Shape
 
 
 def mesh_for_rows(mesh: Mesh | None) -> Mesh:
@@ -59,34 +60,38 @@ def split(key: Any, mesh: Mesh) -> jax.Array:
     return _by_device(_split, mesh, key, rows, count * mesh.size)
 
 
-def row(array: Any, index: int, where: str) -> Any:
-    """The `index`-th of the rows that this process holds, left on its device."""
+def row(array: Any, shape: Shape, index: int, where: str) -> Any:
+    """The `index`-th of the rows that this process holds, left on its device. Beyond `shape`, the array is padding."""
     if is_key(array.dtype):
-        return compat.wrap_keys(row(jax.random.key_data(array), index, where), array.dtype)
-    if isinstance(array, jax.Array):
-        held = array.sharding.shard_shape(array.shape)
-        if held != (1, *array.shape[1:]):
-            raise RaggedError(
-                f"{where} has no leading device axis: its shape is {array.shape}, of which a device holds {held}. "
-                "Pass what rs.parallel.replicate or pmap returned."
-            )
-        shards = {shard.index[0].start or 0: shard.data for shard in reversed(array.addressable_shards)}
-        rows = [shards[start] for start in sorted(shards)]
-    elif array.ndim:
-        rows = array[:, None]
-    else:
-        raise RaggedError(f"{where} is a scalar, so it has no leading device axis.")
-    if index >= len(rows):
-        raise RaggedError(f"{where} has rows for {len(rows)} device(s) in this process, so index {index} is too large.")
-    return _squeezed(rows[index])
+        data = jax.random.key_data(array)
+        return compat.wrap_keys(row(data, shape + data.shape[len(shape) :], index, where), array.dtype)
+    blocks = [(array, 0)] if isinstance(array, np.ndarray) else _blocks(array, where)
+    count = sum(len(range(shape[0])[start : start + len(block)]) for block, start in blocks)
+    if index >= count:
+        raise RaggedError(f"{where} has {count} row(s) in this process, so index {index} is too large.")
+    number, offset = divmod(index, len(blocks[0][0]))
+    return _cut(blocks[number][0], offset, shape[1:])
 
 
-def _squeezed(shard: Any) -> Any:
-    if not isinstance(shard, jax.Array):
-        return shard[0, ...]
-    (device,) = shard.devices()
+def _blocks(array: jax.Array, where: str) -> list[tuple[jax.Array, int]]:
+    """This process's shards in order, each with the position of its first row."""
+    held = array.sharding.shard_shape(array.shape)
+    if held != (1, *array.shape[1:]) and len(array.sharding.device_set) > 1:
+        raise RaggedError(
+            f"{where} has no leading device axis: it is stored with shape {array.shape}, of which a device holds "
+            f"{held}. Pass what rs.parallel.replicate or pmap returned, or index it: x[index]."
+        )
+    shards = {shard.index[0].start or 0: shard.data for shard in reversed(array.addressable_shards)}
+    return [(shards[start], start) for start in sorted(shards)]
+
+
+def _cut(block: Any, offset: int, shape: Shape) -> Any:
+    index = (offset, *map(slice, shape), ...)
+    if not isinstance(block, jax.Array):
+        return block[index]
+    (device,) = block.devices()
     with jax.set_mesh(None):
         if device.platform != "cpu":
-            return jax.lax.squeeze(shard, [0])
+            return block[index]
         # Even a reshape would compile. A CPU device shares an aligned buffer with NumPy, in both directions.
-        return jax.device_put(np.asarray(shard)[0, ...], device, may_alias=True)
+        return jax.device_put(np.asarray(block)[index], device, may_alias=True)

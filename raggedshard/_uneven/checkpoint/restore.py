@@ -15,10 +15,11 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype
 from raggedshard._base.mesh import axes_of, entered
 from raggedshard._base.sizes import Shape
-from raggedshard._uneven.array import ShardedArray, Split
+from raggedshard._uneven.array import ShardedArray
 from raggedshard._uneven.checkpoint.blocks import front, real_index
 from raggedshard._uneven.checkpoint.leaves import address, is_plain, leaves_of, name
 from raggedshard._uneven.shard import is_abstract
+from raggedshard._uneven.split import Split
 
 
 def _holds(target: Any, stored: Any) -> bool:
