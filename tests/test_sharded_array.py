@@ -43,6 +43,14 @@ def assert_stands_for(got, want):
     assert got.shape == want.shape
 
 
+class Swapped:
+    def __init__(self, op):
+        self.op = op
+
+    def __call__(self, a, b):
+        return self.op(b, a)
+
+
 class Draws:
     """Random operations. Each is a function, and the NumPy arrays to call it with, of which the first is sharded."""
 
@@ -74,14 +82,14 @@ class Draws:
         op, dtype = self.pick((self.pick(floats), np.float32), (self.pick(integers), np.int32))
         a = self.array(dtype=dtype)
         b = self.array([self.pick(n, n, 1) for n in a.shape[self.rng.integers(a.ndim + 1) :]], dtype)
-        return self.pick(op, lambda a, b: op(b, a)), a, b
+        return self.pick(op, Swapped(op)), a, b
 
     def product(self):
         a = self.array()
         right = self.array([a.shape[-1], *self.pick([], [7])])
         left = self.array([*self.pick([], [7]), a.shape[-min(2, a.ndim)]])
         return self.pick(
-            (operator.matmul, a, right), (lambda a, b: b @ a, a, left), (lambda a: a @ a.T, a.reshape(len(a), -1))
+            (operator.matmul, a, right), (Swapped(operator.matmul), a, left), (lambda a: a @ a.T, a.reshape(len(a), -1))
         )
 
     def reduction(self):
@@ -127,6 +135,9 @@ def check_a_random_operation(kind, seed):
     with jax.set_mesh(draws.pick(None, draws.mesh)):
         got = fn(*operands)
     assert_stands_for(got, want)
+    if isinstance(fn, Swapped) and isinstance(operands[-1], np.ndarray):  # It is NumPy's own operator.
+        assert isinstance(got, (np.ndarray, np.generic))
+        return
     assert isinstance(got, rs.ShardedArray if np.ndim(want) else jax.Array)
     if np.ndim(want):
         assert (len(got), got.ndim, got.size) == (len(want), want.ndim, want.size)
@@ -152,13 +163,13 @@ def test_the_other_operators():
         assert_stands_for(got, want)
 
 
-def test_an_array_on_the_left_gives_way():
+def test_a_jax_array_on_the_left_gives_way_and_numpy_gives_its_own():
     x = poisoned(X)
+    assert type(X + x) is np.ndarray and np.array_equal(X + x, 2 * X)
     for got, want in [
-        (X + x, 2 * X),
         (jnp.asarray(V) @ x, V @ X),
         (x.max() - x, X.max() - X),
-        (X[0, 0] < x, X[0, 0] < X),
+        (float(X[0, 0]) < x, X[0, 0] < X),
     ]:
         assert isinstance(got, rs.ShardedArray)
         assert_stands_for(got, want)
@@ -204,7 +215,7 @@ def test_large_arrays_are_not_gathered(fn):
 def test_an_operation_reads_nothing_back():
     x = poisoned(X)
     with mock.patch.object(processes, "to_host", side_effect=np.asarray) as to_host:
-        (X + x)[1:].reshape(-1).astype(int).T.sum(keepdims=True).block_until_ready()
+        (x + X)[1:].reshape(-1).astype(int).T.sum(keepdims=True).block_until_ready()
     assert not to_host.called
 
 

@@ -149,6 +149,10 @@ def test_forward_mode_through_value_and_grad_and_on_an_explicit_mesh():
         assert_same(jax.jit(jax.jacfwd(lambda w: step(w, ITEMS)[1]))(W), expected)
         total = rs.map(fn, in_axes=(None, 0), reduce="sum", buckets=1)
         assert_same(jax.jit(jax.hessian(lambda w: total(w, ITEMS)))(W), expected)
+        scaled = lambda mapping: jax.jit(jax.jacfwd(lambda w: mapping([x * w for x in ITEMS])))(W)
+        lanes = lambda mapping: jax.jit(jax.vmap(lambda w: mapping([x * w for x in ITEMS])))(two(W))
+        for lifted in (scaled, lanes):
+            assert_same(lifted(rs.map(jnp.sqrt, buckets=1)), lifted(lambda xs: [jnp.sqrt(x) for x in xs]))
 
 
 def test_a_custom_vjp_has_no_forward_mode_here_either():

@@ -16,12 +16,10 @@ def main() -> None:
     set_up_jax()
     rows = np.arange(15, dtype=np.float32).reshape(5, 3)
     sharded = rs.shard(rows, jax.sharding.PartitionSpec("data"))
-    print(f"{sharded} is stored as {sharded.data.shape}")
-    for shard in sharded.mask.addressable_shards:
-        print(f"  {shard.device} holds {np.asarray(shard.data).any(axis=1).sum()} of the rows")
+    print(sharded)
     result, mean = standardise(sharded)
     print(f"Mean: {mean:.2f}. Over the padded data it would be {np.mean(np.asarray(sharded.data)):.2f}.")
-    print(f"The result is still a {result}:\n{np.asarray(result).round(2)}")
+    print(f"The result is still a {type(result).__name__}:\n{np.asarray(result).round(2)}")
 
 
 if __name__ == "__main__":

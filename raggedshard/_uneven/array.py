@@ -89,7 +89,6 @@ class ShardedArray:
     """
 
     __module__ = "raggedshard"
-    __array_priority__ = 100  # NumPy's operators then give way to ours.
 
     def __init__(self, data: Any, split: Split) -> None:
         self._child, self._own = data, split
