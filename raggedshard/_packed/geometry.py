@@ -17,6 +17,7 @@ from raggedshard._packed.staged import StagedTrace
 from raggedshard._packed.storage import Buffer
 
 _FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them costs more than the steps do.
+_MANY_ITEMS = 2**15
 _FEWEST_ALIGNED = 64
 _LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
 
@@ -163,7 +164,10 @@ def geometry_of(
         items = 2 * count
     else:
         fill = _fill(staged, blocks, held, whole, heavy, backend)
-        items = min((rows / 4 for rows in fill.values()), default=math.inf)
+        # Each pack works through all its room for items, which counts where there is little else to do for each.
+        is_light = items >= _MANY_ITEMS and not heavy
+        each = {d: max(4, sizes.evaluate(d, staged.usual) * is_light) for d in domains}
+        items = min((rows / each[d] for d, rows in fill.items()), default=math.inf)
     room = {d: max(fill[d], whole[d]) + aligned.get(d, 0) for d in domains}
     room = {d: rows + bool(staged.item_stages) * min(reach[d], rows // 4) for d, rows in room.items()}
     items = min(items, held[ITEMS], backend.pack_bytes / _row_bytes(staged, ITEMS))

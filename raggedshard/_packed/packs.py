@@ -108,6 +108,25 @@ def _running_sum(x: Any, backend: Backend, rows: Any) -> Any:
     return lax.fori_loop(np.int32(0), rows, step, (jnp.zeros_like(x[:1]), x))[1]
 
 
+def _owners(opening: Any, room: int, rows: Any, backend: Backend, distinct: bool) -> Any:
+    """For at least the first `rows`, how many items open at or before each.
+
+    If no two open at one row, a bit marks each. A CPU counts bits many rows at a time, and sums only row by row.
+    """
+
+    def added(length: int, index: Any, amounts: Any) -> Any:
+        return jnp.zeros(length, amounts.dtype).at[index].add(amounts, mode="drop", wrap_negative_indices=False)
+
+    def ones_in(bits: Any) -> Any:
+        return lax.population_count(bits).astype(np.int32)
+
+    if not (distinct and backend.cpu_rewrites):
+        return _running_sum(added(room, opening, np.int32(1)), backend, rows)
+    words = added(-(-room // 32), opening >> 5, np.uint32(1) << (opening & 31).astype(np.uint32))
+    before = _running_sum(ones_in(words), backend, (rows + 31) >> 5) - ones_in(words)
+    return fenced(before[:, None] + ones_in(words[:, None] << (31 - lax.iota(np.uint32, 32)))).ravel()[:room]
+
+
 def _next_pack(
     staged: StagedTrace, geometry: Geometry, backend: Backend, slots: Any, first: Any, ends: Any, records: Any
 ) -> tuple[PackArrays, Any]:
@@ -118,13 +137,15 @@ def _next_pack(
     domains = [domain for domain in geometry.block if domain != ITEMS]
     values = sizes.evaluator(list(slots[:, 1:].T), jnp)
     lengths = {domain: jnp.maximum(values(domain), 0) for domain in domains}
-    columns = jnp.stack([*lengths.values(), *records.lengths(cell, slots), places], axis=1)
-    before = list((_running_sum(columns, backend, jnp.minimum(ends[-1] - first + 1, len(places))) - columns).T)
+    amounts = records.lengths(cell, slots) | {("size", domain): length for domain, length in lengths.items()}
+    columns = jnp.stack([*amounts.values()] or [places], axis=1)
+    sums = _running_sum(columns, backend, jnp.minimum(ends[-1] - first + 1, len(places))) - columns
+    before = dict(zip(amounts, sums.T))
     sides = list(fenced(jnp.stack(list(map(values, staged.sides))))) if staged.sides else []
-    starts = dict(zip(domains, before))
+    starts = {domain: before["size", domain] for domain in domains}
     reach = {domain: jnp.asarray(geometry.reach(domain), np.int32)[cell] for domain in domains}
     stops = ~geometry.fits(starts, lengths, reach) | (first + places >= ends[-1]) | (places == len(places) - 1)
-    count = lax.argmax(stops & (places > 0), 0, np.int32)
+    count = lax.reduce_min(jnp.where(stops & (places > 0), places, np.int32(len(places))), [0])
     starts = {domain: start + geometry.margin for domain, start in starts.items()}
     rows, owners = {ITEMS: count}, {}
     for domain in domains:
@@ -132,12 +153,12 @@ def _next_pack(
         if domain in geometry.aligned:
             continue
         opening = jnp.where((places > 0) & (places < count), starts[domain], geometry.rows(domain))
-        opened = jnp.zeros(geometry.rows(domain), np.int32).at[opening].add(1, mode="drop", wrap_negative_indices=False)
-        owners[domain] = _running_sum(opened, backend, rows[domain])
+        never_empty = all(sizes.bounds(domain, span.bucket)[0] > 0 for span in geometry.spans)
+        owners[domain] = _owners(opening, geometry.rows(domain), rows[domain], backend, never_empty)
     lasts = np.cumsum([span.cells for span in geometry.spans]) - 1
     counts, firsts, items = ([found.get(domain) for domain in geometry.block] for found in (rows, starts, owners))
     spans = [jnp.clip(ends[last] - first, 0, count) for last in lasts]
-    records = records.of_pack(cell, slots, before[len(domains) : -1])
+    records = records.of_pack(cell, slots, before)
     return PackArrays(
         slots=slots, ends=spans, counts=counts, firsts=firsts, owners=items, sizes=sides, records=records
     ), count

@@ -14,8 +14,11 @@ from jax import lax
 from raggedshard._base import compat, sizes
 from raggedshard._base.leaves import Leaf, is_key
 from raggedshard._base.sizes import Shape, Size
+from raggedshard._padded.extent import fenced
 
 Slabs = dict[str, Any]
+
+_NARROW = 4  # Elements. Rows up to this width are copied several times faster as one stretch than one by one.
 
 
 # A number that depends on the item: in a padded record one for each cell, and in a dense one a size.
@@ -69,6 +72,14 @@ def _at(column: Any, items: Any) -> Any:
     return column.at[items].get(mode="clip", wrap_negative_indices=False) if np.ndim(column) else column
 
 
+def _stretch(slab: Any, start: Any, length: int) -> Any:
+    """A slice that may overhang the slab's end, where a dynamic slice would move back."""
+    within = lax.min(start, np.int32(len(slab) - length))
+    found = lax.dynamic_slice(slab, [within], [length], allow_negative_indices=False)
+    twice = fenced(lax.broadcast(found, (2,))).ravel()
+    return lax.dynamic_slice(twice, [start - within], [length], allow_negative_indices=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Records:
@@ -82,17 +93,14 @@ class _Records:
     cell: Any = None
     bases: Any = None  # By leaf, where each record begins, and where one more would.
 
-    @property
-    def _varying(self) -> list[_Amount]:
-        """The lengths of records that differ from item to item."""
-        return [*dict.fromkeys(p.length for p in (*self.inputs, *self.outputs) if not isinstance(p.length[1], int))]
+    def lengths(self, cell: Any, slots: Any) -> dict[_Amount, Any]:
+        """Those of records that differ from item to item."""
+        varying = dict.fromkeys(p.length for p in (*self.inputs, *self.outputs) if not isinstance(p.length[1], int))
+        return {length: _value(length, cell, slots) for length in varying}
 
-    def lengths(self, cell: Any, slots: Any) -> list[Any]:
-        return [_value(length, cell, slots) for length in self._varying]
-
-    def of_pack(self, cell: Any, slots: Any, before: Sequence[Any]) -> "_Records":
-        """`before` has, for each of `lengths`, the sum over the earlier items."""
-        offsets, places = dict(zip(self._varying, before)), lax.iota(np.int32, len(cell))
+    def of_pack(self, cell: Any, slots: Any, offsets: dict[_Amount, Any]) -> "_Records":
+        """`offsets` has, for each of `lengths`, the sum over the earlier items."""
+        places = lax.iota(np.int32, len(cell))
         bases = [
             start + (offsets[place.length] if place.length in offsets else _value(place.length, cell, slots) * places)
             for place, start in zip((*self.inputs, *self.outputs), self.starts)
@@ -166,8 +174,11 @@ class _Records:
         rows_first = place.strides and not any(isinstance(dim, int) for dim in dims[: len(place.strides)])
         if rows_first and place.length == ("size", functools.reduce(sizes.mul, dims, 1)):
             # Its rows lie end to end, so that the address needs no look-up.
-            rows = block.first - block.pack.starts[block.domain][0] + lax.iota(np.int32, block.rows)
-            return self._read(position, self.starts[position] + rows * np.int32(math.prod(place.window)))
+            width, slab = math.prod(place.window), self.slabs[place.set][place.slab]
+            start = self.starts[position] + (block.first - block.pack.starts[block.domain][0]) * np.int32(width)
+            if width <= _NARROW and block.rows * width <= len(slab) and not is_key(place.leaf.dtype):
+                return lax.reshape(_stretch(slab, start, block.rows * width), (block.rows, *place.window))
+            return self._read(position, start + lax.iota(np.int32, block.rows) * np.int32(width))
         return self._read(position, self._of_rows(position, block))
 
     def write_rows(self, slabs: list[Slabs], position: int, block: Any, values: Any) -> list[Slabs]:
