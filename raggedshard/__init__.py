@@ -4,6 +4,7 @@ from raggedshard import parallel, progress
 from raggedshard._base.errors import FallbackWarning, RaggedError
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import pack
+from raggedshard._batch.ragged import Ragged
 from raggedshard._batch.tree import pack_tree
 from raggedshard._batch.unpack import unpack
 from raggedshard._distribute.distribute import distribute
@@ -29,6 +30,7 @@ __all__ = [
     "Padded",
     "PerItem",
     "Plan",
+    "Ragged",
     "RaggedError",
     "ShardedArray",
     "distribute",

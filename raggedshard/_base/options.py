@@ -15,7 +15,7 @@ from raggedshard._base.mesh import Site, choose_site
 
 DEFAULT_BUCKETS = 16
 
-Out: TypeAlias = Literal["numpy", "jax", "batch", "stack"] | None
+Out: TypeAlias = Literal["numpy", "jax", "batch", "stack", "ragged"] | None
 
 
 class LayoutOptions(TypedDict, total=False):
@@ -84,7 +84,7 @@ class Options:
         frozen |= {"pattern": _frozen_pattern(frozen.get("pattern", given.get("pattern")))}
         options = cls(**{**given, **frozen})
         check_choice("padding", options.padding, ("auto", "none", "manual"))
-        check_choice("out", options.out, (None, "numpy", "jax", "batch", "stack"))
+        check_choice("out", options.out, (None, "numpy", "jax", "batch", "stack", "ragged"))
         check_choice("fallback", options.fallback, ("warn", "error"))
         check_count("max_bytes", options.max_bytes)
         if not isinstance(options.progress, bool):

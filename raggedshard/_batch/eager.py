@@ -1,10 +1,11 @@
 """Copy items into slabs and view them again, with NumPy alone, so that nothing compiles per shape."""
 
 import collections
+import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -34,7 +35,7 @@ def staging(shape: tuple[int, ...], dtype: Any, zeroed: bool = True) -> np.ndarr
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def _blocks(
+def blocks(
     layout: Layout, placement: Placement, slabs: dict[str, Rows]
 ) -> Iterator[tuple[slice, list[tuple[LeafLayout, np.ndarray]]]]:
     """For each run of items, a view per leaf of shape `(items, *padded)`."""
@@ -56,8 +57,10 @@ def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequenc
     if layout.dense:
         _write_dense(layout, placement, arrays, {name: dict(zip(devices, slab)) for name, slab in slabs.items()})
         return slabs
-    for run, blocks in _blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
-        for (field, block), (values, ready) in zip(blocks, arrays.take(placement.index[run])):
+    for run, views in blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
+        for (field, block), (values, ready) in zip(views, arrays.take(placement.index[run])):
+            if not block.size:
+                continue
             values = _as_stored(values, field)
             ragged = [not isinstance(dim, int) for dim in field.leaf.dims]
             if ready and not any(ragged[1:]) and _join(block, values, field, placement.lengths[run]):
@@ -85,26 +88,49 @@ def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: di
     ends: dict[tuple[str, int], int] = collections.defaultdict(int)
     large: list[tuple[np.ndarray, np.ndarray]] = []  # Where each is to go.
     for device, cell, run in placement.runs():
-        columns = collections.defaultdict(list)
-        for field, (values, ready) in zip(layout.cells[cell].record.fields, arrays.take(placement.index[run])):
-            values = values if ready else [np.asarray(value, field.slab) for value in _as_stored(values, field)]
-            columns[field.slab].append(values)
-        for name, own in columns.items():
-            values = own[0] if len(own) == 1 else list(itertools.chain.from_iterable(zip(*own)))
-            small = 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes
-            step = len(values) if isinstance(values, Joined) else _MANY_JOINED if small else 1
-            for first in range(0, len(values), step):
-                some, start = values[first : first + step], ends[name, device]
-                alone = step == 1 and some[0].nbytes >= _JOINED_BYTES
-                source = some[0] if alone else _flat(some, name)
-                target = slabs[name][device][start : start + source.size]
+        fields, index = layout.cells[cell].record.fields, placement.index[run]
+        columns = functools.cache(functools.partial(arrays.take, index))
+        for name, size in layout.cells[cell].record.sizes.items():
+            own = [leaf for leaf, field in enumerate(fields) if field.slab == name and field.stop > field.start]
+            whole = arrays.stretch(index, own[0], placement.total(fields[own[0]], run)) if len(own) == 1 else None
+            small = whole is None and 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes
+            values = [_converted(fields[leaf], *columns()[leaf]) for leaf in own] if whole is None else [[whole]]
+            for source in _pieces(values, name, small) if size else ():
+                target = slabs[name][device][ends[name, device] :][: source.size].reshape(source.shape)
                 ends[name, device] += source.size
-                if alone:
-                    large.append((target.reshape(source.shape), source))
+                if not small and source.nbytes >= _JOINED_BYTES:
+                    large.append((target, source))
                 else:
-                    target[:] = source
+                    target[...] = source
     if large:
         _copy_all(large)
+
+
+def _converted(field: LeafLayout, values: Sequence[Any], ready: bool) -> Sequence[np.ndarray]:
+    return values if ready else [np.asarray(value, field.slab) for value in _as_stored(values, field)]
+
+
+def _pieces(columns: Sequence[Sequence[np.ndarray]], dtype: Any, small: bool) -> Iterable[np.ndarray]:
+    """Arrays with the columns' elements, item by item. `small` ones are joined first."""
+    if len(joined := [column for column in columns if isinstance(column, Joined)]) == len(columns):
+        return [interleaved(joined, dtype)]
+    values = columns[0] if len(columns) == 1 else list(itertools.chain.from_iterable(zip(*columns)))
+    if not small:
+        return values
+    return (_flat(values[first : first + _MANY_JOINED], dtype) for first in range(0, len(values), _MANY_JOINED))
+
+
+def interleaved(columns: Sequence[Joined], dtype: Any) -> np.ndarray:
+    """The columns' elements, item by item."""
+    if len(columns) == 1:
+        return columns[0].flat
+    lengths = np.stack([np.diff(column.offsets) * column.width for column in columns], axis=1)
+    numbers = np.arange(len(columns), dtype=np.min_scalar_type(len(columns)))
+    owners = np.tile(numbers, len(lengths)).repeat(lengths.ravel())
+    elements = np.empty(len(owners), dtype)
+    for number, column in zip(numbers, columns):
+        elements[owners == number] = column.flat
+    return elements
 
 
 def _copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
@@ -198,9 +224,9 @@ def read(
         copy = 4 * sum(each.sum() for each in placement.elements(layout.cells).values()) < padded
     for name, ends in used.items() if not copy else ():
         rows[name] = {device: _trimmed(slab, ends[device]) for device, slab in rows[name].items()}
-    for run, blocks in _blocks(layout, placement, rows):
+    for run, views in blocks(layout, placement, rows):
         columns = []
-        for field, block in blocks:
+        for field, block in views:
             if not field.leaf.ragged:
                 block = frozen_copy(block) if copy else block
                 columns.append(list(block) if field.shape else [block[row, ...] for row in range(len(block))])

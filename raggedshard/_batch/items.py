@@ -20,6 +20,7 @@ from raggedshard._base.leaves import (
     TextLeaf,
     check_fits,
     is_array,
+    is_key,
     jax_dtype,
     locate,
     outside_modules,
@@ -27,7 +28,7 @@ from raggedshard._base.leaves import (
     static,
     static_numbers,
 )
-from raggedshard._batch.joined import Joined
+from raggedshard._batch.joined import Joined, columns_in
 from raggedshard._plan.signature import Group, Kind
 
 NUMBERS = (bool, int, float, complex)
@@ -49,15 +50,25 @@ class Arrays(NamedTuple):
 
     def take(self, index: np.ndarray) -> list[tuple[Sequence[Any], bool]]:
         """For each leaf, its values in these items of one kind, and whether they are ready."""
-        tables, rows = self.table[index - self.first], self.row[index - self.first]
+        rows = index - self.first if self.first else index
+        tables, rows = (rows[:1] * 0, rows) if len(self.tables) == 1 else (self.table[rows], self.row[rows])
         if len(rows) > 1 and (tables == tables[0]).all():
             columns = zip(self.tables[tables[0]], self.ready[tables[0]])
-            if (rows[1:] - rows[:-1] == 1).all():
+            if rows[-1] - rows[0] == len(rows) - 1 and (rows[:-1] < rows[1:]).all():
                 return [(column[rows[0] : rows[-1] + 1], ready) for column, ready in columns]
-            pick = operator.itemgetter(*rows.tolist())
-            return [(c.take(rows) if isinstance(c, Joined) else pick(c), ready) for c, ready in columns]
+            pick = functools.cache(lambda: operator.itemgetter(*rows.tolist()))
+            return [(c.take(rows) if isinstance(c, Joined) else pick()(c), ready) for c, ready in columns]
         leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows.tolist())]
         return [(values, False) for values in zip(*leaves)]
+
+    def stretch(self, index: np.ndarray, leaf: int, elements: int) -> np.ndarray | None:
+        """That leaf's `elements` in these items, if they already lie end to end. Empty items may lie between."""
+        if len(self.tables) > 1 or not isinstance(column := self.tables[0][leaf], Joined):
+            return None
+        between = column[int(index[0]) - self.first : int(index[-1]) - self.first + 1]
+        if not len(between) or (between.offsets[-1] - between.offsets[0]) * column.width != elements:
+            return None
+        return between.flat if (index[:-1] < index[1:]).all() else None
 
     def of(self, index: int) -> list[Any]:
         return [values[0] for values, _ in self.take(np.array([index]))]
@@ -89,26 +100,6 @@ class _Column(NamedTuple):
 
 def number_item(index: int) -> str:
     return f"Item {index}"
-
-
-def as_list(items: Any, what: str) -> Sequence[Any]:
-    """The items of a list, a tuple or an array, whose rows they are."""
-    if isinstance(items, (list, tuple)):
-        return items
-    if isinstance(items, (np.ndarray, jax.Array)) and items.ndim > 0:
-        if isinstance(items, np.ndarray):
-            jax_dtype(items.dtype, lambda: what)
-            return list(items)
-        if not isinstance(items, compat.Tracer) and not items.is_fully_addressable:
-            raise RaggedError(f"{what} spans several processes, but each maps its own items. Pass this one's rows.")
-        if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
-            return list(items)
-        return jax.device_put(list(np.asarray(items)))
-    raise RaggedError(
-        f"{what} is a {type(items).__name__}{' of rank 0' * is_array(items)}, not a list of items. Pass a list, "
-        "a tuple, an array of rows or a Batch; use in_axes=None for an argument that all items share, "
-        "and rs.tree_map for the leaves of a tree."
-    )
 
 
 def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], str]) -> tuple[Any, Hashable]:
@@ -174,8 +165,24 @@ def _read_alike(values: Sequence[Any], is_data: bool) -> _Column | None:
     return None
 
 
+def _read_joined(given: Joined) -> _Column | None:
+    """JAX arrays come to the host whole, unless they are traced."""
+    rows = given.rows
+    on_device, traced = isinstance(rows, jax.Array), isinstance(rows, compat.Tracer)
+    if is_key(rows.dtype) or isinstance(rows, np.ma.MaskedArray):
+        return None
+    with contextlib.suppress(RaggedError):  # The slow way finds it again, with the item's name.
+        code = jax_dtype(rows.dtype, str), bool(getattr(rows, "weak_type", False)), rows.ndim - given.single
+        if not traced:
+            given = given.on_host().trimmed()
+            check_fits(given.rows, code[0], str)
+            given = dataclasses.replace(given, rows=given.rows.astype(code[0], copy=False))
+        return _Column(given, [code], on_device, traced, given.shapes)
+    return None
+
+
 def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
-    if (column := _read_alike(values, is_data)) is not None:
+    if (column := _read_joined(values) if isinstance(values, Joined) else _read_alike(values, is_data)) is not None:
         return column
     described = [_describe(value, is_data, hide_text, lambda i=i: where(i)) for i, value in enumerate(values)]
     values, codes = zip(*described)
@@ -189,19 +196,23 @@ def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Seque
     texts = itertools.count()
     slots = tuple(None if isinstance(c, tuple) else TextLeaf(next(texts)) if c is _TEXT else c for c in codes)
     types = [code for code in codes if isinstance(code, tuple)]
-    dims: list[Any] = [np.empty((0, len(index)), np.int64)]
+    dims: list[Any] = []
     for column, (_, _, rank) in zip(arrays, types):
         if rank:
             shapes: Any = _shapes_of(column.values) if column.shapes is None else column.shapes
             dims.append(shapes.T)
     kind = Kind(Structure.of(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
-    group = Group(kind, index, np.concatenate(dims).T)  # Column by column, as the planner reads it.
+    table = dims[0] if len(dims) == 1 else np.concatenate([np.empty((0, len(index)), np.int64), *dims])
+    group = Group(kind, index, table.T)  # Column by column, as the planner reads it.
     if group.dims.all():
         return [group]
-    parts = dataclasses.replace(group, dims=group.dims == 0, index=np.arange(len(index))).by_columns()
-    return [
+    hollow = (table == 0).any(axis=0) if len(table) > 1 else table[0] == 0
+    full, rest = np.flatnonzero(~hollow), np.flatnonzero(hollow)
+    is_plain = len(index) == index[-1] + 1
+    found = [Group(kind, full if is_plain else index[full], table.take(full, 1).T)] if len(full) else []
+    return found + [
         Group(kind._replace(empty=tuple(np.flatnonzero(p.dims[0]).tolist())), index[p.index], group.dims[p.index])
-        for p in parts
+        for p in Group(kind, rest, group.dims[rest] == 0).by_columns()
     ]
 
 
@@ -223,23 +234,19 @@ def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[
 
 def _read_items(items: Sequence[Any], hide_text: bool, name: Callable[[int], str]) -> Items:
     by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
-    plain = _read_alike(items, True) if len(items) and type(items[0]) is np.ndarray else None
-    if plain is not None:
+    items = items if len(items) else []
+    is_plain = isinstance(items, (list, tuple)) and items and type(items[0]) is np.ndarray
+    if (plain := _read_alike(items, True) if is_plain else None) is not None:
         by_structure[jax.tree.structure(0), ()] = (range(len(items)), [items])
+    elif (alike := columns_in(items)) is not None:
+        by_structure[alike.treedef, ()] = (range(len(items)), alike.columns)
     else:
         members: dict[Any, list[tuple[Any, ...]]] = {}
-        flatten = jax.tree_util.default_registry.flatten
-        leaves, whole = flatten(tuple(items))
-        first = flatten(items[0] if items else None)[1]
-        if items and not static_numbers(first) and whole == jax.tree_util.treedef_tuple([first] * len(items)):
-            count = first.num_leaves
-            by_structure[first, ()] = (range(len(items)), [leaves[leaf::count] for leaf in range(count)])
-        else:
-            has_numbers = functools.cache(static_numbers)
-            for position, item in enumerate(items):
-                leaves, treedef = flatten(item)
-                numbers = has_numbers(treedef) and static_numbers(treedef)
-                members.setdefault((treedef, numbers), []).append((position, *leaves))
+        flatten, has_numbers = jax.tree_util.default_registry.flatten, functools.cache(static_numbers)
+        for position, item in enumerate(items):
+            leaves, treedef = flatten(item)
+            numbers = has_numbers(treedef) and static_numbers(treedef)
+            members.setdefault((treedef, numbers), []).append((position, *leaves))
         for structure, rows in members.items():
             positions, *columns = zip(*rows)
             by_structure[structure] = (positions, columns)
@@ -263,9 +270,14 @@ def _read_items(items: Sequence[Any], hide_text: bool, name: Callable[[int], str
             index, own = (every, columns) if rows is None else (every[rows], [c.only(rows) for c in columns])
             data = [(column, code) for column, code in zip(own, codes) if isinstance(code, tuple)]
             groups += _groups(treedef, codes, index, [column for column, _ in data])
-            arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))
+            if len(index) == len(items):
+                arrays = arrays._replace(table=np.broadcast_to(0, len(index)), row=index)
+            else:
+                arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))
             arrays.tables.append([column.values for column, _ in data])
-            arrays.ready.append([c.shapes is not None and c.values[0].dtype == code[0] for c, code in data])
+            arrays.ready.append(
+                [c.shapes is not None and not c.traced and c.values[0].dtype == code[0] for c, code in data]
+            )
             if strings := [column.values for column, code in zip(own, codes) if code is _TEXT]:
                 texts.update(zip(index.tolist(), map(list, zip(*strings))))
     groups.sort(key=lambda group: group.index[0])

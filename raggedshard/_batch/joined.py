@@ -1,22 +1,46 @@
-"""Many small arrays, held as one."""
+"""Many small arrays held as one, and items held as a column of those for each leaf."""
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+
+from raggedshard._base.leaves import static_numbers
 
 _FEWEST = 32
 _MOST_BYTES, _MOST_BYTES_EACH = 2**24, 2**12  # Beyond these, a second copy costs more than a Python call per array.
+
+
+def offsets_of(lengths: Any) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def rows_of(offsets: np.ndarray, index: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The rows of those items, as a slice if they follow one another, and the items' offsets among them."""
+    starts, stops = offsets[index], offsets[1:][index]
+    if len(index) and (starts[1:] == stops[:-1]).all():
+        return slice(int(starts[0]), int(stops[-1])), np.append(starts, stops[-1]) - starts[0]
+    taken = offsets_of(lengths := stops - starts)
+    return np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1]), taken
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Joined(Sequence[np.ndarray]):
     """The arrays `rows[offsets[i] : offsets[i + 1]]`."""
 
-    rows: np.ndarray
+    rows: Any
     offsets: np.ndarray
+    single: bool = False  # Whether each is one row, without that axis.
+
+    @classmethod
+    def of_rows(cls, rows: Any) -> "Joined":
+        return cls(rows, np.arange(len(rows) + 1), True)
 
     @classmethod
     def of(cls, arrays: Sequence[np.ndarray]) -> "Joined | None":
@@ -24,8 +48,7 @@ class Joined(Sequence[np.ndarray]):
         if len(arrays) < _FEWEST:
             return None
         try:
-            offsets = np.zeros(len(arrays) + 1, np.int64)
-            np.fromiter(map(len, arrays), np.int64, len(arrays)).cumsum(out=offsets[1:])
+            offsets = offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays)))
             row, dtype = arrays[0].shape[1:], arrays[0].dtype
             if offsets[-1] * dtype.itemsize * np.prod(row) > min(_MOST_BYTES, _MOST_BYTES_EACH * len(arrays)):
                 return None
@@ -35,29 +58,90 @@ class Joined(Sequence[np.ndarray]):
 
     @property
     def shapes(self) -> np.ndarray:
+        if self.single:
+            return np.broadcast_to(np.array(self.rows.shape[1:], np.int64), (len(self), self.rows.ndim - 1))
         shapes = np.empty((self.rows.ndim, len(self)), np.int64).T
-        shapes[:, 0], shapes[:, 1:] = self.offsets[1:] - self.offsets[:-1], self.rows.shape[1:]
+        np.subtract(self.offsets[1:], self.offsets[:-1], out=shapes[:, 0])
+        shapes[:, 1:] = self.rows.shape[1:]
         return shapes
+
+    @property
+    def width(self) -> int:
+        """The elements of a row."""
+        return math.prod(self.rows.shape[1:])
 
     @property
     def flat(self) -> np.ndarray:
         return self.rows[self.offsets[0] : self.offsets[-1]].ravel()
 
-    def take(self, index: np.ndarray) -> "Joined":
-        starts, offsets = self.offsets[index], np.zeros(len(index) + 1, np.int64)
-        lengths = self.offsets[index + 1] - starts
-        lengths.cumsum(out=offsets[1:])
-        return Joined(self.rows.take(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), 0), offsets)
+    def on_host(self) -> "Joined":
+        return Joined(np.asarray(self.rows), self.offsets, self.single)
+
+    def trimmed(self) -> "Joined":
+        """Without the rows that belong to no array."""
+        first, last = int(self.offsets[0]), int(self.offsets[-1])
+        if (first, last) == (0, len(self.rows)):
+            return self
+        return Joined(self.rows[first:last], self.offsets - first, self.single)
+
+    def take(self, index: np.ndarray) -> Sequence[np.ndarray]:
+        if self.rows.size * self.rows.dtype.itemsize > _MOST_BYTES_EACH * len(self):
+            return [self[position] for position in index.tolist()]
+        rows, offsets = rows_of(self.offsets, index)
+        return Joined(self.rows[rows] if isinstance(rows, slice) else self.rows.take(rows, 0), offsets, self.single)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        if self.single:
+            return (self.rows[row, ...] for row in self.offsets[:-1].tolist())
         return (self.rows[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
 
     def __getitem__(self, index: Any) -> Any:
         """One array, or consecutive ones."""
         at = range(len(self))[index]
         if isinstance(at, range):
-            return Joined(self.rows, self.offsets[at.start : at.stop + 1])
-        return self.rows[self.offsets[at] : self.offsets[at + 1]]
+            return Joined(self.rows, self.offsets[at.start : at.stop + 1], self.single)
+        return self.rows[self.offsets[at], ...] if self.single else self.rows[self.offsets[at] : self.offsets[at + 1]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Columns(Sequence[Any]):
+    """Items of one tree structure, with at least one leaf."""
+
+    treedef: Any
+    columns: Sequence[Sequence[Any]]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.treedef.unflatten, zip(*self.columns))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.treedef.unflatten([column[index] for column in self.columns])
+
+
+def columns_in(items: Sequence[Any]) -> Columns | None:
+    """`None` unless the items have one structure."""
+    if isinstance(items, Columns):
+        return items
+    flatten = jax.tree_util.default_registry.flatten
+    leaves, whole = flatten(tuple(items))
+    first = flatten(items[0] if items else None)[1]
+    if not items or static_numbers(first) or whole != jax.tree_util.treedef_tuple([first] * len(items)):
+        return None
+    return Columns(first, [leaves[leaf :: first.num_leaves] for leaf in range(first.num_leaves)])
+
+
+def zipped(lists: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    """The items of several mapped arguments, each as the tuple of theirs."""
+    if len(lists) == 1:
+        return lists[0]
+    if any(isinstance(items, Columns) for items in lists):
+        parts = [part for part in map(columns_in, lists) if part is not None]
+        if len(parts) == len(lists):
+            treedef = jax.tree_util.treedef_tuple([part.treedef for part in parts])
+            return Columns(treedef, [column for part in parts for column in part.columns])
+    return list(zip(*lists))

@@ -1,12 +1,12 @@
 """`pack`."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, Unpack
 
 from raggedshard._base.options import LayoutOptions, Options, check_count
 from raggedshard._batch.batch import Batch
-from raggedshard._batch.items import as_list, read_items
+from raggedshard._batch.containers import as_list
+from raggedshard._batch.items import read_items
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.streams import pack_in_stream
 from raggedshard._plan.buckets import check_buckets
@@ -17,7 +17,7 @@ def layout_options(given: Any, allowed: Any = LayoutOptions) -> Options:
     return dataclasses.replace(options, buckets=check_buckets(options.buckets))
 
 
-def pack(items: Sequence[Any], *, capacity: int | None = None, **options: Unpack[LayoutOptions]) -> Batch:
+def pack(items: Any, *, capacity: int | None = None, **options: Unpack[LayoutOptions]) -> Batch:
     """Pad a list of pytrees into buckets, and place them in contiguous slabs, balanced over devices.
 
     >>> batch = rs.pack([{"x": np.arange(3), "name": "a"}, {"x": np.arange(5), "name": "b"}])
@@ -27,7 +27,7 @@ def pack(items: Sequence[Any], *, capacity: int | None = None, **options: Unpack
     Later calls on like data reuse the layout, so a jitted function that takes the batch rarely recompiles.
 
     Args:
-        items: A list or tuple of pytrees, or an array of rows. They are copied.
+        items: A list or tuple of pytrees, an array of rows, or a `Ragged` or the like. They are copied.
         capacity: The most items of any batch in this layout, over all processes. By default there is room to spare.
         **options: `padding`, `pattern`, `buckets`, `cost`, `mesh` and `data_axis`, as for `rs.map`.
     """

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from raggedshard._base import compat
 from raggedshard._base.cache import Cache
@@ -18,7 +17,7 @@ from raggedshard._batch.remote import confirm
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
-from raggedshard._plan.signature import TELLING, Group
+from raggedshard._plan.signature import TELLING, Group, distinct_rows
 
 _MOST_STREAMS = 8
 
@@ -30,7 +29,8 @@ def send(items: Items, layout: Layout, placement: Placement, site: Site, plan: P
         slabs, table = traced.write(layout, site, placement, items.arrays), traced.constant(table, site)
     else:
         slabs = eager.write(layout, placement, items.arrays, site.rows)
-        slabs, table = eager.to_devices((slabs, table[list(site.rows)]), site)
+        own = table if len(site.rows) == len(table) else table[list(site.rows)]
+        slabs, table = eager.to_devices((slabs, own), site)
     known = Host(placement, plan, texts=items.texts, from_numpy=not items.on_device, indices=range(items.arrays.size))
     return Batch(slabs, table, Frame(layout, site, sample=placement), known)
 
@@ -58,7 +58,7 @@ def _continues(stream: Planner, groups: Sequence[Group]) -> bool:
         signature = stream.signatures.get(group.kind)
         if signature is None:
             continue
-        shapes = len(np.unique(group.dims, axis=0)) if group.dims.size else 1
+        shapes = len(distinct_rows(group.dims)[0])
         for dim, fixed in zip(signature.dims, _fixed_axes(group)):
             other_constant = isinstance(dim, int) and dim != fixed and signature.symbols and shapes > 1
             no_longer_varies = not isinstance(dim, int) and shapes >= TELLING

@@ -1,7 +1,7 @@
 """Pack and unpack with JAX operations, for tracers. The placement is fixed at trace time."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from raggedshard._base import sizes
-from raggedshard._base.leaves import is_key
+from raggedshard._base import compat, sizes
+from raggedshard._base.leaves import check_fits, is_key
 from raggedshard._base.mesh import Site, anchor, constrained, with_auto_axes
-from raggedshard._batch.eager import to_devices
+from raggedshard._batch.eager import blocks, to_devices
 from raggedshard._batch.items import Arrays
+from raggedshard._batch.joined import Joined, offsets_of
 from raggedshard._plan.layout import Layout, Placement
 
 
@@ -37,7 +38,64 @@ def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], array
     return anchor(with_auto_axes(build, site.mesh, PartitionSpec(site.axes))(arrays), site.by_device)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _gather(site: Site, spec: PartitionSpec, sources: list[Any], addresses: Any) -> jax.Array:
+    """From the sources' elements, end to end. Past the last lies a zero."""
+
+    def gather(sources: list[Any], addresses: Any) -> jax.Array:
+        sources = lax.with_sharding_constraint(sources, PartitionSpec())
+        pool = jnp.concatenate([*(x.ravel() for x in sources), np.zeros(1, sources[0].dtype)])
+        return lax.with_sharding_constraint(pool.at[addresses].get(mode="clip", wrap_negative_indices=False), spec)
+
+    return with_auto_axes(gather, site.mesh, spec)(sources, addresses)
+
+
+def _narrowed(addresses: np.ndarray) -> np.ndarray:
+    dtype = jax.dtypes.canonicalize_dtype(addresses.dtype)
+    check_fits(addresses, dtype, lambda: "The index of a traced array")
+    return addresses.astype(dtype)
+
+
+def take(site: Site, slabs: list[Any], addresses: np.ndarray) -> jax.Array:
+    return _gather(site, PartitionSpec(), anchor(slabs, site.by_device), _narrowed(addresses))
+
+
+def _pooled(column: Sequence[Any], dtype: Any) -> tuple[list[Any], np.ndarray]:
+    """Arrays that hold the column's elements, and the offset of each item among those."""
+    if isinstance(column, Joined):
+        return [column.rows], column.offsets * column.width
+    flat = [x if isinstance(x, compat.Tracer) else np.asarray(x, dtype).ravel() for x in column]
+    is_traced = any(isinstance(x, compat.Tracer) for x in flat)
+    return flat if is_traced else [np.concatenate(flat)], offsets_of([x.size for x in flat])
+
+
+def _write_columns(layout: Layout, site: Site, placement: Placement, columns: Sequence[Sequence[Any]]) -> Any:
+    """One gather for each slab, however many items there are."""
+    sources: dict[str, list[Any]] = {name: [] for name, _ in layout.slabs}
+    starts = []
+    for field, column in zip(layout.cells[placement.cell[0]].record.fields, columns):
+        own, offsets = _pooled(column, field.slab)
+        starts.append(offsets + sum(x.size for x in sources[field.slab]))
+        sources[field.slab] += own
+    zero = {name: sum(x.size for x in own) for name, own in sources.items()}
+    slabs = {name: np.full((layout.devices, length), zero[name]) for name, length in layout.slabs}
+    for run, views in blocks(layout, placement, {name: dict(enumerate(slab)) for name, slab in slabs.items()}):
+        for (field, block), first in zip(views, starts):
+            column = (-1, *[1] * len(field.shape))
+            shapes, within, real = sizes.tabulate(field.leaf.dims, placement.lengths[run]), 0, np.True_
+            for true, coordinate in zip(shapes.T, np.indices(field.shape, sparse=True)):
+                within, real = within * true.reshape(column) + coordinate, real & (coordinate < true.reshape(column))
+            np.copyto(block, first[placement.index[run]].reshape(column) + within, where=real)
+    spec = PartitionSpec(site.axes)
+    found = {name: _gather(site, spec, sources[name] or [np.zeros(0, name)], _narrowed(slabs[name])) for name in slabs}
+    return anchor(found, site.by_device)
+
+
 def write(layout: Layout, site: Site, placement: Placement, arrays: Arrays) -> dict[str, Any]:
+    columns, *others = arrays.tables
+    if not others and any(isinstance(column, Joined) for column in columns):
+        if not any(is_key(leaf.dtype) for leaf in layout.cells[placement.cell[0]].signature.leaves):
+            return _write_columns(layout, site, placement, columns)
     where = tuple(zip(placement.device.tolist(), placement.cell.tolist()))
     return _write(layout, site, where, [arrays.of(index) for index in placement.index.tolist()])
 

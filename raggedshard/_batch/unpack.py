@@ -10,16 +10,13 @@ import numpy as np
 
 from raggedshard._base import compat
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Structure, is_key, locate, split
+from raggedshard._base.leaves import is_key, split
 from raggedshard._base.options import Out, check_choice
 from raggedshard._batch import eager, traced
+from raggedshard._batch.assemble import is_traced, join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
 from raggedshard._batch.stack import stack_batch
 from raggedshard._plan.layout import Layout, Placement
-
-
-def is_traced(slabs: Any) -> bool:
-    return any(isinstance(slab, compat.Tracer) for slab in jax.tree.leaves(slabs))
 
 
 def read_leaves(
@@ -97,19 +94,8 @@ def stack_items(items: Sequence[Any]) -> Any:
     return structures[0].build(jax.device_put([np.stack(column) for column in zip(*rows)]))
 
 
-def unequal_results(option: str, *pair: tuple[Any, Structure, Sequence[tuple[Any, Any]]]) -> RaggedError:
-    """For two items, each with the structure of its result and the shape and dtype of its arrays."""
-    (first, structure, types), (second, other_structure, other_types) = pair
-    difference = f"Item {second} differs from item {first} in its structure or in a leaf that is no array"
-    if structure == other_structure:
-        leaf = next(i for i, (a, b) in enumerate(zip(types, other_types)) if a != b)
-        (shape, dtype), (other_shape, other_dtype) = types[leaf], other_types[leaf]
-        where = locate(f"Item {second}", structure.array_paths()[leaf])
-        difference = f"{where} gives {other_dtype}{list(other_shape)} and item {first} gives {dtype}{list(shape)}"
-    return RaggedError(
-        f"{difference}, but {option} needs results of one shape and dtype. "
-        "Reduce the ragged axes inside the function, or take the results as a list."
-    )
+def has_text(layout: Layout) -> bool:
+    return any(cell.signature.structure.has_text for cell in layout.cells)
 
 
 def unpack(batch: Batch, *, out: Out = None) -> Any:
@@ -120,16 +106,21 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
 
     Args:
         batch: From `rs.pack`, `rs.pack_tree` or a mapping.
-        out: `"numpy"` for read-only views, `"jax"` for JAX arrays, or `"stack"` for one array per leaf.
-            By default NumPy, if the batch was packed from NumPy items and has not been through `jit`.
+        out: `"numpy"` for read-only views, `"jax"` for JAX arrays, `"stack"` for one array per leaf, or
+            `"ragged"` for a `Ragged`. By default NumPy, if the batch was packed from NumPy items and has not been
+            through `jit`.
     """
     if not isinstance(batch, Batch):
         raise RaggedError(f"unpack takes a Batch, as rs.pack returns; got a {type(batch).__name__}.")
-    check_choice("out", out, (None, "numpy", "jax", "batch", "stack"))
+    check_choice("out", out, (None, "numpy", "jax", "batch", "stack", "ragged"))
     if out == "batch":
         return batch
     if out == "stack" and is_traced(batch._table) and placement_of(batch) is None:
         return stack_batch(batch._frame.layout, [batch])
+    layout = batch._frame.layout
+    if out == "ragged" or (out == "stack" and not has_text(layout) and not is_traced(batch.slabs)):
+        runs = read_runs(layout, own_placement(batch, f'out="{out}"'), [batch])
+        return stack_runs(runs) if out == "stack" else join_runs(runs, not batch._host.from_numpy)
     items = unpack_items(batch, "numpy" if out == "stack" and not is_traced(batch.slabs) else out)
     if out == "stack":
         return stack_items(items)

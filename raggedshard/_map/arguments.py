@@ -13,7 +13,9 @@ from raggedshard._base.mesh import Site, default_mesh, entered
 from raggedshard._base.options import Options
 from raggedshard._base.variance import varied, varying_in
 from raggedshard._batch.batch import Batch, placement_of
-from raggedshard._batch.items import Items, as_list, number_item, read_items
+from raggedshard._batch.containers import as_lists, is_columnar
+from raggedshard._batch.items import Items, number_item, read_items
+from raggedshard._batch.joined import zipped
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.streams import pack_in_stream, pack_with
@@ -58,14 +60,14 @@ def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return positions
 
 
-def _items_of(arg: Any, what: str) -> Sequence[Any]:
+def _container(arg: Any) -> Any:
     if isinstance(arg, Batch):
         return unpack_items(arg, None)
-    return as_list(arg if isinstance(arg, (list, tuple)) else unshard(arg), what)
+    return arg if isinstance(arg, (list, tuple)) else unshard(arg)
 
 
 def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[Any]]:
-    lists = [_items_of(args[i], f"Argument {i}") for i in positions]
+    lists = as_lists({f"Argument {i}": _container(args[i]) for i in positions})
     for position, items in zip(positions, lists):
         if len(items) != len(lists[0]):
             raise RaggedError(
@@ -74,6 +76,11 @@ def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[A
                 "Give each one entry per item, or share an argument with in_axes=None."
             )
     return lists
+
+
+def _as_jax(items: Items | None, batch: Batch | None) -> bool:
+    """Results are like the items."""
+    return compat.tracing() or (items.on_device if items else batch is not None and not batch._host.from_numpy)
 
 
 class Invocation:
@@ -94,6 +101,8 @@ class Invocation:
         if len(self._positions) > 1 and any(placement_of(batch) is None for batch in batches):
             self._read_rows_by_index()
         out = task.options.out or ("batch" if batches else None)
+        if out == "ragged" and name is not None:
+            raise RaggedError('The results of tree_map form a tree, so it has no out="ragged". Map over a list.')
         self._out = out if task.keeps_items else "numpy"
         whole = Shared.of(task.fn, self._args, kwargs, self._positions)
         graph = self.graph = flax.Graph()
@@ -110,7 +119,7 @@ class Invocation:
             function, self._shared = take_apart(true_arrays(whole) if splits else whole, self._positions, graph)
         if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
             self._shared = varied(self._shared, varying_in((self._shared, self._args)))
-        self._task = task._replace(fn=function)
+        self._task = task._replace(fn=function, joined=any(is_columnar(self._args[i]) for i in self._positions))
 
     def _choose_site(self) -> Site:
         """A batch brings its own, unless the options name another."""
@@ -144,11 +153,10 @@ class Invocation:
 
     def _read(self, hide_text: bool) -> Items:
         def read() -> Items:
-            lists = item_lists(self._args, self._positions)
-            values = lists[0] if len(lists) == 1 else list(zip(*lists))
+            values = zipped(item_lists(self._args, self._positions))
             items = read_items(values, hide_text=hide_text, name=self._name or number_item)
             if any(has_sharded(group.kind.structure.treedef) for group in items.groups):
-                return read_items(unshard(values), hide_text=hide_text, name=self._name or number_item)
+                return read_items(unshard(list(values)), hide_text=hide_text, name=self._name or number_item)
             return items
 
         owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
@@ -162,12 +170,23 @@ class Invocation:
                 return prepared
         return engine.choose_layout(self._read, single=single, tree=self._name is not None)
 
+    def _may_skip_planning(self, *outs: str | None) -> bool:
+        task = self._task
+        is_plain = not (self._name or task.manual or task.options.progress or compat.tracing())
+        return is_plain and len(self._site.processes) == 1 and (self._out in outs or not task.keeps_items)
+
+    def _crowd(self) -> Any:
+        """The items in columns, if the call is of a form that may go to the devices in stretches."""
+        if not (self._task.joined and len(self._positions) == 1 and self._may_skip_planning("stack")):
+            return None
+        (items,) = item_lists(self._args, self._positions)
+        self._args[self._positions[0]] = items
+        return items if is_columnar(items) else None
+
     def _few_items(self) -> Sequence[Any] | None:
         """The items, if the call is of a form that may take the shortcut."""
-        lists, task = [self._args[i] for i in self._positions], self._task
-        if self._name or self._out not in (None, "numpy") or task.manual or task.options.progress or compat.tracing():
-            return None
-        if len(self._site.processes) > 1 or not all(isinstance(items, (list, tuple)) for items in lists):
+        lists = [self._args[i] for i in self._positions]
+        if not self._may_skip_planning(None, "numpy") or not all(isinstance(items, (list, tuple)) for items in lists):
             return None
         if not 0 < len(lists[0]) <= MOST_ITEMS or len(set(map(len, lists))) > 1:
             return None
@@ -232,11 +251,14 @@ class Invocation:
             return self._either(engine, program, loop)
 
     def _out_for(self, items: Items | None) -> str:
-        return self._out or ("jax" if (items and items.on_device) or compat.tracing() else "numpy")
+        return self._out or ("jax" if _as_jax(items, self._source) else "numpy")
 
     def _run_program(self, engine: Engine) -> tuple[tuple[Any, ...] | None, Any]:
         few, shortcut = self._few_items(), engine.shortcut
         if few and shortcut and (done := shortcut.run(few, self._shared)):
+            return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
+        crowd, stretches = self._crowd(), engine.stretches
+        if crowd and stretches and (done := stretches.run(crowd, self._shared)):
             return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
         try:
             prepared = self._checked(engine, self._task.options.fallback)
@@ -245,11 +267,16 @@ class Invocation:
             raise (RaggedError(*error.args) if self._task.options.fallback == "error" else error) from None
         programs = [id(launch.executable) for launch in prepared.launches]
         out, large = self._out_for(prepared.items), len(set(programs)) < len(programs)
-        collector = Collector(out if self._task.keeps_items else None, launches=len(programs), copy=large)
+        as_jax = _as_jax(prepared.items, self._source)
+        collector = Collector(
+            out if self._task.keeps_items else None, launches=len(programs), copy=large, as_jax=as_jax
+        )
         engine.launch(prepared, self._shared, collector.add, self._task.options.fallback)
         terms, results = collector.terms(prepared.example and prepared.example.terms), collector.each()
         if few:
             engine.remember(prepared, few)
+        elif crowd:
+            engine.remember_crowd(prepared, crowd)
         return terms, results
 
     def _run_loop(self, engine: Engine, loop: Loop) -> tuple[tuple[Any, ...] | None, Any]:
@@ -261,7 +288,7 @@ class Invocation:
         if not self._task.keeps_items:
             return terms, None
         if (out := self._out_for(schedule.items)) != "batch":
-            return terms, as_asked(results, out)
+            return terms, as_asked(results, out, _as_jax(schedule.items, None))
         source, options = self._source, Options(padding="none" if self._task.options.padding == "none" else "auto")
         items = read_items(results)._replace(on_device=schedule.items.on_device)
         if self._name is not None or (source is not None and source._frame.tree is not None):

@@ -25,7 +25,7 @@ def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     positions = mapped_positions(task, args, kwargs)
     whole = (graph := flax.Graph()).untie(Shared.of(task.fn, args, kwargs, positions), UNITS)
     function, shared = take_apart(unshard(whole), positions, graph)
-    lists = unshard(item_lists(args, positions))
+    lists = unshard([list(items) for items in item_lists(args, positions)])
     is_manual = task.options.padding == "manual"
 
     @eqx.filter_jit

@@ -9,9 +9,10 @@ import numpy as np
 from raggedshard._base import compat
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure
+from raggedshard._batch.assemble import is_traced, join_items, join_runs, read_runs, stack_runs
 from raggedshard._batch.batch import own_placement, placement_of
 from raggedshard._batch.stack import stack_batch, stackable
-from raggedshard._batch.unpack import build_items, in_input_order, is_traced, read_leaves, stack_items
+from raggedshard._batch.unpack import build_items, has_text, in_input_order, read_leaves, stack_items
 from raggedshard._plan.layout import Placement
 from raggedshard._program.executable import ResultBatches
 from raggedshard._program.totals import combine
@@ -23,8 +24,9 @@ class Collector:
     With `copy`, results are no views of their launch's slabs, which are freed before the next launch is packed.
     """
 
-    def __init__(self, out: str | None, *, launches: int, copy: bool) -> None:
-        self._out, self._only, self._copy = out, launches == 1, copy
+    def __init__(self, out: str | None, *, launches: int, copy: bool, as_jax: bool) -> None:
+        self._out, self._only, self._copy, self._as_jax = out, launches == 1, copy, as_jax
+        self._runs: list[Any] = []
         self._totals, self._items, self._index, self._whole = [], [], [np.zeros(0, np.int64)], []
 
     def add(self, results: ResultBatches) -> None:
@@ -35,10 +37,17 @@ class Collector:
             self._whole.append(first)
         elif traced_stack and self._only and (placement_of(first) is None or stackable(results.layout)):
             self._whole.append(_stacked(results))
+        elif out == "ragged" or (out == "stack" and not self._items and self._stacks_whole(results)):
+            placement, traced = own_placement(first, f'out="{out}"'), compat.tracing()
+            self._runs += read_runs(results.layout, placement, results.parts, copy=self._copy, among_traced=traced)
         elif out is not None:
             placement = own_placement(first, "a list of results")
             self._items += _items(results, placement, out == "jax" or traced_stack, self._copy)
             self._index.append(placement.index)
+
+    def _stacks_whole(self, results: ResultBatches) -> bool:
+        """Strings are compared one by one."""
+        return bool(self._runs) or not has_text(results.layout)
 
     def terms(self, structure: Structure | None) -> tuple[Any, ...] | None:
         """The finished terms, if a function was traced."""
@@ -49,14 +58,20 @@ class Collector:
     def each(self) -> Any:
         if self._whole or self._out is None:
             return self._whole[0] if self._whole else None
+        if self._out == "ragged":
+            return join_runs(self._runs, self._as_jax)
+        if self._runs:
+            return stack_runs(self._runs)
         items = in_input_order(self._items, np.concatenate(self._index))
         return stack_items(items) if self._out == "stack" else items
 
 
-def as_asked(results: list[Any], out: str) -> Any:
+def as_asked(results: list[Any], out: str, as_jax: bool) -> Any:
     """For a list of results whose arrays are on the host, or are traced."""
     if out == "stack":
         return stack_items(results)
+    if out == "ragged":
+        return join_items(results, as_jax)
     if out == "numpy":
         if is_traced(results):
             raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')

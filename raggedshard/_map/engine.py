@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -25,6 +26,7 @@ from raggedshard._map.given_layout import complaint, serve
 from raggedshard._map.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._map.retraces import note_new_function
 from raggedshard._map.shortcut import Shortcut
+from raggedshard._map.stretches import Stretches, key_of
 from raggedshard._map.task import Task
 from raggedshard._padded.foreign import lowers_by_foreign_code
 from raggedshard._padded.lower import PaddedTrace
@@ -87,6 +89,7 @@ class Engine:
         self._trees: Cache[CallPlan] = Cache(16)
         self._executables: Cache[Executable] = Cache(256)
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
+        self.stretches: Stretches | None = None  # Likewise, for a crowd.
         self.loop: Loop | None = None  # Once the device program has proved unfit.
         self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
@@ -113,6 +116,8 @@ class Engine:
         only = planned.parts[0] if len(prepared.launches) == 1 and not planned.fallbacks else None
         if (shortcut := self.shortcut) and only and shortcut.executable is not prepared.launches[0].executable:
             self.shortcut = None
+        if (stretches := self.stretches) and only and stretches.executable is not prepared.launches[0].executable:
+            self.stretches = None
         return prepared._replace(items=items, only=only, notice=notice)
 
     def remember(self, prepared: Prepared, items: Sequence[Any]) -> None:
@@ -122,6 +127,18 @@ class Engine:
             if shortcut is None or shortcut.executable is not executable:
                 self.shortcut = shortcut = Shortcut(executable, part, self._task.options.max_bytes)
             shortcut.learn(items, part)
+
+    def remember_crowd(self, prepared: Prepared, items: Any) -> None:
+        """As `remember`, for many items in columns."""
+
+        def conditions(trace: ItemTrace) -> Any:
+            branches = itertools.chain.from_iterable(self._table.branches.values())
+            return next(branch.conditions for branch in branches if branch.trace is trace)
+
+        if prepared.only is not None and (key := key_of(items)) is not None:
+            with self._lock:
+                counts = prepared.only.launches[0].counts
+                self.stretches = Stretches.learn(prepared.launches[0].executable, key, counts, conditions)
 
     def choose_storage(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> Prepared:
         """As `choose_layout`, for a task that fills a tree of these shapes."""

@@ -15,8 +15,8 @@ from raggedshard._base.cache import Cache
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Structure, is_key
 from raggedshard._base.mesh import Site
+from raggedshard._batch.assemble import is_traced, unequal_results
 from raggedshard._batch.items import Items
-from raggedshard._batch.unpack import is_traced, unequal_results
 from raggedshard._map import manual
 from raggedshard._map.task import Task, terms_and_part
 from raggedshard._plan.costs import ask_cost

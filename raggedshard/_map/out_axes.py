@@ -26,8 +26,8 @@ class OutAxes:
             raise RaggedError(
                 f"out_axes must be 0 (each item's own), None (shared) or a pytree of those; got {out_axes!r}."
             )
-        if leaves.count(0) != 1 and (out == "batch" or reduce == "weighted"):
-            raise _one_part('out="batch"' if out == "batch" else 'reduce="weighted"')
+        if leaves.count(0) != 1 and (out in ("batch", "ragged") or reduce == "weighted"):
+            raise _one_part(f'out="{out}"' if reduce is None else 'reduce="weighted"')
         return None if out_axes == 0 else cls(treedef, tuple(axis is None for axis in leaves))
 
     def divide(self, result: Any) -> tuple[Any, list[Any]]:

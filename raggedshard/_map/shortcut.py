@@ -17,7 +17,7 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_key
 from raggedshard._batch import eager
 from raggedshard._plan.balance import deal
-from raggedshard._plan.layout import Cell, table_length
+from raggedshard._plan.layout import Cell, overhangs, table_length
 from raggedshard._plan.schedule import LayoutPlan
 from raggedshard._program.executable import Executable
 
@@ -72,7 +72,8 @@ class Shortcut:
         # A last tile may overhang.
         self._slots = layout.slots - self._tiles.max()
         self._room = {
-            name: length - (0 if layout.dense else (self._tiles * layout.record_sizes[name]).max())
+            name: length
+            - (overhangs(layout.cells)[name] if layout.dense else (self._tiles * layout.record_sizes[name]).max())
             for name, length in layout.slabs
         }
         if self._results is not None:

@@ -48,6 +48,7 @@ class Task(NamedTuple):
     axis_name: Hashable = None
     out_axes: OutAxes | None = None  # Its shared parts are a term, after those that are reduced.
     losses: int = 0  # How many of the terms' first arrays `fn` has differentiated.
+    joined: bool = False  # Whether the items come end to end, as packed rows do.
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
@@ -148,7 +149,7 @@ def trace_item(
         code = PaddedTrace(trace)
         if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")
-        staged = None if usual is None or task.fills else stage(code, shared, summed, backend, usual)
+        staged = None if usual is None or task.fills else stage(code, shared, summed, backend, usual, task.joined)
         return ItemTrace(code, staged=staged, **forms)
 
     if not pending.pins or hides_rules(trace.jaxpr):

@@ -27,6 +27,7 @@ from raggedshard._trace.work import count_work
 
 _VIEWS = {"transpose", "broadcast_in_dim", "reshape", "squeeze"}  # Left beside their readers, which absorb them.
 _SHORTEST = 16  # Costs are compared at no lesser lengths, since later items may be longer than the first.
+_LONGEST_JOINED = 64
 _LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of rows with weights must have.
 # Storing values and computing them again adds work. It may add this much, and the second share more where item stages
 # are nothing of the whole. From half of it on, too little is left to pack.
@@ -150,15 +151,22 @@ def packs_images(jaxpr: Any, backend: Backend) -> bool:
     return convolves and backend.packs_images and memory.can_skip_zeros()
 
 
-def stage(padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int]) -> StagedTrace | None:
-    """`None` if, for items of the `usual` lengths, the padded program is better: it is all one item stage."""
+def stage(
+    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], joined: bool = False
+) -> StagedTrace | None:
+    """`None` if, for items of the `usual` lengths, the padded program is better: it is all one item stage.
+
+    Short items that come `joined` take longer to sort and pad than to run, so they stay packed if they can.
+    """
+    stays = joined and max(usual, default=0) <= _LONGEST_JOINED
+    stays &= all(domain_of(var) == ITEMS for var in padded.jaxpr.outvars)
     names = {eqn.primitive.name for eqn in equations(padded.jaxpr) if is_ragged(eqn)}
     for pixels, wanted in (
         (True, packs_images(padded.jaxpr, backend)),
-        (False, "dot_general" in names or backend.always_packs),
+        (False, "dot_general" in names or backend.always_packs or stays),
     ):
         staged = cut(padded, shared, summed, backend, usual, pixels=pixels) if wanted else None
-        if staged is not None and (backend.always_packs or _pays(staged)):
+        if staged is not None and (backend.always_packs or (stays and not staged.item_stages) or _pays(staged)):
             return staged
     return None
 

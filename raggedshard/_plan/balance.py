@@ -9,7 +9,7 @@ import numpy as np
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.
 _STEPS = 200_000
-_GRAIN = 0.02  # Of a device's load. Items this small unbalance it by at most half as much.
+GRAIN = 0.02  # Of a device's load. Items this small unbalance it by at most half as much.
 
 
 def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, thorough: bool = False) -> np.ndarray:
@@ -135,19 +135,19 @@ def deal(
 
 def deal_items(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
     """The device of each item, where each has a cost of its own. Items that stay in order are copied in bulk."""
-    device, level = _pour(costs, start), (start.sum() + costs.sum()) / len(start)
-    if (start + np.bincount(device, costs, len(start))).max() <= level * (1 + _GRAIN / 2):
+    device, level = pour(costs, start), (start.sum() + costs.sum()) / len(start)
+    if (start + np.bincount(device, costs, len(start))).max() <= level * (1 + GRAIN / 2):
         return device
-    small = costs <= level * _GRAIN
+    small = costs <= level * GRAIN
     (large,) = np.nonzero(~small)
     values, which, counts = np.unique(costs[large], return_inverse=True, return_counts=True)
     dealt = balance(counts, values, start)
     owners = np.repeat(np.tile(np.arange(len(start)), len(values)), dealt.T.ravel())
-    device[large[np.argsort(which, kind="stable")]], device[small] = owners, _pour(costs[small], start + dealt @ values)
+    device[large[np.argsort(which, kind="stable")]], device[small] = owners, pour(costs[small], start + dealt @ values)
     return device
 
 
-def _pour(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
+def pour(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
     """Fill the devices in turn, to one level."""
     middles = costs.cumsum() - costs / 2
     level = ((costs.sum() + np.sort(start).cumsum()) / np.arange(1, len(start) + 1)).min()

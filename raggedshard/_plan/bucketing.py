@@ -51,7 +51,8 @@ class BucketSet:
         return self.demand.signature == demand.signature and self.demand.trace is demand.trace
 
     def record(self, demand: Demand, chosen: np.ndarray) -> "BucketSet":
-        spent = float(self.costs[chosen].sum())
+        """`chosen` has each item's bucket, or one for all."""
+        spent = float(self.costs[chosen].sum()) * (len(demand.index) // len(chosen))
         return dataclasses.replace(
             self,
             history=remember(self.history, demand.lengths),

@@ -9,7 +9,7 @@ import numpy as np
 
 from raggedshard._base import sizes
 from raggedshard._base.errors import RaggedError
-from raggedshard._plan.signature import Signature, split_dims
+from raggedshard._plan.signature import Signature, sorted_rows, split_dims
 
 
 class Cost(NamedTuple):
@@ -47,14 +47,14 @@ def given_cost(
     cost: Callable[[Any], float], signature: Signature, lengths: np.ndarray, index: np.ndarray | None = None
 ) -> np.ndarray:
     """The user's `cost` of each row, asked once per distinct shape. `index` names the items in errors."""
-    known: dict[tuple[int, ...], float] = {}
-    result = []
-    for position, row in enumerate(map(tuple, sizes.tabulate(signature.dims, lengths).tolist())):
-        if row not in known:
-            owner = "a bucket" if index is None else f"item {index[position]}"
-            known[row] = ask_cost(cost, signature.shapes(row), owner)
-        result.append(known[row])
-    return np.array(result, np.float64)
+    order, starts = sorted_rows(lengths)
+    firsts, asked, result = order[starts], np.empty(len(starts)), np.empty(len(lengths))
+    shapes = sizes.tabulate(signature.dims, lengths[firsts]).tolist()
+    for number in np.argsort(firsts).tolist():
+        owner = "a bucket" if index is None else f"item {index[firsts[number]]}"
+        asked[number] = ask_cost(cost, signature.shapes(shapes[number]), owner)
+    result[order] = asked.repeat(np.diff(starts, append=len(lengths)))
+    return result
 
 
 def plain_cost(cost: Callable[[Any], float] | None, signature: Signature) -> Cost:

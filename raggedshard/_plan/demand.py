@@ -1,6 +1,7 @@
 """What is to be planned."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,7 +26,12 @@ class Demand:
     packed_cost: np.ndarray | None = None  # By item, the work on packed rows. `cost` is then the rest, which is padded.
     item_stages: int = 1
 
-    @property
+    @functools.cached_property
+    def top(self) -> np.ndarray:
+        """The largest of each length."""
+        return self.lengths.max(axis=0)
+
+    @functools.cached_property
     def usual_packed(self) -> float:
         return 0.0 if self.packed_cost is None else float(self.packed_cost.mean())
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from raggedshard._plan.signature import distinct_rows
+
 _MOST_POINTS = 1024
 _MOST_CANDIDATES = 2048
 LEAST_SAVING = 0.002  # Of the total cost. A bucket that saves less is not worth its compile.
@@ -23,7 +25,7 @@ def fit_buckets(
 
 def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Distinct rows and how often they occur, rounded up on an ever coarser grid until they are few."""
-    points, weights = np.unique(lengths, axis=0, return_counts=True)
+    points, weights = distinct_rows(lengths)
     fine, top, step = points, points.max(axis=0), 0.004
     merged = weights
     while len(points) > _MOST_POINTS:

@@ -4,12 +4,14 @@ A device's slab holds its items cell by cell, each as one *record*: its leaves o
 to the cell's bucket, end to end. Offsets thus follow from the number of items in each cell. The
 table gives those counts, and then a *slot* per item: its position in the input, and its lengths.
 
-In a *dense* layout the records are not padded, and offsets follow from the lengths. Only a staged program reads one.
+In a *dense* layout the records are not padded, and offsets follow from the lengths. It is for a staged program,
+beside which there may be cells of one exact shape.
 """
 
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -114,6 +116,12 @@ def record_sizes(records: Sequence[RecordLayout]) -> dict[str, np.ndarray]:
     return {name: np.array([record.sizes.get(name, 0) for record in records], np.int64) for name in names}
 
 
+def overhangs(cells: Sequence[Cell]) -> dict[str, int]:
+    """By slab of a dense layout, how far past its items the last tile of a cell of one shape may read."""
+    spare = np.array([0 if cell.bucket else cell.tile - 1 for cell in cells], np.int64)
+    return {name: int((spare * n).max()) for name, n in record_sizes([cell.record for cell in cells]).items()}
+
+
 def extent(counts: np.ndarray, tiles: np.ndarray, sizes: np.ndarray) -> int:
     """How far any device reads when it takes whole tiles. Its last one in a cell may overhang."""
     held = counts * sizes
@@ -172,12 +180,20 @@ class Placement:
                 found[field.slab][run] += math.prod(dims)
         return found
 
+    def total(self, field: LeafLayout, run: slice) -> int:
+        """The elements of one leaf in a run of items, without padding."""
+        dims = [sizes.evaluate(dim, self.lengths[run].T) for dim in field.leaf.stored.dims]
+        ragged, fixed = [dim for dim in dims if np.ndim(dim)], math.prod(int(dim) for dim in dims if not np.ndim(dim))
+        return fixed * int(functools.reduce(operator.mul, ragged).sum() if ragged else run.stop - run.start)
+
     def reach(self, cells: Sequence[Cell], dense: bool) -> dict[str, int]:
         """By slab, how far any device reads."""
         if dense:
-            ends = self.counts.sum(axis=1).cumsum().tolist()
-            rows = list(map(slice, [0, *ends], ends))
-            return {name: max(int(each[own].sum()) for own in rows) for name, each in self.elements(cells).items()}
+            held = {name: np.zeros(len(self.counts), np.int64) + room for name, room in overhangs(cells).items()}
+            for device, cell, run in self.runs():
+                for field in cells[cell].record.fields:
+                    held[field.slab][device] += self.total(field, run)
+            return {name: int(own.max()) for name, own in held.items()}
         tiles = np.array([cell.tile for cell in cells], np.int64)
         return {name: extent(self.counts, tiles, n) for name, n in record_sizes([c.record for c in cells]).items()}
 

@@ -19,6 +19,12 @@ _BYTE = 16.0  # The work of mapping and zeroing one.
 _UNCOUNTED_PRICE = 2**34  # Of a compile, where the function is not known.
 
 
+def _elements(demand: Demand) -> float:
+    """Of many items, by a sample."""
+    sample = remember(demand.lengths[:0], demand.lengths)
+    return element_count(demand.signature, sample).mean() * len(demand.lengths)
+
+
 class Lull(NamedTuple):
     """The latest calls, all of which left the layout nearly empty."""
 
@@ -30,7 +36,7 @@ class Lull(NamedTuple):
         count = sum(len(demand.index) for demand in demands)
         if not (settings.refit and count and layout.nbytes > _SMALL_BYTES):
             return NO_LULL
-        used = sum(element_count(demand.signature, demand.lengths).sum() for demand in demands) / settings.devices
+        used = sum(_elements(demand) for demand in demands) / settings.devices
         if used * (settings.capacity or count) / count > _EMPTY * sum(length for _, length in layout.slabs):
             return NO_LULL
         lengths = {d.key: remember(self.lengths.get(d.key, d.lengths[:0]), d.lengths) for d in demands}

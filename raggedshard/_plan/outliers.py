@@ -35,7 +35,7 @@ def set_apart(
 
 def _classes(demand: Demand, streams: Sequence[Stream], buckets: int | Buckets) -> np.ndarray | None:
     """By item, 0 or its class of size. `None` if all are usual."""
-    signature, lengths, top = demand.signature, demand.lengths, demand.lengths.max(axis=0).tolist()
+    signature, lengths, top = demand.signature, demand.lengths, demand.top.tolist()
     long = demand.packed_cost is not None and not demand.has_free_room and max(top) >= _LONG
     if not long and sum(math.prod(sizes.evaluate(d, top) for d in leaf.dims) for leaf in signature.leaves) <= _LARGE:
         return None

@@ -14,6 +14,7 @@ from raggedshard._base.options import DEFAULT_BUCKETS, LayoutOptions, Options, c
 from raggedshard._plan.bucketing import Settings, share_buckets
 from raggedshard._plan.buckets import Buckets, allowance, check_buckets, dims_for
 from raggedshard._plan.costs import Cost, given_cost, plain_cost
+from raggedshard._plan.crowd import CROWD, weigh
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.forecast import foresee, like
 from raggedshard._plan.outliers import USUAL, set_apart
@@ -84,7 +85,7 @@ class Planner:
         for lot, demands in lots.items():
             if demands or single:
                 loads = loads + parts[-1].report.loads if parts else loads
-                own = settings._replace(dense=dense and bool(demands) and all(d.trace.takes_dense for d in demands))
+                own = settings._replace(dense=dense and _take_dense(demands, (lot, True) in streams))
                 part, streams[lot, own.dense] = arrange(demands, streams.get((lot, own.dense)), own, loads)
                 parts.append(part)
         return CallPlan(parts, Plan([part.report for part in parts], self._devices), fallbacks)
@@ -133,12 +134,16 @@ class Planner:
             lengths, cost = signature.solve(group.dims), plain_cost(options.cost, signature)
             if options.cost is None and counted and trace is not None and trace.work is not None:
                 cost = Cost(trace.work, self._backend.compile_price(trace.work.operations))
-            true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)
+            staged = None if trace is None or cost.compile_price is None else trace.staged
+            if staged and not staged.item_stages and trace.takes_dense and len(lengths) >= CROWD:
+                true, packed = weigh(lengths, cost.of, staged.packed_work)
+            else:
+                true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)
+                packed = staged.packed_work(lengths) if staged else None
             found = Demand(key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals)
-            if trace is None or cost.compile_price is None or trace.staged is None:
+            if staged is None:
                 return found
-            packed = trace.staged.packed_work(lengths)
-            return dataclasses.replace(found, packed_cost=packed, item_stages=trace.staged.item_stages)
+            return dataclasses.replace(found, packed_cost=packed, item_stages=staged.item_stages)
 
         signed = _sign(groups, options, signatures, traces, lasting=not tree)
         if traces is None:
@@ -176,6 +181,12 @@ class Planner:
         for demand in sorted(demands, key=lambda demand: -demand.true_cost[0]):
             pages.setdefault(self._pages[demand.signature], []).append(demand)
         return pages
+
+
+def _take_dense(demands: Sequence[Demand], were_dense: bool) -> bool:
+    """Items of one shape, such as empty ones, have no padding to lose."""
+    ragged = [demand for demand in demands if demand.signature.symbols]
+    return all(demand.trace.takes_dense for demand in ragged) if ragged else were_dense
 
 
 def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:

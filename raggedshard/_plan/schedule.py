@@ -12,6 +12,7 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.sizes import INT32_MAX
 from raggedshard._plan.balance import deal
 from raggedshard._plan.bucketing import BucketSet, Settings, fit_bucket_set
+from raggedshard._plan.crowd import CROWD, place_in_order
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
@@ -133,8 +134,17 @@ def _still_good(demands: Sequence[Demand], stream: Stream, settings: Settings) -
 
 def _choose(demands: Sequence[Demand], stream: Stream) -> list[np.ndarray] | None:
     """By demand, each item's bucket; `None` if one has none."""
-    chosen = [choose(demand.lengths, stream.bucket_sets[demand.key].buckets) for demand in demands]
+    chosen = [_choose_for(demand, stream.bucket_sets[demand.key].buckets) for demand in demands]
     return None if any(own.min() < 0 for own in chosen) else chosen
+
+
+def _choose_for(demand: Demand, buckets: np.ndarray) -> np.ndarray:
+    """With just one entry if a crowd's smallest and largest lengths agree, and so all between them."""
+    if len(demand.index) >= CROWD:
+        ends = choose(np.stack([demand.lengths.min(axis=0), demand.top]), buckets)
+        if ends[0] == ends[1]:
+            return ends[:1]
+    return choose(demand.lengths, buckets)
 
 
 def _place(
@@ -143,12 +153,18 @@ def _place(
     bucket_sets, cells = dict(stream.bucket_sets), stream.cells
     first = dict(zip(bucket_sets, itertools.accumulate((len(one.cells) for one in bucket_sets.values()), initial=0)))
     count = sum(len(demand.index) for demand in demands)
+    for demand, own in zip(demands, chosen, strict=True):
+        bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, own)
+    if count >= CROWD and settings.dense and not settings.shares and all((own == own[0]).all() for own in chosen):
+        homes = [first[demand.key] + int(own[0]) for demand, own in zip(demands, chosen)]
+        if placed := place_in_order(demands, homes, cells, stream.costs, loads):
+            return _cut(placed[0], cells, settings), placed[1], bucket_sets
+
     index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
     lengths = np.ones((max((len(c.bucket) for c in cells), default=0), count), np.int64).T
     packed, start = np.zeros(count), 0
     for demand, own in zip(demands, chosen, strict=True):
         rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
-        bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, own)
         index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + own, demand.true_cost
         lengths[rows, : demand.signature.symbols] = demand.lengths
         if demand.packed_cost is not None:
@@ -196,6 +212,8 @@ def _cut(whole: Placement, cells: Sequence[Cell], settings: Settings) -> list[Pl
     nbytes, max_bytes = np.array([cell.record.nbytes for cell in cells], np.int64), settings.max_bytes
     if max_bytes is None or (whole.counts @ nbytes).max(initial=0) <= max_bytes:
         return [whole]
+    if settings.dense and sum(n * np.dtype(name).itemsize for name, n in whole.reach(cells, True).items()) <= max_bytes:
+        return [whole]
     nbytes = nbytes[whole.cell]
     if settings.dense:
         nbytes = sum((n * np.dtype(name).itemsize for name, n in whole.elements(cells).items()), 0 * nbytes)
@@ -241,6 +259,8 @@ def _size_layout(
     if settings.spare:
         # One outlier can fill a device, and leave all the other items to the rest.
         roomy = min(capacity, max(256, 2 * slots, 2 * capacity // settings.devices))
+        if settings.dense:  # The program passes over all its slots, which for a crowd is much of its work.
+            roomy = min(roomy, slots + slots // 4 + CROWD)
         slots = max(slots, roomy + int(tiles.max(initial=0)), previous.slots if previous else 0)
     fullness = settings.capacity / count if settings.capacity and count else 1
     slabs, reaches = [], [launch.reach(cells, settings.dense) for launch in launches]

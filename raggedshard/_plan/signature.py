@@ -40,10 +40,25 @@ class Group:
         chosen = self.dims[:, columns]
         if (chosen == chosen[:1]).all():
             return [self]
-        members: dict[bytes, list[int]] = {}
-        for position, row in enumerate(chosen):
-            members.setdefault(row.tobytes(), []).append(position)
-        return [self.take(positions) for positions in members.values()]
+        order, starts = sorted_rows(chosen)
+        return [self.take(rows) for rows in sorted(np.split(order, starts[1:]), key=lambda rows: rows[0])]
+
+
+def sorted_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A stable order of the rows, and where in it each distinct one begins."""
+    is_short = table.dtype != bool and table.max(initial=0) < 2**16  # On 16 bits NumPy takes linear time.
+    columns = [column.astype(np.uint16) if is_short else column for column in table.T if (column != column[:1]).any()]
+    order, is_new = np.lexsort(columns[::-1]) if columns else np.arange(len(table)), np.zeros(len(table), bool)
+    is_new[:1] = True
+    for column in columns:
+        is_new[1:] |= (ordered := column[order])[1:] != ordered[:-1]
+    return order, np.flatnonzero(is_new)
+
+
+def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In order, with how often each occurs. For many rows of sizes it is far faster than `np.unique`."""
+    order, starts = sorted_rows(table)
+    return table[order[starts]], np.diff(starts, append=len(table))
 
 
 def split_dims(dims: Sequence[Any], ranks: Sequence[int]) -> list[tuple[Any, ...]]:
@@ -99,17 +114,21 @@ class Signature:
         return found
 
     def solve(self, dims: np.ndarray) -> np.ndarray:
-        """The ragged lengths behind each row of `dims`, rounded down."""
+        """The ragged lengths behind each row of `dims`, rounded down. It may be a view of `dims`."""
+        if self.sources == {index: (index, 1, 0) for index in range(self.symbols)} and dims.dtype == np.int64:
+            return dims[:, : self.symbols]
         lengths = np.empty((self.symbols, len(dims)), np.int64).T
         for index, (column, factor, offset) in self.sources.items():
             lengths[:, index] = dims[:, column] if (factor, offset) == (1, 0) else (dims[:, column] - offset) // factor
         return lengths
 
     def fits(self, dims: np.ndarray) -> np.ndarray:
-        lengths = self.solve(dims)
-        fits: Any = (lengths >= 1).all(axis=1)
-        for dim, column in zip(self.dims, dims.T):
-            fits &= sizes.evaluate(dim, lengths.T) == column
+        lengths, fits = self.solve(dims), np.ones(len(dims), bool)
+        for column in lengths.T:
+            fits &= column >= 1
+        for column, dim in enumerate(self.dims):
+            if not ((form := sizes.affine(dim)) and self.sources[form[0]] == (column, 1, form[2])):
+                fits &= sizes.evaluate(dim, lengths.T) == dims[:, column]
         return fits
 
     def shapes(self, dims: Sequence[Any]) -> Any:

@@ -1,0 +1,228 @@
+"""Results as one array per leaf, stacked or end to end, with no Python work per item."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._base import compat, sizes
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import Structure, is_key, locate, split
+from raggedshard._batch import eager, traced
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.joined import offsets_of
+from raggedshard._batch.ragged import Ragged
+from raggedshard._plan.layout import Layout, Placement
+
+
+class _Block(NamedTuple):
+    """One leaf of a run of items."""
+
+    dtype: Any
+    shapes: np.ndarray  # A row for each item, or one for all.
+    data: np.ndarray  # `(items, *padded)`. Keys come as their data.
+    slab: Any = None  # If it is traced. `data` then has addresses in it.
+    site: Any = None
+
+    def shape(self, row: int) -> tuple[int, ...]:
+        return tuple(self.shapes[min(row, len(self.shapes) - 1)].tolist())
+
+
+class _Run(NamedTuple):
+    index: np.ndarray
+    structure: Structure
+    blocks: list[_Block]
+
+    def form(self, row: int) -> tuple[int, Structure, list[Any]]:
+        return int(self.index[row]), self.structure, [(block.shape(row), block.dtype) for block in self.blocks]
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def read_runs(
+    layout: Layout, placement: Placement, parts: Sequence[Batch], *, copy: bool = False, among_traced: bool = False
+) -> list[_Run]:
+    """`parts` share out the leaves of `layout`. With `copy`, the runs are no views of their slabs.
+
+    Runs that are to lie `among_traced` ones are read as those are.
+    """
+    runs = [_Run(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs()]
+    for part in parts:
+        own, slabs = part._frame.layout, part.slabs
+        by_address = is_traced(slabs) or (among_traced and not own.owned)
+        if by_address and own.owned:
+            raise RaggedError(
+                "With several processes each has its own results, but traced values are common to all. "
+                'Use reduce= or out="stack".'
+            )
+        rows = {
+            name: dict(enumerate(np.arange(x.size).reshape(x.shape))) if by_address else eager.from_devices(x, own)
+            for name, x in slabs.items()
+        }
+        for found, (run, blocks) in zip(runs, eager.blocks(own, placement, rows)):
+            for field, data in blocks:
+                shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run][: None if field.leaf.ragged else 1])
+                slab = slabs[field.slab] if by_address else None
+                found.blocks.append(
+                    _Block(field.leaf.dtype, shapes, data.copy() if copy else data, slab, part._frame.site)
+                )
+    return runs
+
+
+def _first(runs: Sequence[_Run]) -> _Run:
+    return min(runs, key=lambda run: run.index[0])
+
+
+def _check_alike(runs: Sequence[_Run], option: str, axes: slice, advice: str) -> None:
+    """Raise unless all items agree in structure, in dtypes, and in those axes."""
+    first, odd = _first(runs), []
+    for run in runs:
+        if run.structure != first.structure:
+            odd.append((run.form(0), None))
+            continue
+        for leaf, (ours, theirs) in enumerate(zip(run.blocks, first.blocks)):
+            if (ours.dtype, ours.shapes.shape[1]) != (theirs.dtype, theirs.shapes.shape[1]):
+                odd.append((run.form(0), leaf))
+            elif (differs := (ours.shapes[:, axes] != theirs.shapes[0, axes]).any(axis=1)).any():
+                odd.append((run.form(int(differs.argmax())), leaf))
+    if odd:
+        form, leaf = min(odd, key=lambda found: found[0][0])
+        raise RaggedError(f"{_difference(first.form(0), form, leaf)}, but {option} needs results {advice}")
+
+
+_ONE_SHAPE = "of one shape and dtype. Reduce the ragged axes inside the function, or take the results as a list."
+
+
+def _difference(one: Any, other: Any, leaf: int | None) -> str:
+    (first, structure, types), (second, _, other_types) = one, other
+    if leaf is None:
+        return f"Item {second} differs from item {first} in its structure or in a leaf that is no array"
+    (shape, dtype), (other_shape, other_dtype) = types[leaf], other_types[leaf]
+    where = locate(f"Item {second}", structure.array_paths()[leaf])
+    return f"{where} gives {other_dtype}{list(other_shape)} and item {first} gives {dtype}{list(shape)}"
+
+
+def unequal_results(option: str, *pair: tuple[Any, Structure, Sequence[tuple[Any, Any]]]) -> RaggedError:
+    """For two items, each with the structure of its result and the shape and dtype of its arrays."""
+    (_, structure, types), (_, other_structure, other_types) = pair
+    unequal = (i for i, (a, b) in enumerate(zip(types, other_types)) if a != b)
+    leaf = next(unequal) if structure == other_structure else None
+    return RaggedError(f"{_difference(pair[0], pair[1], leaf)}, but {option} needs results {_ONE_SHAPE}")
+
+
+def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: Any, as_jax: bool) -> Any:
+    """An array of `shape`. `place(array, number, data)` copies into it the data of that block."""
+    dtype, slabs = blocks[0].dtype, {id(block.slab): block.slab for block in blocks if block.slab is not None}
+    starts = dict(zip(slabs, offsets_of([slab.size for slab in slabs.values()]).tolist()))
+    array = eager.staging((*shape, *(compat.key_shape(dtype) if is_key(dtype) else ())), blocks[0].data.dtype, False)
+    for number, block in enumerate(blocks):
+        place(array, number, block.data + starts[id(block.slab)] if slabs else block.data)
+    if slabs:
+        array = traced.take(blocks[0].site, list(slabs.values()), array)
+    elif as_jax:
+        with compat.eagerly():
+            array = jax.device_put(array)
+    else:
+        array.setflags(write=False)
+    return compat.wrap_keys(array, dtype) if is_key(dtype) else array
+
+
+def _positions(runs: Sequence[_Run]) -> list[Any]:
+    """Each run's rows in the result. With several processes, the items are numbered after the others'."""
+    first, found = min(int(run.index.min()) for run in runs), []
+    for index, _, _ in runs:
+        in_turn = index[-1] - index[0] == len(index) - 1 and (index[:-1] < index[1:]).all()
+        found.append(slice(index[0] - first, index[-1] - first + 1) if in_turn else index - first if first else index)
+    return found
+
+
+def stack_runs(runs: Sequence[_Run]) -> Any:
+    """One JAX array per leaf, with a row per item."""
+    if not runs:
+        return jnp.zeros(0)
+    _check_alike(runs, 'out="stack"', slice(None), _ONE_SHAPE)
+    positions, count = _positions(runs), sum(len(run.index) for run in runs)
+
+    def leaf(blocks: Sequence[_Block]) -> Any:
+        shape = blocks[0].shape(0)
+
+        def place(array: np.ndarray, number: int, data: np.ndarray) -> None:
+            array[positions[number]] = data[(slice(None), *map(slice, shape))]
+
+        return _assembled(blocks, (count, *shape), place, True)
+
+    return runs[0].structure.build(map(leaf, zip(*(run.blocks for run in runs))))
+
+
+def _offsets(runs: Sequence[_Run], positions: Sequence[Any]) -> np.ndarray:
+    """Of the items' results, if those can lie end to end."""
+    advice = "that differ only in their first axis. Move the ragged axis there, or take the results as a list."
+    _check_alike(runs, 'out="ragged"', slice(1, None), advice)
+    (item, *_), structure, blocks = (first := _first(runs)).index[:1].tolist(), first.structure, first.blocks
+    if not blocks or any(slot is not None for slot in structure.slots):
+        raise RaggedError(f'out="ragged" needs results that are arrays and nothing else, unlike that of item {item}.')
+    paths, lengths = structure.array_paths(), np.empty(sum(len(run.index) for run in runs), np.int64)
+    for path, block in zip(paths, blocks):
+        if not block.shapes.shape[1]:
+            raise RaggedError(f'{locate(f"Item {item}", path)} gives a scalar, which has no rows. Use out="stack".')
+    for run, at in zip(runs, positions):
+        lengths[at] = own = run.blocks[0].shapes[:, 0]
+        for path, block in zip(paths[1:], run.blocks[1:]):
+            if (differs := block.shapes[:, 0] != own).any():
+                row = int(differs.argmax())
+                raise RaggedError(
+                    f"Item {run.index[row]} gives {run.blocks[0].shape(row)[0]} rows for leaf {paths[0]} and "
+                    f'{block.shape(row)[0]} for leaf {path}, but with out="ragged" all leaves share their offsets. '
+                    "Map once for each, or take the results as a list."
+                )
+    return offsets_of(lengths)
+
+
+def join_runs(runs: Sequence[_Run], as_jax: bool) -> Ragged:
+    if not runs:
+        return Ragged((jnp if as_jax else np).zeros(0, np.float32), [0])
+    offsets = _offsets(runs, positions := _positions(runs))
+
+    @functools.cache
+    def rows(number: int, padded: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows of a block are real, and where they go."""
+        starts, stops = offsets[:-1][positions[number], None], offsets[1:][positions[number], None]
+        targets = starts + np.arange(padded)
+        return (real := targets < stops), targets[real]
+
+    def leaf(blocks: Sequence[_Block]) -> Any:
+        shape = blocks[0].shape(0)[1:]
+
+        def place(array: np.ndarray, number: int, data: np.ndarray) -> None:
+            if math.prod(data.shape):
+                real, targets = rows(number, data.shape[1])
+                array[targets] = data[(slice(None), slice(None), *map(slice, shape))][real]
+
+        return _assembled(blocks, (int(offsets[-1]), *shape), place, as_jax)
+
+    return Ragged(runs[0].structure.build(map(leaf, zip(*(run.blocks for run in runs)))), offsets)
+
+
+def join_items(items: Sequence[Any], as_jax: bool) -> Ragged:
+    """As `join_runs`, for results that are already apart."""
+    if not items:
+        return join_runs([], as_jax)
+    structures, rows = zip(*(split(item, "A result") for item in items))
+    runs = [
+        _Run(np.array([index]), structure, [_Block(x.dtype, np.array([x.shape], np.int64), x) for x in row])
+        for index, (structure, row) in enumerate(zip(structures, rows))
+    ]
+    offsets = _offsets(runs, _positions(runs))
+
+    def leaf(column: Sequence[Any]) -> Any:
+        if is_traced(column) or is_key(column[0].dtype):
+            return jnp.concatenate(column)
+        return jax.device_put(np.concatenate(column)) if as_jax else np.concatenate(column)
+
+    return Ragged(structures[0].build(map(leaf, zip(*rows))), offsets)

@@ -1,0 +1,251 @@
+"""The containers in which people hold items. No library is imported here that the caller has not imported."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import is_array, jax_dtype, locate
+from raggedshard._batch.joined import Columns, Joined, offsets_of
+from raggedshard._batch.ragged import Ragged, columns_of
+
+_ARROW = ("Array", "ChunkedArray", "Table", "RecordBatch")
+
+
+def _is(value: Any, library: str, *names: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, tuple(getattr(module, name, ()) for name in names))
+
+
+def adopt(items: Any, what: str) -> Any:
+    """Another library's container as a sequence that is indexed by position, and anything else as it is."""
+    if isinstance(items, (list, tuple)):
+        return items
+    if _is(items, "pandas", "Series"):
+        items = _from_pandas(items, what)
+    if _is(items, "pyarrow", *_ARROW):
+        return _read(_arrow_level, _whole(items), what)
+    if _is(items, "awkward", "Array"):
+        return _read(_awkward_level, items.layout, what)
+    if isinstance(items, np.ndarray) and items.dtype == object and items.ndim == 1:
+        return _from_objects(items, what)
+    return items
+
+
+def as_list(items: Any, what: str) -> Sequence[Any]:
+    """The items of a container. Those of an array are its rows."""
+    items = adopt(items, what)
+    if isinstance(items, (list, tuple, Columns)):
+        return items
+    if isinstance(items, Ragged):
+        _check_own(jax.tree.leaves(items), what)
+        return columns_of(items)
+    if isinstance(items, (np.ndarray, jax.Array)) and items.ndim > 0:
+        if isinstance(items, np.ndarray):
+            jax_dtype(items.dtype, lambda: what)
+            return list(items)
+        _check_own([items], what)
+        if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
+            return list(items)
+        return jax.device_put(list(np.asarray(items)))
+    raise RaggedError(
+        f"{what} is a {type(items).__name__}{' of rank 0' * is_array(items)}, not a list of items. Pass a list, "
+        "a tuple, an array of rows, a Ragged or a Batch; use in_axes=None for an argument that all items share, "
+        "and rs.tree_map for the leaves of a tree."
+    )
+
+
+def as_lists(containers: dict[str, Any]) -> list[Sequence[Any]]:
+    """As `as_list`, by name. Beside items that are held in columns, an array of rows stays whole too."""
+    found = {what: adopt(items, what) for what, items in containers.items()}
+    if any(isinstance(items, (Ragged, Columns)) for items in found.values()):
+        for what, items in found.items():
+            if isinstance(items, (np.ndarray, jax.Array)) and items.ndim > 0:
+                _check_own([items], what)
+                found[what] = Columns(jax.tree.structure(0), [Joined.of_rows(items)])
+    return [as_list(items, what) for what, items in found.items()]
+
+
+def is_columnar(items: Any) -> bool:
+    """Whether the container's items lie end to end."""
+    if isinstance(items, (list, tuple)):
+        return False
+    if _is(items, "pandas", "Series"):
+        return hasattr(items.dtype, "pyarrow_dtype")
+    return isinstance(items, (Ragged, Columns)) or _is(items, "pyarrow", *_ARROW) or _is(items, "awkward", "Array")
+
+
+def _check_own(arrays: Sequence[Any], what: str) -> None:
+    if any(
+        isinstance(x, jax.Array) and not isinstance(x, compat.Tracer) and not x.is_fully_addressable for x in arrays
+    ):
+        raise RaggedError(f"{what} spans several processes, but each maps its own items. Pass this one's rows.")
+
+
+def _owner(what: str, item: int, path: str = "") -> str:
+    return locate(f"{what}: item {item}", path)
+
+
+def _null(owner: str, verb: str) -> RaggedError:
+    return RaggedError(
+        f"{owner} {verb} null, which JAX cannot hold. Drop the nulls or fill them, a missing list with an empty one."
+    )
+
+
+def _from_objects(array: np.ndarray, what: str) -> list[Any]:
+    """Among arrays, pandas marks a missing one with NaN."""
+    items = array.tolist()
+    kinds = set(map(type, items))
+    if type(None) in kinds or (len(kinds) > 1 and any(issubclass(kind, float) for kind in kinds)):
+        has_arrays = any(np.ndim(item) for item in dict(zip(map(type, items), items)).values() if is_array(item))
+        for index, item in enumerate(items):
+            if item is None or (has_arrays and isinstance(item, float) and np.isnan(item)):
+                raise _null(_owner(what, index), "is")
+    return items
+
+
+def _from_pandas(series: Any, what: str) -> Any:
+    if is_columnar(series):
+        return sys.modules["pyarrow"].array(series)
+    if not (isinstance(series.dtype, np.dtype) and series.dtype.kind in "fc") and (missing := series.isna()).any():
+        raise _null(_owner(what, int(missing.to_numpy().argmax())), "is")
+    return series.to_numpy()
+
+
+class _Level(NamedTuple):
+    """What the entries of a nested array are. One field is set, or none if they are of a type that JAX lacks."""
+
+    nulls: np.ndarray | None = None
+    numbers: np.ndarray | None = None
+    fields: dict[str, Any] | tuple[Any, ...] | None = None
+    lists: tuple[np.ndarray, Any, int | None] | None = None  # Offsets from 0, the entries, and any fixed size.
+    name: str = ""
+
+
+def _whole(array: Any) -> Any:
+    """One chunk."""
+    arrow = sys.modules["pyarrow"]
+    array = array.to_struct_array() if isinstance(array, (arrow.Table, arrow.RecordBatch)) else array
+    if not isinstance(array, arrow.ChunkedArray):
+        return array
+    if array.num_chunks > 1 and arrow.types.is_list(array.type):  # Together they may outgrow 32-bit offsets.
+        array = array.cast(arrow.large_list(array.type.value_field))
+    return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+
+
+def _arrow_level(array: Any) -> _Level:
+    arrow, kind = sys.modules["pyarrow"], array.type
+    if isinstance(array, arrow.DictionaryArray):
+        return _arrow_level(array.dictionary_decode())
+    if array.null_count:
+        return _Level(nulls=array.is_null().to_numpy(zero_copy_only=False))
+    if isinstance(array, arrow.FixedShapeTensorArray):
+        rows = _rows(_arrow_level, array.storage, lambda row: f"Tensor {row}").reshape(len(array), *kind.shape)
+        return _Level(numbers=rows.transpose(0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))))
+    if isinstance(array, arrow.ExtensionArray):
+        return _arrow_level(array.storage)
+    if arrow.types.is_struct(kind):
+        return _Level(fields=dict(zip((field.name for field in kind), array.flatten())))
+    if hasattr(array, "value_lengths") and not arrow.types.is_map(kind):
+        if type(array) in (arrow.ListArray, arrow.LargeListArray) and len(array):
+            offsets = (offsets := array.offsets.to_numpy()) - offsets[0]
+        else:
+            offsets = offsets_of(array.value_lengths().to_numpy())
+        return _Level(lists=(offsets, array.flatten(), getattr(kind, "list_size", None)))
+    if arrow.types.is_null(kind):  # The type that is inferred where all lists are empty.
+        return _Level(numbers=np.zeros(0, np.float32))
+    if arrow.types.is_integer(kind) or arrow.types.is_floating(kind) or arrow.types.is_boolean(kind):
+        return _Level(numbers=array.to_numpy(zero_copy_only=False))
+    return _Level(name=str(kind))
+
+
+def _awkward_level(layout: Any) -> _Level:
+    if layout.is_option and (nulls := np.asarray(layout.mask_as_bool(valid_when=False))).any():
+        return _Level(nulls=nulls)
+    if layout.is_option or layout.is_indexed:
+        return _awkward_level(layout.project())
+    if layout.is_record:
+        fields = [layout.content(number) for number in range(len(layout.fields))]
+        return _Level(fields=tuple(fields) if layout.is_tuple else dict(zip(layout.fields, fields)))
+    if layout.is_list and layout.parameter("__array__") not in ("string", "bytestring"):
+        lists = layout.to_ListOffsetArray64(True)
+        offsets = np.array(lists.offsets.data, np.int64)
+        return _Level(lists=(offsets, lists.content[: offsets[-1]], layout.size if layout.is_regular else None))
+    if layout.is_unknown:
+        return _Level(numbers=np.zeros(0, np.float32))
+    return _Level(numbers=np.asarray(layout.data)) if layout.is_numpy else _Level(name=str(layout.form.type))
+
+
+_Reader = Callable[[Any], _Level]
+_Where = Callable[..., str]  # From an entry's position, and its path within the entry, to the start of a message.
+
+
+def _read(reader: _Reader, array: Any, what: str) -> Any:
+    """Lists as a `Ragged`, numbers as an array of rows, and records of either as `Columns`."""
+    found = _items(reader, array, functools.partial(_owner, what))
+    if isinstance(found, (Ragged, np.ndarray)):
+        return found
+    parts = jax.tree.map(
+        lambda part: (
+            jax.tree.map(lambda rows: Joined(rows, part.offsets), part.values)
+            if isinstance(part, Ragged)
+            else Joined.of_rows(part)
+        ),
+        found,
+        is_leaf=lambda part: isinstance(part, Ragged),
+    )
+    columns, treedef = jax.tree.flatten(parts)
+    if not columns:
+        raise RaggedError(f"{what} has records with no fields. Select at least one.")
+    return Columns(treedef, columns)
+
+
+def _by_field(read: Callable[..., Any], reader: _Reader, fields: Any, where: _Where) -> Any:
+    def field(key: Any) -> Any:
+        return read(reader, fields[key], lambda row, path="": where(row, f"[{key!r}]{path}"))
+
+    return {key: field(key) for key in fields} if isinstance(fields, dict) else tuple(map(field, range(len(fields))))
+
+
+def _within(offsets: np.ndarray, where: _Where) -> _Where:
+    return lambda row, path="": where(max(0, min(int(offsets.searchsorted(row, "right")), len(offsets) - 1) - 1), path)
+
+
+def _items(reader: _Reader, array: Any, where: _Where) -> Any:
+    level = reader(array)
+    if level.nulls is not None:
+        raise _null(where(int(level.nulls.argmax())), "is")
+    if level.fields is not None:
+        return _by_field(_items, reader, level.fields, where)
+    if level.lists is None:
+        return _rows(reader, array, where)
+    offsets, entries, _ = level.lists
+    return Ragged(_rows(reader, entries, _within(offsets, where)), offsets)
+
+
+def _rows(reader: _Reader, array: Any, where: _Where) -> Any:
+    """A pytree of arrays, with a row for each entry."""
+    level = reader(array)
+    if level.nulls is not None:
+        raise _null(where(int(level.nulls.argmax())), "holds a")
+    if level.numbers is not None:
+        return level.numbers
+    if level.fields is not None:
+        return _by_field(_rows, reader, level.fields, where)
+    if level.lists is None:
+        raise RaggedError(f"{where(0)} holds {level.name}, which JAX cannot. Encode it as numbers, or leave it out.")
+    offsets, entries, size = level.lists
+    lengths = np.diff(offsets)
+    size = int(lengths[:1].sum()) if size is None else size
+    if (odd := lengths != size).any():
+        raise RaggedError(
+            f"{where(row := int(odd.argmax()))} has an inner list of {lengths[row]} where the first has {size}, but "
+            "only an item's first axis can vary here. Pad or flatten the inner lists, or pass a list of arrays."
+        )
+    rows = _rows(reader, entries, _within(offsets, where))
+    return jax.tree.map(lambda leaf: leaf.reshape(len(lengths), size, *leaf.shape[1:]), rows)

@@ -1,0 +1,168 @@
+"""`Ragged`: items that lie end to end, as values with offsets."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._base import compat
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import locate, paths_of
+from raggedshard._batch.joined import Columns, Joined, rows_of
+
+
+class _Offsets:
+    """The static part of a `Ragged`. Nobody else can write to its array."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        array.setflags(write=False)
+        self.array = array
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.array.tobytes())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Offsets) and np.array_equal(self.array, other.array))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Offsets, (self.array,)  # Another process hashes bytes otherwise.
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Ragged(Sequence[Any]):
+    """The items `values[offsets[i]:offsets[i + 1]]`. It is taken wherever a list is, with no Python work per item.
+
+    >>> lists = rs.Ragged(np.arange(6), [0, 2, 2, 6])
+    >>> len(lists), lists[2]
+    (3, array([2, 3, 4, 5]))
+    >>> rs.map(jnp.sum, out="stack")(lists)
+    Array([ 1,  0, 14], dtype=int32)
+
+    It is a pytree whose leaves are the values, so `jax.grad` and `jax.tree.map` give one with the same offsets.
+
+    Args:
+        values: An array, or a pytree of arrays, whose rows the items share out. They are not copied, and may be traced.
+        offsets: Integers that never fall, one more than there are items. They cannot be traced.
+    """
+
+    __module__ = "raggedshard"
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        self._offsets = _Offsets(_checked_offsets(offsets))
+        self._values = jax.tree.map(_as_array, values)
+        columns_of(self)
+
+    @property
+    def values(self) -> Any:
+        return self._values
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self._offsets.array
+
+    def tree_flatten_with_keys(self) -> tuple[Any, _Offsets]:
+        return ((jax.tree_util.GetAttrKey("values"), self._values),), self._offsets
+
+    @classmethod
+    def tree_unflatten(cls, offsets: _Offsets, children: Any) -> "Ragged":
+        ragged = object.__new__(cls)
+        ragged._offsets, (ragged._values,) = offsets, children
+        return ragged
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(columns_of(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        """An item; or, for a slice, an array of positions or a mask, a `Ragged` of those."""
+        if isinstance(index, slice) and (span := range(len(self))[index]).step == 1:
+            return Ragged(self._values, self.offsets[span.start : span.start + len(span) + 1])
+        if isinstance(index, slice) or np.ndim(index):
+            rows, offsets = rows_of(self.offsets, np.arange(len(self))[index])
+            return Ragged(jax.tree.map(lambda leaf: leaf[rows], self._values), offsets)
+        if not -len(self) <= (position := operator.index(index)) < len(self):
+            raise IndexError(f"There is no item {position} among {len(self)}.")
+        start, stop = self.offsets[position % len(self) :][:2].tolist()
+        return jax.tree.map(lambda leaf: leaf[start:stop], self._values)
+
+    def __repr__(self) -> str:
+        def spell(leaf: Any) -> str:
+            shape = getattr(leaf, "shape", ())
+            return f"{leaf.dtype}[{', '.join(['n', *map(str, shape[1:])])}]" if shape else repr(leaf)
+
+        kinds = ", ".join(map(spell, jax.tree.leaves(self._values)))
+        return f"<Ragged: {len(self):,} items of {kinds}, {self.offsets[-1] - self.offsets[0]:,} rows>"
+
+
+def _as_array(leaf: Any) -> Any:
+    """Arrow and pandas would turn a null into NaN."""
+    if not hasattr(leaf, "__array__") or isinstance(leaf, (np.ndarray, jax.Array)):
+        return leaf
+    is_nullable = hasattr(leaf, "isna") and not isinstance(getattr(leaf, "dtype", np.dtype(float)), np.dtype)
+    try:
+        if getattr(leaf, "null_count", 0) or (is_nullable and leaf.isna().any()):
+            raise ValueError("some are null")
+        return np.asarray(leaf)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RaggedError(
+            f"The values of a Ragged cannot become a NumPy array ({error}). Fill any nulls, and convert them yourself."
+        ) from error
+
+
+def _checked_offsets(given: Any) -> np.ndarray:
+    if any(isinstance(leaf, compat.Tracer) for leaf in (given if isinstance(given, (list, tuple)) else [given])):
+        raise RaggedError(
+            "The offsets of a Ragged are traced, but they decide the items' shapes. Build the Ragged outside the "
+            "transformation and pass it in; for other offsets in each call of one jitted function, pass rs.pack(it)."
+        )
+    offsets = np.asarray(given)
+    if offsets.ndim != 1 or not offsets.size or offsets.dtype.kind not in "iu" or np.ma.is_masked(given):
+        raise RaggedError(
+            f"The offsets of a Ragged are {offsets.dtype}{list(offsets.shape)}. Pass a row of integers with no nulls, "
+            "one more than there are items: from lengths, np.cumsum([0, *lengths])."
+        )
+    if offsets[0] < 0:
+        raise RaggedError(f"Item 0 starts at offset {offsets[0]}, which is negative. Count from the values' start.")
+    if (falls := offsets[1:] < offsets[:-1]).any():
+        item = int(falls.argmax())
+        raise RaggedError(
+            f"Item {item} starts at offset {offsets[item]} and ends at {offsets[item + 1]}, but offsets cannot fall"
+            f"{' or be negative' * bool(offsets[item + 1] < 0)}. If these are lengths, pass np.cumsum([0, *lengths])."
+        )
+    return (np.minimum(offsets, 2**63 - 1) if offsets.dtype == np.uint64 else offsets).astype(np.int64)
+
+
+def columns_of(ragged: Ragged) -> Columns:
+    """Checks the values, which a pytree operation may have replaced."""
+    (leaves, treedef), offsets = jax.tree.flatten(ragged.values), ragged.offsets
+    if not leaves:
+        raise RaggedError(f"The values of a Ragged are {ragged.values!r}. Pass an array, or a pytree of arrays.")
+    for number, leaf in enumerate(leaves):
+        if not isinstance(leaf, (np.ndarray, jax.Array)) or not leaf.ndim:
+            raise RaggedError(
+                f"{locate('In a Ragged, the value', paths_of(treedef)[number])} is a {type(leaf).__name__} with no "
+                "rows. Pass an array, or a pytree of arrays; convert a list of numbers with np.asarray."
+            )
+        if offsets[-1] > len(leaf):
+            item = min(int(offsets[1:].searchsorted(len(leaf), "right")), len(offsets) - 2)
+            owner = locate(f"Item {item}" if len(ragged) else "The Ragged", paths_of(treedef)[number])
+            raise RaggedError(
+                f"{owner} ends at offset {offsets[item + 1]}, past the {len(leaf)} rows of the values. "
+                "Pass all the values, and offsets that count their rows."
+            )
+        if len(leaf) != len(leaves[0]):
+            first, other = paths_of(treedef)[0], paths_of(treedef)[number]
+            raise RaggedError(
+                f"In a Ragged, leaf {first} has {len(leaves[0])} rows and leaf {other} has {len(leaf)}, but they share "
+                "their offsets. Give each a Ragged of its own, and pass those as separate arguments."
+            )
+    return Columns(treedef, [Joined(leaf, offsets) for leaf in leaves])
