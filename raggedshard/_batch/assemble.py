@@ -1,5 +1,6 @@
 """Results as one array per leaf, stacked or end to end, with no Python work per item."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -32,7 +33,8 @@ class _Block(NamedTuple):
         return tuple(self.shapes[min(row, len(self.shapes) - 1)].tolist())
 
 
-class _Run(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Run:
     index: np.ndarray
     structure: Structure
     blocks: list[_Block]
@@ -136,7 +138,7 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: Any, as_
 def _positions(runs: Sequence[_Run]) -> list[Any]:
     """Each run's rows in the result. With several processes, the items are numbered after the others'."""
     first, found = min(int(run.index.min()) for run in runs), []
-    for index, _, _ in runs:
+    for index in (run.index for run in runs):
         in_turn = index[-1] - index[0] == len(index) - 1 and (index[:-1] < index[1:]).all()
         found.append(slice(index[0] - first, index[-1] - first + 1) if in_turn else index - first if first else index)
     return found

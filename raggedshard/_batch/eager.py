@@ -1,7 +1,6 @@
 """Copy items into slabs and view them again, with NumPy alone, so that nothing compiles per shape."""
 
 import collections
-import functools
 import itertools
 import math
 import os
@@ -89,13 +88,15 @@ def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: di
     large: list[tuple[np.ndarray, np.ndarray]] = []  # Where each is to go.
     for device, cell, run in placement.runs():
         fields, index = layout.cells[cell].record.fields, placement.index[run]
-        columns = functools.cache(functools.partial(arrays.take, index))
-        for name, size in layout.cells[cell].record.sizes.items():
+        columns: list[Any] = []
+        for name in (name for name, size in layout.cells[cell].record.sizes.items() if size):
             own = [leaf for leaf, field in enumerate(fields) if field.slab == name and field.stop > field.start]
-            whole = arrays.stretch(index, own[0], placement.total(fields[own[0]], run)) if len(own) == 1 else None
+            is_alone = len(index) > _MANY_JOINED and len(own) == 1
+            whole = arrays.stretch(index, own[0], placement.total(fields[own[0]], run)) if is_alone else None
+            columns = columns or (arrays.take(index) if whole is None else [])
             small = whole is None and 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes
-            values = [_converted(fields[leaf], *columns()[leaf]) for leaf in own] if whole is None else [[whole]]
-            for source in _pieces(values, name, small) if size else ():
+            values = [_converted(fields[leaf], *columns[leaf]) for leaf in own] if whole is None else [[whole]]
+            for source in _pieces(values, name, small):
                 target = slabs[name][device][ends[name, device] :][: source.size].reshape(source.shape)
                 ends[name, device] += source.size
                 if not small and source.nbytes >= _JOINED_BYTES:

@@ -50,14 +50,17 @@ class Arrays(NamedTuple):
 
     def take(self, index: np.ndarray) -> list[tuple[Sequence[Any], bool]]:
         """For each leaf, its values in these items of one kind, and whether they are ready."""
-        rows = index - self.first if self.first else index
-        tables, rows = (rows[:1] * 0, rows) if len(self.tables) == 1 else (self.table[rows], self.row[rows])
-        if len(rows) > 1 and (tables == tables[0]).all():
-            columns = zip(self.tables[tables[0]], self.ready[tables[0]])
+        rows = index - self.first
+        tables, rows = (None, rows) if len(self.tables) == 1 else (self.table[rows], self.row[rows])
+        if len(rows) > 1 and (tables is None or (tables == tables[0]).all()):
+            table = 0 if tables is None else tables[0]
+            columns = zip(self.tables[table], self.ready[table])
             if rows[-1] - rows[0] == len(rows) - 1 and (rows[:-1] < rows[1:]).all():
                 return [(column[rows[0] : rows[-1] + 1], ready) for column, ready in columns]
-            pick = functools.cache(lambda: operator.itemgetter(*rows.tolist()))
-            return [(c.take(rows) if isinstance(c, Joined) else pick()(c), ready) for c, ready in columns]
+            listed = not all(isinstance(column, Joined) for column in self.tables[table])
+            pick: Any = listed and operator.itemgetter(*rows.tolist())
+            return [(c.take(rows) if isinstance(c, Joined) else pick(c), ready) for c, ready in columns]
+        tables = 0 * rows if tables is None else tables
         leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows.tolist())]
         return [(values, False) for values in zip(*leaves)]
 
@@ -271,7 +274,7 @@ def _read_items(items: Sequence[Any], hide_text: bool, name: Callable[[int], str
             data = [(column, code) for column, code in zip(own, codes) if isinstance(code, tuple)]
             groups += _groups(treedef, codes, index, [column for column, _ in data])
             if len(index) == len(items):
-                arrays = arrays._replace(table=np.broadcast_to(0, len(index)), row=index)
+                arrays = Arrays(arrays.tables, arrays.ready, np.zeros(len(index), np.int8), index)
             else:
                 arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))
             arrays.tables.append([column.values for column, _ in data])

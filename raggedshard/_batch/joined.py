@@ -17,17 +17,17 @@ _MOST_BYTES, _MOST_BYTES_EACH = 2**24, 2**12  # Beyond these, a second copy cost
 
 def offsets_of(lengths: Any) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def rows_of(offsets: np.ndarray, index: np.ndarray) -> tuple[Any, np.ndarray]:
     """The rows of those items, as a slice if they follow one another, and the items' offsets among them."""
     starts, stops = offsets[index], offsets[1:][index]
-    if len(index) and (starts[1:] == stops[:-1]).all():
+    if len(index) > 1 and starts[1] == stops[0] and (starts[1:] == stops[:-1]).all():
         return slice(int(starts[0]), int(stops[-1])), np.append(starts, stops[-1]) - starts[0]
     taken = offsets_of(lengths := stops - starts)
-    return np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1]), taken
+    return (starts - taken[:-1]).repeat(lengths) + np.arange(taken[-1]), taken
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -118,8 +118,11 @@ def record_sizes(records: Sequence[RecordLayout]) -> dict[str, np.ndarray]:
 
 def overhangs(cells: Sequence[Cell]) -> dict[str, int]:
     """By slab of a dense layout, how far past its items the last tile of a cell of one shape may read."""
-    spare = np.array([0 if cell.bucket else cell.tile - 1 for cell in cells], np.int64)
-    return {name: int((spare * n).max()) for name, n in record_sizes([cell.record for cell in cells]).items()}
+    found: dict[str, int] = {}
+    for cell in cells:
+        for name, size in cell.record.sizes.items():
+            found[name] = max(found.get(name, 0), 0 if cell.bucket else (cell.tile - 1) * size)
+    return found
 
 
 def extent(counts: np.ndarray, tiles: np.ndarray, sizes: np.ndarray) -> int:
@@ -183,17 +186,18 @@ class Placement:
     def total(self, field: LeafLayout, run: slice) -> int:
         """The elements of one leaf in a run of items, without padding."""
         dims = [sizes.evaluate(dim, self.lengths[run].T) for dim in field.leaf.stored.dims]
-        ragged, fixed = [dim for dim in dims if np.ndim(dim)], math.prod(int(dim) for dim in dims if not np.ndim(dim))
+        ragged = [dim for dim in dims if isinstance(dim, np.ndarray)]
+        fixed = math.prod(int(dim) for dim in dims if not isinstance(dim, np.ndarray))
         return fixed * int(functools.reduce(operator.mul, ragged).sum() if ragged else run.stop - run.start)
 
     def reach(self, cells: Sequence[Cell], dense: bool) -> dict[str, int]:
         """By slab, how far any device reads."""
         if dense:
-            held = {name: np.zeros(len(self.counts), np.int64) + room for name, room in overhangs(cells).items()}
+            held = {name: [room] * len(self.counts) for name, room in overhangs(cells).items()}
             for device, cell, run in self.runs():
                 for field in cells[cell].record.fields:
                     held[field.slab][device] += self.total(field, run)
-            return {name: int(own.max()) for name, own in held.items()}
+            return {name: max(own) for name, own in held.items()}
         tiles = np.array([cell.tile for cell in cells], np.int64)
         return {name: extent(self.counts, tiles, n) for name, n in record_sizes([c.record for c in cells]).items()}
 

@@ -13,6 +13,7 @@ from raggedshard._plan.demand import Demand
 from raggedshard._plan.layout import Layout
 
 _EMPTY = 1 / 16  # The share of a layout below which a call leaves it nearly empty.
+_SAMPLE = 2**14
 _FEWEST_CALLS = 4
 _SMALL_BYTES = 2**20
 _BYTE = 16.0  # The work of mapping and zeroing one.
@@ -21,8 +22,8 @@ _UNCOUNTED_PRICE = 2**34  # Of a compile, where the function is not known.
 
 def _elements(demand: Demand) -> float:
     """Of many items, by a sample."""
-    sample = remember(demand.lengths[:0], demand.lengths)
-    return element_count(demand.signature, sample).mean() * len(demand.lengths)
+    sample = demand.lengths[:: 1 + len(demand.lengths) // _SAMPLE]
+    return element_count(demand.signature, sample).sum() * len(demand.lengths) / len(sample)
 
 
 class Lull(NamedTuple):

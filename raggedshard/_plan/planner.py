@@ -135,7 +135,7 @@ class Planner:
             if options.cost is None and counted and trace is not None and trace.work is not None:
                 cost = Cost(trace.work, self._backend.compile_price(trace.work.operations))
             staged = None if trace is None or cost.compile_price is None else trace.staged
-            if staged and not staged.item_stages and trace.takes_dense and len(lengths) >= CROWD:
+            if trace and staged and not staged.item_stages and trace.takes_dense and len(lengths) >= CROWD:
                 true, packed = weigh(lengths, cost.of, staged.packed_work)
             else:
                 true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)

@@ -52,9 +52,8 @@ class PartialPlan:
 
     def firsts(self) -> list[tuple[int, int]]:
         """Each cell that has items, and one of them: the first that was planned."""
-        changes = np.flatnonzero(np.append(len(self.cell) > 0, self.cell[1:] != self.cell[:-1]))
-        cells, firsts = np.unique(self.cell[changes], return_index=True)
-        return list(zip(cells.tolist(), self.index[changes[firsts]].tolist()))
+        cells = np.flatnonzero(np.bincount(self.cell)).tolist()
+        return [(cell, int(self.index[(self.cell == cell).argmax()])) for cell in cells]
 
     def among(self, start: int, stop: int) -> "PartialPlan":
         """The items in that range of cells."""

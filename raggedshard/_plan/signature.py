@@ -126,8 +126,9 @@ class Signature:
         lengths, fits = self.solve(dims), np.ones(len(dims), bool)
         for column in lengths.T:
             fits &= column >= 1
+        read = {column for column, factor, _ in self.sources.values() if factor == 1}
         for column, dim in enumerate(self.dims):
-            if not ((form := sizes.affine(dim)) and self.sources[form[0]] == (column, 1, form[2])):
+            if column not in read:
                 fits &= sizes.evaluate(dim, lengths.T) == dims[:, column]
         return fits
 
