@@ -91,6 +91,23 @@ def test_an_array_gives_its_rows_and_results_are_like_them(module):
     assert all(isinstance(one, module.ndarray) for one in got)
 
 
+def test_columnar_containers_are_sources():
+    lists = [[1.0, 2.0], [3.0], [4.0, 5.0, 6.0]]
+    ragged = rs.Ragged(np.arange(1.0, 7.0), np.array([0, 2, 3, 6]))
+    for source in (ragged, require("pyarrow").chunked_array([lists[:1], lists[1:]]), require("awkward").Array(lists)):
+        assert list(rs.map(jnp.sum, mesh=MESH).stream(source, batch_size=2)) == [3, 3, 15]
+
+
+def test_a_batch_is_packed_before_the_one_that_runs_is_awaited(monkeypatch):
+    events, write, read, take = [], eager.write, eager.read, stream_reader.Reader.take
+    monkeypatch.setattr(stream_reader, "_SILENCE", WAIT)
+    monkeypatch.setattr(stream_reader.Reader, "take", lambda self, wait: take(self, wait=True))
+    monkeypatch.setattr(eager, "write", lambda *args: events.append("pack") or write(*args))
+    monkeypatch.setattr(eager, "read", lambda *args: events.append("await") or read(*args))
+    assert list(rs.map(jnp.negative, mesh=MESH).stream(range(512), batch_size=128)) == list(range(0, -512, -1))
+    assert events == ["pack", "await", "pack", "pack", "await", "pack", "await", "await"]
+
+
 def test_no_items_give_no_results():
     assert list(centred.stream(iter([]))) == []
 
@@ -146,7 +163,15 @@ def test_the_last_resort_keeps_effects_and_keys_in_order():
 
 
 @pytest.mark.parametrize(
-    "options", [{"reduce": "sum"}, {"axis_name": "i"}, {"out": "stack"}, {"out": "batch"}, {"out_axes": (0, None)}]
+    "options",
+    [
+        {"reduce": "sum"},
+        {"axis_name": "i"},
+        {"out": "stack"},
+        {"out": "batch"},
+        {"out": "ragged"},
+        {"out_axes": (0, None)},
+    ],
 )
 def test_options_that_need_all_items_are_refused_at_once(options):
     with pytest.raises(rs.RaggedError, match=f"but {next(iter(options))}.* needs all the items"):

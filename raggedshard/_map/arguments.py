@@ -253,7 +253,7 @@ class Invocation:
     def _out_for(self, items: Items | None) -> str:
         return self._out or ("jax" if _as_jax(items, self._source) else "numpy")
 
-    def _run_program(self, engine: Engine) -> tuple[tuple[Any, ...] | None, Any]:
+    def _run_program(self, engine: Engine, *, wait: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
         few, shortcut = self._few_items(), engine.shortcut
         if few and shortcut and (done := shortcut.run(few, self._shared)):
             return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
@@ -271,13 +271,20 @@ class Invocation:
         collector = Collector(
             out if self._task.keeps_items else None, launches=len(programs), copy=large, as_jax=as_jax
         )
-        engine.launch(prepared, self._shared, collector.add, self._task.options.fallback)
-        terms, results = collector.terms(prepared.example and prepared.example.terms), collector.each()
+        running: list[Any] = []
+        collect = collector.add if wait or large else running.append
+        engine.launch(prepared, self._shared, collect, self._task.options.fallback)
         if few:
             engine.remember(prepared, few)
         elif crowd:
             engine.remember_crowd(prepared, crowd)
-        return terms, results
+
+        def each() -> Any:
+            while running:
+                collector.add(running.pop(0))
+            return collector.each()
+
+        return (collector.terms(prepared.example and prepared.example.terms), each()) if wait else (None, each)
 
     def _run_loop(self, engine: Engine, loop: Loop) -> tuple[tuple[Any, ...] | None, Any]:
         schedule, engine.loop = loop.prepare(self._read, self._shared), loop
@@ -303,6 +310,17 @@ class Invocation:
         loop = Loop(self._task, self._site, "")
         with entered(self._site.mesh):
             return loop.run(loop.prepare(self._read, self._shared), self._shared)
+
+    def start(self) -> Callable[[], Any]:
+        """Launch, and change no NNX object. What it returns waits for the per-item results."""
+        with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
+            _, results = self._either(engine, lambda engine: self._run_program(engine, wait=False), self._run_loop)
+
+        def finish() -> Any:
+            with entered(self._site.mesh):
+                return results() if callable(results) else results
+
+        return finish
 
     def run(self, *, in_place: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results. NNX objects change `in_place`."""

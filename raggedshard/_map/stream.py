@@ -19,6 +19,7 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.options import check_count
 from raggedshard._base.sizes import power_of_two_below
 from raggedshard._batch.batch import Batch
+from raggedshard._batch.containers import adopt, is_columnar
 from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
 from raggedshard._map.function import Continued, PerItem, Shared
 from raggedshard._map.stream_reader import Reader, side_by_side, weigh
@@ -70,7 +71,8 @@ def _check(task: Task) -> None:
 
 
 def _iterator(arg: Any, position: int) -> Iterator[Any]:
-    if isinstance(arg, (Batch, jax.Array, *UNITS)):
+    arg = adopt(arg, f"Argument {position}")
+    if isinstance(arg, (Batch, jax.Array, *UNITS)) or is_columnar(arg):
         return iter(item_lists([arg] * (position + 1), [position])[0])
     iterable = hasattr(arg, "__iter__") or hasattr(arg, "__getitem__")
     if not iterable or isinstance(arg, (str, bytes, Mapping, np.generic)) or getattr(arg, "ndim", None) == 0:
@@ -125,7 +127,9 @@ class _Calls:
         for column, position in enumerate(self._positions):
             args[position] = items if len(self._positions) == 1 else list(map(operator.itemgetter(column), items))
         call = Invocation(self._task._replace(fn=fn), args, shared.kwargs)
-        _, results = call.run(in_place=not self._begun)
+        if self._begun:
+            return call.start()
+        _, results = call.run()
         self._shared, self._begun = kept, True
         return lambda: results
 
