@@ -123,3 +123,9 @@ def test_no_library_is_imported():
     code = "import sys, numpy, raggedshard as rs; rs.pack(rs.Ragged(numpy.ones(1), [0, 1])); print(*sys.modules)"
     found = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "raggedshard" in found and not {"pyarrow", "awkward", "pandas"} & set(found)
+
+
+@pytest.mark.parametrize("hold", [pa.array, ak.Array, lambda lists: pd.Series(map(np.array, lists), [2, 0, 7, 1])])
+def test_a_loader_and_a_stream_take_them_by_position(hold):
+    assert [x.tolist() for batch in rs.Loader(hold(LISTS), batch_size=2) for x in rs.unpack(batch)] == LISTS
+    assert list(rs.map(jnp.sum).stream(hold(LISTS))) == [3, 0, 3, 15]

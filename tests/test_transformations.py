@@ -108,6 +108,15 @@ def test_transformations_equal_the_loop(chain):
         assert_same(np.asarray(transformed(chain, mapped)(jnp.asarray(W))), np.asarray(expected))
 
 
+@pytest.mark.parametrize("chain", [("hessian",), ("grad", "shard_map")], ids=" of ".join)
+def test_values_with_offsets_go_through_them_too(chain):
+    def over_ragged(w):
+        items = rs.Ragged(np.concatenate(ITEMS) * w, [0, 3, 4, 8])
+        return (rs.map(mean_root, out="stack", **OPTIONS)(items) ** 3).sum()
+
+    assert_same(*(np.asarray(jax.jit(transformed(chain, f))(W)) for f in (over_ragged, looped)))
+
+
 def test_a_repeated_hessian_compiles_nothing():
     total = rs.map(fn, in_axes=(None, 0), reduce="sum", **OPTIONS)
     expected = jax.jit(jax.hessian(lambda w: sum(fn(w, x) for x in ITEMS)))(W)

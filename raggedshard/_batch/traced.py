@@ -43,9 +43,9 @@ def _gather(site: Site, spec: PartitionSpec, sources: list[Any], addresses: Any)
     """From the sources' elements, end to end. Past the last lies a zero."""
 
     def gather(sources: list[Any], addresses: Any) -> jax.Array:
-        sources = lax.with_sharding_constraint(sources, PartitionSpec())
+        sources = constrained(sources, PartitionSpec())
         pool = jnp.concatenate([*(x.ravel() for x in sources), np.zeros(1, sources[0].dtype)])
-        return lax.with_sharding_constraint(pool.at[addresses].get(mode="clip", wrap_negative_indices=False), spec)
+        return constrained(pool.at[addresses].get(mode="clip", wrap_negative_indices=False), spec)
 
     return with_auto_axes(gather, site.mesh, spec)(sources, addresses)
 

@@ -76,6 +76,9 @@ class Packer:
                 place = functools.partial(place_all, self.forecast.groups, self.examples, layout)
                 self.everything = ForeseenPlacement(layout, place)
             batch._frame = dataclasses.replace(batch._frame, foreseen=self.everything)
-        batch._host = batch._host._replace(indices=np.array(positions[self.site.rank], np.int64))
+        assert batch._host.placement is not None
+        placement = dataclasses.replace(batch._host.placement, in_source=everyones)
+        batch._frame = dataclasses.replace(batch._frame, sample=placement)
+        batch._host = batch._host._replace(placement=placement, indices=np.array(positions[self.site.rank], np.int64))
         jax.block_until_ready(batch)
         return batch

@@ -11,6 +11,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from raggedshard._base.errors import RaggedError
+from raggedshard._batch.containers import adopt
 from raggedshard._feed import identity
 from raggedshard._feed.order import Turn, shuffled
 from raggedshard._feed.source_items import comes_from, copied, digest
@@ -63,7 +64,7 @@ class Source(abc.ABC):
     sparse = False  # Whether it gives `None` for an item that was filtered out.
 
     def __init__(self, source: Any) -> None:
-        self._given = self._source = source
+        self._given, self._source = source, adopt(source, "The source")
         if comes_from(source, "datasets"):
             from raggedshard._feed.hugging_face import items_of  # It imports Arrow.
 

@@ -160,7 +160,11 @@ class Invocation:
             return items
 
         owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
-        return pooled(read, self._site, owned=owned)
+        items = pooled(read, self._site, owned=owned)
+        placement = None if self._source is None else self._source._host.placement
+        if placement and (in_source := placement.in_source) is not None:
+            return items._replace(name=lambda index: number_item(in_source.item(index)))
+        return items
 
     def _prepare(self, engine: Engine, fallback: str) -> Prepared:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""

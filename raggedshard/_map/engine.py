@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._base import compat, errors
+from raggedshard._base import compat, departures, errors
 from raggedshard._base.cache import Cache
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.mesh import Site
@@ -191,6 +191,7 @@ class Engine:
             if not (self._launched or compat.tracing()):
                 kinds = tuple(group.kind for group in prepared.items.groups)
                 note_new_function(task.fn.structure, (task.options, site, task.reduce, kinds))
+        if prepared.items is not None or not compat.tracing():  # For a `Batch`, to notice a lost process in time.
             confirm(site, lambda: [launch.executable.layout for launch in launches])
         self._launched = True
         held = (np.zeros(site.devices) if one is None else one.counts.sum(axis=1) for *_, one in launches)
@@ -309,7 +310,8 @@ def engine_for(task: Task, site: Site) -> Iterator[Engine]:
     key: Hashable = (task, site, site.backend, compat.trace_settings())
     engine = _engines.get(key, lambda: Engine(task, site))
     try:
-        yield engine
+        with departures.explaining_loss():
+            yield engine
     finally:
         if engine._table.holds_tracers:
             _engines.discard(key)

@@ -75,7 +75,8 @@ def _members(layout: Layout, placement: Placement | None) -> Members:
     """In the order of their positions."""
     if placement is None:
         return Members(np.zeros(0, int), np.zeros(0, int), np.zeros((0, layout.width - 1), int))
-    return Members(placement.cell, placement.index, placement.lengths).take(np.argsort(placement.index))
+    position = placement.index if placement.in_source is None else placement.in_source[placement.index]
+    return Members(placement.cell, position, placement.lengths).take(np.argsort(placement.index))
 
 
 def _by_signature(layout: Layout, members: Members) -> dict[Signature, Members]:

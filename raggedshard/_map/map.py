@@ -128,7 +128,8 @@ def map(
     Args:
         fn: A function of one item. Its arrays are traced, as are those of shared arguments; the rest is static.
         in_axes: `0` (mapped) or `None` (shared), or a tuple by position whose last entry repeats. A mapped
-            argument is a list or tuple of pytrees, an array of rows, or a `Batch`. Keywords are shared.
+            argument is a list or tuple of pytrees, an array of rows, a `Ragged` or the like, or a `Batch`.
+            Keywords are shared.
         reduce: `"sum"` or `"mean"` over items, or `"weighted"`: `fn` returns `(total, weight)`, and the result
             is the sum of totals over the sum of weights.
         axis_name: As in `jax.vmap`: a name under which `psum`, `pmean`, `pmax`, `pmin`, `axis_index` and `axis_size`

@@ -149,6 +149,7 @@ class Placement:
     counts: np.ndarray  # (devices, cells)
     index: np.ndarray  # (items,): positions in the input.
     lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
+    in_source: np.ndarray | None = None  # By position in the input, that in a `Loader`'s source. Errors name it.
 
     def runs(self) -> Iterator[tuple[int, int, slice]]:
         """Each device and cell that has items, and which ones."""

@@ -29,6 +29,7 @@ def survive(leave):
         lambda: rs.parallel.host_sum(1),
         lambda: next(batches),
         lambda: total(items),
+        lambda: total(batch),
         lambda: next(iter(loader)),
     ):
         with pytest.raises(rs.RaggedError) as caught:

@@ -163,6 +163,14 @@ def test_so_is_one_that_planning_refuses(options, error, message, shuffle):
         list(rs.Loader(items, batch_size=8, shuffle=shuffle, **options))
 
 
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_so_is_one_that_the_function_fails_for(wrap):
+    items = [np.ones(3 + (i == 27), np.float32) for i in range(30)]
+    *_, batch = rs.Loader(items, batch_size=8)
+    with pytest.raises(TypeError, match="tracing item 27"):
+        wrap(rs.map(lambda x: x @ np.ones(3), reduce="sum"))(batch)
+
+
 def test_an_endless_iterator_loses_nothing_that_was_read_ahead():
     loader = rs.Loader((np.full(1 + i % 3, i, np.float32) for i in itertools.count()), batch_size=2)
     seen = [index for _ in range(3) for batch in positions(itertools.islice(loader, 2)) for index in batch]
