@@ -1,6 +1,8 @@
 """A mapping under JAX's transformations, singly and in pairs, against the plain loop under the same."""
 
+import contextlib
 import functools
+import inspect
 import itertools
 
 import jax
@@ -10,6 +12,8 @@ import pytest
 from jax import P, lax
 
 import raggedshard as rs
+from raggedshard._across import axis
+from raggedshard._base import private
 from tests.helpers import assert_same, compiles, floats, mesh_of, packing, randoms, roomy_bucket, staged_traces
 from tests.optional import require
 
@@ -173,6 +177,40 @@ def test_a_custom_vjp_has_no_forward_mode_here_either():
         jax.jacfwd(total)(W, ITEMS)
 
 
+@pytest.mark.parametrize("second", [jax.hessian, lambda f: jax.grad(jax.grad(f))], ids=["forward", "reverse"])
+def test_a_second_derivative_differentiates_a_custom_rule_as_jax_does(second):
+    reversal = jax.custom_vjp(lambda x: x)
+    reversal.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+    own = lambda w, x: reversal(w * x).sum()
+    total = rs.map(own, in_axes=(None, 0), reduce="sum", **OPTIONS)
+    ways = lambda w: total(w, ITEMS) ** 2, lambda w: sum(own(w, x) for x in ITEMS) ** 2
+    assert_same(*(jax.jit(second(f))(1.0) for f in ways))
+
+
+@pytest.mark.parametrize("reduce", [None, "sum"])
+def test_a_kind_of_item_in_which_nothing_moves(reduce):
+    mapped = rs.map(lambda x: jnp.sin(x).sum(), reduce=reduce, mesh=mesh_of(2))
+    _, tangent = jax.jvp(lambda x: mapped([x, np.arange(3)]), [W], [W])
+    assert_same(jnp.stack(tangent) if reduce is None else jnp.stack([tangent, 0]), floats(np.cos(W) @ W, 0))
+
+
+def test_what_a_transformation_cannot_do_is_said():
+    with pytest.raises(rs.RaggedError, match=r"jax\.vjp gives the transpose"):
+        total = rs.map(lambda w, x: (x @ w).sum(), in_axes=(None, 0), reduce="sum", **OPTIONS)
+        jax.linear_transpose(lambda w: total(w, ITEMS), W)(1.0)
+    batch = rs.pack(ITEMS, buckets=1, mesh=mesh_of(2))
+    lanes = jax.vmap(rs.map(jnp.multiply, in_axes=(None, 0)), (0, None))(two(W), batch)
+    with pytest.raises(rs.RaggedError, match="gained or lost an axis"):
+        rs.unpack(lanes)
+    assert_same(rs.unpack(jax.tree.map(lambda x: x[1], lanes)), [1.5 * W * x for x in ITEMS])
+    with pytest.raises(rs.RaggedError, match="need all its items"):
+        inside(rs.map(lambda x: lax.axis_index("i"), axis_name="i", out="stack"))(batch)
+    with pytest.raises(rs.RaggedError, match="need all its items"):
+        inside(lambda batch: rs.map(lambda x: (x.sum(), W), out_axes=(0, None), out="stack")(batch))(batch)
+    with pytest.raises(rs.RaggedError, match="cannot split a packed tree"):
+        inside(lambda tree: rs.tree_map(jnp.sum, tree, reduce="sum")[None])(rs.pack_tree(ITEMS, mesh=mesh_of(2)))
+
+
 def test_an_export_needs_no_callback_and_gives_nothing_for_sizes_that_it_cannot_serve():
     top = jax.jit(rs.map(lambda x: lax.top_k(x, 2)[0], reduce="sum"))
     good, bad = (
@@ -206,7 +244,7 @@ def test_shard_map_gives_each_device_its_own_items_of_a_batch():
     assert_same(jax.jacrev(own)(W, batch), jax.jit(jax.jacrev(share))(W))
     whole = inside(lambda w, batch: total(w[0], batch)[None], (P("data"), P()))
     assert_same(np.asarray(whole(two(W), batch)), np.asarray(jax.jit(jax.vmap(share))(two(W)).sum(1)))
-    with pytest.raises(rs.RaggedError, match="Close over it"):
+    with pytest.raises(rs.RaggedError, match="close over the Batch"):
         jax.pmap(total, in_axes=(None, 0), devices=jax.devices()[:2])(W, jax.device_get(batch))
     with pytest.raises(rs.RaggedError, match="enclosing axis 'data'"):
         inside(lambda batch: rs.map(lambda x: lax.psum(x.sum(), "data"), reduce="sum")(batch)[None])(batch)
@@ -229,6 +267,39 @@ def test_a_function_inside_shard_map_means_what_it_does_in_the_loop(own, checked
 
     ways = functools.partial(rs.map, buckets=1), lambda f: lambda xs: [f(jnp.asarray(x)) for x in xs]
     assert_same(*(inside(functools.partial(body, mapping), check_vma=checked)(two(W)) for mapping in ways))
+
+
+clipped = jax.custom_vjp(lambda x: x)
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+@pytest.mark.parametrize(
+    ("own", "loops"),
+    [
+        (lambda w, scale, x: (fn(w, x * scale), x.sum() * scale), False),
+        (lambda w, scale, x: (fn(w, x), x.sum() * scale), True),
+        (lambda w, scale, x: (fn(clipped(w), x * scale), x.sum() * scale), True),
+    ],
+    ids=["all vary", "a shared result", "a custom rule"],
+)
+def test_a_shared_parameter_gets_the_gradient_that_it_does_in_the_loop(own, loops):
+    def body(mapping, w, scale):
+        return jax.grad(lambda w: sum(loss for loss, _ in mapping(functools.partial(own, w, scale[0]))(ITEMS)))(w)
+
+    ways = functools.partial(rs.map, buckets=1), lambda f: lambda xs: [f(jnp.asarray(x)) for x in xs]
+    with pytest.warns(rs.FallbackWarning, match="check_vma=False") if loops else contextlib.nullcontext():
+        assert_same(*(inside(functools.partial(body, way), (P(), SPLIT), P())(W, floats(1, 2)) for way in ways))
+
+
+def test_a_first_axis_name_and_a_sharded_parameter_inside_shard_map(monkeypatch):
+    own = lambda w, x: fn(w[:2], x) * lax.pmean(w.mean() * x.sum(), "i")
+    mean, w = np.mean([x.sum() for x in ITEMS]), floats(0.3, 0.8, 0.5)
+    parallel = private.find("lax.parallel")
+    monkeypatch.setattr(parallel, "_psum", inspect.getclosurevars(parallel._psum).nonlocals.get("psum", parallel._psum))
+    monkeypatch.setattr(axis, "_sums_constants", functools.cache(axis._sums_constants.__wrapped__))
+    total = rs.map(own, in_axes=(None, 0), axis_name="i", reduce="sum", buckets=1)
+    got = inside(lambda w: total(w, ITEMS), P(), P())(rs.shard(w, mesh=mesh_of(2)))
+    assert_same(got, sum(fn(W, x) for x in ITEMS) * w.mean() * np.float32(mean))
 
 
 def test_value_and_grad_inside_shard_map_gives_each_device_its_own_gradient():

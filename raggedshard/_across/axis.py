@@ -42,7 +42,7 @@ def _sums_constants() -> bool:
     if axis_env is None or not hasattr(parallel, "_psum"):
         return False
     parallel._psum = _always_traced(parallel._psum, axis_env)
-    with compat.eagerly(), jax.sharding.use_abstract_mesh(compat.NO_MESH):
+    with compat.eagerly(), jax.sharding.use_abstract_mesh(compat.NO_MESH), compat.unchecked_variance():
         probe = jax.make_jaxpr(lambda: (lax.axis_size("i"), lax.psum(2.0, "i")), axis_env=[("i", _UNKNOWN)])()
     return sum(eqn.primitive is lax.psum_p for eqn in probe.eqns) == 2
 

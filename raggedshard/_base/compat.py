@@ -35,6 +35,7 @@ _axis_env = private.find("core", "get_axis_env")
 _linearizes = private.find("config", "use_direct_linearize")
 _scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
 _check_vma = private.find("config", "_check_vma")
+_dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
 _compute_on = private.find("compute_on", "extend_compute_type")
 _lowerings, _lower_fun = (private.find("interpreters.mlir", name) for name in ("_lowerings", "lower_fun"))
 _platform_lowerings = private.find("interpreters.mlir", "_platform_specific_lowerings")
@@ -179,6 +180,14 @@ def is_jaxpr(value: Any) -> bool:
 
 def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     return core.eval_jaxpr(jaxpr, consts, *args)
+
+
+def inputs_of(jaxpr: Any, result: int) -> list[bool]:
+    """For each constant and each argument, whether that result is known to be computed from it."""
+    if _dce is None:
+        return []
+    _, consts, args = _dce(jaxpr, [position == result for position in range(len(jaxpr.outvars))])
+    return [*consts, *args]
 
 
 def bind(eqn: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from raggedshard._base.errors import RaggedError
 from raggedshard._base.private import ad, batching, mlir
 
 
@@ -52,7 +53,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, fn: _Function) -> A
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, fn: _Function) -> list[Any]:
-    assert fn.transpose is not None
+    if fn.transpose is None:
+        raise RaggedError(
+            "A mapping cannot be transposed, as jax.linear_transpose and the solvers for matrices that are not "
+            "symmetric would. For a linear mapping, jax.vjp gives the transpose."
+        )
     found = fn.transpose(list(args[: fn.fixed]), [None if type(one) is ad.Zero else one for one in cotangents])
     linear = zip(args[fn.fixed :], found, strict=True)
     return [*[None] * fn.fixed, *(cotangent if ad.is_undefined_primal(arg) else None for arg, cotangent in linear)]

@@ -166,7 +166,15 @@ def placement_of(batch: Batch) -> Placement | None:
     """Where the items lie, unless that is known only at run time."""
     if batch._host.placement is None:
         frame = batch._frame
+        if any(getattr(leaf, "ndim", 2) != 2 for leaf in (batch._table, *batch.slabs.values())):
+            raise RaggedError(
+                "This Batch has gained or lost an axis, as under vmap, scan, pmap or a Jacobian. Take one of several "
+                'with jax.tree.map(lambda x: x[i], batch), or have the mapping give out="stack". Inside pmap, close '
+                "over the Batch; jax.shard_map can split one."
+            )
         if frame.tree is not None:
+            if any(len(slab) != frame.layout.devices for slab in batch.slabs.values() if hasattr(slab, "ndim")):
+                raise RaggedError("shard_map cannot split a packed tree. Close over it, or pass it with in_specs=P().")
             table = np.frombuffer(frame.tree.table, np.int32).reshape(frame.layout.devices, -1)
         elif isinstance(batch._table, compat.Tracer):
             return None

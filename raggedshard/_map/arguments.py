@@ -127,8 +127,8 @@ class Invocation:
         if self._source is None:
             return options.site()
         own = self._source._frame.site
-        if compat.in_manual_region():
-            return at_hand.site_of(self._source, options)
+        if compat.in_manual_region():  # One whose sizes are known is packed again, for the device at hand.
+            return own if placement_of(self._source) is None else options.site()
         if options.mesh in (None, own.mesh):
             return own if options.data_axis is None else Options(mesh=own.mesh, data_axis=options.data_axis).site()
         return options.site()
@@ -200,7 +200,7 @@ class Invocation:
         """What the device program is to run, unless its effects would come out of order."""
         prepared = self._prepare(engine, policy)
         if compat.in_manual_region():
-            at_hand.vet(prepared.traces(), (self._shared, self._args), self._source, own_gradient=self._task.divided)
+            at_hand.vet(prepared, self._task, self._shared, [self._args[i] for i in self._positions])
         if prepared.has_ordered_effects():
             runs = self._site.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
             if not (runs and self._bars_loop()):

@@ -32,6 +32,7 @@ from raggedshard._program.program import Program, Slabs, Step, choice, execute
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.trace import Trace
+from raggedshard._trace.walk import equations
 
 _WAY_OUT = 'Pass padding="none" to run at exact shapes.'
 _MOST_PASSES = 8
@@ -68,9 +69,10 @@ class _Active:
 
 
 def _jvp(program: Program, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Side, _Side]:
-    (pool, table, sets), results = primals, run(program, *primals)
-    tangent, zeros = (tangents[0], tangents[2]), zero_from_primal(results, symbolic_zeros=True)
+    (pool, table, sets), tangent = primals, (tangents[0], tangents[2])
     wanted = _Active.of(tangent, lambda x: not isinstance(x, SymbolicZero) and is_inexact(x.dtype))
+    results = run(dataclasses.replace(program, differentiated=(*program.differentiated, wanted)), *primals)
+    zeros = zero_from_primal(results, symbolic_zeros=True)
     moved = _Active.of(results, lambda x: is_inexact(x.dtype))
     # Where only tangents are used, nothing else would tell `jit` which devices the program needs.
     fixed, of_fixed = jax.tree.flatten((pool, anchor(table, program.site.by_device), sets))
@@ -124,7 +126,10 @@ def _derive(
     def derived(step: Step, staged: StagedTrace | None, bucket: Shape) -> Step:
         """Its conditions are those of the step, and then any that only the derivative has."""
         reads = (*(step.consts or ()), *step.shared)
-        asked = (*(i in wanted.whole for i in reads), False, False, *wanted.flags(step.inputs))
+        asked = tuple(
+            (*(i in active.whole for i in reads), False, False, *active.flags(step.inputs))
+            for active in (*program.differentiated, wanted)
+        )
         known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
         backend, with_consts = program.site.backend, step.consts is not None
         code, staged = differentiate(
@@ -184,11 +189,14 @@ def _differentiate(
     with_consts: bool,
     reads: int,
     summed: int,
-    asked: tuple[bool, ...],
+    orders: tuple[tuple[bool, ...], ...],
     known: tuple[bool, ...],
 ) -> tuple[PaddedTrace, StagedTrace | None]:
-    """Trace the product with the Jacobian of the `known` results by the `asked` operands, or with its transpose."""
-    jaxpr = trace.jaxpr
+    """Trace the product with the Jacobian of the `known` results, or with its transpose.
+
+    `orders` has the operands that move, for each earlier derivative and then for this one.
+    """
+    jaxpr, (*earlier, asked) = trace.jaxpr, orders
     consts = len(jaxpr.constvars) if with_consts else 0
     operands = [var.aval for var in (*jaxpr.constvars[:consts], *jaxpr.invars)]
     sides = [
@@ -197,15 +205,18 @@ def _differentiate(
     ]
     (vector, whole), (_, totals) = sides if forward else sides[::-1]  # Each begins with what all items share.
 
+    def evaluate(values: list[Any]) -> list[Any]:
+        return compat.eval_jaxpr(jaxpr, values[:consts] if with_consts else trace.consts, values[consts:])
+
+    has_rules = earlier and any(eqn.primitive.name.startswith("custom_") for eqn in equations(jaxpr))
+    function = functools.reduce(_by_rules, earlier, evaluate) if has_rules else evaluate
+
     def flat(*args: Any) -> list[Any]:
         end = len(operands) + whole
         primals = [*args[:reads], *args[reads + whole : end]]
 
         def moved(moving: list[Any]) -> list[Any]:
-            remaining = iter(moving)
-            values = [next(remaining) if flag else primal for primal, flag in zip(primals, asked)]
-            outputs = compat.eval_jaxpr(jaxpr, values[:consts] if with_consts else trace.consts, values[consts:])
-            return list(itertools.compress(outputs, known))
+            return list(itertools.compress(function(_replaced(primals, asked, moving)), known))
 
         product = _push_forward if forward else _pull_back
         found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
@@ -237,6 +248,20 @@ def _differentiate(
     return code, cut(code, reads + whole, totals, backend, staged.usual, pixels=staged.pixels)
 
 
+def _replaced(values: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+    remaining = iter(new)
+    return [next(remaining) if flag else value for value, flag in zip(values, flags)]
+
+
+def _by_rules(fn: Callable[..., Any], flags: Sequence[bool]) -> Callable[..., Any]:
+    """Under a derivative, the custom rules compute the results too. A further one differentiates those rules."""
+
+    def results(values: list[Any]) -> list[Any]:
+        return jax.vjp(lambda moving: fn(_replaced(values, flags, moving)), [*itertools.compress(values, flags)])[0]
+
+    return results
+
+
 def _any_nonzero(arrays: Sequence[Any]) -> Any:
     return functools.reduce(jnp.logical_or, [(array != 0).any() for array in arrays])
 
@@ -249,6 +274,8 @@ def _pull_back(fn: Callable[..., Any], primals: list[Any], shared: Sequence[Any]
 
 def _push_forward(fn: Callable[..., Any], primals: list[Any], shared: Sequence[Any], own: Sequence[Any]) -> list[Any]:
     """A leaf that does not move may share a slab with one that does. Each gets a pass, so that it can add nothing."""
+    if not primals:
+        return [jnp.zeros(result.shape, result.dtype) for result in fn([])]
     tangents, leaves = [*shared, *own], range(len(shared), len(primals))
     passes = [range(len(shared)), *([[leaf] for leaf in leaves] if len(own) <= _MOST_PASSES else [leaves])]
 

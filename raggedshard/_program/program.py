@@ -73,6 +73,7 @@ class Program:
     complaint: str = ""  # The error if they fail.
     progress: bool = False  # If so, the pool ends with the bars' marks.
     merges: bool = False  # Whether item stages may run several cells at one bucket.
+    differentiated: tuple[Any, ...] = ()  # For each derivative whose primal result this gives, what moved.
 
 
 def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:

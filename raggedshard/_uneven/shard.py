@@ -190,6 +190,8 @@ def true_arrays(tree: Any, whole: bool = False) -> Any:
     leaves, treedef, splits = sharded_leaves(tree)
     if not splits and not any(leaf is None for leaf in leaves):
         return tree
+    if compat.in_manual_region():
+        return treedef.unflatten(x.__jax_array__() if i in splits else x for i, x in enumerate(leaves))
     for mesh in dict.fromkeys(split.mesh for split in splits.values()):
         own = {position: split for position, split in splits.items() if split.mesh == mesh}
         specs = tuple(PartitionSpec() if whole else split.even_spec for split in own.values())
@@ -204,6 +206,8 @@ def shard_like(tree: Any, model: Any) -> Any:
     """Shard the arrays of `tree`, such as gradients, that stand where `model` has a `ShardedArray`."""
     models, treedef, splits = sharded_leaves(model)
     if not splits:
+        return tree
+    if compat.in_manual_region():  # The device at hand has whole arrays.
         return tree
     leaves = treedef.flatten_up_to(tree)
     present = {position: split for position, split in splits.items() if leaves[position] is not None}
