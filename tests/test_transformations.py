@@ -197,7 +197,7 @@ def test_a_kind_of_item_in_which_nothing_moves(reduce):
 def test_what_a_transformation_cannot_do_is_said():
     with pytest.raises(rs.RaggedError, match=r"jax\.vjp gives the transpose"):
         total = rs.map(lambda w, x: (x @ w).sum(), in_axes=(None, 0), reduce="sum", **OPTIONS)
-        jax.linear_transpose(lambda w: total(w, ITEMS), W)(1.0)
+        jax.jit(lambda: jax.linear_transpose(lambda w: total(w, ITEMS), W)(1.0))()
     batch = rs.pack(ITEMS, buckets=1, mesh=mesh_of(2))
     lanes = jax.vmap(rs.map(jnp.multiply, in_axes=(None, 0)), (0, None))(two(W), batch)
     with pytest.raises(rs.RaggedError, match="gained or lost an axis"):
