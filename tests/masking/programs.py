@@ -206,6 +206,12 @@ def differs(got, want, tolerance):
         return " ".join(str(error).split()) or f"{jax.tree.map(jax.typeof, (got, want))}"
 
 
+def magnified(*results):
+    """With a small final array scaled up to 1, since `differs` takes no scale below that."""
+    scale = min(1, np.nanmax(np.abs(results[0][0]), initial=1e-30))
+    return [(np.asarray(x) / scale, rest) for x, rest in results]
+
+
 def errors_of(program):
     """The types of the errors that the loop raises, over all items."""
     found = set()
@@ -243,7 +249,7 @@ def compare(program):
         if difference := differs(result, alone, tolerance):
             # XLA can miscompile the loop itself, as for `x.at[1:].set(x[:-1])` in place.
             stepwise = program.run(jnp.asarray(item))
-            if not differs(stepwise, alone, 1e-2) or differs(result, stepwise, tolerance):
+            if not differs(*magnified(stepwise, alone), 1e-2) or differs(result, stepwise, tolerance):
                 raise AssertionError(f"for {item.shape}: {difference}")
             notes.add("stepwise")
     return notes
