@@ -73,7 +73,10 @@ def in_manual_region() -> bool:
 def checks_variance() -> bool:
     """Whether that `shard_map` has `check_vma`."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    return bool(axes and jax.make_jaxpr(lambda: jax.lax.axis_index(axes))().out_avals[0].manual_axis_type.varying)
+    if not axes:
+        return False
+    index: Any = jax.make_jaxpr(lambda: jax.lax.axis_index(axes))().out_avals[0]
+    return bool(index.manual_axis_type.varying)
 
 
 def unchecked_variance() -> contextlib.AbstractContextManager[Any]:
