@@ -59,7 +59,7 @@ def _follow(closed: Any, args: Sequence[Any], work: list[float]) -> list[Any]:
             results = operands[end:]
             while _follow(params["cond_jaxpr"], [*operands[:middle], *results], work)[0]:
                 results = _follow(params["body_jaxpr"], [*operands[middle:end], *results], work)
-        elif name in ("jit", "custom_vjp_call"):
+        elif name in ("jit", "custom_jvp_call"):
             results = _follow(params.get("jaxpr") or params["call_jaxpr"], operands, work)
         elif name == "sharding_constraint":
             results = operands
