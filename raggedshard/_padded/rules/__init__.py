@@ -1,6 +1,7 @@
 """The masking rules, one module per family. Importing a module registers its rules."""
 
 from raggedshard._padded.rules import (  # noqa: F401
+    attention,
     control,
     elementwise,
     indexing,
