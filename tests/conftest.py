@@ -1,5 +1,6 @@
 """A strict environment: eight devices, and padding that is never zero."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -20,11 +21,27 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 from raggedshard._base.cache import Cache  # noqa: E402
 from raggedshard._batch import eager, streams  # noqa: E402
-from tests.helpers import poisoned  # noqa: E402
+from tests.helpers import poisoned, profile  # noqa: E402
 
 assert jax.device_count() == 8
 
 pytest_plugins = ["tests.optional"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--profile", choices=["gpu", "tpu"], help="plan and emit as for that device, on CPU devices")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("profile"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu_profile")])
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_profile")]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def chosen_profile(request):
+    with profile(name) if (name := request.config.getoption("profile")) else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,12 @@ def packing(**changes):
     return mock.patch.object(mesh, "CPU", mesh.CPU._replace(packs_images=True, **small | changes))
 
 
+def profile(name):
+    """Within it, CPU devices get the plans and programs of a "gpu" or a "tpu", but for the limit that LAPACK needs."""
+    backend = {"gpu": mesh.GPU, "tpu": mesh.TPU}[name]
+    return mock.patch.object(mesh, "CPU", backend._replace(lapack_tile_work=mesh.CPU.lapack_tile_work))
+
+
 def padding_images():
     """Within it, convolutions run at buckets' shapes, as they do on an accelerator."""
     return mock.patch.object(mesh, "CPU", mesh.CPU._replace(packs_images=False))

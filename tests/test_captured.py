@@ -131,6 +131,7 @@ def test_very_many_kinds_warn_before_they_are_traced():
         rs.map(lambda x: 0, **ONE).plan([{key: 1.0} for key in range(101)])
 
 
+@pytest.mark.cpu_profile
 def test_a_pattern_may_go_by_key():
     items = [{"a": x, "b": (x, np.float32(1)), "c": floats(1, 2)} for x in randoms((2,), (6,))]
     fn = lambda item: item["a"] @ item["b"][0] + item["c"]

@@ -37,6 +37,7 @@ def test_every_length_in_a_given_bucket_reuses_the_first_program():
 
 @pytest.mark.parametrize("on_device", [False, True], ids=["numpy", "jax"])
 @pytest.mark.parametrize("draw", [lambda *args: sizes.imagenet(*args) // 4, sizes.imdb], ids=["images", "text"])
+@pytest.mark.cpu_profile
 def test_thirty_calls_of_fresh_sizes_compile_at_most_four_programs(draw, on_device):
     rng, activation = np.random.default_rng(0), lambda x: x
     weights = jax.device_put(list(np.arange(32, dtype=np.float32)))
@@ -79,6 +80,7 @@ def test_packing_a_stream_keeps_one_layout():
     assert len(seen) <= 2
 
 
+@pytest.mark.cpu_profile
 def test_buckets_are_refitted_once_the_waste_outweighs_a_compile():
     mapped, rng = rs.map(lambda x: x @ x.T, buckets=4), np.random.default_rng(0)
     mapped.plan([np.empty((n, 64), np.float32) for n in (900, 1000, 1101)])

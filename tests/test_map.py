@@ -117,6 +117,7 @@ def test_strings_pass_through_without_new_traces_unless_they_are_read():
 
 
 @pytest.mark.parametrize("devices", [1, 2, 8])
+@pytest.mark.cpu_profile
 def test_noise_is_the_loops_on_any_device_count(devices):
     key, items = jax.random.key(3), [np.zeros(n, np.float32) for n in range(1, 9)]
     noisy = lambda x, key: x + jax.random.normal(key, x.shape)

@@ -88,6 +88,7 @@ def test_only_a_program_with_bars_calls_the_host():
         program(progress="yes")
 
 
+@pytest.mark.cpu_profile
 def test_a_first_call_shows_that_it_traces_and_compiles_and_a_later_one_does_not():
     mapped = rs.map(lambda x: x.max(), **OPTIONS)
     with watching(first := []):

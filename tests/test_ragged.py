@@ -203,6 +203,7 @@ def python_calls(run):
 
 
 @pytest.mark.parametrize("least", [0, 1])
+@pytest.mark.cpu_profile
 def test_a_crowd_takes_no_python_work_per_item(least):
     mapped, count = rs.map(lambda x, y: x.sum() + y, out="stack", mesh=mesh_of(3)), 3 * CROWD
     for seed in range(2):

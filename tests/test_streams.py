@@ -86,6 +86,7 @@ def test_a_spare_bucket_respects_the_memory_that_the_function_needs():
 
 @pytest.mark.parametrize("alone", [False, True], ids=["among-others", "alone"])
 @pytest.mark.parametrize("buckets", [4, rs.Buckets([(64,), (256,)])], ids=str)
+@pytest.mark.cpu_profile
 def test_an_outlier_runs_apart_and_is_forgotten(buckets, alone):
     rng, mapped = np.random.default_rng(0), rs.map(lambda x: centre(x), mesh=mesh_of(2), buckets=buckets)
     mapped(first := small_items(rng))
@@ -216,6 +217,7 @@ def _crossed(rng, _):
 
 @pytest.mark.parametrize("draw", [_drifting, _heavy_tailed, _crossed])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.cpu_profile
 def test_any_stream_takes_few_programs_and_memory_in_proportion_to_its_data(draw, seed):
     """A program is held to the loop's memory for the largest item so far, and the data of its first call."""
     rng, mapped, programs = np.random.default_rng(seed), rs.map(lambda x: centre(x), mesh=mesh_of(2)), set()

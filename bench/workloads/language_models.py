@@ -20,6 +20,7 @@ class Dimensions(NamedTuple):
 
 
 MINILM = Dimensions(layers=6, width=384, heads=12, hidden=1536)
+BERT = Dimensions(layers=12, width=768, heads=12, hidden=3072)
 MINIATURE = Dimensions(layers=1, width=16, heads=2, hidden=32)
 
 
@@ -85,7 +86,7 @@ def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     half = x.shape[-1] // 2
     angles = positions[:, None, None] * ROTARY_BASE ** (-jnp.arange(half) / half)
     cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
 
 
 class DecoderLayer(eqx.Module):

@@ -35,6 +35,7 @@ _axis_env = private.find("core", "get_axis_env")
 _linearizes = private.find("config", "use_direct_linearize")
 _scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
 _check_vma = private.find("config", "_check_vma")
+_put = private.find("interpreters.pxla", "batched_device_put")
 _dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
 _compute_on = private.find("compute_on", "extend_compute_type")
 _lowerings, _lower_fun = (private.find("interpreters.mlir", name) for name in ("_lowerings", "lower_fun"))
@@ -63,6 +64,16 @@ def in_forward_mode(tree: Any) -> bool:
     if not isinstance(_current_trace(), _JVP_TRACE) or (_linearizes is not None and not _linearizes.value):
         return False
     return any(isinstance(leaf, _JVP_TRACER) for leaf in jax.tree.leaves(tree))
+
+
+def uncommitted(x: Any) -> Any:
+    """The first copy of a replicated array, which JAX is free to move beside any other. Nothing is copied."""
+    if _put is None or not isinstance(x, jax.Array) or not x.is_fully_replicated:
+        return x
+    if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return wrap_keys(uncommitted(jax.random.key_data(x)), x.dtype)
+    own = x.addressable_data(0)
+    return _put(core.ShapedArray(x.shape, x.dtype), own.sharding, [own], list(own.devices()), committed=False)
 
 
 def in_manual_region() -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat
-from raggedshard._base.backend import ACCELERATOR, CPU, Backend
+from raggedshard._base.backend import CPU, GPU, TPU, Backend
 from raggedshard._base.errors import RaggedError
 
 _AT_HAND = "device at hand"
@@ -45,7 +45,7 @@ class Site:
 
     @property
     def backend(self) -> Backend:
-        return CPU if self.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR
+        return {"cpu": CPU, "tpu": TPU}.get(self.mesh.devices.flat[0].platform, GPU)
 
     @property
     def processes(self) -> tuple[int, ...]:

@@ -218,3 +218,15 @@ def all_hold(conditions: Sequence[Condition], lengths: np.ndarray) -> np.ndarray
     for condition in conditions:
         passed &= condition.holds(columns)
     return passed
+
+
+def rounded_up(lengths: np.ndarray, multiples: Sequence[int]) -> np.ndarray:
+    """Each to the first of `multiples` that adds at most a third, or else to the last or a smaller power of two."""
+    if not multiples:
+        return lengths
+    *coarse, fine = multiples
+    found = np.minimum(-(-lengths // fine) * fine, 2 ** np.ceil(np.log2(np.maximum(lengths, 1))).astype(np.int64))
+    for multiple in reversed(coarse):
+        larger = -(-lengths // multiple) * multiple
+        found = np.where(3 * larger <= 4 * lengths, larger, found)
+    return np.where(found <= INT32_MAX, found, lengths)

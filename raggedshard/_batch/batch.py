@@ -66,6 +66,7 @@ class Host(NamedTuple):
     texts: dict[int, list[str]] | None = None
     from_numpy: bool = False
     indices: Sequence[int] | None = None
+    resident: bool = False  # Whether it was packed on the devices, and is to be unpacked there.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -248,7 +249,7 @@ def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> ja
 
 def result_batch(source: Batch, layout: Layout, slabs: dict[str, Any], table: Any, *, resized: bool) -> Batch:
     """What mapping over `source` gave. If the items were `resized`, only the new table knows their lengths."""
-    host = source._host._replace(placement=None, plan=None) if resized else source._host
+    host = source._host._replace(placement=None, plan=None, resident=False) if resized else source._host
     old = source._frame
     frame = (
         Frame(layout, old.site) if resized else Frame(layout, old.site, None, old.sample, old.foreseen, old.unserved)

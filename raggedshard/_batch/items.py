@@ -85,6 +85,7 @@ class Items(NamedTuple):
     traced: bool
     name: Callable[[int], str]
     shares: tuple[int, ...] = ()  # If several processes bring their own, how many each.
+    resident: bool = False  # Whether they are packed on the devices, and their results unpacked there.
 
 
 class _Column(NamedTuple):

@@ -25,13 +25,13 @@ _MOST_STREAMS = 8
 def send(items: Items, layout: Layout, placement: Placement, site: Site, plan: Plan | None = None) -> Batch:
     """Copy one launch's items into slabs, and each row of those to its device."""
     table = eager.write_table(layout, placement)
-    if items.traced:
+    if items.traced or items.resident:
         slabs, table = traced.write(layout, site, placement, items.arrays), traced.constant(table, site)
     else:
         slabs = eager.write(layout, placement, items.arrays, site.rows)
         own = table if len(site.rows) == len(table) else table[list(site.rows)]
         slabs, table = eager.to_devices((slabs, own), site)
-    known = Host(placement, plan, texts=items.texts, from_numpy=not items.on_device, indices=range(items.arrays.size))
+    known = Host(placement, plan, items.texts, not items.on_device, range(items.arrays.size), items.resident)
     return Batch(slabs, table, Frame(layout, site, sample=placement), known)
 
 

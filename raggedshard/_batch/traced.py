@@ -1,4 +1,4 @@
-"""Pack and unpack with JAX operations, for tracers. The placement is fixed at trace time."""
+"""Pack and unpack with JAX operations, for tracers and for arrays that stay on devices. The placement is static."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], array
         for (device, cell), leaves in zip(where, arrays):
             for field, leaf in zip(layout.cells[cell].record.fields, leaves):
                 data = jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf.astype(field.slab)
-                widths = [(0, padded - true, 0) for padded, true in zip(field.shape, data.shape)]
+                widths = [(0, 0 if layout.dense else padded - true, 0) for padded, true in zip(field.shape, data.shape)]
                 rows[field.slab][device].append(lax.pad(data, np.zeros((), data.dtype), widths).ravel())
         slabs = {}
         for name, length in layout.slabs:
@@ -97,7 +97,17 @@ def write(layout: Layout, site: Site, placement: Placement, arrays: Arrays) -> d
         if not any(is_key(leaf.dtype) for leaf in layout.cells[placement.cell[0]].signature.leaves):
             return _write_columns(layout, site, placement, columns)
     where = tuple(zip(placement.device.tolist(), placement.cell.tolist()))
-    return _write(layout, site, where, [arrays.of(index) for index in placement.index.tolist()])
+    leaves = [arrays.of(index) for index in placement.index.tolist()]
+    return _write(
+        layout, site, where, leaves if compat.tracing() else [[_reachable(x, site) for x in own] for own in leaves]
+    )
+
+
+def _reachable(x: Any, site: Site) -> Any:
+    """A program on the site's mesh cannot take an array that is committed elsewhere."""
+    if isinstance(x, compat.Tracer) or not isinstance(x, jax.Array) or not x.committed:
+        return x
+    return x if getattr(x.sharding, "mesh", None) == site.mesh else jax.device_put(x, site.replicated)
 
 
 def constant(table: np.ndarray, site: Site) -> Any:

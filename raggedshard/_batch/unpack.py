@@ -33,6 +33,9 @@ def read_leaves(
                 'Use reduce= or out="stack".'
             )
         runs = list(traced.read(layout, site, placement, batch.slabs))
+    elif as_jax and batch._host.resident and not compat.tracing():
+        runs = list(traced.read(layout, site, placement, batch.slabs))
+        runs = [(run, jax.tree.map(compat.uncommitted, columns)) for run, columns in runs]
     else:
         runs = list(eager.read(layout, placement, batch.slabs, copy))
         if as_jax:

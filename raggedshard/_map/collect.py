@@ -37,6 +37,8 @@ class Collector:
             self._whole.append(first)
         elif traced_stack and self._only and (placement_of(first) is None or stackable(results.layout)):
             self._whole.append(_stacked(results))
+        elif out == "stack" and first._host.resident and self._only and stackable(results.layout):
+            self._whole.append(jax.tree.map(compat.uncommitted, _stacked(results)))
         elif out == "ragged" or (out == "stack" and not self._items and self._stacks_whole(results)):
             placement, traced = own_placement(first, f'out="{out}"'), compat.tracing()
             self._runs += read_runs(results.layout, placement, results.parts, copy=self._copy, among_traced=traced)
@@ -89,7 +91,7 @@ def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: boo
 
 
 def _stacked(results: ResultBatches) -> Any:
-    """Traced results, stacked straight from the slabs."""
+    """Results stacked on the devices, straight from the slabs."""
     stacked, placement = stack_batch(results.layout, results.parts), placement_of(results.parts[0])
     if placement is None:
         return stacked

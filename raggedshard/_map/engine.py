@@ -20,6 +20,7 @@ from raggedshard._batch.batch import Batch, placement_of
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import confirm
 from raggedshard._batch.repack import UnsuitableBatchError
+from raggedshard._batch.resident import ShapeCache
 from raggedshard._batch.streams import blank, send
 from raggedshard._map.branches import RAGGED_RESULT, TraceTable
 from raggedshard._map.given_layout import complaint, serve
@@ -83,6 +84,7 @@ class Engine:
         self.function = task.fn  # Of all that are equal, the one that is traced.
         self._table = TraceTable(task, site)
         self._planner = Planner(task.options, site, self._table)
+        self._shapes = ShapeCache(site)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
         self._reads_text = False  # Whether the function turned out to look at strings, which are then static.
         self._warned = self._warned_of_kinds = self.warned_of_order = self._launched = False
@@ -111,6 +113,7 @@ class Engine:
                 raise
             items, planned = plan(read(False))  # Perhaps it reads a string. Then each distinct one is a kind.
             self._reads_text = True
+        items = items._replace(resident=self._shapes.stays(items, tree=tree))
         prepared = self._prepared(planned, functools.partial(send, items), single)
         notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
         only = planned.parts[0] if len(prepared.launches) == 1 and not planned.fallbacks else None

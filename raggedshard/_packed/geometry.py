@@ -19,6 +19,7 @@ from raggedshard._packed.storage import Buffer
 _FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them costs more than the steps do.
 _MANY_ITEMS = 2**15
 _FEWEST_ALIGNED = 64
+_USUAL_SHARE = 0.55  # Of the room in a layout, which is made for twice its first call.
 _LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
 
 
@@ -224,9 +225,9 @@ def _row_work(staged: StagedTrace, domain: Size, bucket: Shape) -> float:
 
 
 def _is_heavy(staged: StagedTrace, domain: Size, bucket: Shape, backend: Backend) -> bool:
-    """Whether a block takes long enough that the speed of its products is all that counts."""
+    """Whether a block is so long, or so dear to launch, that staying in the cache counts for nothing."""
     takes_long = _row_work(staged, domain, bucket) * backend.block_rows > 16 * backend.tile_work
-    return backend.always_packs or (domain != ITEMS and takes_long)
+    return backend.always_packs or (domain != ITEMS and (takes_long or backend.launch_work > 0))
 
 
 def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
@@ -235,6 +236,10 @@ def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backe
     widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
     work = _row_work(staged, domain, bucket)
     rows, least = backend.block_rows, backend.block_rows // 16
+    if backend.launch_work and not backend.always_packs:  # One trip for a usual call, if the memory allows.
+        usual = max(1, _USUAL_SHARE * held)
+        most = max(1, min(backend.block_elements / max(1, widest), backend.pack_bytes / _row_bytes(staged, domain)))
+        return sizes.rounded_up(np.array([math.ceil(usual / math.ceil(usual / most))]), (128, 8)).tolist()
     if _is_heavy(staged, domain, bucket, backend):
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +37,10 @@ class PaddedTrace:
         """How many items to run at once. The layout's own tile was chosen without knowing this function."""
         if self.alone or most == 1:
             return 1
-        return power_of_two_below(min(most, self.tile_work(backend) / self.trace.work(np.array([bucket], np.int64))[0]))
+        work, lengths = self.trace.work, np.array([bucket], np.int64)
+        if backend.tile_values < math.inf:
+            most = min(most, int(backend.tile_values / max(1, work.largest(lengths)[0])))
+        return power_of_two_below(min(most, self.tile_work(backend) / work(lengths)[0]))
 
     def tile_work(self, backend: Backend) -> float:
         return backend.lapack_tile_work if self._calls_lapack else backend.tile_work

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from raggedshard._base.backend import CPU, Backend
-from raggedshard._base.sizes import power_of_two_below
+from raggedshard._base.sizes import power_of_two_below, rounded_up
 from raggedshard._plan.buckets import Buckets, allowance, dims_for
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import LEAST_SAVING, choose, fit_buckets
 from raggedshard._plan.layout import Cell, record_of
 from raggedshard._plan.spares import hedged, scaled, spare_buckets, tops
+from raggedshard._plan.steps import few_buckets, large_tile
 
 _HISTORY = 4096
 _UNCOUNTED_PRICE = 2000  # A compile, in average items, where costs have no unit.
@@ -44,6 +45,7 @@ class BucketSet:
     cells: tuple[Cell, ...]
     history: np.ndarray
     price: float
+    items: float  # In a call.
     spent: float = 0.0
     wasted: float = 0.0
 
@@ -67,7 +69,7 @@ class BucketSet:
         # Fit on half and judge on the other half, or any small sample would look improvable.
         fitted, judged = self.history[::2], self.history[1::2]
         fitted = np.vstack([fitted, self.history.max(axis=0)])
-        buckets, costs = _choose_buckets(self.demand, fitted, None, settings, 4 * self.spent)
+        buckets, costs = _choose_buckets(self.demand, fitted, None, settings, 4 * self.spent, self.items)
         current = self.costs[choose(judged, self.buckets)].sum()
         saving = 1 - costs[choose(judged, buckets)].sum() / current if current else 0
         if saving * self.spent > self.price:
@@ -81,9 +83,9 @@ def remember(history: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def _choose_buckets(
-    demand: Demand, sample: np.ndarray, previous: "BucketSet | None", settings: Settings, work: float
+    demand: Demand, sample: np.ndarray, previous: "BucketSet | None", settings: Settings, work: float, items: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`work` is what the buckets can be expected to see."""
+    """`work` is what the buckets can be expected to see, and a call has that many `items`."""
     signature, cost = demand.signature, demand.cost.of
     only_bounds = settings.dense and not demand.item_stages  # Nothing is padded, so a bucket only bounds the lengths.
     if not signature.symbols:
@@ -103,14 +105,18 @@ def _choose_buckets(
             stages = max(4, demand.item_stages * 3 / 4) if packed else 1  # Each compiles a bucket anew.
             floor = min(LEAST_SAVING * stages, _ALWAYS_WORTH)
             least = float(np.clip(demand.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
-        points = hedged(sample, demand) if settings.spare else sample
-        buckets = np.vstack([fit_buckets(points, count - len(spares), lambda b: cost(b) + packed, least), spares])
+        if settings.backend.launch_work:
+            buckets = few_buckets(demand, sample, spares, count, items / settings.devices, settings.backend)
+        else:
+            points = hedged(sample, demand) if settings.spare else sample
+            buckets = np.vstack([fit_buckets(points, count - len(spares), lambda b: cost(b) + packed, least), spares])
         if only_bounds and (buckets <= buckets[-1]).all():
             buckets = buckets[-1:]
         if not len(spares) and previous is not None and (choose(demand.lengths, previous.buckets) < 0).any():
             # With no bucket to spare, the largest one grows geometrically each time that it overflows.
             largest, (top, *crossed) = cost(buckets).argmax(), tops(buckets, demand)
             buckets[largest] = scaled(buckets[largest] if crossed else top, 1.5, demand, 4)
+            buckets = rounded_up(buckets, settings.backend.multiples)
     buckets = np.unique(buckets, axis=0) if signature.symbols else buckets
     costs = np.ones(len(buckets)) if only_bounds else cost(buckets)
     order = np.argsort(costs, kind="stable")
@@ -120,11 +126,16 @@ def _choose_buckets(
 def _tile(demand: Demand, bucket: np.ndarray, cost: float, members: float, share: float, at: Settings) -> int:
     """As many items as amortise a loop step, but few enough to fill tiles and to balance devices."""
     record = record_of(demand.signature.leaves, tuple(bucket.tolist()))
-    limits = [members / 4, at.backend.tile_elements / max(1, sum(record.sizes.values()))]
+    backend = at.backend
+    limits = [backend.tile_elements / max(1, sum(record.sizes.values()))]
+    limits.append(
+        large_tile(demand, bucket, cost, members / at.devices, backend) if backend.launch_work else members / 4
+    )
     if cost > 0:
-        limits.append(share / cost / at.backend.fewest_tiles)
+        if not backend.launch_work or (at.devices > 1 and demand.packed_cost is None):  # Or else no tiles are dealt.
+            limits.append(share / cost / backend.fewest_tiles)
         if demand.cost.compile_price is not None:
-            limits.append(at.backend.tile_work / cost)
+            limits.append(backend.tile_work / cost)
     if at.max_bytes is not None:
         limits.append(at.max_bytes / 4 / max(1, record.nbytes))
     return power_of_two_below(min(limits))
@@ -143,7 +154,7 @@ def fit_bucket_set(
         _HORIZON * portion * (float(demand.true_cost.sum()) + len(demand.index) * demand.usual_packed),
         4 * previous.spent if previous else 0,
     )
-    buckets, costs = _choose_buckets(demand, sample, previous, settings, work)
+    buckets, costs = _choose_buckets(demand, sample, previous, settings, work, items := portion * len(demand.lengths))
     chosen = choose(sample, buckets)
     members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * portion * len(demand.lengths) / len(sample)
     cells = tuple(
@@ -153,7 +164,13 @@ def fit_bucket_set(
     price = demand.cost.compile_price or _UNCOUNTED_PRICE * float(demand.true_cost.mean()) / 16
     bare = demand.take([0])
     return BucketSet(
-        demand=bare, buckets=buckets, costs=costs, cells=cells, history=past, price=price * max(len(cells), 8)
+        demand=bare,
+        buckets=buckets,
+        costs=costs,
+        cells=cells,
+        history=past,
+        price=price * max(len(cells), 8),
+        items=items,
     )
 
 

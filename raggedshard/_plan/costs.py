@@ -16,7 +16,8 @@ class Cost(NamedTuple):
     """`of` maps rows of lengths to work. Only counted costs have a unit, arithmetic operations."""
 
     of: Callable[[np.ndarray], np.ndarray]
-    compile_price: float | None = None  # The work that could be done while one bucket compiles.
+    compile_price: float | None = None  # The work that could be done while one bucket compiles,
+    step_price: float = 0  # and while one step is launched.
 
 
 def element_count(signature: Signature, lengths: np.ndarray) -> np.ndarray:

@@ -12,15 +12,19 @@ LEAST_SAVING = 0.002  # Of the total cost. A bucket that saves less is not worth
 
 
 def fit_buckets(
-    lengths: np.ndarray, count: int, cost: Callable[[np.ndarray], np.ndarray], least: float = LEAST_SAVING
+    lengths: np.ndarray,
+    count: int,
+    cost: Callable[[np.ndarray], np.ndarray],
+    least: float = LEAST_SAVING,
+    toll: float = 0,
 ) -> np.ndarray:
-    """At most `count` rows, such that every row of `lengths` fits in one. Each saves that share of the cost."""
+    """At most `count` rows, such that each of `lengths` fits in one. Each saves that share of the cost and a `toll`."""
     if lengths.shape[1] == 0:
         return lengths[:1]
     points, weights = _summarise(lengths)
     if lengths.shape[1] == 1:
-        return _best_cuts(points, weights, cost(points), count, least)
-    return _greedy_with_swaps(points, weights, cost, count, least)
+        return _best_cuts(points, weights, cost(points), count, least, toll)
+    return _greedy_with_swaps(points, weights, cost, count, least, toll)
 
 
 def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +43,9 @@ def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return points[order], merged[order].astype(np.float64)
 
 
-def _best_cuts(points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count: int, least: float) -> np.ndarray:
+def _best_cuts(
+    points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count: int, least: float, toll: float
+) -> np.ndarray:
     """The optimum in one dimension, by dynamic programming over where each bucket ends."""
     before = np.concatenate([[0], np.cumsum(weights)])
     # span[i, j]: the cost of padding points i to j, inclusive, to point j.
@@ -48,7 +54,7 @@ def _best_cuts(points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count
     best, starts = span[0], [np.zeros(len(points), np.int64)]
     while len(starts) < count:
         options = np.concatenate([[0], best[:-1]])[:, None] + span
-        if best[-1] - options[:, -1].min() <= least * best[-1]:
+        if best[-1] - options[:, -1].min() <= least * best[-1] + toll:
             break
         best = options.min(axis=0)
         starts.append(options.argmin(axis=0))
@@ -81,7 +87,12 @@ def _candidates(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def _greedy_with_swaps(
-    points: np.ndarray, weights: np.ndarray, cost: Callable[[np.ndarray], np.ndarray], count: int, least: float
+    points: np.ndarray,
+    weights: np.ndarray,
+    cost: Callable[[np.ndarray], np.ndarray],
+    count: int,
+    least: float,
+    toll: float,
 ) -> np.ndarray:
     boxes = _candidates(points, weights)
     holds = np.ones((len(boxes), len(points)), bool)
@@ -98,7 +109,7 @@ def _greedy_with_swaps(
     chosen, total = [0], float(price[0] @ share)
     while len(chosen) < count:
         box, improved = best_addition(chosen)
-        if total - improved <= least * total:
+        if total - improved <= least * total + toll / max(costs.max(), 1e-300):
             break
         chosen, total = [*chosen, box], improved
     for _ in range(3):

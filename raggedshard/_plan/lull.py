@@ -16,8 +16,7 @@ _EMPTY = 1 / 16  # The share of a layout below which a call leaves it nearly emp
 _SAMPLE = 2**14
 _FEWEST_CALLS = 4
 _SMALL_BYTES = 2**20
-_BYTE = 16.0  # The work of mapping and zeroing one.
-_UNCOUNTED_PRICE = 2**34  # Of a compile, where the function is not known.
+_UNCOUNTED_BYTES = 2**30  # Those that cost as much as a compile, where the function is not known.
 
 
 def _elements(demand: Demand) -> float:
@@ -43,12 +42,12 @@ class Lull(NamedTuple):
         lengths = {d.key: remember(self.lengths.get(d.key, d.lengths[:0]), d.lengths) for d in demands}
         return Lull(self.calls + 1, self.idle_bytes + layout.nbytes, self.lengths | lengths)
 
-    def is_costly(self, bucket_sets: dict[Hashable, BucketSet]) -> bool:
+    def is_costly(self, bucket_sets: dict[Hashable, BucketSet], settings: Settings) -> bool:
         """Whether the idle room has cost as much as a compile would."""
         if self.calls < _FEWEST_CALLS:
             return False
         counted = [own.price for own in bucket_sets.values() if own.demand.cost.compile_price is not None]
-        return _BYTE * self.idle_bytes > (sum(counted) or _UNCOUNTED_PRICE)
+        return self.idle_bytes > (sum(counted) / settings.backend.byte_work or _UNCOUNTED_BYTES)
 
     def recalled(self, bucket_sets: dict[Hashable, BucketSet], settings: Settings) -> dict[Hashable, BucketSet]:
         """The bucket sets, with all before the lull forgotten."""

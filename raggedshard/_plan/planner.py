@@ -133,7 +133,8 @@ class Planner:
             """The user's cost comes first, then the counted one, then the number of elements."""
             lengths, cost = signature.solve(group.dims), plain_cost(options.cost, signature)
             if options.cost is None and counted and trace is not None and trace.work is not None:
-                cost = Cost(trace.work, self._backend.compile_price(trace.work.operations))
+                backend, operations = self._backend, trace.work.operations
+                cost = Cost(trace.work, backend.compile_price(operations), backend.step_price(operations))
             staged = None if trace is None or cost.compile_price is None else trace.staged
             if trace and staged and not staged.item_stages and trace.takes_dense and len(lengths) >= CROWD:
                 true, packed = weigh(lengths, cost.of, staged.packed_work)

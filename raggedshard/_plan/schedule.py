@@ -73,7 +73,7 @@ def arrange(
     if not _holds(layout := stream.layout, launches):
         return _refit(demands, stream, settings, loads)
     lull = stream.lull.after(demands, layout, settings)
-    if lull.is_costly(bucket_sets):
+    if lull.is_costly(bucket_sets, settings):
         smaller, lull = _refit(demands, Stream(lull.recalled(bucket_sets, settings)), settings, loads), NO_LULL
         if 4 * smaller[0].layout.nbytes <= layout.nbytes:
             return smaller

@@ -34,7 +34,7 @@ def census_case(name):
 
 
 @pytest.mark.parametrize("name", ENTRIES)
-def test_call_matches_the_loop(name):
+def test_call_matches_the_loop(name, pytestconfig):
     mapped, args, pads = census_case(name)
     with warnings.catch_warnings():
         warnings.simplefilter("error" if pads else "ignore", rs.FallbackWarning)
@@ -44,7 +44,7 @@ def test_call_matches_the_loop(name):
                 assert_same(mapped(*args), expected, 1e-4)
     if name not in MAY_FALL_BACK:
         assert pads, "This call no longer runs padded."
-    elif jax.__version__.startswith(f"{OLDEST_JAX}."):
+    elif jax.__version__.startswith(f"{OLDEST_JAX}.") and not pytestconfig.getoption("profile"):  # Alignment pads more.
         assert not pads, "This call now runs padded. Remove it from tests/census/fallbacks.py."
 
 

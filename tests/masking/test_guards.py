@@ -199,6 +199,7 @@ def test_a_generator_setting_made_inside_the_function_is_kept():
     assert_same(run_padded(fn, ITEMS), loop(fn, ITEMS))
 
 
+@pytest.mark.cpu_profile
 def test_attention_is_balanced_by_the_square_of_the_length():
     attend = lambda x: jax.nn.softmax(x @ x.T) @ x
     items = [np.empty((n, 4), np.float32) for n in (400, 200, 200, 200, 200)]

@@ -58,6 +58,7 @@ def check(fn, items):
     assert_same(rs.map(fn, padding="none", mesh=mesh_of(1))(items), expected, 1e-4)
 
 
+@pytest.mark.cpu_profile
 def test_convolutions_of_few_channels(used):
     def fn(x):
         return [
@@ -74,6 +75,7 @@ def test_convolutions_of_few_channels(used):
     ("window", "strides", "padding"),
     [((3, 3), (2, 2), "SAME"), ((2, 2), (3, 1), "VALID"), ((2, 3), (2, 2), [(1, 0), (1, 2)])],
 )
+@pytest.mark.cpu_profile
 def test_small_poolings_and_their_gradients_with_ties(window, strides, padding, used):
     def fn(x):
         x = conv(x, (1, 1))

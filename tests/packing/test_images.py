@@ -86,6 +86,7 @@ def test_random_networks_match_the_loop(seed):
     check(seed)
 
 
+@pytest.mark.cpu_profile
 def test_a_stream_with_far_larger_photos_compiles_once_and_pads_nothing():
     model, rng = CNN(KEY), np.random.default_rng(0)
     mapped = rs.map(model, mesh=mesh_of(3))
@@ -106,6 +107,7 @@ def test_a_photo_of_nan_changes_no_other(rows):
     assert_same(got[:1] + got[2:], clean[:1] + clean[2:], 0)
 
 
+@pytest.mark.cpu_profile
 def test_a_batch_under_the_callers_jit_and_grad():
     model, items = ResNet(KEY, (4,)), photos()
     batch, total = rs.pack(items, mesh=mesh_of(3)), rs.map(loss, in_axes=(None, 0), reduce="sum")
@@ -145,6 +147,7 @@ def test_unwritten_buffers_on_a_data_by_model_mesh():
     assert_same(rs.map(fn, mesh=mesh)(items), loop(fn, items))
 
 
+@pytest.mark.cpu_profile
 def test_narrow_dtypes_keep_their_values():
     conv = jax.tree.map(lambda w: w.astype(jnp.bfloat16), eqx.nn.Conv2d(3, 4, 3, key=KEY))
 

@@ -35,6 +35,7 @@ def test_a_function_without_products_of_rows_and_weights_stays_padded(fn):
     assert "packed" not in str(rs.map(fn).plan(rows()))
 
 
+@pytest.mark.cpu_profile
 def test_the_plan_shows_what_is_packed_and_counts_what_the_program_does():
     items = rows(lengths(200))
     mapped = rs.map(wide_layer, in_axes=(None, 0), mesh=mesh_of(2))
@@ -92,6 +93,7 @@ def test_equal_layers_are_traced_once_and_share_buffers(monkeypatch):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.cpu_profile
 def test_temporary_memory_does_not_grow_with_the_batch(training):
     def temporaries(times):
         loss = lambda w, x: wide_layer(w, x).sum()

@@ -42,6 +42,7 @@ def test_the_default_of_buckets_is_kept():
     assert shapes(buckets=15) != shapes() == shapes(buckets=16) != shapes(buckets=17)
 
 
+@pytest.mark.cpu_profile
 def test_by_default_a_mapping_pads_warns_returns_like_for_like_and_is_silent(capfd):
     mapped = rs.map(jnp.mean, buckets=1)
     assert mapped.plan(ITEMS).padded_shapes == [(3,), (3,)]

@@ -1,0 +1,32 @@
+"""Items that are on an accelerator, and so are packed and unpacked there. That compiles for each list of shapes."""
+
+from collections.abc import Hashable
+
+from raggedshard._base import compat
+from raggedshard._base.cache import Cache
+from raggedshard._base.mesh import Site
+from raggedshard._batch.items import Items
+from raggedshard._batch.joined import Joined
+
+_MOST_ARRAYS = 4096  # Each is an operand of the programs, which with more take minutes to compile.
+
+
+class ShapeCache:
+    """Remembers the lists of shapes that calls have had."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._seen: Cache[object] = Cache(256)
+
+    def stays(self, items: Items, *, tree: bool) -> bool:
+        """Whether these items should avoid the host. A tree's shapes are expected to come again; a list's must have."""
+        if self._site.backend.shares_host_memory or not items.on_device or items.traced:
+            return False
+        columns = [column for table in items.arrays.tables for column in table]
+        if len(self._site.processes) > 1 or compat.tracing() or any(isinstance(one, Joined) for one in columns):
+            return False
+        if sum(map(len, columns)) > _MOST_ARRAYS:
+            return False
+        shapes: Hashable = tuple((group.kind, group.index.tobytes(), group.dims.tobytes()) for group in items.groups)
+        first = object()
+        return tree or self._seen.get(shapes, lambda: first) is not first
