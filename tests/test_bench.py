@@ -1,5 +1,6 @@
 """The benchmark runs, its peers are right, and it refuses wrong answers. Nothing here asserts a time."""
 
+import contextlib
 import json
 import platform
 
@@ -13,9 +14,9 @@ from bench.harness.answers import Answer
 from bench.harness.errors import BenchError, Exhausted, NotApplicable
 from bench.harness.referee import Referee
 from bench.harness.worker import Turn
-from bench.peers import concatenated, contenders, packed_sequences, padding, sorted_batches
+from bench.peers import concatenated, contenders, inference, packed_sequences, padding, sorted_batches
 from bench.peers.contenders import LOOP, Contender
-from bench.studies import memory, scale
+from bench.studies import accelerator, memory, scale
 from bench.workloads import size_file, sizes
 from bench.workloads.catalogue import TEXT, TINY, WORKLOADS, Workload
 
@@ -361,6 +362,23 @@ def test_impossible_flags_fail_before_any_work(tmp_path):
     for flag, name in [("--json", "missing/out.json"), ("--chart", "chart.txt"), ("--cache", "file")]:
         with pytest.raises(BenchError, match=f"cannot write .* {flag} needs"):
             bench(flag, tmp_path / name)
+
+
+def test_the_accelerator_study_checks_answers_and_keeps_to_its_time(tmp_path, monkeypatch):
+    def rows(*flags):
+        given = ["--quick", "--workload", "graphs", "--dtype", "bfloat16", "--json", str(tmp_path / "out.json"), *flags]
+        with contextlib.suppress(BenchError):
+            accelerator.run(accelerator.parse(given))
+        return json.loads((tmp_path / "out.json").read_text())["rows"]
+
+    assert [row["note"] for row in rows("--minutes", "1e-9")] == ["out of time"] * 3
+    monkeypatch.setitem(
+        inference.CONTENDERS, "joined", lambda *_: lambda items: [np.zeros(10, np.float32)] * len(items)
+    )
+    ours, wrong, right = rows()
+    assert ours["time_over_ours"] == 1 and right["warm_s"] > 0 and wrong["wrong"] and "warm_s" not in wrong
+    with pytest.raises(BenchError, match="no accelerator"):
+        accelerator.run(accelerator.parse([]))
 
 
 def test_the_memory_study_covers_inference():

@@ -102,10 +102,10 @@ def _slots(cuts: np.ndarray) -> int:
 
 
 def _join(arrays: Sequence[np.ndarray], shares: list[slice], capacity: int) -> np.ndarray:
-    """Each share's arrays end to end, in a block of `capacity` rows. They are contiguous, so bytes are joined."""
+    """Each share's arrays end to end, in a block of `capacity` rows."""
     data = padding.aligned_zeros((len(shares) * capacity, *arrays[0].shape[1:]), arrays[0].dtype)
     for block, share in zip(data.reshape(len(shares), -1), shares):
-        joined = np.frombuffer(b"".join(arrays[share]), data.dtype)  # pyright: ignore
+        joined = padding.joined(arrays[share]) if arrays[share] else block[:0]
         block[: len(joined)] = joined
     return data
 

@@ -18,7 +18,7 @@ Rule = Callable[[np.ndarray], np.ndarray]  # From true shapes to padded ones, a 
 # it is tuned for speed, since small launches stay in cache. Elsewhere it only bounds memory.
 _CPU_FLOATS = 2**20
 _ACCELERATOR_FLOATS = 2**28
-_ACCELERATOR_FACTOR = 8  # Not tuned.
+_ACCELERATOR_FACTOR = 16  # Not tuned.
 
 
 class Launch(NamedTuple):
@@ -130,7 +130,14 @@ def pad_lengths(data: np.ndarray, arrays: list[np.ndarray], shapes: np.ndarray) 
     """With no Python per item: one join of the arrays, which are contiguous, and one masked copy of whole rows."""
     row = np.dtype((np.void, data.strides[1]))
     real = np.arange(data.shape[1]) < shapes[:, :1]
-    data[: len(arrays)].reshape(len(arrays), -1).view(row)[real] = np.frombuffer(b"".join(arrays), row)  # pyright: ignore
+    data[: len(arrays)].reshape(len(arrays), -1).view(row)[real] = joined(arrays).view(row)
+
+
+def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The elements of contiguous arrays, end to end. Joining bytes is fastest, but NumPy gives out none of bfloat16."""
+    if arrays[0].dtype.kind == "V":
+        return np.concatenate(arrays, axis=None)
+    return np.frombuffer(b"".join(arrays), arrays[0].dtype)  # pyright: ignore
 
 
 def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
