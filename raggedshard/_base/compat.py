@@ -67,13 +67,15 @@ def in_forward_mode(tree: Any) -> bool:
 
 
 def uncommitted(x: Any) -> Any:
-    """The first copy of a replicated array, which JAX is free to move beside any other. Nothing is copied."""
+    """A replicated array on the default device, from where JAX is free to move it beside any other."""
     if _put is None or not isinstance(x, jax.Array) or not x.is_fully_replicated:
         return x
     if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
         return wrap_keys(uncommitted(jax.random.key_data(x)), x.dtype)
-    own = x.addressable_data(0)
-    return _put(core.ShapedArray(x.shape, x.dtype), own.sharding, [own], list(own.devices()), committed=False)
+    home = jax.default_device.value
+    home = jax.local_devices(backend=home)[0] if home is None or isinstance(home, str) else home
+    own = jax.device_put(x.addressable_data(0), home)
+    return _put(core.ShapedArray(x.shape, x.dtype), own.sharding, [own], [home], committed=False)
 
 
 def in_manual_region() -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import jax
+
 from raggedshard._base import compat
 from raggedshard._base.cache import Cache
 from raggedshard._base.mesh import Site
@@ -25,7 +27,7 @@ class ShapeCache:
         columns = [column for table in items.arrays.tables for column in table]
         if len(self._site.processes) > 1 or compat.tracing() or any(isinstance(one, Joined) for one in columns):
             return False
-        if sum(map(len, columns)) > _MOST_ARRAYS:
+        if sum(map(len, columns)) > _MOST_ARRAYS or jax.config.values["jax_disable_jit"]:
             return False
         shapes: Hashable = tuple((group.kind, group.index.tobytes(), group.dims.tobytes()) for group in items.groups)
         first = object()

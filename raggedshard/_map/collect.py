@@ -37,7 +37,7 @@ class Collector:
             self._whole.append(first)
         elif traced_stack and self._only and (placement_of(first) is None or stackable(results.layout)):
             self._whole.append(_stacked(results))
-        elif out == "stack" and first._host.resident and self._only and stackable(results.layout):
+        elif out == "stack" and first._host.resident and self._only and _stacks_on_devices(results):
             self._whole.append(jax.tree.map(compat.uncommitted, _stacked(results)))
         elif out == "ragged" or (out == "stack" and not self._items and self._stacks_whole(results)):
             placement, traced = own_placement(first, f'out="{out}"'), compat.tracing()
@@ -88,6 +88,10 @@ def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: boo
         for shares in zip(*(read_leaves(part, placement, as_jax, copy) for part in results.parts))
     ]
     return build_items(results.layout, placement, runs, results.parts[0]._host.texts)
+
+
+def _stacks_on_devices(results: ResultBatches) -> bool:
+    return stackable(results.layout) and not has_text(results.layout)
 
 
 def _stacked(results: ResultBatches) -> Any:

@@ -92,3 +92,16 @@ def test_fresh_shapes_compile_nothing():
         for items in lists[1:]:
             mapped(items)
     assert not seen
+
+
+def test_the_route_changes_neither_strings_nor_the_default_device():
+    items = [(x, "a") for x in map(jnp.asarray, randoms(*SHAPES))]
+    mapped = rs.map(lambda item: (item[0].sum(), item[1]), out="stack")
+    assert_same(mapped(items), mapped(items))
+    with jax.default_device(device := jax.devices()[3]), no_host():
+        assert rs.tree_map(centre, [items[0][0]], mesh=mesh_of(2))[0].devices() == {device}
+
+
+def test_without_jit():
+    with jax.disable_jit():
+        assert rs.tree_map(jnp.sum, {"a": jnp.ones(3)}, mesh=mesh_of(1)) == {"a": 3}
