@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.harness.errors import BenchError
+from bench.harness.flags import json_file
 from bench.harness.measure import Runner, check, count_compiles, say
 from bench.peers import contenders
 from bench.peers.contenders import LOOP, OURS, Contender
@@ -125,13 +126,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--devices", type=int, default=1, metavar="N", help="how many of the devices to use (default: 1)")
     add("--repeats", type=int, default=7, metavar="N", help="timed passes (default: 7)")
     add("--minutes", type=float, default=6.5, metavar="M", help="start no contender later (default: 6.5)")
-    add("--json", type=Path, default=Path("accelerator.json"), metavar="FILE", help="(default: accelerator.json)")
+    add("--json", type=json_file, default=Path("accelerator.json"), metavar="FILE", help="(default: accelerator.json)")
     add("--quick", action="store_true", help="a smoke test, with tiny models, which a CPU can run")
     options = parser.parse_args(arguments)
     if min(options.devices, options.repeats) < 1 or not options.minutes > 0:
         parser.error("--devices, --repeats and --minutes must be positive")
-    if options.json.is_dir() or not options.json.parent.is_dir():
-        parser.error(f"cannot write {options.json}: --json needs a file name in a folder that exists")
     return options
 
 

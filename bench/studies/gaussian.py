@@ -7,7 +7,6 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ import numpy as np
 import raggedshard as rs
 from bench.harness import processes
 from bench.harness.errors import BenchError
+from bench.harness.flags import parse_study
 from bench.harness.measure import check, count_compiles, say
 
 _OURS, _LOOP = "raggedshard", "loop"
@@ -115,20 +115,14 @@ def report(loop: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.gaussian", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--devices", type=int, default=2, metavar="N", help="virtual CPU devices (default: 2)")
-    add("--repeats", type=int, metavar="N", help="fresh processes for each contender (default: 5)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--quick", action="store_true", help="a smoke test: one run on 6 series of 3 lengths")
-    options = parser.parse_args(arguments)
-    if options.repeats is None:
-        options.repeats = 1 if options.quick else 5
-    if min(options.devices, options.repeats) < 1:
-        parser.error("--devices and --repeats must be at least 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"cannot write {options.json}: --json needs a file name in a folder that exists")
-    return options
+    return parse_study(
+        arguments,
+        "gaussian",
+        __doc__,
+        repeats=5,
+        of="fresh processes for each contender",
+        quick="one run on 6 series of 3 lengths",
+    )
 
 
 def run(options: argparse.Namespace) -> None:

@@ -7,7 +7,6 @@ import os
 import statistics
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ import numpy as np
 
 import raggedshard as rs
 from bench.harness.errors import BenchError
+from bench.harness.flags import parse_study
 from bench.harness.measure import say, warm
 
 _OURS, _PEER = "raggedshard", "by hand"
@@ -83,20 +83,14 @@ def report(rows: list[dict[str, Any]]) -> str:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.ragged", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--devices", type=int, default=2, metavar="N", help="virtual CPU devices (default: 2)")
-    add("--repeats", type=int, metavar="N", help="timed passes over three sets of lists (default: 9)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--quick", action="store_true", help="a smoke test: one pass over 40,000 lists")
-    options = parser.parse_args(arguments)
-    if options.repeats is None:
-        options.repeats = 1 if options.quick else 9
-    if min(options.devices, options.repeats) < 1:
-        parser.error("--devices and --repeats must be at least 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"cannot write {options.json}: --json needs a file name in a folder that exists")
-    return options
+    return parse_study(
+        arguments,
+        "ragged",
+        __doc__,
+        repeats=9,
+        of="timed passes over three sets of lists",
+        quick="one pass over 40,000 lists",
+    )
 
 
 def run(options: argparse.Namespace) -> None:

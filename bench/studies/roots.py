@@ -7,7 +7,6 @@ import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jax.sharding import Mesh
 
 import raggedshard as rs
 from bench.harness.errors import BenchError
+from bench.harness.flags import parse_study
 from bench.harness.measure import warm
 
 _NEWTON_STEPS = 10  # Enough for the condition of these matrices, which is at most about 5.
@@ -111,20 +111,9 @@ def table(rows: list[dict[str, Any]]) -> str:
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.roots", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--devices", type=int, default=2, metavar="N", help="virtual if on a CPU (default: 2)")
-    add("--repeats", type=int, metavar="N", help="timed passes (default: 5)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--quick", action="store_true", help="a smoke test: one pass over 3 small matrices")
-    options = parser.parse_args(arguments)
-    if options.repeats is None:
-        options.repeats = 1 if options.quick else 5
-    if min(options.devices, options.repeats) < 1:
-        parser.error("--devices and --repeats must be at least 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"cannot write {options.json}: --json needs a file name in a folder that exists")
-    return options
+    return parse_study(
+        arguments, "roots", __doc__, repeats=5, of="timed passes", quick="one pass over 3 small matrices"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
