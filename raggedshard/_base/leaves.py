@@ -23,6 +23,11 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def stored_data(x: Any) -> Any:
+    """The array itself, or the integers of an array of keys."""
+    return jax.random.key_data(x) if is_key(x.dtype) else x
+
+
 def is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, np.inexact)
 
@@ -142,7 +147,7 @@ def static(value: Any, where: Callable[[], str]) -> StaticLeaf:
 
 
 class TextLeaf(NamedTuple):
-    """Marks the place of an item's `index`-th string, which stays on the host."""
+    """Marks the place of an item's `position`-th string, which stays on the host."""
 
     position: int
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat, departures
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_key
+from raggedshard._base.leaves import is_key, stored_data
 from raggedshard._base.mesh import entered, processes_of
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def to_host(array: Any) -> np.ndarray:
             mesh = getattr(array.sharding, "mesh")  # noqa: B009
             with entered(mesh):
                 array = _replicator(mesh)(array)
-        return jax.device_get(jax.random.key_data(array) if is_key(array.dtype) else array)
+        return jax.device_get(stored_data(array))
 
 
 def replicate(array: Any, mesh: Mesh) -> jax.Array:

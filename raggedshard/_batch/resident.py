@@ -29,6 +29,6 @@ class ShapeCache:
             return False
         if sum(map(len, columns)) > _MOST_ARRAYS or jax.config.values["jax_disable_jit"]:
             return False
-        shapes: Hashable = tuple((group.kind, group.index.tobytes(), group.dims.tobytes()) for group in items.groups)
+        shapes: Hashable = tuple(group.key for group in items.groups)
         first = object()
         return tree or self._seen.get(shapes, lambda: first) is not first

@@ -1,4 +1,4 @@
-"""One array per leaf from a `Batch` whose placement is known only at run time."""
+"""One array per leaf, stacked on the devices from a `Batch`'s slabs and table."""
 
 import functools
 from collections.abc import Sequence

@@ -131,7 +131,7 @@ def _cut(site: Site, pieces: tuple[Any, ...], slabs: dict[str, jax.Array]) -> li
 def read(
     layout: Layout, site: Site, placement: Placement, slabs: dict[str, Any]
 ) -> Iterator[tuple[slice, list[list[Any]]]]:
-    """As `host.read`."""
+    """As `eager.read`."""
     starts, pieces = placement.starts(layout), []
     for device, cell, run in placement.runs():
         record = layout.cells[cell].record

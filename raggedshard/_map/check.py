@@ -11,7 +11,7 @@ import numpy as np
 
 from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_inexact, is_key, locate
+from raggedshard._base.leaves import is_inexact, locate, stored_data
 from raggedshard._map import manual
 from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
 from raggedshard._map.function import Shared, take_apart
@@ -59,7 +59,7 @@ def _cut(value: Any) -> Any:
 
 def _excess(got: Any, want: Any) -> tuple[float, float]:
     """The largest difference, as a multiple of what rounding explains and as it is."""
-    got, want = (np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x) for x in (got, want))
+    got, want = (np.asarray(stored_data(x)) for x in (got, want))
     wide = np.complex128 if np.iscomplexobj(want) else np.float64
     with np.errstate(all="ignore"):
         a, b = got.astype(wide), want.astype(wide)

@@ -62,7 +62,7 @@ class Prepared(NamedTuple):
     notice: Callable[[str], None] | None = None  # Reports the items at exact shapes, given the `fallback` option.
 
     def traces(self) -> list[PaddedTrace]:
-        return [code for launch in self.launches for code in _codes(launch.executable)]
+        return [code for launch in self.launches for code in launch.executable.codes]
 
     def has_ordered_effects(self, *, on_one_device: bool = False) -> bool:
         jaxprs = (code.trace.jaxpr for code in self.traces() if code.calls_host)
@@ -200,7 +200,9 @@ class Engine:
         held = (np.zeros(site.devices) if one is None else one.counts.sum(axis=1) for *_, one in launches)
         marks = call_marks(list(held)) if task.options.progress and launches else iter(())
         pending: list[ResultBatches] = []
-        if noticeable := len(launches) > 1 and any(code.calls_host for one in launches for code in _codes(one[0])):
+        if noticeable := len(launches) > 1 and any(
+            code.calls_host for one in launches for code in one.executable.codes
+        ):
             mark = next(call_marks([np.zeros(site.devices)])) if task.options.progress else None
             for executable, pack, _ in launches[1:]:
                 if id(executable) not in self._vetted:
@@ -234,7 +236,7 @@ class Engine:
         try:
             executable.compile(operands)
             if is_new and compat.tracing():
-                codes = set(_codes(executable))
+                codes = set(executable.codes)
                 if ahead or any(lowers_by_foreign_code(eqn) for code in codes for eqn in equations(code.jaxpr)):
                     executable.lower(operands)
         except Exception as error:
@@ -248,7 +250,7 @@ class Engine:
         with self._lock, self._table.tentatively():
             if tree is None:
                 return make()
-            return self._trees.get((variant, *((g.kind, g.index.tobytes(), g.dims.tobytes()) for g in tree)), make)
+            return self._trees.get((variant, *(group.key for group in tree)), make)
 
     def _prepared(self, planned: CallPlan, pack: Callable[..., Batch], single: bool) -> Prepared:
         parts, plan, _ = planned
@@ -318,11 +320,6 @@ def engine_for(task: Task, site: Site) -> Iterator[Engine]:
     finally:
         if engine._table.holds_tracers:
             _engines.discard(key)
-
-
-def _codes(executable: Executable) -> list[PaddedTrace]:
-    others = (trace for _, several in executable.alternatives for trace, _ in several.options)
-    return [trace.code for trace in (*executable.traces, *others) if trace]
 
 
 def _fails_to_lower(executable: Executable, operands: Any, error: Exception) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 
 from raggedshard._base import compat
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Structure, is_inexact, is_key, widened
+from raggedshard._base.leaves import Structure, is_inexact, is_key, stored_data, widened
 from raggedshard._map.manual import Padded
 from raggedshard._trace.results import split_result
 
@@ -59,7 +59,7 @@ class Once:
         return cls(arrays, structure, tuple(x.dtype for x in arrays), tuple(map(name, structure.array_paths())))
 
     def of_item(self, index: Any) -> "Once":
-        stored = [jax.random.key_data(x) if is_key(x.dtype) else x for x in self.values]
+        stored = [stored_data(x) for x in self.values]
         stored = [x.astype(np.uint8) if x.dtype == np.bool_ else x for x in stored]
         return dataclasses.replace(self, values=[lax.select(index == 0, x, jnp.zeros_like(x)) for x in stored])
 

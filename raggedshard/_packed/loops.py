@@ -13,7 +13,7 @@ from jax import lax
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.backend import Backend
-from raggedshard._base.leaves import is_key
+from raggedshard._base.leaves import is_key, stored_data
 from raggedshard._base.sizes import Shape, Size
 from raggedshard._packed.flatten import unless_unused, variables
 from raggedshard._packed.geometry import Geometry, Span
@@ -61,7 +61,7 @@ def _emit(node: Node, block: Block, *operands: Any) -> Any:
 
 
 def _to_rows(x: Any) -> Any:
-    x = jax.random.key_data(x) if is_key(x.dtype) else x
+    x = stored_data(x)
     return lax.reshape(x, (len(x), math.prod(x.shape[1:])))
 
 

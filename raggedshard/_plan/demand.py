@@ -21,7 +21,7 @@ class Demand:
     lengths: np.ndarray
     cost: Cost
     true_cost: np.ndarray
-    trace: Any = None  # Planning only hands it on.
+    trace: Any = None  # Planning reads its work, its stages and whether it takes dense records.
     rivals: int = 1  # How many demands share the allowance of buckets.
     packed_cost: np.ndarray | None = None  # By item, the work on packed rows. `cost` is then the rest, which is padded.
     item_stages: int = 1

@@ -54,13 +54,12 @@ class LayoutPlan(NamedTuple):
 
 
 def arrange(
-    demands: Sequence[Demand], stream: Stream | None, settings: Settings, loads: np.ndarray | None = None
+    demands: Sequence[Demand], stream: Stream | None, settings: Settings, loads: np.ndarray
 ) -> tuple[LayoutPlan, Stream]:
     """Plan a call, in the remembered layout if it will do. `loads` is what the devices already have to do.
 
     Any change of layout costs a compile, so a change for one reason refits everything.
     """
-    loads = np.zeros(settings.devices) if loads is None else loads
     count = sum(len(demand.index) for demand in demands)
     if (settings.capacity or 0) > INT32_MAX:
         raise RaggedError(f"capacity is {settings.capacity:,}, but a batch holds at most {INT32_MAX:,}. Lower it.")

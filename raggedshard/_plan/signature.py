@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,10 @@ class Group:
     kind: Kind
     index: np.ndarray
     dims: np.ndarray
+
+    @property
+    def key(self) -> Hashable:
+        return self.kind, self.index.tobytes(), self.dims.tobytes()
 
     def take(self, which: Any) -> "Group":
         return Group(self.kind, self.index[which], self.dims[which])

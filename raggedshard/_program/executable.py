@@ -17,6 +17,7 @@ from raggedshard._base.replicas import on_mesh
 from raggedshard._base.sizes import Condition
 from raggedshard._base.variance import call_untyped
 from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch
+from raggedshard._padded.lower import PaddedTrace
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
 from raggedshard._program.bounds import slab_bounds
@@ -96,9 +97,14 @@ class Executable:
         return reduced, outputs
 
     @functools.cached_property
-    def _consts(self) -> list[Any]:
+    def codes(self) -> list[PaddedTrace]:
+        """Of every trace that it may run."""
         traces = [*self.traces, *(trace for _, several in self.alternatives for trace, _ in several.options)]
-        return list({id(const): const for one in traces if one for const in one.code.trace.consts}.values())
+        return [trace.code for trace in traces if trace]
+
+    @functools.cached_property
+    def _consts(self) -> list[Any]:
+        return list({id(const): const for code in self.codes for const in code.trace.consts}.values())
 
     @functools.cached_property
     def _results(self) -> list[tuple[Leaf, ...]]:

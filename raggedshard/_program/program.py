@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from raggedshard._base import compat, sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.either import EitherCondition
-from raggedshard._base.leaves import Leaf, is_key
+from raggedshard._base.leaves import Leaf, is_key, stored_data
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Shape
 from raggedshard._packed.packs import run_packs, unwritten
@@ -258,7 +258,7 @@ def _pack(record: RecordLayout, results: Any, lengths: Sequence[Any]) -> Slabs:
     """One item's record, with zeros in its padding."""
     pieces: dict[str, list[Any]] = {name: [] for name in record.sizes}
     for field, result in zip(record.fields, results):
-        data = resize(jax.random.key_data(result) if is_key(result.dtype) else result, field.shape)
+        data = resize(stored_data(result), field.shape)
         for axis, dim in enumerate(field.leaf.dims):
             if not isinstance(dim, int):
                 real = lax.iota(np.int32, field.shape[axis]) < sizes.evaluate(dim, lengths, jnp)

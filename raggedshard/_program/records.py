@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from raggedshard._base import compat, sizes
-from raggedshard._base.leaves import Leaf, is_key
+from raggedshard._base.leaves import Leaf, is_key, stored_data
 from raggedshard._base.sizes import Shape, Size
 from raggedshard._padded.extent import fenced
 
@@ -161,7 +161,7 @@ class _Records:
 
     def _write(self, slabs: list[Slabs], position: int, addresses: Any, kept: Any, values: Any) -> list[Slabs]:
         place, slabs = self.outputs[position], [dict(one) for one in slabs]
-        values = jax.random.key_data(values) if is_key(values.dtype) else values
+        values = stored_data(values)
         index, updates = jnp.where(kept, addresses, -1).reshape(-1, 1), values.reshape(addresses.size, -1)
         numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
         slabs[place.set][place.slab] = lax.scatter(slabs[place.set][place.slab], index, updates, numbers, mode="drop")

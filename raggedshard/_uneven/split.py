@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat, processes
-from raggedshard._base.leaves import is_key
+from raggedshard._base.leaves import is_key, stored_data
 from raggedshard._base.mesh import anchor, axes_of, with_auto_axes
 from raggedshard._base.sizes import Shape
 
@@ -68,7 +68,7 @@ class Split:
     def pad(self, array: Any) -> Any:
         """The inverse of `cut`."""
         if self.padded != self.shape:
-            data = jax.random.key_data(array) if is_key(array.dtype) else array
+            data = stored_data(array)
             widths = [(0, padded - size) for padded, size in zip(self.padded, self.shape)]
             data = jnp.pad(data, widths + [(0, 0)] * (data.ndim - len(widths)))
             array = compat.wrap_keys(data, array.dtype) if is_key(array.dtype) else data

@@ -1,4 +1,4 @@
-"""The masking rules, one module per family. Importing a module registers its rules."""
+"""The masking rules, by family. Importing a module registers its rules."""
 
 from raggedshard._padded.rules import (  # noqa: F401
     attention,

@@ -32,7 +32,7 @@ def triangular_solve(op: Op) -> Any:
     return op.bind(_with_identity(op), op.filled(1, 0))
 
 
-@rule("Linear algebra", "lu qr")
+@rule("Linear algebra", "geqrf lu qr")
 def elimination(op: Op) -> Any:
     """A row of zeros is never a pivot before a real row, and a column of zeros swaps and reflects nothing."""
     if op.params.get("pivoting") and ragged_axes(op.dims[0][-2:]):

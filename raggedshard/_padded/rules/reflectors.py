@@ -6,11 +6,6 @@ from raggedshard._padded.extent import resize_axis
 from raggedshard._padded.registry import Op, rule
 
 
-@rule("Linear algebra", "geqrf")
-def factorise(op: Op) -> Any:
-    return op.bind(op.filled(0, 0))
-
-
 @rule("Linear algebra", "ormqr")
 def reflect(op: Op) -> Any:
     """Padding may leave more reflectors than rows. The real ones come first."""

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from raggedshard._base import compat, processes
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype
+from raggedshard._base.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, stored_data
 from raggedshard._base.mesh import axes_of, entered
 from raggedshard._base.sizes import Shape
 from raggedshard._uneven.array import ShardedArray
@@ -124,7 +124,7 @@ class _Pair:
     def has_more(self, value: Any) -> bool:
         """Whether this process's shards of `value` hold anything beyond the target's shape."""
         with entered(value.sharding.mesh):
-            data = jax.random.key_data(value) if is_key(value.dtype) else value
+            data = stored_data(value)
         for shard in data.addressable_shards:
             outside = np.asarray(shard.data) != 0
             outside[front(real_index(shard, self.shape))] = False
