@@ -246,3 +246,9 @@ def test_value_and_grad_plans_and_checks_its_gradients():
     with pytest.raises(rs.RaggedError, match=r"The gradient.*\['bad'\].* differs from the plain loop"):
         step.check(params, ROWS[:2])
     rs.value_and_grad(loss, padding="none").check(params, ROWS[:2])
+
+
+@pytest.mark.parametrize("wrap", [eqx.filter_jit, jax.jit, lambda fn: eqx.filter_jit(rs.jit(fn))])
+def test_the_callable_can_be_jitted_directly(wrap):
+    gradient = wrap(rs.value_and_grad(lambda w, x: w * x.sum(), reduce="sum"))
+    assert gradient(jnp.float32(2), rs.pack([np.ones(2), np.ones(3)])) == (10, 5)

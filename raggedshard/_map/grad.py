@@ -1,6 +1,7 @@
 """`value_and_grad`: each item's loss is differentiated on its own, and the gradients are added up."""
 
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, Unpack
@@ -148,6 +149,7 @@ class ValueAndGrad:
 
     def __init__(self, task: Task) -> None:
         self._task, self.__name__ = task, "loss_and_gradients"
+        self.__signature__ = inspect.signature(self.__call__)  # With `__get__`, `inspect` takes it for a builtin.
 
     def __get__(self, instance: Any, _: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
