@@ -365,9 +365,9 @@ def test_impossible_flags_fail_before_any_work(tmp_path):
 
 
 def test_the_accelerator_study_checks_answers_and_keeps_to_its_time(tmp_path, monkeypatch):
-    def rows(*flags):
+    def rows(*flags, error=None):
         given = ["--quick", "--workload", "graphs", "--dtype", "bfloat16", "--json", str(tmp_path / "out.json"), *flags]
-        with contextlib.suppress(BenchError):
+        with pytest.raises(BenchError, match=error) if error else contextlib.nullcontext():
             accelerator.run(accelerator.parse(given))
         return json.loads((tmp_path / "out.json").read_text())["rows"]
 
@@ -375,7 +375,7 @@ def test_the_accelerator_study_checks_answers_and_keeps_to_its_time(tmp_path, mo
     monkeypatch.setitem(
         inference.CONTENDERS, "joined", lambda *_: lambda items: [np.zeros(10, np.float32)] * len(items)
     )
-    ours, wrong, right = rows()
+    ours, wrong, right = rows(error="some answers differ")
     assert ours["time_over_ours"] == 1 and right["warm_s"] > 0 and wrong["wrong"] and "warm_s" not in wrong
     with pytest.raises(BenchError, match="no accelerator"):
         accelerator.run(accelerator.parse([]))
