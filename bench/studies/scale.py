@@ -63,7 +63,7 @@ def time_by_leaves(quick: bool) -> list[Line]:
 
     rng, medians, lines = np.random.default_rng(0), {}, []
     for count in (4, 40) if quick else (200, 2000, 20_000):
-        shapes = rng.integers(4, 6 if quick else 65, size=(count, 2))
+        shapes = rng.integers(4, 6 if quick else 65, size=(count, 2)).tolist()
         leaves = [rng.standard_normal(shape, dtype=np.float32) for shape in shapes]
         tree = {f"{index:05}": leaf for index, leaf in enumerate(leaves)}
         call = partial(rs.tree_map, normalise, tree, fallback="error")

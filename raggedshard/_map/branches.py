@@ -1,6 +1,7 @@
 """Send each item its way: to a symbolic trace whose guards it passes, or to its exact shape."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -163,7 +164,7 @@ class TraceTable:
         while len(pending):
             branches = self.branches.get(signature, ())
             if _has_room(branches):
-                branch = self._discover(signature, lengths[pending], lambda row=pending[0]: name(row))
+                branch = self._discover(signature, lengths[pending], functools.partial(name, int(pending[0])))
             else:
                 branch = Branch((), None, f"Python branches on sizes in more than {_MOST_OUTCOMES} different ways")
             self.branches[signature] = (*branches, branch)

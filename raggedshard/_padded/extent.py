@@ -183,7 +183,8 @@ class Extent:
             # Masked at its source, so that the compiler can still fold the transpose into what reads it.
             _, source, order = self.transposed[id(x)]
             among = None if axes is None else [order[axis] for axis in axes]
-            return lax.transpose(self.fill(source, [dims[axis] for axis in np.argsort(order)], value, among), order)
+            before = [dims[order.index(axis)] for axis in range(len(order))]
+            return lax.transpose(self.fill(source, before, value, among), order)
         real = self.mask(np.shape(x), dims, axes)
         return x if real is None else select(real, x, value)
 

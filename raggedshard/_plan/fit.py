@@ -62,7 +62,7 @@ def _best_cuts(
     for start in reversed(starts):
         if start[ends[-1]] == 0:
             break
-        ends.append(start[ends[-1]] - 1)
+        ends.append(int(start[ends[-1]]) - 1)
     return points[ends[::-1]]
 
 

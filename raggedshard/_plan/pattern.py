@@ -115,7 +115,7 @@ def apply_pattern(pattern: _Pattern, group: Group, arguments: int) -> list[tuple
         for index, (column, _, _) in signature.sources.items():
             wrong[:, column] |= lengths[:, index] < 0
         if wrong.any():
-            row, column = np.argwhere(wrong)[0]
+            row, column = np.argwhere(wrong)[0].tolist()
             leaf = int(np.searchsorted(np.cumsum(kind.ranks), column, side="right"))
             raise _contradiction(part, row, leaf, texts[leaf])
         hollow = (lengths == 0).any(axis=1)  # No symbol can stand for 0.

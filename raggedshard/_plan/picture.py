@@ -64,7 +64,8 @@ def chart(title: str, buckets: Sequence[Bucket], devices: int) -> Chart:
     buckets = sorted(buckets, key=lambda bucket: -bucket.padded.sum())
     if len(buckets) > len(_COLOURS) + 1:
         _, real, padded = zip(*buckets[len(_COLOURS) :])
-        buckets[len(_COLOURS) :] = [Bucket(f"{len(real)} other buckets", np.sum(real, 0), np.sum(padded, 0))]
+        others = Bucket(f"{len(real)} other buckets", np.stack(real).sum(0), np.stack(padded).sum(0))
+        buckets[len(_COLOURS) :] = [others]
     busiest = sum((bucket.padded for bucket in buckets), np.zeros(devices)).max() or 1.0
     bands, legend, start, useful = [], [], np.zeros(devices), 0.0
     for bucket, colour in zip(buckets, (*_COLOURS, _OTHERS)):
