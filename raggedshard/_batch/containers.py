@@ -1,5 +1,6 @@
 """The containers in which people hold items. No library is imported here that the caller has not imported."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -78,6 +79,13 @@ def is_columnar(items: Any) -> bool:
     if _is(items, "pandas", "Series"):
         return hasattr(items.dtype, "pyarrow_dtype")
     return isinstance(items, (Ragged, Columns)) or _is(items, "pyarrow", *_ARROW) or _is(items, "awkward", "Array")
+
+
+def known_length(source: Any) -> int | None:
+    """`None` for a source that has none, or is endless."""
+    with contextlib.suppress(TypeError, OverflowError, NotImplementedError):
+        return len(source)
+    return None
 
 
 def _check_own(arrays: Sequence[Any], what: str) -> None:

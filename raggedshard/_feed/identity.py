@@ -1,6 +1,5 @@
 """What tells one source from another, without running the user's code on any item. A stored state holds it."""
 
-import contextlib
 import functools
 import inspect
 import json
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from raggedshard._batch.containers import known_length
 from raggedshard._feed.source_items import comes_from, digest, sampled
 
 IN_MEMORY = (list, tuple, range, np.ndarray, jax.Array)
@@ -75,7 +75,8 @@ def _described(value: Any, seeds: list[Any]) -> Any:
             own = {key: inner for key, inner in own.items() if key != "_seed"}
         if any(word in name for word in _NEUTRAL):
             return [step for steps in inputs for step in steps]
-        return [[name, _length(value), {key: _described(own[key], seeds) for key in _SETTINGS if key in own}, inputs]]
+        settings = {key: _described(own[key], seeds) for key in _SETTINGS if key in own}
+        return [[name, known_length(value), settings, inputs]]
     if isinstance(value, (list, tuple)) and all(comes_from(inner, "grain") for inner in value):
         return [step for inner in value for step in _described(inner, seeds)]
     if isinstance(value, IN_MEMORY) or (comes_from(value, "datasets") and hasattr(value, "__len__")):
@@ -83,10 +84,4 @@ def _described(value: Any, seeds: list[Any]) -> Any:
     while isinstance(value, functools.partial):
         value = value.func
     value = value.__self__ if inspect.ismethod(value) else value
-    return [getattr(value, "__name__", type(value).__name__), _length(value)]
-
-
-def _length(value: Any) -> int | None:
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(value)
-    return None
+    return [getattr(value, "__name__", type(value).__name__), known_length(value)]

@@ -1,7 +1,6 @@
 """`.stream`: a call for each batch of an iterable. The next is read and packed while one runs."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import operator
@@ -19,7 +18,7 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.options import check_count
 from raggedshard._base.sizes import power_of_two_below
 from raggedshard._batch.batch import Batch
-from raggedshard._batch.containers import adopt, is_columnar
+from raggedshard._batch.containers import adopt, is_columnar, known_length
 from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
 from raggedshard._map.function import Continued, PerItem, Shared
 from raggedshard._map.stream_reader import Reader, side_by_side, weigh
@@ -49,7 +48,7 @@ def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: 
             "an rs.Loader."
         )
     source = side_by_side({i: _iterator(args[i], i) for i in positions})
-    total = min((n for i in positions if (n := _length(args[i])) is not None), default=None)
+    total = min((n for i in positions if (n := known_length(args[i])) is not None), default=None)
     calls = _Calls(task, Shared.of(task.fn, args, kwargs, positions), positions)
     return _results(calls, source, _Sizes(size, site.devices), stream_bar(total, task.options.progress))
 
@@ -81,12 +80,6 @@ def _iterator(arg: Any, position: int) -> Iterator[Any]:
             "like; use in_axes=None for an argument that all items share."
         )
     return iter(arg)
-
-
-def _length(arg: Any) -> int | None:
-    with contextlib.suppress(TypeError, OverflowError, NotImplementedError):
-        return len(arg)
-    return None
 
 
 class _Started(NamedTuple):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,9 +37,8 @@ class PaddedTrace:
         if self.alone or most == 1:
             return 1
         work, lengths = self.trace.work, np.array([bucket], np.int64)
-        if backend.tile_values < math.inf:
-            most = min(most, int(backend.tile_values / max(1, work.largest(lengths)[0])))
-        return power_of_two_below(min(most, self.tile_work(backend) / work(lengths)[0]))
+        fits = work.items_within(backend.tile_values, lengths[0])
+        return power_of_two_below(min(most, fits, self.tile_work(backend) / work(lengths)[0]))
 
     def tile_work(self, backend: Backend) -> float:
         return backend.lapack_tile_work if self._calls_lapack else backend.tile_work

@@ -36,5 +36,5 @@ def large_tile(demand: Demand, bucket: np.ndarray, cost: float, members: float, 
     if not (demand.cost.step_price and cost):
         return members / 2
     best = math.sqrt(2 * members * demand.cost.step_price / cost)
-    fits = backend.tile_values / max(1, demand.trace.work.largest(bucket[None])[0])
+    fits = demand.trace.work.items_within(backend.tile_values, bucket)
     return min(math.sqrt(2) * best, 2 * members, fits)  # It is rounded down to a power of two.

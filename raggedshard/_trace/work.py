@@ -109,6 +109,10 @@ class Work:
             found = np.maximum(found, math.prod(sizes.evaluate(dim, columns) for dim in dims))
         return found
 
+    def items_within(self, elements: float, bucket: np.ndarray) -> float:
+        """How many items of a bucket can run at once, if no array is to have more than so many elements."""
+        return elements / max(1, self.largest(bucket[None])[0]) if elements < math.inf else elements
+
     @functools.cached_property
     def _shapes(self) -> set[tuple[Size, ...]]:
         made = (var for eqn in equations(self._jaxpr) if _WEIGHTS.get(eqn.primitive.name, 1) for var in eqn.outvars)
