@@ -247,9 +247,29 @@ def test_indices_on_the_devices_never_reach_the_padding():
     assert_stands_for(jax.jit(lambda x, i: x[i])(poisoned(X), 6), X[4])
 
 
+@KIND
 @pytest.mark.parametrize("size", [3, 4])
-def test_a_slice_of_one_element_may_have_a_step(size):
-    assert_stands_for(poisoned(V[:size])[-1::3], V[:size][-1::3])
+@pytest.mark.parametrize("part", [np.s_[1::3], np.s_[-1::3], np.s_[2:3:5], np.s_[1::-5]], ids=str)
+def test_a_slice_of_one_element_may_have_a_step(size, part, kind):
+    x, want = poisoned(V[:size], mesh=grid((4,), kind)), V[:size][part]
+    assert_stands_for(x[part], want)
+    assert_stands_for(rs.jit(lambda x: x[part])(x), want)
+
+
+NESTINGS = {
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "cond": lambda f: lambda x: lax.cond(x[0] < 100, f, lambda x: 2 * f(x), x),
+    "scan": lambda f: lambda x: lax.scan(lambda x, _: (2 * x, f(x)), x, length=2)[1],
+    "grad": lambda f: jax.grad(lambda x: jnp.sum(f(x) ** 2)),
+    "custom_jvp": lambda f: (g := jax.custom_jvp(f), g.defjvps(lambda t, *_: f(t)))[0],
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_such_a_slice_may_be_nested(nesting):
+    fn = NESTINGS[nesting](lambda x: x[1::3])
+    assert_stands_for(rs.jit(fn)(poisoned(V[:3])), fn(jnp.asarray(V[:3])))
 
 
 def test_keys_and_single_truths():

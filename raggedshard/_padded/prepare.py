@@ -10,7 +10,7 @@ from raggedshard._padded.registry import RULES
 from raggedshard._padded.rules.linear_algebra import ANY_SIGNS, hides_signs
 from raggedshard._trace import blame
 from raggedshard._trace.trace import PendingTrace
-from raggedshard._trace.walk import is_ragged
+from raggedshard._trace.walk import is_ragged, rewrite, rewrite_inside
 
 
 def prepare(jaxpr: Any, origin: PendingTrace | None = None) -> Any:
@@ -25,25 +25,10 @@ def prepare(jaxpr: Any, origin: PendingTrace | None = None) -> Any:
 class _Preparer:
     def __init__(self, origin: PendingTrace | None, any_signs: bool) -> None:
         self._origin, self._any_signs = origin, any_signs
-        self._done: dict[Any, Any] = {}  # `jit` hands out one jaxpr for many calls.
+        self._done: dict[Any, Any] = {}
 
-    def restate(self, value: Any) -> Any:
-        """A jaxpr, or a parameter that may hold some. What needs no change is returned as it is."""
-        if isinstance(value, tuple):
-            parts = list(map(self.restate, value))
-            return value if all(a is b for a, b in zip(parts, value)) else getattr(value, "_make", tuple)(parts)
-        if not compat.is_jaxpr(value):
-            return value
-        if value not in self._done:
-            self._done[value] = self._jaxpr(value)
-        return self._done[value]
-
-    def _jaxpr(self, closed: Any) -> Any:
-        jaxpr, _ = compat.open_jaxpr(closed)
-        eqns = list(map(self._equation, jaxpr.eqns))
-        if all(a is b for a, b in zip(eqns, jaxpr.eqns)):
-            return closed
-        return closed.replace(eqns=eqns) if jaxpr is closed else closed.replace(jaxpr=jaxpr.replace(eqns=eqns))
+    def restate(self, jaxpr: Any) -> Any:
+        return rewrite(jaxpr, self._equation, self._done)
 
     def _equation(self, eqn: Any) -> Any:
         if eqn.primitive.name == "call_hi_primitive":
@@ -55,8 +40,7 @@ class _Preparer:
         if eqn.primitive.name == "svd" and self._any_signs and is_ragged(eqn):
             return eqn.replace(params=eqn.params | {ANY_SIGNS: True})
         inner = _Preparer(self._origin, any_signs=True) if hides_signs(eqn) else self
-        params = {name: inner.restate(value) for name, value in eqn.params.items()}
-        return eqn if all(params[name] is eqn.params[name] for name in params) else eqn.replace(params=params)
+        return rewrite_inside(eqn, inner._equation, inner._done)
 
 
 def _expanded(eqn: Any) -> Any:

@@ -1,6 +1,6 @@
 """Questions about a jaxpr that need no values, and the parts from which one is rewritten."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.core
@@ -60,3 +60,29 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield eqn
         for inner in inner_jaxprs(eqn.params):
             yield from equations(inner)
+
+
+def rewrite(value: Any, change: Callable[[Any], Any], done: dict[Any, Any]) -> Any:
+    """A jaxpr, or a parameter that may hold some, with `change` applied to each equation that is not nested.
+
+    What needs no change is returned as it is. `done` keeps the results, as `jit` hands out one jaxpr for many calls.
+    """
+    if isinstance(value, tuple):
+        parts = [rewrite(part, change, done) for part in value]
+        return value if all(a is b for a, b in zip(parts, value)) else getattr(value, "_make", tuple)(parts)
+    if not compat.is_jaxpr(value):
+        return value
+    if value not in done:
+        jaxpr, _ = compat.open_jaxpr(value)
+        eqns = list(map(change, jaxpr.eqns))
+        if all(a is b for a, b in zip(eqns, jaxpr.eqns)):
+            done[value] = value
+        else:
+            done[value] = value.replace(eqns=eqns) if jaxpr is value else value.replace(jaxpr=jaxpr.replace(eqns=eqns))
+    return done[value]
+
+
+def rewrite_inside(eqn: Any, change: Callable[[Any], Any], done: dict[Any, Any]) -> Any:
+    """The equation, with `rewrite` applied to its parameters."""
+    params = {name: rewrite(value, change, done) for name, value in eqn.params.items()}
+    return eqn if all(params[name] is eqn.params[name] for name in params) else eqn.replace(params=params)

@@ -39,11 +39,8 @@ def _within(positions: Any, axis: int, size: int) -> Any:
 
 
 def _bounds(part: slice, size: int) -> tuple[int | None, ...]:
-    """The compiler takes the wrong element from a divided axis if a slice of one has a step, so it gets none."""
     span = range(size)[part]
-    if len(span) < 2:
-        return (span[0], span[0] + 1) if span else (0, 0)
-    return span.start, None if span.stop < 0 else span.stop, span.step
+    return (span.start, None if span.stop < 0 else span.stop, span.step) if span else (0, 0)
 
 
 def take_apart(index: tuple[Any, ...], shape: Shape) -> tuple[Form, list[Any]]:

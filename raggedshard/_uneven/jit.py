@@ -22,6 +22,7 @@ from raggedshard._uneven.matching import matching_splits
 from raggedshard._uneven.notices import Notices
 from raggedshard._uneven.shard import UNITS, is_unit, sharded_leaves, true_arrays
 from raggedshard._uneven.split import Split, pin
+from raggedshard._uneven.strides import with_safe_strides
 
 
 def _mesh_of(unit: Any) -> Mesh:
@@ -104,7 +105,7 @@ def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notice
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    results = with_auto_axes(body, mesh, specs)(arrays)
+    results = with_auto_axes(with_safe_strides(body), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 
