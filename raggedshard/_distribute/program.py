@@ -24,6 +24,7 @@ from raggedshard._base.mesh import Site
 from raggedshard._distribute.bits import as_weak_as, bits_type, from_bits, to_bits
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._padded.interpret import evaluate
+from raggedshard._padded.model_axes import safe_to_split
 
 
 class Team(NamedTuple):
@@ -75,6 +76,7 @@ def _evaluate(piece: Piece, pool: Sequence[Any]) -> list[Any]:
     return evaluate(piece.jaxpr, [pool[position] for position in piece.reads])
 
 
+@safe_to_split
 def _on_device(program: ThunkProgram, branch: Any, pool: Sequence[Any]) -> list[list[Any]]:
     team, pieces = program.team, program.pieces
     if team.devices == 1 and team.site is not None:

@@ -1,7 +1,7 @@
 """The device program: in one `shard_map`, a loop per cell or a loop over packs, each with the device's own bounds.
 
-Devices loop different numbers of times, so nothing inside a loop may talk to another device. Sums
-are carried through the loops, and added across devices once at the end.
+Devices loop different numbers of times, so nothing inside a loop may talk to a device with other items.
+Sums are carried through the loops, and added across devices once at the end.
 """
 
 import dataclasses
@@ -25,6 +25,7 @@ from raggedshard._packed.packs import run_packs, unwritten
 from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import fenced, resize, select
 from raggedshard._padded.lower import PaddedTrace
+from raggedshard._padded.model_axes import safe_to_split
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
 from raggedshard._program.checks import run_checked
 from raggedshard._program.records import Slabs, records_at
@@ -81,6 +82,7 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
     site, layout = program.site, program.layout
     axes = jax.sharding.get_abstract_mesh().manual_axes or site.axes
 
+    @safe_to_split
     def on_row(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
         counts, slots = split_table(layout, table)
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]

@@ -86,3 +86,21 @@ def rewrite_inside(eqn: Any, change: Callable[[Any], Any], done: dict[Any, Any])
     """The equation, with `rewrite` applied to its parameters."""
     params = {name: rewrite(value, change, done) for name, value in eqn.params.items()}
     return eqn if all(params[name] is eqn.params[name] for name in params) else eqn.replace(params=params)
+
+
+def rewritten(
+    fn: Callable[..., Any], change: Callable[[Any], Any], enters: Callable[[Any], bool] = lambda _: True
+) -> Callable[..., Any]:
+    """`fn`, to be called under `jit`, with `change` applied to its equations, and inside those that it `enters`."""
+
+    def wrapped(*args: Any) -> Any:
+        done: dict[Any, Any] = {}
+
+        def throughout(eqn: Any) -> Any:
+            return change(rewrite_inside(eqn, throughout, done) if enters(eqn) else eqn)
+
+        traced, types = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
+        results = compat.eval_jaxpr(*compat.open_jaxpr(rewrite(traced, throughout, done)), [])
+        return jax.tree.structure(types).unflatten(results)
+
+    return wrapped

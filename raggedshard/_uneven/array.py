@@ -17,12 +17,13 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import check_fits, is_array, jax_dtype
 from raggedshard._base.mesh import entered, with_auto_axes
 from raggedshard._base.sizes import Shape
+from raggedshard._trace.strides import without_idle_strides
 from raggedshard._trace.trace import is_tracing_item
+from raggedshard._trace.walk import rewritten
 from raggedshard._uneven import indexing, moving
 from raggedshard._uneven.results import plain_spec, result_split
 from raggedshard._uneven.split import Split, cut_all, from_host, pin, plain_copy, to_host
 from raggedshard._uneven.stacking import splits_for
-from raggedshard._uneven.strides import with_safe_strides
 
 _JAX_METHODS = getattr(private.find("numpy.array_methods"), "__dict__", None)
 _MOST_IN_REPR = 8
@@ -356,7 +357,7 @@ def _compiled(op: Callable[..., Any], operands: tuple[Any, ...], static: tuple[A
         return [split.pad(result) for split, result in zip(splits, results)]
 
     pinned = [ShardedArray(pin(x.data, x._split.sharding), x._split) if is_sharded(x) else x for x in operands]
-    padded = with_auto_axes(with_safe_strides(body), models[0].mesh, specs)(pinned)
+    padded = with_auto_axes(rewritten(body, without_idle_strides), models[0].mesh, specs)(pinned)
     placed = [(pin(data, split.sharding), split) for data, split in zip(padded, splits)]
     results = [ShardedArray(data, split) if split.shape else data for data, split in placed]
     return tuple(results) if len(results) > 1 else results[0]

@@ -16,13 +16,14 @@ from raggedshard._base.mesh import default_mesh, entered, with_auto_axes
 from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
+from raggedshard._trace.strides import without_idle_strides
+from raggedshard._trace.walk import rewritten
 from raggedshard._uneven.array import ShardedArray
 from raggedshard._uneven.in_place import Updated, call_in_place, with_traced_steps
 from raggedshard._uneven.matching import matching_splits
 from raggedshard._uneven.notices import Notices
 from raggedshard._uneven.shard import UNITS, is_unit, sharded_leaves, true_arrays
 from raggedshard._uneven.split import Split, pin
-from raggedshard._uneven.strides import with_safe_strides
 
 
 def _mesh_of(unit: Any) -> Mesh:
@@ -105,7 +106,7 @@ def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notice
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    results = with_auto_axes(with_safe_strides(body), mesh, specs)(arrays)
+    results = with_auto_axes(rewritten(body, without_idle_strides), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 
