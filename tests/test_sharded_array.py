@@ -256,6 +256,20 @@ def test_a_slice_of_one_element_may_have_a_step(size, part, kind):
     assert_stands_for(rs.jit(lambda x: x[part])(x), want)
 
 
+def test_the_debugging_modes_see_values():
+    x = poisoned(V[:3])
+    with jax.disable_jit():
+        assert rs.jit(lambda x: float(x.sum()))(x) == pytest.approx(V[:3].sum())
+        assert_stands_for(x[1::3], V[1:2])
+
+    def culprit(x):
+        return jnp.log(x - 100)
+
+    with jax.debug_nans(True), pytest.raises(FloatingPointError) as caught:
+        rs.jit(culprit)(rs.shard(V))
+    assert "culprit" in [entry.name for entry in caught.traceback]
+
+
 NESTINGS = {
     "jit": jax.jit,
     "checkpoint": jax.checkpoint,

@@ -106,7 +106,8 @@ def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notice
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    results = with_auto_axes(rewritten(body, without_idle_strides), mesh, specs)(arrays)
+    is_debugged = not compat.tracing() or jax.config.values["jax_disable_jit"]  # `debug_nans` reruns eagerly.
+    results = with_auto_axes(body if is_debugged else rewritten(body, without_idle_strides), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 
