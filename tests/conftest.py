@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from unittest import mock
 
 import jax
@@ -15,27 +16,48 @@ if jax.__version__.startswith("0.10."):  # It still has an older generator of ke
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 else:
     FLAGS += " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
-os.environ.setdefault("XLA_FLAGS", FLAGS)
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
+if os.environ.setdefault("RAGGEDSHARD_TEST_ON_GPU", "1" if "--gpu" in sys.argv else ""):  # Workers inherit it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share the GPU.
+    jax.config.update("jax_default_matmul_precision", "highest")  # The tolerances are those of float32.
+else:
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
 
 from raggedshard._base.cache import Cache  # noqa: E402
 from raggedshard._batch import eager, streams  # noqa: E402
 from tests.helpers import poisoned, profile  # noqa: E402
 
-assert jax.device_count() == 8
-
 pytest_plugins = ["tests.optional"]
+# What `--gpu` runs. The rest is about several devices or processes, the host, or the CPU's own programs.
+ON_A_GPU = ["accelerators", "masking", "packing", "feeding/test_loader.py"]
+ON_A_GPU += [f"test_{name}.py" for name in ("across", "batch_norm", "gradients", "map", "ragged", "transformations")]
 
 
 def pytest_addoption(parser):
     parser.addoption("--profile", choices=["gpu", "tpu"], help="plan and emit as for that device, on CPU devices")
+    parser.addoption("--gpu", action="store_true", help="run on JAX's GPUs, however few; with --profile, on one CPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        assert jax.device_count() == 8
+    elif jax.default_backend() != "gpu" and not config.getoption("profile"):
+        raise pytest.UsageError('JAX sees no GPU. Install its plugin, as with: pip install "jax[cuda13]"')
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("gpu") and collection_path.name.startswith("test_"):
+        tests = config.rootpath / "tests"
+        return not any(collection_path.is_relative_to(tests / part) for part in ON_A_GPU) or None
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("profile"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu_profile")])
-        items[:] = [item for item in items if not item.get_closest_marker("cpu_profile")]
+    unfit = {"cpu_profile"} if config.getoption("profile") else set()
+    unfit |= {"cpu_profile", "cpu_only"} if config.getoption("gpu") else set()
+    left_out = {item for item in items if unfit & {mark.name for mark in item.iter_markers()}}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True, scope="session")

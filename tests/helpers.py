@@ -10,8 +10,9 @@ import numpy as np
 
 import raggedshard as rs
 from raggedshard._base import mesh
+from raggedshard._base.backend import GPU, TPU
 from raggedshard._batch import eager
-from raggedshard._map import task
+from raggedshard._map import engine, task
 from raggedshard._program import derivative
 
 clean_staging = eager.staging
@@ -34,12 +35,15 @@ def poisoned(chosen):
 def packing(**changes):
     """Within it, whatever can run packed does: in blocks that items straddle, with NaN after the last row."""
     small = {"block_rows": 4, "block_elements": 1, "pack_blocks": 5, "always_packs": True, "filler": np.nan}
-    return mock.patch.object(mesh, "CPU", mesh.CPU._replace(packs_images=True, **small | changes))
+    if jax.default_backend() == "gpu":
+        forced = mesh.of_accelerator(jax.devices()[0])._replace(**small | changes)
+        return mock.patch.object(mesh, "of_accelerator", lambda _: forced)
+    return mock.patch.object(mesh, "CPU", mesh.CPU._replace(packs_images=not mesh.CPU.straight, **small | changes))
 
 
 def profile(name):
     """Within it, CPU devices get the plans and programs of a "gpu" or a "tpu", but for the limit that LAPACK needs."""
-    backend = {"gpu": mesh.GPU, "tpu": mesh.TPU}[name]
+    backend = {"gpu": GPU, "tpu": TPU}[name]
     return mock.patch.object(mesh, "CPU", backend._replace(lapack_tile_work=mesh.CPU.lapack_tile_work))
 
 
@@ -55,10 +59,23 @@ def staged_traces():
 
     def spying(module, name):
         make = getattr(module, name)
-        return mock.patch.object(module, name, lambda *args, **kwargs: found.append(make(*args, **kwargs)) or found[-1])
+
+        def spy(*args, **kwargs):
+            cut = make(*args, **kwargs)
+            found.append(cut.staged)
+            return cut
+
+        return mock.patch.object(module, name, spy)
 
     with spying(task, "stage"), spying(derivative, "cut"):
         yield found
+
+
+def only_launch(mapped, *args):
+    """The executable and the placement of a call that has one launch."""
+    with mock.patch.object(engine.Prepared, "report", lambda self, *_, **__: self.launches):
+        ((executable, _, placement),) = mapped.plan(*args)
+    return executable, placement
 
 
 @functools.cache

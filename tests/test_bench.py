@@ -1,6 +1,8 @@
 """The benchmark runs, its peers are right, and it refuses wrong answers. Nothing here asserts a time."""
 
 import contextlib
+import functools
+import inspect
 import json
 import platform
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+from bench.accelerators import estimates, timings, transformer
 from bench.harness import cli, measure, regimes, resident_memory, results, start_up, targets
 from bench.harness.answers import Answer
 from bench.harness.errors import BenchError, Exhausted, NotApplicable
@@ -19,6 +22,7 @@ from bench.peers.contenders import LOOP, Contender
 from bench.studies import accelerator, memory, scale
 from bench.workloads import size_file, sizes
 from bench.workloads.catalogue import TEXT, TINY, WORKLOADS, Workload
+from tests.helpers import assert_same, mesh_of
 
 OURS = Contender("raggedshard", 2)
 
@@ -379,6 +383,44 @@ def test_the_accelerator_study_checks_answers_and_keeps_to_its_time(tmp_path, mo
     assert ours["time_over_ours"] == 1 and right["warm_s"] > 0 and wrong["wrong"] and "warm_s" not in wrong
     with pytest.raises(BenchError, match="no accelerator"):
         accelerator.run(accelerator.parse([]))
+
+
+@pytest.mark.parametrize("name", ["small-call", "training"])
+def test_the_accelerator_study_times_the_transformer_and_names_the_peers_that_need_a_gpu(name):
+    rows = timings.measure(timings.contest(name, "float32", 2, 1, quick=True), "float32", lambda: True)
+    assert [(row["contender"], "warm_s" in row) for row in rows] == [
+        ("raggedshard", True),
+        ("tiles", True),
+        ("torch-varlen", False),
+    ]
+    assert "PyTorch" in rows[-1]["note"]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("training", [False, True])
+def test_the_varlen_peer_computes_the_same_transformer(training):
+    import torch
+
+    from bench.accelerators.torch_varlen import Varlen, varlen_attn
+
+    def item_by_item(*args, **kwargs):
+        """`varlen_attn` has no kernel for a CPU."""
+        given = inspect.signature(varlen_attn).bind(*args, **kwargs).arguments
+        parts = (
+            given[name].transpose(0, 1).split(given["cu_seq_q"].diff().tolist(), 1)
+            for name in ("query", "key", "value")
+        )
+        attend = functools.partial(
+            torch.nn.functional.scaled_dot_product_attention, is_causal=given["window_size"] == (-1, 0)
+        )
+        return torch.cat(list(map(attend, *parts)), 1).transpose(0, 1)
+
+    weights = transformer.draw_weights(transformer.weight_types("float32", small=True))
+    items = [np.arange(n, dtype=np.int32) for n in (5, 9, 3)]
+    with torch.compiler.set_stance("force_eager"):
+        got = Varlen(weights, 9, training, "cpu", item_by_item)(items)
+    want = estimates.mapping(training, mesh_of(1))(weights, items)
+    assert_same(jax.tree.map(np.asarray, got), want, 1e-4)
 
 
 def test_the_memory_study_covers_inference():

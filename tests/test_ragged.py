@@ -222,6 +222,7 @@ def planned_calls():
 
 
 @pytest.mark.parametrize(("least", "reduce"), [(0, None), (1, None), (0, "sum")])
+@pytest.mark.cpu_profile
 def test_a_warm_crowd_is_not_planned_and_has_the_same_bits(least, reduce):
     def fn(item, key):
         return {"dot": item["x"].sum(1) @ item["w"], "ids": item["id"].sum() + jax.random.key_data(key)[0] % 5}

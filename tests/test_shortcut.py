@@ -13,6 +13,7 @@ from raggedshard._map.engine import Engine
 from raggedshard._map.shortcut import Shortcut
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing
 
+pytestmark = pytest.mark.cpu_profile
 W = np.random.default_rng(0).standard_normal((3, 4)).astype(np.float32)
 
 

@@ -44,7 +44,7 @@ def program_bytes(launch):
         return jax.ShapeDtypeStruct((layout.devices, length), dtype, sharding=executable.site.by_device)
 
     slabs = {name: rows(length, name) for name, length in layout.slabs}
-    operands = executable._lengths(launch.placement), [], rows(table_length(layout), np.int32), slabs
+    operands = executable.result_lengths(launch.placement), [], rows(table_length(layout), np.int32), slabs
     return total_bytes(executable.lower(operands))
 
 
@@ -79,6 +79,7 @@ def test_items_that_are_long_along_different_axes_take_a_few_megabytes(options):
     assert device_bytes(mapped, items) < 16 * MIB
 
 
+@pytest.mark.cpu_profile
 def test_a_spare_bucket_respects_the_memory_that_the_function_needs():
     mapped, items = rs.map(attend, mesh=mesh_of(2)), blanks([(8000, 8), (5, 8), (9, 8)])
     assert device_bytes(mapped, items) < 2 * (4 * 8000**2)  # The loop holds the scores once.

@@ -27,6 +27,11 @@ def draw(make: Callable[[jax.Array], Any], seed: int) -> Any:
     return jax.tree.map_with_path(fill, eqx.filter_eval_shape(lambda: make(jax.random.key(0))))
 
 
+def in_dtype(dtype: np.dtype, tree: Any) -> Any:
+    """With its floating-point arrays converted."""
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """The tree, with a copy of each array on every device."""
     arrays, static = eqx.partition(tree, eqx.is_array)

@@ -15,8 +15,9 @@ from raggedshard._base import compat, sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import Leaf, widened
 from raggedshard._base.sizes import Shape
+from raggedshard._packed.cutting import cut, packs_images, stage
 from raggedshard._packed.flatten import variables
-from raggedshard._packed.staged import StagedTrace, cut, packs_images, stage
+from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import ragged_axes
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._padded.registry import RULES
@@ -177,8 +178,8 @@ class PhasedTrace:
 
 def _staged(code: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Any, images: bool) -> Any:
     """Phases are many, so one that needs no buckets is packed even without products: it then compiles once."""
-    whole = cut(code, shared, summed, backend, usual, pixels=images and "leaves")
-    return whole if whole is not None and not whole.item_stages else stage(code, shared, summed, backend, usual)
+    whole = cut(code, shared, summed, backend, usual, pixels=images and "leaves").staged
+    return whole if whole is not None and not whole.item_stages else stage(code, shared, summed, backend, usual).staged
 
 
 def _is_cheap(eqn: Any) -> bool:

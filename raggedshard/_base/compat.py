@@ -45,7 +45,7 @@ _JVP_TRACE, _JVP_TRACER = (private.find("interpreters.ad", name) or () for name 
 _STAGED_TRACER = private.find("interpreters.partial_eval", "DynamicJaxprTracer") or ()
 
 
-def _current_trace() -> Any:
+def current_trace() -> Any:
     with public.take_current_trace() as trace:
         return trace
 
@@ -54,14 +54,19 @@ def tracing() -> bool:
     """Whether the caller is under `jit`, `grad` or another transformation."""
     if _state_is_clean is not None:
         return not _state_is_clean()
-    current = _current_trace()
+    current = current_trace()
     with eagerly():
-        return current is not _current_trace()
+        return current is not current_trace()
+
+
+def trace_of(value: object) -> object:
+    """That of a tracer, as `current_trace` gives it; otherwise `None`."""
+    return value._trace if isinstance(value, Tracer) else None
 
 
 def in_forward_mode(tree: Any) -> bool:
     """Whether `jax.jvp` is being applied to any leaf. Reverse mode has a tracer of its own."""
-    if not isinstance(_current_trace(), _JVP_TRACE) or (_linearizes is not None and not _linearizes.value):
+    if not isinstance(current_trace(), _JVP_TRACE) or (_linearizes is not None and not _linearizes.value):
         return False
     return any(isinstance(leaf, _JVP_TRACER) for leaf in jax.tree.leaves(tree))
 

@@ -19,6 +19,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic, jax.Array)) and not isinstance(value, (str, bytes))
 
 
+def is_array_or_struct(value: object) -> bool:
+    return is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
+
+
 def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 

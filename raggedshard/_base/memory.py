@@ -1,7 +1,7 @@
-"""CPU arrays that are left as they were allocated, so that the pages which nobody writes cost nothing.
+"""Arrays that are left as they were allocated, so that the pages which nobody writes cost nothing.
 
-There `lax.empty` writes zeros, and the kernel must map every page, in every call. The one operation that writes nothing
-to a result of any size is a Cholesky factorisation of no matrices.
+On a CPU `lax.empty` writes zeros, and the kernel must map every page, in every call. The one operation there that
+writes nothing to a result of any size is a Cholesky factorisation of no matrices.
 """
 
 import functools
@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 
 from raggedshard._base import compat
+from raggedshard._base.backend import Backend
+from raggedshard._base.leaves import is_inexact
 
 _TARGETS = {"float32": "lapack_spotrf_ffi", "float64": "lapack_dpotrf_ffi", "int32": "lapack_spotrf_ffi"}
 _FEWEST = 2**16  # Elements. Fewer are zeroed in no time.
@@ -32,8 +34,12 @@ def can_skip_zeros() -> bool:
     return compat.runs_on_cpu(lambda: [_unwritten((2, 3), np.dtype(name), 0) for name in ("float32", "int32")])
 
 
-def empty(types: Sequence[tuple[tuple[int, ...], np.dtype]]) -> list[Any]:
-    """For a CPU program: an array of each shape and dtype, which may hold anything."""
+def unwritten(types: Sequence[tuple[tuple[int, ...], np.dtype]], backend: Backend) -> list[Any]:
+    """An array of each shape and dtype, which may hold anything. A call then pays only for what it writes."""
+    if backend.filler is not None:
+        return [lax.full(shape, backend.filler if is_inexact(dtype) else 101, dtype) for shape, dtype in types]
+    if not backend.cpu_rewrites:
+        return [lax.empty(shape, dtype) for shape, dtype in types]
     return [
         _unwritten(shape, dtype, number)
         if math.prod(shape) >= _FEWEST and dtype.name in _TARGETS and can_skip_zeros()

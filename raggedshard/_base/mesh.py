@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat
-from raggedshard._base.backend import CPU, GPU, TPU, Backend
+from raggedshard._base.backend import CPU, Backend, is_compile_only, of_accelerator
 from raggedshard._base.errors import RaggedError
 
 _AT_HAND = "device at hand"
@@ -45,7 +45,16 @@ class Site:
 
     @property
     def backend(self) -> Backend:
-        return {"cpu": CPU, "tpu": TPU}.get(self.mesh.devices.flat[0].platform, GPU)
+        if self.mesh.devices.flat[0].platform == "cpu":
+            return CPU
+        backend = of_accelerator(self.mesh.local_devices[0])
+        # The compiler cannot split cuDNN's kernel over the heads, as it does plain products.
+        return backend._replace(capability=0) if self.has_model_axes else backend
+
+    @functools.cached_property
+    def is_compile_only(self) -> bool:
+        """Whether programs can be compiled for its devices, but nothing can be sent there."""
+        return is_compile_only(self.mesh.devices.flat[0])
 
     @property
     def processes(self) -> tuple[int, ...]:

@@ -18,6 +18,8 @@ def on_mesh(arrays: Sequence[Any], site: Site) -> list[Any]:
     placed, missing, several = list(arrays), [], len(site.processes) > 1
     if compat.in_manual_region() or (several and compat.tracing()):  # A trace cannot close over others' shards.
         return placed
+    if site.is_compile_only:
+        return placed
     for position, array in enumerate(arrays):
         if isinstance(array, compat.Tracer):
             continue

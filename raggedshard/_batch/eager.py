@@ -178,8 +178,10 @@ def write_table(layout: Layout, placement: Placement) -> np.ndarray:
 
 def to_devices(tree: Any, site: Site) -> Any:
     """From arrays with a row for each of this process's devices, to arrays with one for each of the site's."""
-    if compat.in_manual_region():  # They become constants of the caller's program.
-        return tree
+    if compat.in_manual_region() or (site.is_compile_only and compat.tracing()):
+        return tree  # They become constants of the caller's program.
+    if site.is_compile_only:
+        return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=site.by_device), tree)
     leaves, treedef = jax.tree.flatten(tree)
     with compat.eagerly():
         return treedef.unflatten([_to_devices(rows, site) for rows in leaves])

@@ -182,7 +182,8 @@ class Loader:
         batchings = [member.batching for member in members]
         if self._packer is None:
             capacity = sum(one.batch_size or 0 for one in batchings) or None
-            self._packer = Packer(Planner(self._options, site), site, capacity, self._forecast(batchings))
+            budget = sum(one.budget or 0 for one in batchings) or None
+            self._packer = Packer(Planner(self._options, site), site, capacity, budget, self._forecast(batchings))
         entries, cost = source.entries(epoch, cursor, turn_of(site.rank, batchings)), self._options.cost
 
         def read(stopped: threading.Event) -> Generator[Chunk, None, None]:

@@ -26,6 +26,7 @@ from raggedshard._map.collect import Collector, as_asked
 from raggedshard._map.engine import Engine, Prepared, engine_for
 from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apart
 from raggedshard._map.last_resort import ORDERED, Loop, UnfitProgramError, refusal
+from raggedshard._map.lowering import lower
 from raggedshard._map.shortcut import MOST_ITEMS
 from raggedshard._map.task import Task
 from raggedshard._map.variables import write_back
@@ -84,10 +85,19 @@ def _as_jax(items: Items | None, batch: Batch | None) -> bool:
 
 
 class Invocation:
-    """A task with its arguments. Items have a `name` if they are the leaves of a tree, whose shapes are fixed."""
+    """A task with its arguments. Items have a `name` if they are the leaves of a tree, whose shapes are fixed.
+
+    If it is `abstract`, it is only to be planned or lowered, and a `ShapeDtypeStruct` stands for a shared array.
+    """
 
     def __init__(
-        self, task: Task, args: Sequence[Any], kwargs: dict[str, Any], name: Callable[[int], str] | None = None
+        self,
+        task: Task,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        name: Callable[[int], str] | None = None,
+        *,
+        abstract: bool = False,
     ) -> None:
         if is_tracing_item():
             raise RaggedError(
@@ -110,13 +120,15 @@ class Invocation:
         whole = treedef.unflatten(leaves) if graph.has_stand_ins else whole
         splits = {} if set(map(type, leaves)).isdisjoint(UNITS) else sharded_leaves(whole, "The call")[2]
         with default_mesh(next((split.mesh for split in splits.values()), None)):
-            site = self._site = self._choose_site()
+            site = self.site = self._choose_site()
         if splits and not compat.in_manual_region() and (other := leaves[min(splits)]._split.mesh) != site.mesh:
             raise RaggedError(
                 f"The shared arrays are sharded on {other}, but the items are on {site.mesh}. Use one mesh."
             )
         with entered(site.mesh):
-            function, self._shared = take_apart(true_arrays(whole) if splits else whole, self._positions, graph)
+            function, self._shared = take_apart(
+                true_arrays(whole) if splits else whole, self._positions, graph, abstract=abstract
+            )
         if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
             self._shared = varied(self._shared, varying_in((self._shared, self._args)))
         self._task = task._replace(fn=function, joined=any(is_columnar(self._args[i]) for i in self._positions))
@@ -160,7 +172,7 @@ class Invocation:
             return items
 
         owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
-        items = pooled(read, self._site, owned=owned)
+        items = pooled(read, self.site, owned=owned)
         placement = None if self._source is None else self._source._host.placement
         if placement and (in_source := placement.in_source) is not None:
             return items._replace(name=lambda index: number_item(in_source.item(index)))
@@ -169,7 +181,7 @@ class Invocation:
     def _prepare(self, engine: Engine, fallback: str) -> Prepared:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
         batch, single = self._source, self._out == "batch" or self._task.axis_name is not None
-        if batch is not None and len(self._positions) == 1 and batch._frame.site == self._site:
+        if batch is not None and len(self._positions) == 1 and batch._frame.site == self.site:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
         return engine.choose_layout(self._read, single=single, tree=self._name is not None)
@@ -177,7 +189,7 @@ class Invocation:
     def _may_skip_planning(self, *outs: str | None) -> bool:
         task = self._task
         is_plain = not (self._name or task.manual or task.options.progress or compat.tracing())
-        return is_plain and len(self._site.processes) == 1 and (self._out in outs or not task.keeps_items)
+        return is_plain and len(self.site.processes) == 1 and (self._out in outs or not task.keeps_items)
 
     def _crowd(self) -> Any:
         """The items in columns, if the call is of a form that may go to the devices in stretches."""
@@ -202,7 +214,7 @@ class Invocation:
         if compat.in_manual_region():
             at_hand.vet(prepared, self._task, self._shared, [self._args[i] for i in self._positions])
         if prepared.has_ordered_effects():
-            runs = self._site.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
+            runs = self.site.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
             if not (runs and self._bars_loop()):
                 raise UnfitProgramError(ORDERED)
             if policy == "error":
@@ -222,7 +234,7 @@ class Invocation:
             )
         if self._task.axis_name is not None:
             return "A jitted loop could run it, but there items do not meet. Do without axis_name."
-        if len(self._site.processes) > 1:
+        if len(self.site.processes) > 1:
             return "A jitted loop could run it, but not across processes. Pass a mesh of this process's own devices."
         return ""
 
@@ -235,7 +247,7 @@ class Invocation:
             except UnfitProgramError as error:
                 if way_out := self._bars_loop():
                     raise refusal(str(error), way_out) from error.__cause__
-                chosen = Loop(self._task._replace(fn=engine.function), self._site, str(error))
+                chosen = Loop(self._task._replace(fn=engine.function), self.site, str(error))
         return loop(engine, chosen)
 
     def plan(self) -> Plan:
@@ -243,7 +255,7 @@ class Invocation:
 
         def program(engine: Engine) -> Plan:
             return self._checked(engine, policy).report(
-                self._site.devices, fitted=isinstance(self._task.options.buckets, int)
+                self.site.devices, fitted=isinstance(self._task.options.buckets, int)
             )
 
         def loop(engine: Engine, chosen: Loop) -> Plan:
@@ -251,13 +263,27 @@ class Invocation:
             chosen.report(policy)
             return plan
 
-        with engine_for(self._task, self._site) as engine:
+        with engine_for(self._task, self.site) as engine:
             return self._either(engine, program, loop)
+
+    def lower(self) -> jax.stages.Lowered:
+        with engine_for(self._task, self.site) as engine, entered(self.site.mesh):
+            try:
+                prepared = self._checked(engine, self._task.options.fallback)
+            except UnfitProgramError as error:
+                raise RaggedError(
+                    f"The call runs as a jitted loop, so it has no one program to lower: {error}"
+                ) from error
+            if prepared.notice:
+                prepared.notice(self._task.options.fallback)
+            return lower(prepared, self._shared)
 
     def _out_for(self, items: Items | None) -> str:
         return self._out or ("jax" if _as_jax(items, self._source) else "numpy")
 
     def _run_program(self, engine: Engine, *, wait: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
+        if self.site.is_compile_only and not compat.tracing():
+            raise RaggedError("The mesh's devices can be compiled for, but run nothing. Call .lower(...) instead.")
         few, shortcut = self._few_items(), engine.shortcut
         if few and shortcut and (done := shortcut.run(few, self._shared)):
             return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
@@ -303,32 +329,32 @@ class Invocation:
         source, options = self._source, Options(padding="none" if self._task.options.padding == "none" else "auto")
         items = read_items(results)._replace(on_device=schedule.items.on_device)
         if self._name is not None or (source is not None and source._frame.tree is not None):
-            return terms, pack_with(Planner(options, self._site), items, self._site, tree=True)
-        return terms, pack_in_stream(items, options, self._site, None if source is None else source.capacity)
+            return terms, pack_with(Planner(options, self.site), items, self.site, tree=True)
+        return terms, pack_in_stream(items, options, self.site, None if source is None else source.capacity)
 
     def reference(self) -> tuple[tuple[Any, ...] | None, Any]:
         """As `run`, with no padding: as a jitted loop, or at exact shapes where there can be none."""
         if self._bars_loop():
             self._task = self._task._replace(options=dataclasses.replace(self._task.options, padding="none"))
             return self.run(in_place=False)
-        loop = Loop(self._task, self._site, "")
-        with entered(self._site.mesh):
+        loop = Loop(self._task, self.site, "")
+        with entered(self.site.mesh):
             return loop.run(loop.prepare(self._read, self._shared), self._shared)
 
     def start(self) -> Callable[[], Any]:
         """Launch, and change no NNX object. What it returns waits for the per-item results."""
-        with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
+        with engine_for(self._task, self.site) as engine, entered(self.site.mesh):
             _, results = self._either(engine, lambda engine: self._run_program(engine, wait=False), self._run_loop)
 
         def finish() -> Any:
-            with entered(self._site.mesh):
+            with entered(self.site.mesh):
                 return results() if callable(results) else results
 
         return finish
 
     def run(self, *, in_place: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
         """The finished terms, if any item was traced, and the per-item results. NNX objects change `in_place`."""
-        with engine_for(self._task, self._site) as engine, entered(self._site.mesh):
+        with engine_for(self._task, self.site) as engine, entered(self.site.mesh):
             terms, results = self._either(engine, self._run_program, self._run_loop)
             if self.graph.objects and in_place:
                 write_back(self.graph, engine.function.drawn, terms, may_be_empty=self._source is not None)

@@ -49,6 +49,7 @@ class _ByHand(NamedTuple):
 
     work: Any
     staged: None = None
+    all_staged: tuple[()] = ()
     takes_dense: bool = False
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import is_inexact, locate, stored_data
+from raggedshard._base.mesh import Site
 from raggedshard._map import manual
 from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
 from raggedshard._map.function import Shared, take_apart
@@ -98,7 +99,10 @@ def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         meet = task.axis_name is not None
         return Invocation(task, args, kwargs).reference()[1] if meet else _plain_loop(task, args, kwargs)
 
-    _compare(task, lambda task: Invocation(task, args, kwargs).run(in_place=False)[1], want, "Item {}".format)
+    def run(task: Task) -> Sequence[Any]:
+        return Invocation(task, args, kwargs).run(in_place=False)[1]
+
+    _compare(task, run, want, "Item {}".format, Invocation(task, args, kwargs).site)
 
 
 def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -112,17 +116,29 @@ def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -
         lambda task: first(Invocation(task, args, kwargs).run(in_place=False)[0]),
         lambda: first(Invocation(task, args, kwargs).reference()[0]),
         ("The loss", "The gradient").__getitem__,
+        Invocation(task, args, kwargs).site,
     )
 
 
 def _compare(
-    task: Task, run: Callable[[Task], Sequence[Any]], loop: Callable[[], Sequence[Any]], name: Callable[[int], str]
+    task: Task,
+    run: Callable[[Task], Sequence[Any]],
+    loop: Callable[[], Sequence[Any]],
+    name: Callable[[int], str],
+    site: Site,
 ) -> None:
     """A fresh trace tells whether the padding is to blame."""
-    if not (found := _worst(run(task), want := loop(), name)):
+    if not (found := _worst(got := run(task), want := loop(), name)):
         return
     fresh = task._replace(edition=object(), options=dataclasses.replace(task.options, fallback="ignore"))
-    if not _worst(run(fresh), want, name):
+    again = run(fresh)
+    remains = _worst(again, want, name)
+    if remains and site.backend.rounds_products:  # Perhaps that rounding is all the difference.
+        with jax.default_matmul_precision("highest"):
+            remains = _worst(run(fresh), loop(), name)
+        if not remains and not _worst(got, again, name):
+            return
+    if not remains:
         raise RaggedError(
             f"{found} A fresh trace agrees with the loop, so something that the function reads has changed since it "
             "was traced, such as a global or an attribute. Pass that as an argument, or call jax.clear_caches()."

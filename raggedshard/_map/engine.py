@@ -71,7 +71,7 @@ class Prepared(NamedTuple):
     def report(self, devices: int, fitted: bool) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
         known = [(executable, placement) for executable, _, placement in self.launches if placement is not None]
-        if any(trace and trace.staged for executable, _ in known for trace in executable.traces):
+        if any(trace and (trace.staged or trace.notes) for executable, _ in known for trace in executable.traces):
             return counted_plan(known, devices, fitted)
         return self.launches[0].batch().plan if self.plan is None else self.plan
 
@@ -117,6 +117,7 @@ class Engine:
         prepared = self._prepared(planned, functools.partial(send, items), single)
         notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
         only = planned.parts[0] if len(prepared.launches) == 1 and not planned.fallbacks else None
+        only = None if only and only.layout.rungs else only  # A ladder must see every call.
         if (shortcut := self.shortcut) and only and shortcut.executable is not prepared.launches[0].executable:
             self.shortcut = None
         if (stretches := self.stretches) and only and stretches.executable is not prepared.launches[0].executable:

@@ -10,7 +10,18 @@ import numpy as np
 
 from raggedshard._base import flax
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Leaf, Structure, check_fits, is_key, jax_dtype, locate, paths_of, split
+from raggedshard._base.leaves import (
+    Leaf,
+    Structure,
+    check_fits,
+    is_array,
+    is_array_or_struct,
+    is_key,
+    jax_dtype,
+    locate,
+    paths_of,
+    split,
+)
 from raggedshard._map.variables import Drawn, ItemVariables
 
 
@@ -120,12 +131,14 @@ class Unchanged:
         )
 
 
-def take_apart(shared: Shared, positions: Sequence[int], graph: flax.Graph | None = None) -> tuple[Function, list[Any]]:
+def take_apart(
+    shared: Shared, positions: Sequence[int], graph: flax.Graph | None = None, *, abstract: bool = False
+) -> tuple[Function, list[Any]]:
     """The static function, and the arrays that all items share. `graph` is the one that untied `shared`."""
-    structure, arrays = split(shared, "The call")
+    structure, arrays = split(shared, "The call", is_array_or_struct if abstract else is_array)
     types = []
     for index, array in enumerate(arrays):
-        if isinstance(array, jax.Array):
+        if isinstance(array, (jax.Array, jax.ShapeDtypeStruct)):
             types.append(Leaf(array.shape, array.dtype, getattr(array, "weak_type", False)))
             continue
 

@@ -24,6 +24,7 @@ from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.reduce import Sum, divide, weighted_pair
 from raggedshard._map.task import Task, shared_parts
 from raggedshard._map.variables import Crossing
+from raggedshard._packed.attention.recognise import with_attention
 from raggedshard._plan.report import Plan
 from raggedshard._uneven.shard import UNITS, shard_like, unshard
 
@@ -113,7 +114,8 @@ class _Differentiated(eqx.Module):
         weight_moves: list[bool] = []
         aux = [None]
 
-        def evaluate(moving: Any) -> tuple[Any, Any]:
+        @with_attention
+        def forward(moving: Any) -> tuple[list[jax.Array], Any]:
             whole, (fn, args, kwargs) = crossing.enter(eqx.combine(moving, fixed))
             given = Unchanged({"params": whole}, skips_objects=True)
             result, extra = fn(whole, *args, **kwargs), None
@@ -126,8 +128,14 @@ class _Differentiated(eqx.Module):
             if self.reduce != "weighted":
                 return [_scalar(result)], extra
             total, weight = weighted_pair(result)
-            weight = _noting_derivative(weight, weight_moves)
-            return ([_scalar(total), weight] if weight_moves else [_scalar(total)]), (extra, weight)
+            return [_scalar(total), weight], extra
+
+        def evaluate(moving: Any) -> tuple[list[jax.Array], Any]:
+            (loss, *weights), extra = forward(moving)
+            if not weights:
+                return [loss], extra
+            weight = _noting_derivative(weights[0], weight_moves)
+            return ([loss, weight] if weight_moves else [loss]), (extra, weight)
 
         (loss, *weights), pull_back, extra = jax.vjp(evaluate, moving, has_aux=True)
         (grads,) = pull_back([jnp.ones_like(loss), *map(jnp.zeros_like, weights)])
@@ -175,7 +183,14 @@ class ValueAndGrad:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan of a call with these arguments. It traces the loss and its gradient, and runs nothing."""
-        return Invocation(self._task, args, kwargs).plan()
+        return Invocation(self._task, args, kwargs, abstract=True).plan()
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program of a call with these arguments, as `jax.jit`'s `.lower` gives it. Nothing is sent or run.
+
+        Shared arguments may be `jax.ShapeDtypeStruct`s, and the mesh may be of compile-only devices.
+        """
+        return Invocation(self._task, args, kwargs, abstract=True).lower()
 
     def check(self, /, *args: Any, **kwargs: Any) -> None:
         """Compare the loss and its gradient with the plain loop's, and raise an error naming the worst leaf."""
@@ -211,8 +226,8 @@ def value_and_grad(
     (10.0, 20.0)
 
     Memory holds the activations of a few items, whatever the number of items. The gradients are as
-    `eqx.filter_grad` gives them, and are sharded if the parameters are. The callable also has `.plan` and
-    `.check`, as a mapping does, and `.totals`, for accumulating micro-batches.
+    `eqx.filter_grad` gives them, and are sharded if the parameters are. The callable also has `.plan`,
+    `.lower` and `.check`, as a mapping does, and `.totals`, for accumulating micro-batches.
 
     Args:
         fn: `fn(params, item, ...)` is one item's loss. With `reduce="weighted"` it returns `(total, weight)`.

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, Literal, Unpack
 
+import jax
 import jax.numpy as jnp
 
 from raggedshard._base.errors import RaggedError
@@ -96,7 +97,14 @@ class Mapped:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan of a call with these arguments. It traces the function, and runs nothing."""
-        return Invocation(self._task, args, kwargs).plan()
+        return Invocation(self._task, args, kwargs, abstract=True).plan()
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program of a call with these arguments, as `jax.jit`'s `.lower` gives it. Nothing is sent or run.
+
+        Shared arguments may be `jax.ShapeDtypeStruct`s, and the mesh may be of compile-only devices.
+        """
+        return Invocation(self._task, args, kwargs, abstract=True).lower()
 
     def check(self, /, *args: Any, **kwargs: Any) -> None:
         """Compare each item's result with the plain loop's, and raise an error naming the worst item and leaf."""
@@ -122,8 +130,8 @@ def map(
     >>> float(rs.map(jnp.dot, in_axes=(None, 0), reduce="sum")(2.0, [1.0, 2.0]))
     6.0
 
-    The callable also has `.stream(*args)`, for iterables of any length, `.plan(*args)`, which runs nothing, and
-    `.check(*args)`, which compares with the loop.
+    The callable also has `.stream(*args)`, for iterables of any length, `.plan(*args)` and `.lower(*args)`, which
+    run nothing, and `.check(*args)`, which compares with the loop.
 
     Args:
         fn: A function of one item. Its arrays are traced, as are those of shared arguments; the rest is static.

@@ -40,7 +40,7 @@ def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: 
     _check(task)
     size = None if batch_size is None else check_count("batch_size", batch_size)
     positions = mapped_positions(task, args, kwargs)
-    site = Invocation(task, [() if i in positions else arg for i, arg in enumerate(args)], kwargs)._site
+    site = Invocation(task, [() if i in positions else arg for i, arg in enumerate(args)], kwargs).site
     if len(site.processes) > 1:
         raise RaggedError(
             "A stream cannot run across processes, since each one's batches follow its own source. Pass a mesh of this "

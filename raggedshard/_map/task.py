@@ -1,6 +1,7 @@
 """A task: what a mapping does with each item, and how it is traced."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ from raggedshard._map import manual
 from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.reduce import Once, term
 from raggedshard._map.variables import Changed
-from raggedshard._packed.staged import stage
+from raggedshard._packed.attention.recognise import recognised
+from raggedshard._packed.cutting import stage
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._padded.rules.linear_algebra import FACTORISATIONS
 from raggedshard._plan.signature import Signature
@@ -112,7 +114,9 @@ def trace_item(
 
     inputs = [*task.fn.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
     try:
-        trace = pending.trace(flat, inputs, shared, binding(task.axis_name))
+        make = functools.partial(pending.trace, flat, inputs, shared, binding(task.axis_name))
+        fuses = backend.straight and usual is not None and pending.witness
+        trace, notes = recognised(make, differentiates=bool(task.losses)) if fuses else (make(), [])
     except NameError as error:
         if "unbound axis name" not in str(error):
             raise
@@ -149,8 +153,11 @@ def trace_item(
         code = PaddedTrace(trace)
         if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")
-        staged = None if usual is None or task.fills else stage(code, shared, summed, backend, usual, task.joined)
-        return ItemTrace(code, staged=staged, **forms)
+        if usual is None or task.fills:
+            return ItemTrace(code, **forms)
+        staged, reason = stage(code, shared, summed, backend, usual, task.joined)
+        padded = [f"The function runs padded, as {reason}."] if reason else []
+        return ItemTrace(code, staged=staged, notes=(*notes, *(staged.notes if staged else padded)), **forms)
 
     if not pending.pins or hides_rules(trace.jaxpr):
         return finish()

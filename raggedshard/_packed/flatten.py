@@ -29,9 +29,13 @@ def is_gate(eqn: Any) -> bool:
     return eqn.primitive.name == "jit" and eqn.params["name"] == "unless_unused" and not is_ragged(eqn)
 
 
-def flatten(jaxpr: Any) -> FlatTrace:
-    """The constants of inlined calls follow the jaxpr's own."""
-    inliner = InlinedTrace()
+def flatten(jaxpr: Any, *, fences: bool = False) -> FlatTrace:
+    """The constants of inlined calls follow the jaxpr's own.
+
+    What a checkpoint computes again needs `fences` on a straight line, where the compiler would merge it with the first
+    computation. Among loops it lands in a later one.
+    """
+    inliner = InlinedTrace(fences)
     results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
     eqns = needed_for(results, inliner.eqns)
     return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, [*inliner.consts.values()])
@@ -51,7 +55,8 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
 
 
 class InlinedTrace:
-    def __init__(self) -> None:
+    def __init__(self, fences: bool = False) -> None:
+        self._fences = fences
         self.eqns: list[Any] = []
         self.consts: dict[Any, Any] = {}
         self._steps: dict[Any, list[Any]] = {}  # For what an unrolled scan stacked, each step's value.
@@ -74,14 +79,26 @@ class InlinedTrace:
 
     def rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
         name = eqn.primitive.name
-        # A checkpoint needs no barrier here: what it computes again lands in a later stage, which is another loop.
-        if name in _IDENTITIES or _is_checkpoint_barrier(eqn):
+        if name in _IDENTITIES:
             return args
+        if _is_checkpoint_barrier(eqn):
+            return self._fenced(eqn, args)
+        if name == "remat2" and eqn.params["differentiated"]:
+            args = self._fenced(eqn, args)
         if name == "remat2" or (is_call(eqn) and not is_gate(eqn)):
             return self.call(body_of(eqn.params), args)
         if name == "scan" and _is_over_layers(eqn):
             return self.unroll(eqn, args)
         return self.emit(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
+
+    def _fenced(self, eqn: Any, args: list[Any]) -> list[Any]:
+        """A barrier on each that has rows, so that each stays in its own stage."""
+        return [
+            self.add(eqn, lax.optimization_barrier_p, [x], shape_of(x))
+            if self._fences and sum(map(compat.is_symbolic, shape_of(x))) == 1
+            else x
+            for x in args
+        ]
 
     def emit(self, eqn: Any) -> list[Any]:
         self.eqns.append(eqn)
@@ -130,4 +147,4 @@ def _is_over_layers(eqn: Any) -> bool:
     length, inner = eqn.params["length"], list(equations(eqn.params["jaxpr"]))
     if compat.is_symbolic(length) or not 0 < length * len(inner) <= _MOST_UNROLLED:
         return False
-    return any(one.primitive.name == "dot_general" and is_ragged(one) for one in inner)
+    return any(one.primitive.name.startswith(("dot_general", "attention")) and is_ragged(one) for one in inner)

@@ -4,19 +4,21 @@ A value's *domain* is the size of its one ragged axis. On a block of rows, that 
 in their order. A value with no ragged axis has the domain `ITEMS`: one row per item. With several it has no domain.
 """
 
+import abc
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.sizes import Shape, Size
-from raggedshard._padded.extent import ragged_axes
+from raggedshard._padded.extent import highest, lowest, ragged_axes, select
 from raggedshard._trace.walk import shape_of
 
 ITEMS: Size = 1
@@ -26,9 +28,25 @@ Role: TypeAlias = Literal[
     "row",  # Treats each row of its domain alike.
     "segment",  # Adds each row of its domain to a buffer, which is complete only after the stage.
     "item",  # Needs a whole item, and so runs padded.
+    "attention",  # Takes all rows of its operands, and has a stage to itself.
     "sum",  # Adds to a total over all items.
     "write",  # Writes one of the item's results.
 ]
+
+
+class Reduction(NamedTuple):
+    combine: Callable[[jax.Array, jax.Array], jax.Array]
+    identity: Callable[[np.dtype], float]
+
+
+REDUCTIONS = {
+    "reduce_sum": Reduction(lax.add, lambda _: 0),
+    "reduce_prod": Reduction(lax.mul, lambda _: 1),
+    "reduce_max": Reduction(lax.max, lowest),
+    "reduce_min": Reduction(lax.min, highest),
+    "reduce_or": Reduction(lax.max, lowest),
+    "reduce_and": Reduction(lax.min, highest),
+}
 
 
 def axis_of(var: Any) -> int | None:
@@ -85,6 +103,7 @@ class Node:
     product: bool = False  # Whether it multiplies rows by a shared weight, which is what packing is for.
     table: bool = False  # Whether it is given its first operand's whole buffer, in place of the block's rows.
     rows_only: bool = False  # Whether it has no padded form, and so must stay out of item stages.
+    zeroed: bool = False  # Whether its results hold zeros in the rows that are not live; for a sum, its operands.
     identity: Any = None  # What a segment's buffer starts as. Without one, it `takes_over`.
     gate: Any = None  # For a sum: the variable that says whether the item's result was used.
 
@@ -115,10 +134,11 @@ class Pack(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Block:
+class Block(abc.ABC):
     """Some consecutive rows of a pack. Those that are not `live` lie past its last row, and may hold anything.
 
-    If it is a block of one `sole` item, rows past that item's last are not live.
+    If it is a block of one `sole` item, rows past that item's last are not live. Each emitter has its own way to
+    combine rows.
     """
 
     pack: Pack
@@ -126,6 +146,20 @@ class Block:
     first: Any
     rows: int
     sole: Any = None
+
+    @abc.abstractmethod
+    def reduce_by_item(self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int] = ()) -> jax.Array:
+        """Combine each live row, and its `axes`, with its item's row of `buffer`. `name` is one of `REDUCTIONS`."""
+
+    @abc.abstractmethod
+    def scatter_add(
+        self, total: jax.Array, index: jax.Array, updates: jax.Array, numbers: lax.ScatterDimensionNumbers
+    ) -> jax.Array:
+        """Add to a table that all items share. An index out of range is dropped."""
+
+    def only_live(self, x: jax.Array) -> jax.Array:
+        """With zeros in the other rows. Zero times NaN is NaN, so they are replaced and not scaled."""
+        return select(self.along(self.live, x.shape), x, 0)
 
     @functools.cached_property
     def _row(self) -> Any:
@@ -190,6 +224,12 @@ class Block:
     def repeated(self, x: Any) -> Any:
         """A shared value, for each row."""
         return lax.broadcast(x, (self.rows,))
+
+
+def emit_node(node: Node, block: Block, *operands: jax.Array) -> Any:
+    assert node.emit is not None
+    with compat.annotated(node.eqn):
+        return node.emit(block, *operands)
 
 
 def _row_at(buffer: Any, index: Any) -> Any:

@@ -1,50 +1,24 @@
-"""What passes from stage to stage: which values are stored, which are computed again, and in which buffers."""
+"""What passes from stage to stage: which values are stored, and which are computed again."""
 
 import collections
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import numpy as np
+from jax.extend.core import Var
 
-from raggedshard._base import sizes
-from raggedshard._base.leaves import is_inexact, widened
-from raggedshard._base.sizes import Size
 from raggedshard._packed.flatten import variables
-from raggedshard._packed.nodes import ITEMS, Node, domain_of, width
+from raggedshard._packed.nodes import Node, domain_of, width
 from raggedshard._packed.stages import Stage
-from raggedshard._trace.trace import leaf_of
 
 _MOST_REPEATED = 24  # Equations that may be computed again in place of one stored value,
 _MOST_READ = 2.5  # and the bytes that they may read, over its own.
 
 
-class Buffer(NamedTuple):
-    """A row for each of its domain's, with each row's elements flat."""
-
-    domain: Size
-    width: int
-    dtype: Any
-
-    @property
-    def nbytes(self) -> int:
-        return self.width * self.dtype.itemsize
-
-    def usual_bytes(self, lengths: Sequence[int]) -> float:
-        return float(sizes.evaluate(self.domain, lengths)) * self.nbytes
-
-
-def _buffer(var: Any, maker: Node, whole_words: bool) -> Buffer:
-    stored, dtype = leaf_of(var.aval).stored, var.aval.dtype
-    wide = (maker.identity is not None or whole_words) and is_inexact(dtype)
-    dtype = widened(dtype) if wide else np.dtype(stored.dtype)
-    elements = int(np.prod([dim for dim in stored.dims if isinstance(dim, int)]))
-    return Buffer(domain_of(var) or 0, elements, np.dtype(np.int32) if whole_words and dtype.itemsize < 4 else dtype)
-
-
-def fill_stages(nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node, Stage], mixed: bool) -> list[Stage]:
+def fill_stages(
+    nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node, Stage], stored: set[Var]
+) -> list[Stage]:
     """Give each stage its nodes, loads and stores. Returns those that are left with something to do."""
     makers = {var: node for node in nodes for var in node.outvars}
-    stored = _choose_stored(nodes, homes, makers, 4 if mixed else 1)
     order = {node: position for position, node in enumerate(nodes)}
     wanted: dict[Stage, dict[Any, None]] = collections.defaultdict(dict)
     for stage in reversed(stages):
@@ -69,8 +43,8 @@ def fill_stages(nodes: Sequence[Node], stages: Sequence[Stage], homes: dict[Node
     return [stage for stage in stages if stage.nodes]
 
 
-def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict[Any, Node], word: int) -> set[Any]:
-    """Of the values that cross from one stage to another, keep those that are not cheaper to compute again."""
+def _readers(homes: dict[Node, Stage], makers: dict[Var, Node]) -> dict[Var, set[Stage]]:
+    """The values that cross from one stage to others, with those others."""
     readers: dict[Any, set[Stage]] = collections.defaultdict(set)
     seen: set[tuple[Any, Stage]] = set()
     pending = [(var, stage) for node, stage in homes.items() for var in variables(node.invars)]
@@ -82,6 +56,18 @@ def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict
                 pending += [(var, stage) for var in variables(maker.invars)]
             elif homes[maker] is not stage:
                 readers[pair[0]].add(stage)
+    return readers
+
+
+def all_crossing(nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
+    """To store where that costs nothing, and the compiler decides what to compute again."""
+    return set(_readers(homes, {var: node for node in nodes for var in node.outvars}))
+
+
+def worth_storing(nodes: Sequence[Node], homes: dict[Node, Stage], word: int) -> set[Var]:
+    """Of the values that cross, those that are not cheaper to compute again. An element takes at least a `word`."""
+    makers = {var: node for node in nodes for var in node.outvars}
+    readers = _readers(homes, makers)
     stored = {node.invars[0] for node in nodes if node.table or node.takes_over}
 
     def nbytes(some: Iterable[Any]) -> int:
@@ -106,39 +92,3 @@ def _choose_stored(nodes: Sequence[Node], homes: dict[Node, Stage], makers: dict
         again = found is not None and nbytes(found - stored) <= room and nbytes(found) <= _MOST_READ * own
         stored |= found if found is not None and again else {var}
     return stored
-
-
-def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -> dict[Any, tuple[int, Buffer]]:
-    """For each stored value, the number of its array and its form there. One that no later stage reads is used again.
-
-    If `mixed`, an array takes rows of any domain and width in turn, as those of a network's levels, and narrow
-    dtypes are widened to share one.
-    """
-    last = {var: stage for stage in stages for var in stage.loads}
-    scattered = {node.invars[0] for stage in stages for node in stage.nodes if node.takes_over}
-    held: dict[Any, tuple[int, Buffer]] = {}
-    spare: dict[Hashable, list[int]] = collections.defaultdict(list)
-    used: list[float] = []  # By array, the most bytes that a usual item takes of it.
-
-    def sort(buffer: Buffer) -> Hashable:
-        return buffer.dtype if mixed and buffer.domain != ITEMS else buffer
-
-    for stage in stages:
-        makers, taken = {var: node for node in stage.nodes for var in node.outvars}, set()
-        for var in stage.stores:
-            if (maker := makers[var]).takes_over:
-                held[var] = held[maker.invars[0]]
-                taken.add(maker.invars[0])
-                continue
-            buffer = _buffer(var, maker, mixed and var not in scattered and maker.role != "segment")
-            free, need = spare[sort(buffer)], buffer.usual_bytes(usual)
-            if not free:
-                free.append(len(used))
-                used.append(need)
-            number = min(reversed(free), key=lambda number: (max(0, need - used[number]), used[number]))
-            free.remove(number)
-            held[var], used[number] = (number, buffer), max(used[number], need)
-        for var in stage.loads:
-            if last[var] is stage and var not in taken:
-                spare[sort(held[var][1])].append(held[var][0])
-    return held

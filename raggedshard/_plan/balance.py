@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raggedshard._base.rungs import scattered_order
+
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.
 _STEPS = 200_000
@@ -130,6 +132,21 @@ def deal(
     device[tiled] = np.array([*range(len(start))] * len(tiles)).repeat(held.T.ravel())
     if not tiled.all():
         device[~tiled] = deal_items((packed + costs[cell])[~tiled], start + dealt @ (costs * tiles))
+    return device
+
+
+def deal_mixed(
+    cell: np.ndarray, lined: np.ndarray, tiles: np.ndarray, costs: np.ndarray, start: np.ndarray
+) -> np.ndarray:
+    """As `deal`. Items with work in a straight line are mixed first, since all devices share its tiles."""
+    device = np.empty(len(cell), np.int64)
+    tiled = lined == 0
+    if tiled.any():
+        device[tiled] = deal(cell[tiled], lined[tiled], tiles, costs, start)
+        start = start + np.bincount(device[tiled], costs[cell[tiled]], len(start))
+    (rows,) = np.nonzero(~tiled)
+    rows = rows[scattered_order(len(rows))]
+    device[rows] = deal_items(lined[rows], start)
     return device
 
 

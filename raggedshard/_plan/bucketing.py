@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     backend: Backend = CPU
     max_bytes: int | None = None
     capacity: int | None = None
+    budget: float | None = None  # What the costs of a call's items add up to at most.
     shares: tuple[int, ...] = ()  # How many items each process has, if they must stay on its devices.
     owners: tuple[int, ...] = ()  # Then, by device, its process.
     kept: bool = False  # Whether the plan itself is reused, as a tree's is, and so worth a longer search.
@@ -66,6 +67,8 @@ class BucketSet:
         """`None` if better buckets would have saved more than a compile by now."""
         if self.wasted <= self.price or not settings.refit or isinstance(settings.buckets, Buckets):
             return self
+        if _only_bounds(self.demand, settings):
+            return self
         # Fit on half and judge on the other half, or any small sample would look improvable.
         fitted, judged = self.history[::2], self.history[1::2]
         fitted = np.vstack([fitted, self.history.max(axis=0)])
@@ -82,12 +85,17 @@ def remember(history: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([history, lengths[::stride]])[-_HISTORY:]
 
 
+def _only_bounds(demand: Demand, settings: Settings) -> bool:
+    """Whether nothing is padded to a bucket, so that it only bounds the lengths. A straight line has its own tiles."""
+    return settings.dense and (not demand.item_stages or (settings.backend.straight and demand.signature.symbols > 0))
+
+
 def _choose_buckets(
     demand: Demand, sample: np.ndarray, previous: "BucketSet | None", settings: Settings, work: float, items: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """`work` is what the buckets can be expected to see, and a call has that many `items`."""
     signature, cost = demand.signature, demand.cost.of
-    only_bounds = settings.dense and not demand.item_stages  # Nothing is padded, so a bucket only bounds the lengths.
+    only_bounds = _only_bounds(demand, settings)
     if not signature.symbols:
         buckets = sample[:1]
     elif isinstance(settings.buckets, Buckets) and len(given := dims_for(settings.buckets, signature.ranks)):
@@ -99,16 +107,21 @@ def _choose_buckets(
             buckets = np.vstack([buckets, fit_buckets(outside, 2, cost), *roomy])
     else:
         count = max(1, allowance(settings.buckets) // demand.rivals)
-        spares = spare_buckets(sample, count, demand, settings.dense) if settings.spare else sample[:0]
+        spares = (
+            spare_buckets(sample, count, demand, settings.dense, settings.backend.straight)
+            if settings.spare
+            else sample[:0]
+        )
         least, packed = LEAST_SAVING, demand.usual_packed
         if settings.spare and demand.cost.compile_price is not None:
             stages = max(4, demand.item_stages * 3 / 4) if packed else 1  # Each compiles a bucket anew.
             floor = min(LEAST_SAVING * stages, _ALWAYS_WORTH)
             least = float(np.clip(demand.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
+        points = hedged(sample, demand) if settings.spare else sample
         if settings.backend.launch_work:
-            buckets = few_buckets(demand, sample, spares, count, items / settings.devices, settings.backend)
+            fitted = few_buckets(demand, points, count - len(spares), items / settings.devices, settings.backend)
+            buckets = np.vstack([fitted, rounded_up(spares, settings.backend.multiples)])
         else:
-            points = hedged(sample, demand) if settings.spare else sample
             buckets = np.vstack([fit_buckets(points, count - len(spares), lambda b: cost(b) + packed, least), spares])
         if only_bounds and (buckets <= buckets[-1]).all():
             buckets = buckets[-1:]

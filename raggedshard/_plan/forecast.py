@@ -10,7 +10,9 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._plan.bucketing import Settings, fit_bucket_set
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
+from raggedshard._plan.ladder import Ladder, needs_rung
 from raggedshard._plan.layout import Layout, Placement, record_sizes, slab_length
+from raggedshard._plan.room import Gauge
 from raggedshard._plan.schedule import Stream
 from raggedshard._plan.signature import Group, Kind, Signature, exact, split_dims
 
@@ -77,8 +79,7 @@ def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings)
     portion = sum(draw.usual(true_cost) for draw in draws) / total
     share = portion * float(true_cost.sum()) / settings.devices
     stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings, portion) for demand in demands})
-    firsts = np.cumsum([0] + [len(bucket_set.cells) for bucket_set in stream.bucket_sets.values()])
-    cell_of = [first + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d, first in zip(demands, firsts)]
+    cell_of = [stream.ranges[d.key].start + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d in demands]
     tiles = np.array([cell.tile for cell in stream.cells])
     costs = stream.costs
     devices = np.bincount(settings.owners) if settings.owners else [settings.devices]
@@ -101,4 +102,11 @@ def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings)
     capacity = settings.capacity or int(sum(most(np.ones(len(tiles)))))
     slots, owned = room(np.ones(len(tiles))), bool(settings.shares)
     layout = Layout(stream.cells, settings.devices, slabs, slots=slots, capacity=capacity, owned=owned)
-    return Stream(stream.bucket_sets, layout)
+    ladders = {}
+    for demand in (demand for demand in demands if needs_rung(demand, settings)):
+        own = len(demand.index) / total
+        items = own * max(draw.usual(true_cost) / count for draw, count in zip(draws, devices))
+        ladders[demand.key] = Ladder.foreseen(
+            demand, Gauge.of(demand, layout, stream.ranges[demand.key], settings), items, own
+        )
+    return Stream(stream.bucket_sets, layout, ladders=ladders)

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ import numpy as np
 from raggedshard._base import sizes
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, StaticLeaf, Structure
+from raggedshard._base.rungs import PackLayout
 from raggedshard._base.sizes import INT32_MAX, Shape
 from raggedshard._plan.signature import Signature
 
@@ -87,13 +88,19 @@ class Layout:
     capacity: int  # Items, over all devices.
     owned: bool = False  # Whether each of several processes has its own items, rather than all the same.
     dense: bool = False
+    rungs: tuple[PackLayout, ...] = ()  # On an accelerator, for the cells that may run as a straight line.
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.cells, self.devices, self.slabs, self.slots, self.capacity))
+        return hash((self.cells, self.devices, self.slabs, self.slots, self.capacity, self.rungs))
 
     def __hash__(self) -> int:
         return self._hash
+
+    @functools.cached_property
+    def with_rungs(self) -> Callable[[tuple[PackLayout, ...]], "Layout"]:
+        """Equal rungs give the same object, which keeps what it has worked out about itself."""
+        return functools.lru_cache(32)(lambda rungs: dataclasses.replace(self, rungs=rungs))
 
     @functools.cached_property
     def width(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from raggedshard._base import sizes
+from raggedshard._plan.bucketing import Settings
 from raggedshard._plan.buckets import Buckets, dims_for
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.demand import Demand
@@ -19,13 +20,11 @@ _LONG = 2**13  # Packed rows, from which the buffers between stages outgrow thei
 _SPAN = 16  # Outliers within this factor share a program.
 
 
-def set_apart(
-    demands: Sequence[Demand], streams: Sequence[Stream], buckets: int | Buckets
-) -> dict[Hashable, list[Demand]]:
+def set_apart(demands: Sequence[Demand], streams: Sequence[Stream], settings: Settings) -> dict[Hashable, list[Demand]]:
     """The `USUAL` lot, whose past the `streams` have, and a lot for each class of outliers."""
     lots: dict[Hashable, list[Demand]] = {USUAL: []}
     for demand in demands:
-        if (classes := _classes(demand, streams, buckets)) is None:
+        if (classes := _classes(demand, streams, settings)) is None:
             lots[USUAL].append(demand)
             continue
         for number in np.unique(classes).tolist():
@@ -33,10 +32,12 @@ def set_apart(
     return lots
 
 
-def _classes(demand: Demand, streams: Sequence[Stream], buckets: int | Buckets) -> np.ndarray | None:
+def _classes(demand: Demand, streams: Sequence[Stream], settings: Settings) -> np.ndarray | None:
     """By item, 0 or its class of size. `None` if all are usual."""
     signature, lengths, top = demand.signature, demand.lengths, demand.top.tolist()
-    long = demand.packed_cost is not None and not demand.has_free_room and max(top) >= _LONG
+    buckets = settings.buckets
+    has_buffers = demand.packed_cost is not None and not (settings.backend.straight or demand.has_free_room)
+    long = has_buffers and max(top) >= _LONG
     if not long and sum(math.prod(sizes.evaluate(d, top) for d in leaf.dims) for leaf in signature.leaves) <= _LARGE:
         return None
     known = [own for stream in streams if (own := stream.bucket_sets.get(demand.key)) and own.serves(demand)]

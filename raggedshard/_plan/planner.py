@@ -77,7 +77,7 @@ class Planner:
         lots: dict[Any, list[Demand]] = {"whole": padded + exacts}
         if not single:
             usual = [stream for (lot, _), stream in list(self._streams.items()) if lot == USUAL]
-            lots = ({USUAL: padded} if tree else set_apart(padded, usual, settings.buckets)) | self._paged(exacts)
+            lots = ({USUAL: padded} if tree else set_apart(padded, usual, settings)) | self._paged(exacts)
         parts, loads = [], np.zeros(self._devices)
         if tree and not single and self._options.padding != "manual":
             parts, lots = arrange_together([*lots.values()], settings), {}
@@ -108,7 +108,7 @@ class Planner:
 
     @property
     def layouts(self) -> list[Any]:
-        return [stream.layout for stream in self._streams.values()]
+        return [stream.latest for stream in self._streams.values()]
 
     def _settings(self, shares: tuple[int, ...] = (), **given: Any) -> Settings:
         owners = self._site.owners if shares and isinstance(self._site, Site) else ()

@@ -32,6 +32,7 @@ class PartialPlan:
     packed: np.ndarray | None = None  # By item, its work on packed rows, which is not in `cost`.
     filler: np.ndarray | None = None  # By device, the work on rows past the end of a pack.
     unpadded: np.ndarray | None = None  # By item, its lengths if nothing of it is padded, and else zeros.
+    packs: int = 1  # The most that a straight line runs on a device, in one launch.
 
     @property
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +90,8 @@ class Plan:
 
     __module__ = "raggedshard"
 
-    def __init__(self, parts: Sequence[PartialPlan], devices: int) -> None:
+    def __init__(self, parts: Sequence[PartialPlan], devices: int, notes: Sequence[str] = ()) -> None:
+        self._notes = tuple(notes)
         self._parts = tuple(parts)
         self._devices = devices
 
@@ -182,7 +184,9 @@ class Plan:
         held = np.bincount(np.array(self.device_of, np.int64), minlength=self._devices)
         devices = [(device, held[device], f"{load:.4g}") for device, load in enumerate(self._loads)]
         tables = _table(("bucket", "items", "tile", "work", "padding"), buckets)
-        return "\n".join([self._summary(), *tables, *_table(("device", "items", "load"), devices)])
+        packs = max((part.packs for part in self._parts), default=1)
+        notes = [*self._notes, *([f"The items run in {packs} packs, one after another."] if packs > 1 else [])]
+        return "\n".join([self._summary(), *tables, *_table(("device", "items", "load"), devices), *notes])
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], most: int = 32) -> list[str]:

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raggedshard._base.errors import RaggedError
+from raggedshard._base.rungs import scattered_order
 from raggedshard._base.sizes import INT32_MAX
-from raggedshard._plan.balance import deal
+from raggedshard._plan.balance import deal, deal_mixed
 from raggedshard._plan.bucketing import BucketSet, Settings, fit_bucket_set
 from raggedshard._plan.crowd import CROWD, place_in_order
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
+from raggedshard._plan.ladder import Ladder, may_be_images, needs_rung
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.lull import NO_LULL, Lull
 from raggedshard._plan.report import PartialPlan
+from raggedshard._plan.room import Gauge
 
 _MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
 
@@ -27,8 +30,22 @@ class Stream:
     """Successive calls on like data, which keep one layout for as long as they can."""
 
     bucket_sets: dict[Hashable, BucketSet]
-    layout: Layout | None = None
+    layout: Layout | None = None  # Without rungs.
     lull: Lull = NO_LULL
+    ladders: dict[Hashable, Ladder] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def latest(self) -> Layout:
+        """The layout of the latest call."""
+        assert self.layout is not None
+        rungs = tuple(ladder.current for ladder in self.ladders.values())
+        return self.layout.with_rungs(rungs) if rungs else self.layout
+
+    @functools.cached_property
+    def ranges(self) -> dict[Hashable, range]:
+        """The cells of each bucket set."""
+        firsts = itertools.accumulate((len(one.cells) for one in self.bucket_sets.values()), initial=0)
+        return dict(zip(self.bucket_sets, itertools.starmap(range, itertools.pairwise(firsts))))
 
     @functools.cached_property
     def cells(self) -> tuple[Cell, ...]:
@@ -76,7 +93,30 @@ def arrange(
         smaller, lull = _refit(demands, Stream(lull.recalled(bucket_sets, settings)), settings, loads), NO_LULL
         if 4 * smaller[0].layout.nbytes <= layout.nbytes:
             return smaller
-    return LayoutPlan(layout, stream.traces, stream.costs, launches, report), Stream(bucket_sets, layout, lull)
+    after = _climbed(Stream(bucket_sets, layout, lull, stream.ladders), demands, launches, settings)
+    return LayoutPlan(after.latest, stream.traces, stream.costs, launches, report), after
+
+
+def _climbed(
+    stream: Stream,
+    demands: Sequence[Demand],
+    launches: Sequence[Placement],
+    settings: Settings,
+    earlier: Stream | None = None,
+) -> Stream:
+    """With a rung for each demand that needs one. If its layout is new, it follows an `earlier` stream."""
+    assert stream.layout is not None
+    ladders = dict(stream.ladders)
+    for demand in (demand for demand in demands if needs_rung(demand, settings)):
+        sample = stream.bucket_sets[demand.key].history
+        if demand.key in ladders:
+            ladders[demand.key] = ladders[demand.key].climbed(demand, launches, sample, settings.refit)
+        else:
+            gauge = Gauge.of(demand, stream.layout, stream.ranges[demand.key], settings)
+            ladders[demand.key] = Ladder.start(
+                demand, gauge, launches, sample, earlier and earlier.ladders.get(demand.key)
+            )
+    return dataclasses.replace(stream, ladders=ladders) if ladders else stream
 
 
 def _refit(
@@ -97,7 +137,8 @@ def _refit(
     fresh = Stream(bucket_sets)
     launches, report, bucket_sets = _place(demands, _choose(demands, fresh) or [], fresh, settings, loads)
     layout = _size_layout(fresh.cells, launches, stream and stream.layout, settings)
-    return LayoutPlan(layout, fresh.traces, fresh.costs, launches, report), Stream(bucket_sets, layout)
+    after = _climbed(Stream(bucket_sets, layout), demands, launches, settings, stream)
+    return LayoutPlan(after.latest, fresh.traces, fresh.costs, launches, report), after
 
 
 def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> list[LayoutPlan]:
@@ -106,7 +147,7 @@ def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> li
     share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
     stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings) for demand in demands})
     chosen, loads = _choose(demands, stream) or [], np.zeros(settings.devices)
-    (whole,), report, _ = _place(demands, chosen, stream, settings._replace(max_bytes=None), loads)
+    (whole,), report, bucket_sets = _place(demands, chosen, stream, settings._replace(max_bytes=None), loads)
     schedules, stop = [], 0
     for lot in filter(None, lots):
         start, stop = stop, stop + sum(len(stream.bucket_sets[demand.key].cells) for demand in lot)
@@ -114,7 +155,8 @@ def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> li
         kept = (start <= whole.cell) & (whole.cell < stop)
         placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
         launches = _cut(placement, cells, settings)
-        layout, own = _size_layout(cells, launches, None, settings), slice(start, stop)
+        alone = Stream({one.key: bucket_sets[one.key] for one in lot}, _size_layout(cells, launches, None, settings))
+        layout, own = _climbed(alone, lot, launches, settings).latest, slice(start, stop)
         schedules.append(LayoutPlan(layout, stream.traces[own], stream.costs[own], launches, report.among(start, stop)))
     return schedules
 
@@ -150,7 +192,7 @@ def _place(
     demands: Sequence[Demand], chosen: Sequence[np.ndarray], stream: Stream, settings: Settings, loads: np.ndarray
 ) -> tuple[list[Placement], PartialPlan, dict[Hashable, BucketSet]]:
     bucket_sets, cells = dict(stream.bucket_sets), stream.cells
-    first = dict(zip(bucket_sets, itertools.accumulate((len(one.cells) for one in bucket_sets.values()), initial=0)))
+    first = {key: own.start for key, own in stream.ranges.items()}
     count = sum(len(demand.index) for demand in demands)
     for demand, own in zip(demands, chosen, strict=True):
         bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, own)
@@ -162,16 +204,22 @@ def _place(
     index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
     lengths = np.ones((max((len(c.bucket) for c in cells), default=0), count), np.int64).T
     packed, start = np.zeros(count), 0
+    lined = np.zeros(count)  # The work of those that run as a straight line.
     for demand, own in zip(demands, chosen, strict=True):
         rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
         index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + own, demand.true_cost
         lengths[rows, : demand.signature.symbols] = demand.lengths
         if demand.packed_cost is not None:
             packed[rows] = demand.packed_cost
+        if needs_rung(demand, settings) and not may_be_images(demand):
+            own_tiles = demand.packed_cost is not None or settings.dense
+            lined[rows] = packed[rows] + (cost[rows] if own_tiles else stream.costs[cell[rows]]) + 1
 
     tiles, costs, device = np.array([c.tile for c in cells], np.int64), stream.costs, np.empty(count, np.int64)
     for team, devices in _teams(_sorting(cell), index, settings):
-        if len(team):
+        if lined.any() and len(devices) > 1:
+            device[team] = devices[deal_mixed(cell[team], lined[team], tiles, costs, loads[devices])]
+        elif len(team):
             device[team] = devices[deal(cell[team], packed[team], tiles, costs, loads[devices], settings.kept)]
 
     places = device * len(cells) + cell
@@ -219,10 +267,15 @@ def _cut(whole: Placement, cells: Sequence[Cell], settings: Settings) -> list[Pl
     launch = np.zeros(len(whole.index), np.int64)
     for device in range(len(whole.counts)):
         (rows,) = np.nonzero(whole.device == device)
+        limit = max_bytes
+        if settings.backend.straight and len(rows):  # Launches share a rung, so they get alike shares of all sizes.
+            rows = rows[scattered_order(len(rows))]
+            total = nbytes[rows].sum()
+            limit = min(max_bytes, total / max(1, -(-total // max_bytes)) + nbytes[rows].max())
         ends = np.cumsum(nbytes[rows])
         start = number = 0
         while start < len(rows):
-            stop = max(start + 1, np.searchsorted(ends, (ends[start - 1] if start else 0) + max_bytes, "right"))
+            stop = max(start + 1, np.searchsorted(ends, (ends[start - 1] if start else 0) + limit, "right"))
             launch[rows[start:stop]] = number
             start, number = stop, number + 1
     launches = []

@@ -51,7 +51,7 @@ def tops(sample: np.ndarray, demand: Demand) -> np.ndarray:
     return np.unique(sample[sample.argmax(axis=0)], axis=0)
 
 
-def spare_buckets(sample: np.ndarray, count: int, demand: Demand, dense: bool) -> np.ndarray:
+def spare_buckets(sample: np.ndarray, count: int, demand: Demand, dense: bool, straight: bool) -> np.ndarray:
     """Of `count` buckets, those above the sample."""
     if count < 4 or (len(sample) >= 1000 and (sample == sample.max(axis=0)).sum(axis=0).min() >= 32):
         return sample[:0]  # So many items at the very top show that there is a cap.
@@ -63,7 +63,9 @@ def spare_buckets(sample: np.ndarray, count: int, demand: Demand, dense: bool) -
         return np.array([scaled(top, 2.0, demand, 4.0) for top in starts[: len(steps)]])
     if dense and demand.has_free_room:
         return scaled(starts[0], 16.0, demand, 256.0, 2 * _FREE)[None]
-    if demand.usual_packed:  # Little is padded, so one will do. A pack is as long as it, so a long one is modest.
+    if demand.usual_packed and straight and sample.max() >= _SHORT:  # Only its first tile is as long as the spare.
+        steps = [(2.0, 5.0)]
+    elif demand.usual_packed:  # Little is padded, so one will do. A pack is as long as it, so a long one is modest.
         steps = steps[-1:] if sample.max() < _SHORT else steps[:1]
     found = np.array([scaled(starts[0], factor, demand, most) for factor, most in steps])
     elements = element_count(demand.signature, found)

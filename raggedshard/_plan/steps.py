@@ -9,26 +9,27 @@ from raggedshard._base.sizes import rounded_up
 from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import LEAST_SAVING, fit_buckets
 
-_SPARE_SHARE = 0.1  # Of a call's work: what one item may cost in a roomier spare bucket.
 _UNCOUNTED_SAVING = 0.03  # Of the work: what a bucket must save where the function is unknown.
+_RARE_SAVING = 0.01  # And what one for large items must, for the sake of its compile.
 
 
-def few_buckets(
-    demand: Demand, points: np.ndarray, spares: np.ndarray, count: int, items: float, backend: Backend
-) -> np.ndarray:
-    """Each saves more than a step's price, on a device that runs that many `items` like these `points`.
+def few_buckets(demand: Demand, sample: np.ndarray, count: int, items: float, backend: Backend) -> np.ndarray:
+    """For a device that runs that many `items` like those of the `sample`.
 
-    A loop waits for the host even if its bucket is empty. So one of the `spares` takes the place of the largest point.
+    Small items share steps, and a further bucket for them must save more than a step's price. A large item takes a step
+    of its own in any bucket.
     """
-    cost, points = demand.cost.of, points.copy()
-    if len(spares):
-        usual = cost(points)
-        cheap = spares[cost(spares) <= max(demand.cost.step_price, _SPARE_SHARE * items * usual.mean())]
-        spare = cheap[-1] if len(cheap) else spares[0]
-        points[np.where((points <= spare).all(axis=1), usual, -1).argmax()] = spare
-    least = LEAST_SAVING if demand.cost.step_price else _UNCOUNTED_SAVING
-    toll = demand.cost.step_price * len(points) / max(1, items)
-    return fit_buckets(rounded_up(points, backend.multiples), count, cost, least, toll)
+    cost, price = demand.cost.of, demand.cost.step_price
+    points = rounded_up(sample, backend.multiples)
+    if not price:
+        return fit_buckets(points, count, cost, _UNCOUNTED_SAVING)
+    is_large = cost(points) > price
+    toll = price * len(points) / max(1, items)
+    if count == 1 or not is_large.any():
+        return fit_buckets(points, count, cost, LEAST_SAVING, toll)
+    small = points[:0] if is_large.all() else fit_buckets(points[~is_large], count // 2, cost, LEAST_SAVING, toll)
+    large = fit_buckets(points[is_large], count - len(small), cost, 0, _RARE_SAVING * cost(points).sum())
+    return np.vstack([small, large])
 
 
 def large_tile(demand: Demand, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:

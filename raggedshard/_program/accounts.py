@@ -1,14 +1,19 @@
-"""The plan of what executables really run, counted from their blocks, packs and buckets."""
+"""The plan of what executables really run, counted from their blocks, packs and tiles."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from raggedshard._plan.layout import Placement
+from raggedshard._packed.accelerator.trace import StraightTrace
+from raggedshard._packed.accelerator.usage import packs_of
+from raggedshard._packed.cpu.trace import LoopedTrace
+from raggedshard._plan.layout import Cell, Placement
 from raggedshard._plan.report import PartialPlan, Plan
 from raggedshard._program.executable import Executable
-from raggedshard._program.runs import geometry_for, runs_of
+from raggedshard._program.item_trace import ItemTrace
+from raggedshard._program.runs import Run, line_geometry, loop_geometry, runs_of
 
 
 def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int, fitted: bool) -> Plan:
@@ -16,39 +21,108 @@ def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int,
     by_executable: dict[Executable, list[Placement]] = {}
     for executable, placement in launches:
         by_executable.setdefault(executable, []).append(placement)
-    return Plan([_part(*pair, fitted) for pair in by_executable.items()], devices)
+    notes = (note for executable in by_executable for trace in executable.traces if trace for note in trace.notes)
+    parts = [_Account(*pair, fitted).part() for pair in by_executable.items()]
+    return Plan(parts, devices, list(dict.fromkeys(notes)))
 
 
-def _part(executable: Executable, placements: Sequence[Placement], fitted: bool) -> PartialPlan:
-    layout, backend, cells = executable.layout, executable.site.backend, list(executable.layout.cells)
-    index, device, cell, lengths = (
-        np.concatenate([getattr(one, name) for one in placements]) for name in ("index", "device", "cell", "lengths")
-    )
-    launch = np.repeat(np.arange(len(placements)), [len(one.index) for one in placements])
-    cost, packed, filler = np.zeros(len(index)), np.zeros(len(index)), np.zeros(layout.devices)
-    work, unpadded = np.zeros((layout.devices, len(cells))), np.zeros_like(lengths)
-    for run in runs_of([trace and trace.staged for trace in executable.traces]):
-        if (trace := executable.traces[run.start]) is None:
-            continue
-        rows = (run.start <= cell) & (cell < run.stop)
-        own = lengths[rows, : cells[run.start].signature.symbols]
-        spans = [(1, cells[run.start].bucket, trace.code.tile(cells[run.start].tile, cells[run.start].bucket, backend))]
-        if (staged := trace.staged) is not None:
-            geometry = geometry_for(layout, run, staged, backend, executable.merges)
-            spans, packed[rows] = geometry.spans, staged.packed_work(own)
-            for number, one in {*zip(launch[rows].tolist(), device[rows].tolist())}:
-                here = ((launch == number) & (device == one))[rows]
-                filler[one] += geometry.filler_work(staged, own[here], cell[rows][here] - run.start)
-            if not staged.item_stages:
-                unpadded[rows] = lengths[rows] * (fitted and layout.dense)
-                continue
-        cost[rows], first = trace.work(own), run.start
-        for count, bucket, tile in spans:
-            members, first = range(first, first + count), first + count
-            cells[members[-1]] = dataclasses.replace(cells[members[-1]], bucket=bucket, tile=tile)
-            cell[np.isin(cell, members)] = members[-1]
-            steps = sum(-(-one.counts[:, members].sum(axis=1) // tile) for one in placements)
-            work[:, members[-1]] = steps * tile * trace.work(np.array([bucket], np.int64))[0]
-    return PartialPlan(
-        index, device, cell, cost=cost, cells=tuple(cells), work=work, packed=packed, filler=filler, unpadded=unpadded
-    )
+class _Account:
+    """Of one executable. Its arrays have an entry for each item of all its launches."""
+
+    def __init__(self, executable: Executable, placements: Sequence[Placement], fitted: bool) -> None:
+        self.executable = executable
+        self.layout = executable.layout
+        self.backend = executable.site.backend
+        self.placements = placements
+        self.fitted = fitted
+        self.index, self.device, self.cell, self.lengths = (
+            np.concatenate([getattr(one, name) for one in placements])
+            for name in ("index", "device", "cell", "lengths")
+        )
+        self.launch = np.repeat(np.arange(len(placements)), [len(one.index) for one in placements])
+        self.cost = np.zeros(len(self.index))
+        self.packed = np.zeros(len(self.index))
+        self.unpadded = np.zeros_like(self.lengths)
+        self.filler = np.zeros(self.layout.devices)
+        self.packs = 1
+        self.cells = list(self.layout.cells)
+        self.work = [np.zeros(self.layout.devices) for _ in self.cells]
+
+    def part(self) -> PartialPlan:
+        traces = self.executable.traces
+        for run in runs_of(self.layout, [trace and trace.staged for trace in traces]):
+            if (trace := traces[run.cells.start]) is not None:
+                self._add(run, trace)
+        return PartialPlan(
+            self.index,
+            self.device,
+            self.cell,
+            cost=self.cost,
+            cells=tuple(self.cells),
+            work=np.array(self.work).reshape(len(self.cells), self.layout.devices).T,
+            packed=self.packed,
+            filler=self.filler,
+            unpadded=self.unpadded,
+            packs=self.packs,
+        )
+
+    def _add(self, run: Run, trace: ItemTrace) -> None:
+        (rows,) = np.nonzero((run.cells.start <= self.cell) & (self.cell < run.cells.stop))
+        first = self.cells[run.cells.start]
+        lengths = self.lengths[:, : first.signature.symbols]
+        if run.staged is None:
+            self.cost[rows] = trace.cost(lengths[rows])
+            tile = trace.code.tile(first.tile, first.bucket, self.backend)
+            self._add_span(run.cells, dataclasses.replace(first, tile=tile), trace.cost(np.array([first.bucket]))[0])
+            return
+        self.packed[rows] = run.staged.packed_work(lengths[rows])
+        if run.staged.item_stages:
+            self.cost[rows] = trace.work(lengths[rows])
+        else:
+            self.unpadded[rows] = self.lengths[rows] * (self.fitted and self.layout.dense)
+        if isinstance(run.staged, StraightTrace):
+            self._add_line(run, run.staged, rows, lengths)
+        else:
+            self._add_loops(run, trace, rows, lengths)
+
+    def _shares(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """For each launch and device, the device and its own among these rows."""
+        for launch, device in itertools.product(range(len(self.placements)), range(self.layout.devices)):
+            yield device, rows[(self.launch[rows] == launch) & (self.device[rows] == device)]
+
+    def _add_loops(self, run: Run, trace: ItemTrace, rows: np.ndarray, lengths: np.ndarray) -> None:
+        assert isinstance(run.staged, LoopedTrace)
+        geometry = loop_geometry(self.layout, run, self.backend, self.executable.merges)
+        for device, own in self._shares(rows):
+            if len(own):
+                self.filler[device] += geometry.filler_work(run.staged, lengths[own], self.cell[own] - run.cells.start)
+        first = run.cells.start
+        for count, bucket, tile in geometry.spans if run.staged.item_stages else []:
+            members = range(first, first + count)
+            cell = dataclasses.replace(self.cells[members[-1]], bucket=bucket, tile=tile)
+            self._add_span(members, cell, trace.work(np.array([bucket], np.int64))[0])
+            first += count
+
+    def _add_span(self, members: range, cell: Cell, cost: float) -> None:
+        """These cells run as one, in which an item has that `cost`."""
+        self.cells[members[-1]] = cell
+        self.cell[np.isin(self.cell, members)] = members[-1]
+        steps = sum(-(-one.counts[:, members].sum(axis=1) // cell.tile) for one in self.placements)
+        self.work[members[-1]] += steps * cell.tile * cost
+
+    def _add_line(self, run: Run, staged: StraightTrace, rows: np.ndarray, lengths: np.ndarray) -> None:
+        """Its tiles are shown as further cells."""
+        geometry = line_geometry(self.layout, run, self.backend)
+        tiles = geometry.tiles if staged.item_stages else ()
+        first = len(self.cells)
+        signature = self.cells[run.cells.start].signature
+        self.cells += [Cell(signature, tile.bucket, tile.items) for tile in tiles]
+        self.work += [np.zeros(self.layout.devices) for _ in tiles]
+        for device, own in self._shares(rows):
+            packs = list(packs_of(staged, geometry, lengths[own], may_idle=len(self.layout.rungs) > 1))
+            self.packs = max(self.packs, len(packs))
+            for pack in packs:
+                self.filler[device] += pack.filler_work
+                for number, tile in enumerate(tiles, first):
+                    self.cell[own[pack.by_rank[tile.first : tile.first + tile.items]]] = number
+                    self.work[number][device] += tile.items * staged.padded_work(np.array([tile.bucket], np.int64))[0]

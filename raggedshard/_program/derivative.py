@@ -25,8 +25,9 @@ from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, is_inexact, widened
 from raggedshard._base.mesh import anchor
 from raggedshard._base.sizes import Shape
+from raggedshard._packed.cutting import cut
 from raggedshard._packed.flatten import unless_unused
-from raggedshard._packed.staged import StagedTrace, cut
+from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.lower import PaddedTrace
 from raggedshard._program.program import Program, Slabs, Step, choice, execute
 from raggedshard._trace import blame
@@ -245,7 +246,7 @@ def _differentiate(
         raise
     if staged is None:
         return code, None
-    return code, cut(code, reads + whole, totals, backend, staged.usual, pixels=staged.pixels)
+    return code, cut(code, reads + whole, totals, backend, staged.usual, pixels=staged.pixels).staged
 
 
 def _replaced(values: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:

@@ -61,9 +61,12 @@ class Executable:
 
     def operands(self, shared: Sequence[Any], batch: Batch, marks: Any) -> tuple[Any, ...]:
         """What the three steps take: the result slabs' lengths, and then the program's arguments."""
-        pool = on_mesh([*shared, *self._consts, *[marks] * self.progress], self.site)
-        lengths = (self.layout.slabs,) if self.fills else self._lengths(placement_of(batch))
-        return lengths, pool, batch._table, batch.slabs
+        lengths = (self.layout.slabs,) if self.fills else self.result_lengths(placement_of(batch))
+        return lengths, on_mesh(self.pool(shared, marks), self.site), batch._table, batch.slabs
+
+    def pool(self, shared: Sequence[Any], marks: np.ndarray | None) -> list[Any]:
+        """All the arrays that items share: the arguments, the traces' constants, and any bars' marks."""
+        return [*shared, *self._consts, *[marks] * self.progress]
 
     def lower(self, operands: tuple[Any, ...]) -> Any:
         return self._program(operands[0])[0].lower(*operands[1:])
@@ -87,7 +90,9 @@ class Executable:
     def constant_results(self) -> Layout | None:
         """The layout of the results, if they come in one batch that is the same for any placement."""
         loose = any(length > _SMALL_SLAB for bounds in self._bounds for length in bounds.values())
-        return None if loose or self.apart or self._cut or self.fills else self._program(self._lengths(None))[1][0]
+        return (
+            None if loose or self.apart or self._cut or self.fills else self._program(self.result_lengths(None))[1][0]
+        )
 
     def call(self, shared: Sequence[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Launch on bare arrays, given `constant_results` and no bars. Returns what was reduced, and those slabs."""
@@ -119,7 +124,12 @@ class Executable:
     @functools.cached_property
     def _whole(self) -> Layout:
         cells = tuple(_result_cell(*own, self._cut) for own in zip(self.layout.cells, self.traces, self._results))
-        return self.layout if self.fills else dataclasses.replace(self.layout, cells=cells, slabs=(), dense=False)
+        return self.layout if self.fills else self._of_results(cells, ())
+
+    def _of_results(self, cells: tuple[Cell, ...], slabs: tuple[tuple[str, int], ...]) -> Layout:
+        """Results that were cut have other lengths than their items, of which the rungs say nothing."""
+        rungs = () if self._cut else self.layout.rungs
+        return dataclasses.replace(self.layout, cells=cells, slabs=slabs, dense=False, rungs=rungs)
 
     @functools.cached_property
     def _shares(self) -> list[slice]:
@@ -138,7 +148,7 @@ class Executable:
             for cells in self._cells
         ]
 
-    def _lengths(self, placement: Placement | None) -> _Lengths:
+    def result_lengths(self, placement: Placement | None) -> _Lengths:
         """A bound can be far too loose, as for a result that is quadratic in the length."""
         found = []
         for cells, bounds in zip(self._cells, self._bounds):
@@ -209,10 +219,7 @@ class Executable:
                 )
             return reduced, outputs, anchor(table, site.by_device) if fills else None
 
-        layouts = [
-            dataclasses.replace(layout, cells=cells, slabs=slabs, dense=False)
-            for cells, slabs in zip(self._cells, lengths)
-        ]
+        layouts = list(map(self._of_results, self._cells, lengths))
         return self._jitted.setdefault(lengths, (jax.jit(ragged_map), layouts))
 
 

@@ -5,7 +5,10 @@ import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from raggedshard._across.phases import PhasedTrace
+from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import Leaf, Structure
 from raggedshard._base.sizes import Shape
 from raggedshard._packed.staged import StagedTrace
@@ -26,6 +29,7 @@ class ItemTrace:
     cut: tuple[tuple[Leaf, ...], Shape] | None = None  # The results and their bucket, if any is a `Padded`.
     staged: StagedTrace | None = None  # Unless the whole function runs padded.
     common: Hashable = None  # How it computes the results that all items share.
+    notes: tuple[str, ...] = ()  # For the plan: what was not packed or fused, and why.
 
     @property
     def phased(self) -> bool:
@@ -52,6 +56,22 @@ class ItemTrace:
     def work(self) -> Any:
         """What of an item's work depends on its bucket."""
         return self.code.trace.work if self.staged is None else self.staged.padded_work
+
+    @property
+    def all_staged(self) -> list[StagedTrace]:
+        """Its own stages, or those of its phases."""
+        found = [phase.staged for phase in self.code.phases] if self.phased else [self.staged]
+        return [staged for staged in found if staged is not None]
+
+    def cost(self, lengths: np.ndarray) -> np.ndarray:
+        """All the work of items with these lengths."""
+        return self.code.trace.work(lengths)
+
+    def compile_price(self, backend: Backend) -> float:
+        return backend.compile_price(self.code.trace.work.operations)
+
+    def launch_price(self, backend: Backend) -> float:
+        return backend.step_price(self.code.trace.work.operations)
 
     @property
     def takes_dense(self) -> bool:

@@ -1,4 +1,4 @@
-"""The device program: in one `shard_map`, a loop per cell or a loop over packs, each with the device's own bounds.
+"""The device program: in one `shard_map`, a loop for each padded cell, and an emitter's code for staged ones.
 
 Devices loop different numbers of times, so nothing inside a loop may talk to a device with other items.
 Sums are carried through the loops, and added across devices once at the end.
@@ -19,9 +19,13 @@ from raggedshard._base import compat, sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.either import EitherCondition
 from raggedshard._base.leaves import Leaf, is_key, stored_data
+from raggedshard._base.memory import unwritten
 from raggedshard._base.mesh import Site
 from raggedshard._base.sizes import Condition, Shape
-from raggedshard._packed.packs import run_packs, unwritten
+from raggedshard._packed.accelerator.line import run_line
+from raggedshard._packed.accelerator.trace import StraightTrace
+from raggedshard._packed.cpu.packs import run_packs
+from raggedshard._packed.cpu.trace import LoopedTrace
 from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import fenced, resize, select
 from raggedshard._padded.lower import PaddedTrace
@@ -29,7 +33,7 @@ from raggedshard._padded.model_axes import safe_to_split
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
 from raggedshard._program.checks import run_checked
 from raggedshard._program.records import Slabs, records_at
-from raggedshard._program.runs import geometry_for, runs_of
+from raggedshard._program.runs import Run, line_geometry, loop_geometry, runs_of
 from raggedshard.progress._items import item_counter
 
 
@@ -90,16 +94,14 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
         starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
         told, advance, flush = item_counter(axes, pool[-1] if program.progress else None, counts)
         first = 0
-        for run in runs_of([step and step.staged for step in program.steps]):
-            step, held = program.steps[run.start], lax.slice(counts, [run.start], [run.stop])
+        for run in runs_of(layout, [step and step.staged for step in program.steps]):
+            step = program.steps[run.cells.start]
+            held = lax.slice(counts, [run.cells.start], [run.cells.stop])
             if step is not None:
-                loop = _Loop(
-                    step, layout.cells[run.start].bucket, site.backend, pool, sets, starts, slots, first, held, advance
-                )
+                bucket = layout.cells[run.cells.start].bucket
+                loop = _Loop(step, bucket, site.backend, pool, sets, starts, slots, first, held, advance)
                 carry = totals, outputs, told
-                (totals, outputs, told), starts = (
-                    loop.packed(program, run, carry) if step.staged else loop.padded(carry)
-                )
+                (totals, outputs, told), starts = loop.packed(program, run, carry) if run.staged else loop.padded(carry)
             first = first + held.sum(dtype=np.int32)
         flush(told)
         return totals, outputs
@@ -156,15 +158,17 @@ class _Loop:
         consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
         return consts, [self.pool[position] for position in step.shared]
 
-    def packed(self, program: Program, run: range, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
+    def packed(self, program: Program, run: Run, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
         step, layout, (totals, outputs, told) = self.step, program.layout, carry
-        assert step.staged is not None
-        buckets = [cell.bucket for cell in layout.cells[run.start : run.stop]]
+        buckets = [layout.cells[cell].bucket for cell in run.cells]
         records = records_at(self.sets, self.starts, step.inputs, step.outputs, buckets, layout.dense)
-        geometry = geometry_for(layout, run, step.staged, self.backend, program.merges)
-        terms, (records, outputs, told) = run_packs(
-            step.staged,
-            geometry,
+        if isinstance(run.staged, StraightTrace):
+            geometry = line_geometry(layout, run, self.backend)
+            emit = functools.partial(run_line, run.staged, geometry, may_idle=len(layout.rungs) > 1)
+        else:
+            assert isinstance(run.staged, LoopedTrace)
+            emit = functools.partial(run_packs, run.staged, loop_geometry(layout, run, self.backend, program.merges))
+        terms, (records, outputs, told) = emit(
             self.backend,
             common=self.common,
             slots=self.slots,

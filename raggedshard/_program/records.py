@@ -92,6 +92,7 @@ class _Records:
     slots: Any = None  # The rest is by the pack's item.
     cell: Any = None
     bases: Any = None  # By leaf, where each record begins, and where one more would.
+    consecutive: bool = dataclasses.field(default=True, metadata={"static": True})
 
     def lengths(self, cell: Any, slots: Any) -> dict[_Amount, Any]:
         """Those of records that differ from item to item."""
@@ -106,6 +107,11 @@ class _Records:
             for place, start in zip((*self.inputs, *self.outputs), self.starts)
         ]
         return dataclasses.replace(self, slots=slots, cell=cell, bases=bases)
+
+    def picked(self, items: Any) -> "_Records":
+        """For a pack of just these among the items."""
+        slots, cell, bases = jax.tree.map(lambda column: _at(column, items), (self.slots, self.cell, self.bases))
+        return dataclasses.replace(self, slots=slots, cell=cell, bases=bases, consecutive=False)
 
     def after(self, count: Any) -> "_Records":
         return _Records(self.slabs, [_at(base, count) for base in self.bases], self.inputs, self.outputs)
@@ -172,7 +178,7 @@ class _Records:
         place = self.inputs[position]
         dims = place.leaf.stored.dims
         rows_first = place.strides and not any(isinstance(dim, int) for dim in dims[: len(place.strides)])
-        if rows_first and place.length == ("size", functools.reduce(sizes.mul, dims, 1)):
+        if self.consecutive and rows_first and place.length == ("size", functools.reduce(sizes.mul, dims, 1)):
             # Its rows lie end to end, so that the address needs no look-up.
             width, slab = math.prod(place.window), self.slabs[place.set][place.slab]
             start = self.starts[position] + (block.first - block.pack.starts[block.domain][0]) * np.int32(width)

@@ -1,24 +1,69 @@
-"""Which cells of a layout share a loop over packs, and the sizes of that loop."""
+"""Which cells of a layout run together, and the sizes of their packs."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from raggedshard._base.backend import Backend
-from raggedshard._packed.geometry import geometry_of
+from raggedshard._base.rungs import PackLayout
+from raggedshard._packed.accelerator import geometry as straight
+from raggedshard._packed.accelerator.trace import StraightTrace
+from raggedshard._packed.cpu import geometry as looped
+from raggedshard._packed.cpu.trace import LoopedTrace
 from raggedshard._packed.staged import StagedTrace
 from raggedshard._plan.layout import Layout
 
 
-def runs_of(staged: Sequence[StagedTrace | None]) -> list[range]:
-    """The cells of each loop, given each cell's staged trace. One without has a loop to itself."""
-    groups = itertools.groupby(range(len(staged)), lambda cell: staged[cell] or cell)
-    return [range(cells[0], cells[-1] + 1) for cells in (list(group) for _, group in groups)]
+class Run(NamedTuple):
+    """Consecutive cells that share a staged trace, or one cell that runs padded."""
+
+    cells: range
+    staged: StagedTrace | None = None
+    rung: PackLayout | None = None  # For a straight line.
 
 
-def geometry_for(layout: Layout, run: range, staged: StagedTrace, backend: Backend, merges: bool) -> Any:
-    """The sizes of blocks and packs for those cells. They follow from the layout alone."""
-    cells, lengths, items = layout.cells[run.start : run.stop], dict(layout.slabs), min(layout.slots, layout.capacity)
+def runs_of(layout: Layout, staged: Sequence[StagedTrace | None]) -> list[Run]:
+    """Given each cell's staged trace. A straight line needs a rung, and without one its cells run padded."""
+    rungs = {cell: rung for rung in layout.rungs for cell in rung.cells}
+    runs = []
+    for (trace, rung), group in itertools.groupby(range(len(staged)), lambda cell: (staged[cell], rungs.get(cell))):
+        members = list(group)
+        cells = range(members[0], members[-1] + 1)
+        singly = [range(cell, cell + 1) for cell in cells]
+        if trace is None or (isinstance(trace, StraightTrace) and rung is None):
+            runs += map(Run, singly)
+        elif isinstance(trace, StraightTrace) and trace.item_stages and _are_crossed(layout, cells):
+            runs += [Run(one, trace, rung) for one in singly]
+        else:
+            runs.append(Run(cells, trace, rung))
+    return [_with_share(run, runs) for run in runs]
+
+
+def _are_crossed(layout: Layout, cells: range) -> bool:
+    """Whether a tile that holds all their items would be far larger than any of their buckets."""
+    buckets = np.array([layout.cells[cell].bucket for cell in cells], np.float64)
+    return bool(buckets.max(axis=0).prod() > 4 * buckets.prod(axis=1).max())
+
+
+def _with_share(run: Run, runs: Sequence[Run]) -> Run:
+    """Lines that have one rung between them take a part of it each."""
+    sharing = sum(other.rung == run.rung for other in runs)
+    return run if run.rung is None or sharing == 1 else run._replace(rung=run.rung.divided(sharing))
+
+
+def line_geometry(layout: Layout, run: Run, backend: Backend) -> straight.Geometry:
+    assert isinstance(run.staged, StraightTrace) and run.rung is not None
+    return straight.geometry_of(run.staged, run.rung, [layout.cells[cell].bucket for cell in run.cells], backend)
+
+
+def loop_geometry(layout: Layout, run: Run, backend: Backend, merges: bool) -> looped.Geometry:
+    """The sizes of blocks and packs. They follow from the layout alone."""
+    assert isinstance(run.staged, LoopedTrace)
+    cells = [layout.cells[cell] for cell in run.cells]
+    lengths = dict(layout.slabs)
+    items = min(layout.slots, layout.capacity)
     most = [min(items, *(lengths[name] / size for name, size in cell.record.sizes.items())) for cell in cells]
     buckets = [(cell.bucket, cell.tile) for cell in cells]
-    return geometry_of(staged, buckets, most, items if layout.dense else max(most), backend, merges)
+    return looped.geometry_of(run.staged, buckets, most, items if layout.dense else max(most), backend, merges)

@@ -179,6 +179,20 @@ def _reduction_jvp(original: Any, combine: Any, initial: Any, primals: Any, tang
     return jax.jvp(reduce, tuple(primals), tuple(tangents))
 
 
+def _window_mask(original: Any, queries: Any, keys: Any, window: tuple[int, int]) -> Any:
+    """For the `local_window_size` of `jax.nn.dot_product_attention`."""
+    if not (is_symbolic(queries) or is_symbolic(keys)):
+        return original(queries, keys, window)
+    query, key = (lax.broadcasted_iota(np.int32, (1, 1, queries, keys), axis) for axis in (2, 3))
+    return (query - key <= window[0]) & (key - query <= window[1])
+
+
+def _at_even_lengths(original: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN's checks, for lengths such as the kernel will be given: its masking rule pads them to even ones."""
+    shapes = ([2 if is_symbolic(dim) else dim for dim in x.shape] for x in (query, key, value))
+    return original(*(jax.ShapeDtypeStruct(shape, query.dtype) for shape in shapes), *args, **kwargs)
+
+
 def _pad(x: Any, axis: int, width: tuple[Any, Any, int], value: Any = None) -> Any:
     value = np.zeros((), x.dtype) if value is None else value
     return lax.pad(x, value, [width if other == axis else (0, 0, 0) for other in range(x.ndim)])
@@ -196,6 +210,8 @@ def install() -> None:
     _replace("numpy.lax_numpy", "_squeeze", _unchecked)
     _replace("numpy.lax_numpy", "_arange_dynamic", _arange)
     _replace("numpy.lax_numpy", "_split", _split)
+    _replace("nn.functions", "_get_window_mask", _window_mask)
+    _replace("cudnn.fused_attention_stablehlo", "check_is_flash_attention", _at_even_lengths)
     for name in ("searchsorted", "searchsorted_via_expand"):
         _replace("numpy.hijax", name, _search)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.core
-from jax.extend.core import Var
+import numpy as np
+from jax.extend.core import Literal, Var
 
 from raggedshard._base import compat
 
@@ -30,6 +31,10 @@ def var_like(var: Any, dims: Sequence[Any]) -> Var:
 
 def shape_of(var: Any) -> tuple[Any, ...]:
     return tuple(getattr(var.aval, "shape", ()))
+
+
+def dtype_of(atom: Var | Literal) -> np.dtype:
+    return atom.aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _contents(value: Any) -> Iterator[Any]:

@@ -21,6 +21,10 @@ _WEIGHTS |= dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "stop_gradi
 _CUBIC = {"cholesky": 1.0, "lu": 2.0, "qr": 8.0, "geqrf": 4.0, "eigh": 24.0, "svd": 60.0, "eig": 100.0}
 _CUBIC |= {"schur": 100.0, "hessenberg": 10.0, "householder_product": 4.0}
 _LAPACK = {*_CUBIC, "triangular_solve"}
+# How many products of all queries with all keys each takes.
+_ATTENTION = {"attention": 2, "attention_gradient": 5, "attention_tangent": 5}
+_ATTENTION |= {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
+_SOFTMAX = 20.0  # For each of those, and each pair.
 _WHILE_STEPS = 8.0
 # With its masks, the kernels around a factorisation or a solve take as long to compile as this many operations.
 _LAPACK_OPERATIONS = 80
@@ -38,6 +42,10 @@ def _own_terms(eqn: Any) -> Terms:
         yield 2.0, (*outs[0], *(ins[0][axis] for axis in contracted))
     elif name == "conv_general_dilated":
         yield 2.0, (*outs[0], *(ins[1][axis] for axis in params["dimension_numbers"].rhs_spec[1:]))
+    elif name in _ATTENTION:
+        keys = ins[1][-2 if params.get("layout") == 1 else -3]  # cuDNN's layout 1 has the heads before the sequence.
+        yield 2.0 * _ATTENTION[name], (*ins[0], keys)
+        yield _SOFTMAX * _ATTENTION[name], (*ins[0][:-1], keys)
     elif name in _CUBIC:
         yield _CUBIC[name], (*ins[0], ins[0][-1])
     elif name == "triangular_solve":
@@ -116,7 +124,11 @@ class Work:
     @functools.cached_property
     def _shapes(self) -> set[tuple[Size, ...]]:
         made = (var for eqn in equations(self._jaxpr) if _WEIGHTS.get(eqn.primitive.name, 1) for var in eqn.outvars)
-        return {tuple(map(compat.to_size, dims)) for dims in map(shape_of, made) if any(map(compat.is_symbolic, dims))}
+        shapes = list(map(shape_of, made))
+        for eqn in equations(self._jaxpr):
+            if eqn.primitive.name.startswith("attention"):  # Padded, it writes its weights out.
+                shapes.append((*shape_of(eqn.invars[0])[:2], shape_of(eqn.invars[1])[0]))
+        return {tuple(map(compat.to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
 
 
 def count_work(jaxpr: Any, touched: Sequence[tuple[Any, ...]]) -> Work:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat, flax
 from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Structure, is_array, split
+from raggedshard._base.leaves import Structure, is_array, is_array_or_struct, split
 from raggedshard._base.mesh import default_mesh, entered, with_auto_axes
 from raggedshard._base.sizes import Shape
 from raggedshard._batch.batch import Batch
@@ -24,6 +24,8 @@ from raggedshard._uneven.matching import matching_splits
 from raggedshard._uneven.notices import Notices
 from raggedshard._uneven.shard import UNITS, is_unit, sharded_leaves, true_arrays
 from raggedshard._uneven.split import Split, pin
+
+T = TypeVar("T")
 
 
 def _mesh_of(unit: Any) -> Mesh:
@@ -141,6 +143,30 @@ class _Jitted(eqx.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         graph = flax.Graph()
+        result = self._apply(self._compiled, graph, args, kwargs, is_array)
+        if type(result) is Updated:
+            result = result.deliver(graph)
+        self._notices.issue()
+        return result
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program of a call, as `jax.jit`'s `.lower` gives it. Arrays may be `jax.ShapeDtypeStruct`s."""
+
+        def sharded_call(call: _Call, rest: list[Any]) -> list[jax.Array]:
+            return [leaf for leaf in jax.tree.leaves(self._compiled(call, rest)) if is_array(leaf)]
+
+        jitted = jax.jit(sharded_call, donate_argnums=1 if self._donate else ())
+        return self._apply(jitted.lower, flax.Graph(), args, kwargs, is_array_or_struct)
+
+    def _apply(
+        self,
+        program: Callable[[_Call, list[Any]], T],
+        graph: flax.Graph,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_traced: Callable[[object], bool],
+    ) -> T:
+        """Give `program` the call's arrays, again if a `Batch` has to be packed anew."""
         leaves, treedef = graph.flatten((self.fn, args, kwargs), UNITS)
         if graph.has_train_state:
             leaves = with_traced_steps(leaves, treedef)
@@ -150,28 +176,23 @@ class _Jitted(eqx.Module):
         own, donated = treedef.children()[0].num_leaves, self._donate and not compat.tracing()
         while True:
             checked = [self._refused.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
-            structure, arrays = split(treedef.unflatten(checked), "The call")
+            structure, arrays = split(treedef.unflatten(checked), "The call", is_traced)
             is_kept = tuple(
                 position < own or isinstance(leaf, Batch)
                 for position, leaf in enumerate(checked)
                 for array in (jax.tree.leaves(leaf) if is_unit(leaf) else [leaf])
-                if is_array(array)
+                if is_traced(array)
             )
             call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept], donated)
             try:
                 with self._refused.listening(), entered(mesh):
-                    result = self._compiled(call, [array for array, kept in zip(arrays, is_kept) if not kept])
-                break
+                    return program(call, [array for array, kept in zip(arrays, is_kept) if not kept])
             except UnsuitableBatchError as error:
                 if not self._refused.learn(error, [leaf for leaf in checked if isinstance(leaf, Batch)]):
                     raise
-        if type(result) is Updated:
-            result = result.deliver(graph)
-        self._notices.issue()
-        return result
 
 
-def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
+def jit(fn: Callable[..., Any], *, donate: bool = False) -> _Jitted:
     """Compile `fn`, which sees each `ShardedArray` as a plain array of its true shape, still distributed.
 
     >>> x = rs.shard(np.arange(15.0).reshape(3, 5))
@@ -185,6 +206,7 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
 
     Flax NNX objects that `fn` changes in place are changed for the caller, as under `nnx.jit`. Any other change
     to an argument is lost, with a warning. A Python number that forces compile after compile also warns.
+    The result has `.lower(*args)`, as that of `jax.jit` does.
 
     Args:
         fn: Any function or module.
@@ -203,4 +225,4 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> Callable[..., Any]:
     compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")
     jitted = eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), RefusedLayouts(), notices, donate))
     object.__setattr__(jitted, "fn", fn)  # Equinox has copied it, and a copy of an NNX module is another module.
-    return jitted
+    return cast(_Jitted, jitted)

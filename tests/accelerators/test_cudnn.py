@@ -1,61 +1,22 @@
-"""The rule for cuDNN's attention. Its kernel needs a GPU, so a model of it runs here, with NaN past the lengths."""
+"""A function that asks for cuDNN's attention itself."""
 
-import contextlib
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax.interpreters import mlir
 
 import raggedshard as rs
-from tests.helpers import assert_same, loop, mesh_of, profile, randoms, run_padded
+from tests.accelerators.cudnn_model import as_on_a_gpu
+from tests.helpers import assert_same, loop, mesh_of, randoms, run_padded
 
 ITEMS = randoms(*[(n, 2, 8) for n in (5, 12) * 8], dtype=np.float16)
 
 
-def real_rows(x, lengths, mask_type):
-    return jnp.arange(x.shape[1]) < (
-        lengths[:, None] if cudnn.has_padding(mask_type) else x.shape[1] + np.zeros((1, 1))
-    )
-
-
-def attend(q, k, v, kv_lengths, mask_type, scale):
-    seen = real_rows(k, kv_lengths, mask_type)[:, None, None]
-    wide = (x.astype(np.float32) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*wide, mask=seen, scale=scale, is_causal="CAUSAL" in mask_type.name).astype(
-        q.dtype
-    )
-
-
-def forward(q, k, v, bias, q_lengths, kv_lengths, *_, mask_type, scale, is_training, **__):
-    out = jnp.where(
-        real_rows(q, q_lengths, mask_type)[..., None, None], attend(q, k, v, kv_lengths, mask_type, scale), np.nan
-    )
-    return [out, *[jnp.zeros((len(q), q.shape[2], q.shape[1]), np.float32)] * is_training]
-
-
-def backward(q, k, v, bias, q_lengths, kv_lengths, *rest, mask_type, scale, **_):
-    cotangent = jnp.where(real_rows(q, q_lengths, mask_type)[..., None, None], rest[-1], 0)
-    return list(jax.vjp(lambda *qkv: attend(*qkv, kv_lengths, mask_type, scale), q, k, v)[1](cotangent))
-
-
-for primitive, model in {
-    cudnn._dot_product_attention_fwd_p: forward,
-    cudnn._dot_product_attention_bwd_p: backward,
-}.items():
-    mlir.register_lowering(primitive, mlir.lower_fun(model), platform="cpu")
-
-
 @pytest.fixture(autouse=True)
-def as_on_a_gpu():
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(profile("gpu"))
-        for check, answer in {"check_cudnn_version": 91300, "check_is_flash_attention": None}.items():
-            stack.enter_context(mock.patch.object(cudnn, check, return_value=answer))
+def gpu():
+    with as_on_a_gpu():
         yield
 
 
@@ -64,6 +25,7 @@ def with_gradient(implementation, variant):
         keys, options = x[: len(x) - 2] if variant == "cross" else x, {"is_causal": variant == "causal"}
         if variant == "lengths":
             options["key_value_seq_lengths"] = jnp.array([len(x) - 3])
+            keys = jnp.where(jnp.arange(len(x))[:, None, None] < len(x) - 3, keys, 0)  # The rest get no gradient.
         operands = (y.astype(np.float32) if implementation == "xla" else y for y in (x, keys / 2, keys + 1))
         out = jax.nn.dot_product_attention(*operands, implementation=implementation, **options).astype(x.dtype)
         return jnp.sin(out.astype(np.float32)).sum(), out
@@ -82,6 +44,25 @@ def test_it_lowers_to_cudnns_kernels_with_a_padding_mask():
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert {*re.findall(r"__cudnn\$(\w+)", text)} == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
     assert {*re.findall(r"mask_type\W+22: \W22(\w+)\W22", text)} == {"PADDING_CAUSAL"}
+
+
+def test_its_padding_is_fitted_to_quadratic_work():
+    lengths = np.random.default_rng(0).integers(8, 512, 256)
+    items = [np.zeros((n, 12, 64), np.float16) for n in lengths]
+    plan = rs.map(with_gradient("cudnn", "causal"), fallback="error", mesh=mesh_of(1)).plan(items)
+    padded = np.array([shape[0] for shape in plan.padded_shapes])
+    assert (lengths**2).sum() / (padded**2).sum() > 0.55
+    assert plan._loads.sum() > 14 * 12 * 64 * (lengths**2).sum()  # Seven products, forward and backward.
+
+
+def test_an_empty_item_gets_no_kernel():
+    items = [ITEMS[0][:0], *ITEMS[:2]]
+    forward = lambda implementation: lambda x: jax.nn.dot_product_attention(x, x, x, implementation=implementation)
+    got = rs.map(forward("cudnn"), fallback="error", mesh=mesh_of(1))(items)
+    assert got[0].shape == (0, 2, 8)
+    assert_same(
+        got[1:], [x.astype(np.float16) for x in loop(forward("xla"), [x.astype("f4") for x in items[1:]])], 1e-2
+    )
 
 
 def test_a_bias_is_not_masked():

@@ -36,7 +36,7 @@ def test_a_model_and_its_gradient_lower_with_nothing_of_the_cpus(name):
     for device in PLATFORMS:
         with profile(device):
             text = lowered(device, both, weights, items)
-        assert "stablehlo.while" in text and not re.search("lapack|cpu|callback", text)
+        assert not re.search("lapack|cpu|callback", text)
 
 
 @pytest.mark.parametrize("name", PLATFORMS)

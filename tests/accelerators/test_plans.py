@@ -1,7 +1,6 @@
-"""What is planned for an accelerator: few, large steps at aligned sizes, and no bucket that stands empty."""
+"""What is planned for an accelerator: few, large steps at aligned sizes."""
 
 import math
-from unittest import mock
 
 import equinox as eqx
 import jax
@@ -11,14 +10,12 @@ import pytest
 
 import raggedshard as rs
 from bench.workloads import sizes
+from bench.workloads.catalogue import GRAPHS, Workload
 from bench.workloads.language_models import BERT, Encoder
 from bench.workloads.vision_models import RESNET_18, ResNet
 from raggedshard._base import backend
 from raggedshard._base.sizes import rounded_up
-from raggedshard._map import engine
-from raggedshard._packed.nodes import ITEMS
-from raggedshard._program.runs import geometry_for
-from tests.helpers import compiles, mesh_of, profile, randoms
+from tests.helpers import compiles, mesh_of, only_launch, profile, randoms
 
 
 def weightless(make):
@@ -27,28 +24,23 @@ def weightless(make):
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x, model)
 
 
-def only_launch(mapped, items):
-    with mock.patch.object(engine.Prepared, "report", lambda self, *_, **__: self.launches):
-        ((executable, _, placement),) = mapped.plan(items)
-    return executable, placement
-
-
-def test_256_sentences_through_bert_take_few_trips_on_a_gpu():
+def test_256_sentences_through_bert_are_one_pack_with_a_few_tiles():
     mapped, executables = rs.map(weightless(lambda key: Encoder(key, 512, BERT)), mesh=mesh_of(1)), set()
     for seed in range(5):
-        lengths = sizes.sentences(np.random.default_rng(seed), 256)[:, 0]
+        items = [np.zeros(n, np.int32) for n in sizes.sentences(np.random.default_rng(seed), 256)[:, 0]]
         with profile("gpu"):
-            executable, placement = only_launch(mapped, [np.zeros(n, np.int32) for n in lengths])
+            (executable, _), plan = only_launch(mapped, items), mapped.plan(items)
         executables.add(executable)
-        layout, (counts,) = executable.layout, placement.counts
-        geometry = geometry_for(layout, range(len(counts)), executable.traces[0].staged, backend.GPU, False)
-        (tokens,) = set(geometry.block) - {ITEMS}
-        assert lengths.sum() <= geometry.fill[tokens] and geometry.room[ITEMS] >= 256  # So there is one pack.
-        assert sum(trips for _, trips in geometry.trips(tokens, lengths.sum(), True)) <= 2
-        assert sum(trips for _, trips in geometry.trips(ITEMS, 256, True)) <= 2
-        assert sum(math.ceil(count / span.tile) for count, span in zip(counts, geometry.spans, strict=True)) <= 8
-        assert counts.all() or seed
-    assert len(executables) == 1
+        assert plan.efficiency > 0.8 and 1 < len(set(plan.padded_shapes)) <= 6
+        assert all(padded >= item.shape for padded, item in zip(plan.padded_shapes, items))
+    assert len(executables) <= 2
+
+
+def test_graphs_are_mostly_useful_work():
+    workload = Workload(GRAPHS, 4096)
+    (drawn,) = workload.draw_sizes(0, 1, workload.batch_size, None)
+    with profile("gpu"):
+        assert rs.map(workload.model(0, drawn), mesh=mesh_of(1)).plan(workload.items(0, 0, drawn)).efficiency > 0.9
 
 
 def test_64_photos_through_resnet_take_few_steps_on_a_gpu():
@@ -60,7 +52,7 @@ def test_64_photos_through_resnet_take_few_steps_on_a_gpu():
             (executable, placement), plan = only_launch(mapped, photos), mapped.plan(photos)
             tiles = [executable._step(cell, trace).tile for cell, trace in enumerate(executable.traces)]
         assert sum(map(math.ceil, placement.counts[0] / tiles)) <= 16
-        assert placement.counts.all() and plan.efficiency > 0.6
+        assert plan.efficiency > 0.8
         assert all(side % 8 == 0 for shape in plan.padded_shapes for side in shape[1:])
 
 

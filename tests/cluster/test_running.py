@@ -11,7 +11,7 @@ import pytest
 
 import raggedshard as rs
 from tests.feeding.common import Flaky, Stream, loader_threads, numbered, positions
-from tests.helpers import assert_same, compiles, loop, packing, randoms
+from tests.helpers import assert_same, compiles, loop, packing, profile, randoms
 
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 MIXED = [randoms((3,), (9,), (4,)), [*randoms((20,), (2, 5)), np.arange(6, dtype=np.int32), *randoms((1,))]]
@@ -76,6 +76,21 @@ def test_packed_rows(cluster):
         assert "packed rows" in plan
         assert_same(results, [value for value, _ in each[process]])
         assert_same(summed, jax.tree.map(lambda *xs: sum(xs), *each[0], *each[1]))
+
+
+def on_each_straight_line():
+    with profile("gpu"):
+        step = rs.value_and_grad(attending, reduce="sum")
+        batch = rs.pack(own(SIGNALS), capacity=17)
+        found = step(WEIGHT, own(SIGNALS)), jax.jit(step)(WEIGHT, batch)
+        return jax.device_get(found), str(step.plan(WEIGHT, own(SIGNALS))), batch._frame.layout.rungs
+
+
+def test_processes_agree_on_a_straight_line(cluster):
+    each = loop(lambda x: jax.value_and_grad(attending)(WEIGHT, x), [*SIGNALS[0], *SIGNALS[1]])
+    for found, plan, rungs in cluster["straight_line"]:
+        assert "packed rows" in plan and rungs and rungs == cluster["straight_line"][0][2]
+        assert_same(found, (jax.tree.map(lambda *xs: sum(xs), *each),) * 2)
 
 
 def on_each_pack():

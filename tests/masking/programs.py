@@ -1,9 +1,10 @@
 """Random programs over ragged arrays. `python -m tests.masking.programs FIRST LAST` checks a range of seeds.
 
-With `packed` after those, it forces packing on.
+With `packed` after those, it forces packing on. With `gpu` it does so with the accelerator's emitter.
 """
 
 import collections
+import contextlib
 import gc
 import sys
 import time
@@ -17,7 +18,7 @@ from jax import lax
 
 import raggedshard as rs
 from raggedshard._packed.nodes import ITEMS
-from tests.helpers import assert_same, mesh_of, packing, padded_items, roomy_bucket, staged_traces
+from tests.helpers import assert_same, mesh_of, packing, padded_items, profile, roomy_bucket, staged_traces
 from tests.masking import expressions
 from tests.masking.expressions import pick
 
@@ -316,4 +317,5 @@ def main(seeds, packed):
 
 
 if __name__ == "__main__":
-    sys.exit(main(range(int(sys.argv[1]), int(sys.argv[2])), sys.argv[3:] == ["packed"]))
+    with profile("gpu") if sys.argv[3:] == ["gpu"] else contextlib.nullcontext():
+        sys.exit(main(range(int(sys.argv[1]), int(sys.argv[2])), sys.argv[3:] in (["packed"], ["gpu"])))

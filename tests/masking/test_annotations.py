@@ -42,6 +42,7 @@ def test_metadata_stays_on_its_operations(way):
     assert way is not packing or all(found)
 
 
+@pytest.mark.cpu_profile
 def test_a_tagged_call_stays_a_call():
     def fn(x):
         with set_xla_metadata(inlineable="false"):

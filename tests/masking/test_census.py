@@ -26,7 +26,8 @@ def census_case(name):
     args = list(map(list, zip(*items)))
     options = {"buckets": 1, "mesh": mesh_of(2)}
     try:
-        pads = padded_items(rs.map(entry.fn, fallback="error", **options).plan(*args), items) > 0
+        plan = rs.map(entry.fn, fallback="error", **options).plan(*args)
+        pads = padded_items(plan, items) > 0 or "packed rows" in repr(plan)
     except rs.RaggedError as error:
         assert "cannot run padded" in str(error)
         pads = False

@@ -16,7 +16,7 @@ import pytest
 import raggedshard as rs
 from raggedshard._base.leaves import Leaf
 from raggedshard._trace import symbols, trace
-from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, run_padded
+from tests.helpers import assert_same, compiles, loop, mesh_of, only_launch, padded_items, randoms, run_padded
 
 ITEMS = randoms((4, 4), (5, 3), (6, 6), (3, 8), (1, 2), (8, 4))
 
@@ -179,7 +179,7 @@ def test_filler_never_raises_hangs_or_fires_a_callback():
 
     items = [np.ones(1 + n % 5, np.float32) for n in range(301)]
     mapped = rs.map(fn, buckets=rs.Buckets([7]), mesh=mesh_of(2), fallback="error")
-    assert mapped.plan(items)._parts[0].cells[0].tile > 1
+    assert only_launch(mapped, items)[0].layout.cells[0].tile > 1
     assert mapped(items) == [{1: 128, 2: 128, 3: 192, 4: 128, 5: 160}[x.size] for x in items]
     jax.effects_barrier()
     assert sorted(map(float, seen)) == sorted([*(x.size for x in items), *np.concatenate(items)])

@@ -148,6 +148,7 @@ def test_derivatives_around_a_mapping_serve_lengths_that_grow():
         assert_same(slope(0.9, items), sum(loop(lambda x: jax.grad(fn)(0.9, x), items)))
 
 
+@pytest.mark.cpu_profile
 def test_lengths_that_find_the_same_in_a_set_share_a_program():
     items, fn = randoms(*((n,) for n in range(1, 50))), lambda x: -x.sum() if x.shape[0] in {3, 5, 40} else x.sum()
     mapped = rs.map(fn, buckets=2, fallback="error")

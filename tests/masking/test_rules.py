@@ -61,5 +61,5 @@ def test_every_rule_has_a_case():
     # The oldest JAX defines these, but by default nothing in jax.numpy emits them there.
     emitted = {eqn.primitive.name for eqn in equations(prepare(probe))}
     unused = {"empty", "closed_call", "eval_jaxpr"} - emitted
-    unused |= {name for name in RULES if name.startswith("dot_product_attention")}  # See `test_cudnn.py`.
+    unused |= {name for name in RULES if "attention" in name}  # They have theirs in `tests/accelerators`.
     assert (RULES.keys() & in_this_jax) - reached - unused == set()

@@ -11,6 +11,7 @@ import raggedshard as rs
 from bench.workloads.models import CNN
 from bench.workloads.vision_models import ResNet, UNet
 from raggedshard._base import memory
+from raggedshard._base.backend import CPU
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms, staged_traces
 from tests.optional import require
 from tests.packing.image_programs import check
@@ -70,6 +71,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cpu_profile
 def test_a_network_and_its_gradient_need_no_item_stage(name):
     make, items, rows = MODELS[name]
     model = make()
@@ -82,6 +84,7 @@ def test_a_network_and_its_gradient_need_no_item_stage(name):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.cpu_profile
 def test_random_networks_match_the_loop(seed):
     check(seed)
 
@@ -128,6 +131,7 @@ def test_ties_and_nan_send_a_poolings_gradient_where_the_loop_does():
         assert_same(rs.map(jax.grad(pooled), mesh=mesh_of(2))(items), loop(jax.grad(pooled), items), 0)
 
 
+@pytest.mark.cpu_profile
 def test_pixels_become_tokens_and_only_attention_is_padded():
     conv = eqx.nn.Conv2d(3, 64, 3, 2, key=KEY)
 
@@ -166,11 +170,14 @@ def test_a_network_whose_images_must_mostly_be_padded_is_not_packed():
     assert "packed" not in str(rs.map(lambda x: jnp.sort(conv(jnp.sort(x)), axis=1)).plan(photos()))
 
 
+@pytest.mark.cpu_profile
 def test_large_buffers_are_neither_zeroed_nor_copied():
     types = [((2**12, 32), np.dtype(name)) for name in ("float32", "float32", "int32")]
 
     def fill(rows):
-        return lax.fori_loop(0, rows, lambda i, xs: [x.at[i].set(i + k) for k, x in enumerate(xs)], memory.empty(types))
+        return lax.fori_loop(
+            0, rows, lambda i, xs: [x.at[i].set(i + k) for k, x in enumerate(xs)], memory.unwritten(types, CPU)
+        )
 
     program = jax.jit(lambda rows: [x[rows - 1, 0] for x in fill(rows)]).lower(3).compile()
     assert list(map(float, program(3))) == [2, 3, 4]

@@ -7,7 +7,7 @@ import pytest
 
 import raggedshard as rs
 from bench.studies import useful
-from raggedshard._packed import loops
+from raggedshard._packed.cpu import loops
 from raggedshard._packed.nodes import RULES, Node
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms, staged_traces
 from tests.packing.models import MODELS, attend, attention_weights, norm, rows, weights_of
@@ -31,6 +31,7 @@ def lengths(count, seed=0):
 
 
 @pytest.mark.parametrize("fn", [lambda x: x - x.mean(), lambda x: jax.nn.softmax(x @ x.T) @ x, lambda x: x.sum(0) @ W])
+@pytest.mark.cpu_profile
 def test_a_function_without_products_of_rows_and_weights_stays_padded(fn):
     assert "packed" not in str(rs.map(fn).plan(rows()))
 
@@ -76,12 +77,17 @@ def test_a_loader_under_the_callers_jit_compiles_once_and_shares_buckets():
     assert len(set(mapped.plan(WIDE, batches[0]).padded_shapes)) < len(set(batches[0].plan.padded_shapes))
 
 
-def test_given_buckets_are_honoured():
+def test_given_buckets_are_honoured(pytestconfig):
     buckets = rs.Buckets([(n, 16) for n in (4, 9, 20)])
     plan = rs.map(wide_layer, in_axes=(None, 0), buckets=buckets).plan(WIDE, rows())
-    assert [shape[0] for shape in plan.padded_shapes] == [9, 4, 20, 9, 4]
+    padded, least = [shape[0] for shape in plan.padded_shapes], [9, 4, 20, 9, 4]
+    if pytestconfig.getoption("profile") or pytestconfig.getoption("gpu"):  # Items of like rank share a tile.
+        assert set(padded) <= {4, 9, 20} and all(np.greater_equal(padded, least))
+    else:
+        assert padded == least
 
 
+@pytest.mark.cpu_profile
 def test_equal_layers_are_traced_once_and_share_buffers(monkeypatch):
     run, traced = loops._Loops.items, []
     monkeypatch.setattr(loops._Loops, "items", lambda *args: traced.append(args) or run(*args))
@@ -143,7 +149,8 @@ def test_a_long_sum_keeps_its_digits():
 def test_a_rule_that_breaks_costs_speed_and_not_the_result(monkeypatch):
     monkeypatch.setitem(RULES, "tanh", [lambda eqn, _: Node(eqn, "row", 1, lambda *_: 1 / 0)])
     mapped = rs.map(lambda x: pooled(W, x), buckets=1)
-    assert "packed rows and 1 bucket" in str(mapped.plan(rows()))
+    assert "packed rows and 1 bucket" in (plan := str(mapped.plan(rows())))
+    assert "'tanh' runs padded, as its rule failed (ZeroDivisionError" in plan
     assert_same(mapped(rows()), loop(lambda x: pooled(W, x), rows()))
 
 

@@ -14,6 +14,8 @@ from raggedshard._packed.images.primitives import pixels_p, window_p
 from raggedshard._packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
 from raggedshard._packed.rules import indexing, products, random, reductions, rowwise, windows  # noqa: F401
 from raggedshard._padded.tiling import runs_alone
+from raggedshard._trace.attention import attention_gradient_p, attention_p
+from raggedshard._trace.blame import summary
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.walk import FlatTrace
 
@@ -24,12 +26,16 @@ _PLAIN = {"add", "sub", "mul", "div", "broadcast_in_dim", "transpose", "squeeze"
 class Rules:
     """Finds the nodes of one trace. Each form of equation is rehearsed once, so that none fails in a compile."""
 
-    def __init__(self, symbols: int, strict: bool) -> None:
+    def __init__(self, symbols: int, block: type[Block], strict: bool) -> None:
+        self.failures: dict[str, None] = {}  # Of rules that broke. Their equations run in item stages.
         self._symbols, self._strict = symbols, strict
+        self._block = block
         self._works: dict[Hashable, bool] = {}
 
     def node_for(self, eqn: Any, shared: Sequence[bool]) -> Node:
         """How an equation that depends on the item is to run."""
+        if eqn.primitive in (attention_p, attention_gradient_p):
+            return Node(eqn, "attention", domain_of(eqn.invars[0]), rows_only=True)
         if eqn.primitive is window_p:
             return windows.window(eqn)
         if eqn.primitive is pixels_p:
@@ -56,7 +62,7 @@ class Rules:
                 jnp.zeros((_ROWS, 1 + self._symbols), np.int32), counts, columns, columns, {}, longest=1, on_cpu=True
             )
             assert node.emit is not None and node.domain is not None
-            return jax.tree.leaves(node.emit(Block(pack, node.domain, np.int32(0), _ROWS), *args))
+            return jax.tree.leaves(node.emit(self._block(pack, node.domain, np.int32(0), _ROWS), *args))
 
         types = [
             jax.ShapeDtypeStruct(row_shape(var), var.aval.dtype) if flag else rows(var)
@@ -69,8 +75,9 @@ class Rules:
                 found = [(x.shape, x.dtype) for x in jax.eval_shape(emit, *types)]
             if found != [(x.shape, x.dtype) for x in map(rows, node.outvars)]:
                 raise TypeError(f"The rule for '{node.eqn.primitive.name}' gives {found}.")
-        except Exception:
+        except Exception as error:
             if self._strict:
                 raise
+            self.failures[f"'{node.eqn.primitive.name}' runs padded, as its rule failed ({summary(error)})."] = None
             return False
         return True

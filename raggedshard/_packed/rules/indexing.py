@@ -164,6 +164,6 @@ def summed_scatter(eqn: Any, shared: Sequence[bool], own: Any) -> Node | None:
     def emit(block: Block, total: Any, index: Any, updates: Any, *used: Any) -> Any:
         index, updates, numbers = _operands(eqn, shared, block, index, updates, whole=True)
         updates = counted(block, updates, *used) if used else updates
-        return lax.scatter_add(total, index, updates.astype(total.dtype), numbers, mode="drop")
+        return block.scatter_add(total, index, updates.astype(total.dtype), numbers)
 
     return Node(own, "sum", domain_of(access.values), emit)

@@ -6,7 +6,7 @@ from typing import Any
 from jax import lax
 
 from raggedshard._packed.nodes import ITEMS, Block, Node, axis_of, domain_of, rule, width
-from raggedshard._packed.rules.reductions import add_by_item, counted
+from raggedshard._packed.rules.reductions import counted
 from raggedshard._packed.rules.rowwise import is_rows, row_node
 from raggedshard._padded.registry import rebind
 from raggedshard._trace.walk import shape_of
@@ -54,7 +54,7 @@ def product(eqn: Any, shared: Sequence[bool]) -> Node | None:
         return _multiply(eqn, x, left, y, right, [_ROW, *out], **changes)
 
     def by_item(block: Block, buffer: Any, x: Any, y: Any) -> Any:
-        return add_by_item(block, buffer, emit(block, x, y, preferred_element_type=buffer.dtype))
+        return block.reduce_by_item("reduce_sum", buffer, emit(block, x, y, preferred_element_type=buffer.dtype))
 
     if not _sums_rows(eqn):
         if (node := row_node(eqn, shared, emit)) is not None:

@@ -7,53 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from raggedshard._base.leaves import is_inexact
 from raggedshard._packed.flatten import unless_unused
-from raggedshard._packed.nodes import ITEMS, Block, Node, axis_of, domain_of, rule
+from raggedshard._packed.nodes import ITEMS, REDUCTIONS, Block, Node, axis_of, domain_of, rule
 from raggedshard._packed.rules.rowwise import is_rows, place, row_node
-from raggedshard._padded.extent import fenced, highest, lowest, select
 from raggedshard._padded.registry import rebind
-
-_LONGEST_RUN = 2**11  # Of terms that are added one by one. Longer ones would lose digits.
-_SCATTERS = {
-    "reduce_sum": (lax.scatter_add, lambda _: 0),
-    "reduce_prod": (lax.scatter_mul, lambda _: 1),
-    "reduce_max": (lax.scatter_max, lowest),
-    "reduce_min": (lax.scatter_min, highest),
-    "reduce_or": (lax.scatter_max, lowest),
-    "reduce_and": (lax.scatter_min, highest),
-}
-_COMBINES = {lax.scatter_add: lax.add, lax.scatter_mul: lax.mul, lax.scatter_max: lax.max, lax.scatter_min: lax.min}
 
 
 def counted(block: Block, x: Any, *used: Any) -> Any:
-    """What of a block counts towards a total. Zero times NaN is NaN, so dead rows are replaced and not scaled."""
-    x = unless_unused(x, block.along(used[0], x.shape)) if used else x
-    return select(block.along(block.live, x.shape), x, 0)
-
-
-def _by_item(scatter: Any, buffer: Any, rows: Any, item: Any, kept: Any) -> Any:
-    numbers = lax.ScatterDimensionNumbers(tuple(range(1, rows.ndim)), (0,), (0,))
-    return scatter(buffer, select(kept, item, len(buffer))[:, None], rows.astype(buffer.dtype), numbers, mode="drop")
-
-
-def _of_one_item(block: Block, name: str, buffer: Any, rows: Any, axes: Sequence[int] = ()) -> Any:
-    """For a block with a `sole` item. Whole rows are combined first, which is far faster, and `axes` only then."""
-    rows = select(block.along(block.live, rows.shape), rows.astype(buffer.dtype), _SCATTERS[name][1](buffer.dtype))
-    row = (reduce := getattr(lax, name))(rows, [0])[None]
-    row = _COMBINES[_SCATTERS[name][0]](block.of_item(buffer)[:1], reduce(fenced(row), axes) if axes else row)
-    return lax.dynamic_update_slice_in_dim(buffer, row, block.sole, 0, allow_negative_indices=False)
-
-
-def add_by_item(block: Block, buffer: Any, rows: Any) -> Any:
-    if block.sole is not None:
-        return _of_one_item(block, "reduce_sum", buffer, rows)
-    if block.pack.longest <= _LONGEST_RUN:
-        return _by_item(lax.scatter_add, buffer, rows, block.item, block.live)
-    # A long item comes first in all its blocks but one. Its rows are summed by block, and then added as one.
-    first, rows = block.live & (block.item == block.item[0]), rows.astype(buffer.dtype)
-    buffer = buffer.at[block.item[0]].add(lax.reduce_sum(select(block.along(first, rows.shape), rows, 0), [0]))
-    return _by_item(lax.scatter_add, buffer, rows, block.item, block.live & ~first)
+    """What of a block counts towards a total."""
+    return block.only_live(unless_unused(x, block.along(used[0], x.shape)) if used else x)
 
 
 def _fixed_axes(eqn: Any) -> tuple[int, ...]:
@@ -61,25 +23,19 @@ def _fixed_axes(eqn: Any) -> tuple[int, ...]:
     return tuple(place(int(axis), ragged) for axis in eqn.params["axes"] if axis != ragged)
 
 
-@rule("reduce_xor " + " ".join(_SCATTERS))
+@rule("reduce_xor " + " ".join(REDUCTIONS))
 def reduction(eqn: Any, shared: Sequence[bool]) -> Node | None:
     (x,), name, axes = eqn.invars, eqn.primitive.name, _fixed_axes(eqn)
     if len(axes) == len(eqn.params["axes"]):
         return row_node(eqn, shared, lambda _, x: rebind(eqn, [x], axes=axes))
     is_bitwise = name in ("reduce_or", "reduce_and") and x.aval.dtype != np.bool_
-    if name not in _SCATTERS or is_bitwise or (name != "reduce_sum" and jnp.iscomplexobj(x.aval)):
+    if name not in REDUCTIONS or is_bitwise or (name != "reduce_sum" and jnp.iscomplexobj(x.aval)):
         return None
-    scatter, identity = _SCATTERS[name]
 
     def emit(block: Block, buffer: Any, rows: Any) -> Any:
-        if block.sole is not None:
-            return _of_one_item(block, name, buffer, rows, axes)
-        rows = rebind(eqn, [rows.astype(buffer.dtype)], axes=axes) if axes else rows
-        if name == "reduce_sum" and is_inexact(rows.dtype):
-            return add_by_item(block, buffer, rows)
-        return _by_item(scatter, buffer, rows, block.item, block.live)
+        return block.reduce_by_item(name, buffer, rows, axes)
 
-    return Node(eqn, "segment", domain_of(x), emit, identity=identity(x.aval.dtype))
+    return Node(eqn, "segment", domain_of(x), emit, identity=REDUCTIONS[name].identity(x.aval.dtype))
 
 
 def summed_rows(eqn: Any) -> Node | None:

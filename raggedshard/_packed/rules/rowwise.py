@@ -70,6 +70,11 @@ def elementwise(eqn: Any, shared: Sequence[bool]) -> Node | None:
     return row_node(eqn, shared, emit, cheap=eqn.primitive.name != "xla_metadata_value")
 
 
+@rule("optimization_barrier")
+def barrier(eqn: Any, shared: Sequence[bool]) -> Node | None:
+    return row_node(eqn, shared, lambda _, x: fenced(x)) if len(shared) == 1 else None
+
+
 @rule("broadcast_in_dim")
 def broadcast(eqn: Any, shared: Sequence[bool]) -> Node | None:
     def emit(block: Block, x: Any) -> Any:

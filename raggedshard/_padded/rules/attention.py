@@ -1,4 +1,4 @@
-"""cuDNN's fused attention, which is told each item's true lengths."""
+"""Attention at a bucket's shapes: our own primitives, and cuDNN's kernel, which is told each item's true lengths."""
 
 from typing import Any
 
@@ -7,18 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from raggedshard._padded.extent import ragged_axes
+from raggedshard._padded.extent import ragged_axes, resize_axis
 from raggedshard._padded.registry import Op, rule
+from raggedshard._trace.attention import PLAIN_FORMS
+from raggedshard._trace.walk import is_ragged, shape_of
 
 _LENGTHS = slice(4, 6)  # After the query, key, value and bias.
 _EXTRAS = (3, 6, 7, 8, 9)  # The bias, offsets and page tables, which are empty unless given.
 _WITH_LENGTHS = {"NO_MASK": "PADDING", "CAUSAL": "PADDING_CAUSAL"}
 
 
-@rule("Products", "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
+@rule("Products", "attention attention_gradient attention_tangent")
+def attention(op: Op) -> Any:
+    operands = [op.filled(operand, 0) for operand in range(len(op.args))]
+    return PLAIN_FORMS[op.eqn.primitive](op.params["kind"], op.extent.index(op.dims[1][0]), *operands)
+
+
+@rule("Products", "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper", always=True)
 def cudnn_attention(op: Op) -> Any:
     params, dims, mask = op.params, op.dims, op.params["mask_type"]
     axis = 2 if params["layout"] == 1 else 1  # Of the sequence. Layout 1 has the heads before it.
+    if 0 in (*op.args[0].shape, *op.args[1].shape):  # The kernel takes no length of zero.
+        return [jnp.zeros(op.extent.shape(shape_of(var)), var.aval.dtype) for var in op.eqn.outvars]
+    if not is_ragged(op.eqn):
+        return op.bind(*op.args)
     if any(0 not in op.args[extra].shape for extra in _EXTRAS) or any(set(ragged_axes(d)) - {axis} for d in dims[:3]):
         op.refuse("with a bias, a mask, offsets, pages or a ragged axis other than the sequence")
     if params["dropout_rate"] or params["sliding_window_length"] or params.get("score_mod") or mask.name == "ALIBI":
@@ -26,6 +38,10 @@ def cudnn_attention(op: Op) -> Any:
     args = [op.filled(operand, 0) for operand in range(len(dims))]
     # A tile's filler may have any lengths, and the kernel trusts them.
     true = [jnp.clip(op.extent.index(own[axis]), 1, x.shape[axis]) for own, x in zip(dims[:2], args)]
+    for operand, own in enumerate(dims):  # Its gradient needs even lengths.
+        for ragged in ragged_axes(own):
+            length = args[operand].shape[ragged]
+            args[operand] = resize_axis(args[operand], ragged, length + length % 2)
     if mask.name in _WITH_LENGTHS:
         args[_LENGTHS], mask = (
             [lax.broadcast(n, args[0].shape[:1]) for n in true],

@@ -63,7 +63,10 @@ def product(op: Op) -> Any:
 
     # As in the loop, the product of several starts from 1, and one element is its own product.
     several = op.extent.true(math.prod(dims[axis] for axis in axes)) != 1
-    return lax.reduce((x, real), (np.ones((), x.dtype), several), times, axes)[0]
+    one = np.ones((), x.dtype)
+    ahead = [(int(axis == axes[0]), 0, 0) for axis in range(x.ndim)]
+    operands = lax.pad(x, one, ahead), lax.pad(real, jnp.asarray(several), ahead)
+    return lax.reduce(operands, (one, np.False_), times, axes)[0]  # `vmap` takes no initial value that varies.
 
 
 def identities(op: Op) -> list[Any]:

@@ -12,20 +12,17 @@ from jax import lax
 
 from raggedshard._base import memory, sizes
 from raggedshard._base.backend import Backend
-from raggedshard._base.leaves import is_inexact, widened
-from raggedshard._base.sizes import Shape
-from raggedshard._packed.flatten import needed_for
-from raggedshard._packed.geometry import Geometry
-from raggedshard._packed.loops import PackArrays, run_stage, stage_key
+from raggedshard._base.leaves import widened
+from raggedshard._packed.cpu.geometry import Geometry
+from raggedshard._packed.cpu.loops import PackArrays, run_stage
+from raggedshard._packed.cpu.trace import LoopedTrace
 from raggedshard._packed.nodes import ITEMS
-from raggedshard._packed.staged import StagedTrace
 from raggedshard._padded.extent import fenced
-from raggedshard._padded.interpret import evaluate
-from raggedshard._trace.walk import FlatTrace, shape_of
+from raggedshard._trace.walk import shape_of
 
 
 def run_packs(
-    staged: StagedTrace,
+    staged: LoopedTrace,
     geometry: Geometry,
     backend: Backend,
     *,
@@ -41,10 +38,10 @@ def run_packs(
     `common` has the trace's constants and shared arguments. The `state` is what reads and writes the items' records,
     the result slabs, and what a progress bar was told, which each pack lets `advance`.
     """
-    shared = _shared_values(staged, [*common[0], *staged.flat.consts, *common[1]])
+    shared = staged.shared_values(*common)
     equal: dict[Hashable, Any] = {}  # Equal stages are traced and lowered once.
     loops = [
-        equal.setdefault(stage_key(stage), jax.jit(functools.partial(run_stage, stage, staged, geometry, backend)))
+        equal.setdefault(stage.key, jax.jit(functools.partial(run_stage, stage, staged, geometry, backend)))
         for stage in staged.stages
     ]
     ends = list(itertools.accumulate(counts, initial=first))[1:]
@@ -53,7 +50,7 @@ def run_packs(
 
     def one_pack(carry: Any) -> Any:
         first, arrays, totals, (records, slabs, told) = carry
-        pack, count = _next_pack(staged, geometry, backend, slots, first, ends, records)
+        pack, count = _next_pack(staged, geometry, slots, first, ends, records)
         arrays, totals = dict(enumerate(arrays)), dict(zip(order, totals))
 
         def buffer(var: Any) -> Any:
@@ -74,7 +71,7 @@ def run_packs(
         state = pack.records.after(count), slabs, advance(told, first)
         return first + count, list(arrays.values()), list(totals.values()), state
 
-    arrays = unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
+    arrays = memory.unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
     totals = [jnp.zeros(shape_of(var), widened(var.aval.dtype)) for var in order]
     carry = jnp.asarray(first, np.int32), arrays, totals, state
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -82,24 +79,8 @@ def run_packs(
         return staged.totals.finish(dict(zip(order, totals)), shared, ends[-1] - first), state
 
 
-def unwritten(types: Sequence[tuple[Shape, Any]], backend: Backend) -> list[Any]:
-    """Buffers that may hold anything. On a CPU, a call then pays only for the rows that it uses."""
-    if backend.filler is not None:
-        return [jnp.full(shape, backend.filler if is_inexact(dtype) else 101, dtype) for shape, dtype in types]
-    return memory.empty(types) if backend.cpu_rewrites else [jnp.zeros(*one) for one in types]
-
-
-def _shared_values(staged: StagedTrace, inputs: Sequence[Any]) -> dict[Any, Any]:
-    """What is the same for all items is computed once, before the loops."""
-    wanted = [*dict.fromkeys([*(var for stage in staged.stages for var in stage.shared), *staged.totals.reads])]
-    jaxpr = FlatTrace([], staged.inputs, needed_for(wanted, staged.flat.eqns), wanted, [])
-    return dict(zip(wanted, evaluate(jaxpr, inputs)))
-
-
-def _running_sum(x: Any, backend: Backend, rows: Any) -> Any:
+def _running_sum(x: Any, rows: Any) -> Any:
     """Of at least the first `rows`. A CPU compiles this loop to one kernel, and `cumsum` to about eight."""
-    if not backend.cpu_rewrites:
-        return jnp.cumsum(x, axis=0, dtype=np.int32)
 
     def step(row: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         total = state[0] + lax.dynamic_slice_in_dim(x, row, 1, allow_negative_indices=False)
@@ -108,7 +89,7 @@ def _running_sum(x: Any, backend: Backend, rows: Any) -> Any:
     return lax.fori_loop(np.int32(0), rows, step, (jnp.zeros_like(x[:1]), x))[1]
 
 
-def _owners(opening: Any, room: int, rows: Any, backend: Backend, distinct: bool) -> Any:
+def _owners(opening: Any, room: int, rows: Any, distinct: bool) -> Any:
     """For at least the first `rows`, how many items open at or before each.
 
     If no two open at one row, a bit marks each. A CPU counts bits many rows at a time, and sums only row by row.
@@ -120,15 +101,15 @@ def _owners(opening: Any, room: int, rows: Any, backend: Backend, distinct: bool
     def ones_in(bits: Any) -> Any:
         return lax.population_count(bits).astype(np.int32)
 
-    if not (distinct and backend.cpu_rewrites):
-        return _running_sum(added(room, opening, np.int32(1)), backend, rows)
+    if not distinct:
+        return _running_sum(added(room, opening, np.int32(1)), rows)
     words = added(-(-room // 32), opening >> 5, np.uint32(1) << (opening & 31).astype(np.uint32))
-    before = _running_sum(ones_in(words), backend, (rows + 31) >> 5) - ones_in(words)
+    before = _running_sum(ones_in(words), (rows + 31) >> 5) - ones_in(words)
     return fenced(before[:, None] + ones_in(words[:, None] << (31 - lax.iota(np.uint32, 32)))).ravel()[:room]
 
 
 def _next_pack(
-    staged: StagedTrace, geometry: Geometry, backend: Backend, slots: Any, first: Any, ends: Any, records: Any
+    staged: LoopedTrace, geometry: Geometry, slots: Any, first: Any, ends: Any, records: Any
 ) -> tuple[PackArrays, Any]:
     """As many items from slot `first` on as fit, and their number. Each cell's slots stop at its entry of `ends`."""
     places = lax.iota(np.int32, geometry.room[ITEMS] + 1)  # One more, which tells where the next pack's records start.
@@ -139,7 +120,7 @@ def _next_pack(
     lengths = {domain: jnp.maximum(values(domain), 0) for domain in domains}
     amounts = records.lengths(cell, slots) | {("size", domain): length for domain, length in lengths.items()}
     columns = jnp.stack([*amounts.values()] or [places], axis=1)
-    sums = _running_sum(columns, backend, jnp.minimum(ends[-1] - first + 1, len(places))) - columns
+    sums = _running_sum(columns, jnp.minimum(ends[-1] - first + 1, len(places))) - columns
     before = dict(zip(amounts, sums.T))
     sides = list(fenced(jnp.stack(list(map(values, staged.sides))))) if staged.sides else []
     starts = {domain: before["size", domain] for domain in domains}
@@ -154,7 +135,7 @@ def _next_pack(
             continue
         opening = jnp.where((places > 0) & (places < count), starts[domain], geometry.rows(domain))
         never_empty = all(sizes.bounds(domain, span.bucket)[0] > 0 for span in geometry.spans)
-        owners[domain] = _owners(opening, geometry.rows(domain), rows[domain], backend, never_empty)
+        owners[domain] = _owners(opening, geometry.rows(domain), rows[domain], never_empty)
     lasts = np.cumsum([span.cells for span in geometry.spans]) - 1
     counts, firsts, items = ([found.get(domain) for domain in geometry.block] for found in (rows, starts, owners))
     spans = [jnp.clip(ends[last] - first, 0, count) for last in lasts]

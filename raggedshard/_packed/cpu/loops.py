@@ -1,30 +1,30 @@
 """Emit the loops of one stage, for one pack."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Var
 
 from raggedshard._base import compat, sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.leaves import is_key, stored_data
 from raggedshard._base.sizes import Shape, Size
-from raggedshard._packed.flatten import unless_unused, variables
-from raggedshard._packed.geometry import Geometry, Span
-from raggedshard._packed.images.primitives import pixels_p
-from raggedshard._packed.nodes import ITEMS, Block, Node, Pack, axis_of, domain_of, row_shape
-from raggedshard._packed.staged import StagedTrace
+from raggedshard._packed.cpu.blocks import LoopBlock
+from raggedshard._packed.cpu.geometry import Geometry, Span
+from raggedshard._packed.cpu.trace import LoopedTrace
+from raggedshard._packed.flatten import unless_unused
+from raggedshard._packed.nodes import ITEMS, Block, Node, Pack, axis_of, domain_of, emit_node, row_shape
+from raggedshard._packed.records import RecordsOfItems, leaf_of_item
+from raggedshard._packed.rows import BlockValues
 from raggedshard._packed.stages import Stage
 from raggedshard._padded.extent import fenced, select
-from raggedshard._padded.registry import rebind
-from raggedshard._trace.fingerprint import fingerprint
-from raggedshard._trace.walk import FlatTrace, shape_of
+from raggedshard._trace.walk import FlatTrace
 
 
 @jax.tree_util.register_dataclass
@@ -38,26 +38,7 @@ class PackArrays:
     firsts: list[Any]
     owners: list[Any]
     sizes: Any  # A column for each of the trace's `sides`.
-    records: Any  # Reads and writes the items' leaves.
-
-
-def stage_key(stage: Stage) -> Hashable:
-    """Equal for stages that do the same to other weights and buffers, as a model's layers do."""
-    gates = [node.gate for node in stage.nodes if node.gate is not None]
-    jaxpr = FlatTrace(
-        [], [*stage.shared, *stage.loads], [node.eqn for node in stage.nodes], [*stage.stores, *gates], []
-    )
-    return (
-        stage.domain,
-        len(stage.shared),
-        tuple((n.role, n.pinned, n.gate is None) for n in stage.nodes),
-        fingerprint(jaxpr),
-    )
-
-
-def _emit(node: Node, block: Block, *operands: Any) -> Any:
-    with compat.annotated(node.eqn):
-        return cast(Callable[..., Any], node.emit)(block, *operands)
+    records: RecordsOfItems
 
 
 def _to_rows(x: Any) -> Any:
@@ -82,7 +63,7 @@ def _put(buffer: Any, rows: Any, first: Any) -> Any:
 
 def run_stage(
     stage: Stage,
-    staged: StagedTrace,
+    staged: LoopedTrace,
     geometry: Geometry,
     backend: Backend,
     arrays: PackArrays,
@@ -93,7 +74,7 @@ def run_stage(
     """The `state`, which is returned, is the buffers that it stores, the totals that it adds to, and the slabs."""
     by_domain = (dict(zip(geometry.block, x)) for x in (arrays.counts, arrays.firsts, arrays.owners))
     sides = dict(zip(staged.sides, arrays.sizes))
-    pack = Pack(arrays.slots, *by_domain, sizes=sides, longest=geometry.longest, on_cpu=backend.cpu_rewrites)
+    pack = Pack(arrays.slots, *by_domain, sizes=sides, longest=geometry.longest, on_cpu=True)
     given = dict(zip(stage.shared, shared)), dict(zip(stage.loads, loaded))
     loops = _Loops(stage, staged, geometry, backend, pack, arrays.records, *given, stage.nodes)
     return loops.items(arrays.ends, state) if stage.domain is None else loops.rows(stage.domain, state)
@@ -102,11 +83,11 @@ def run_stage(
 @dataclasses.dataclass(eq=False)
 class _Loops:
     stage: Stage
-    staged: StagedTrace
+    staged: LoopedTrace
     geometry: Geometry
     backend: Backend
     pack: Pack
-    records: Any
+    records: RecordsOfItems
     shared: dict[Any, Any]
     loaded: dict[Any, Any]
     nodes: list[Node]  # Those of the stage that run in its loop.
@@ -125,7 +106,7 @@ class _Loops:
         for size, trips in self.geometry.trips(domain, self.pack.rows[domain] - first, self.stage.has_products):
 
             def body(number: Any, state: Any, size: int = size, first: Any = first) -> Any:
-                return self._block(Block(self.pack, domain, first + number * np.int32(size), size), *state)
+                return self._block(LoopBlock(self.pack, domain, first + number * np.int32(size), size), *state)
 
             state, first = lax.fori_loop(np.int32(0), trips, body, state), first + trips * np.int32(size)
         return state
@@ -136,7 +117,7 @@ class _Loops:
 
         def body(carry: Any) -> Any:
             (item, first), state = carry
-            block = Block(self.pack, domain, first, int(size), item)
+            block = LoopBlock(self.pack, domain, first, int(size), item)
             return [item + (first + size >= block.end), lax.min(first + size, block.end)], self._block(block, *state)
 
         start = [np.int32(0), np.int32(self.geometry.first(domain))]
@@ -144,79 +125,50 @@ class _Loops:
 
     def _hoist(self) -> None:
         """Compute what follows from the item alone before the loop, once for each item and not for each of its rows."""
-        block, values = Block(self.pack, ITEMS, np.int32(0), self.geometry.room[ITEMS]), dict(self.shared)
+        values = self._values(LoopBlock(self.pack, ITEMS, np.int32(0), self.geometry.room[ITEMS]))
         early = [n for n in self.nodes if n.role in ("row", "leaf", "shared") and domain_of(n.outvars[0]) == ITEMS]
         for node in early:
-            self._compute(block, node, values)
+            values.compute(node)
             for var in node.outvars:
                 if node.role == "shared":
-                    self.shared[var] = values[var]
+                    self.shared[var] = values.known[var]
                 else:
-                    self.loaded[var] = fenced(_to_rows(values[var]))
+                    self.loaded[var] = fenced(_to_rows(values.known[var]))
         self.nodes = [node for node in self.nodes if node not in early]
 
+    def _values(self, block: Block) -> BlockValues:
+        def load_rows(var: Var) -> jax.Array:
+            take = block.of_item if domain_of(var) == ITEMS else block.cut
+            return _from_stored(take(self.loaded[var]), var)
+
+        def load_whole(node: Node) -> jax.Array:
+            return _from_stored(self.loaded[node.invars[0]], node.invars[0], convert=not node.rows_only)
+
+        return BlockValues(block, self.records, dict(self.shared), load_rows, load_whole)
+
     def _block(self, block: Block, buffers: list[Any], totals: list[Any], slabs: Any) -> Any:
-        values, stored, sums, added = dict(self.shared), dict(zip(self.stage.stores, buffers)), iter(totals), []
-        read = functools.partial(self._read, block, values)
+        values, stored, sums, added = self._values(block), dict(zip(self.stage.stores, buffers)), iter(totals), []
         for node in self.nodes:
-            out = node.outvars[0] if node.outvars else None
             if node.role == "segment":
-                operands = map(read, node.invars[node.takes_over :])
-                whole = _emit(node, block, _from_stored(stored[out], out, convert=False), *operands)
+                out = node.outvars[0]
+                operands = map(values.read, node.invars[node.takes_over :])
+                whole = emit_node(node, block, _from_stored(stored[out], out, convert=False), *operands)
                 stored[out] = lax.reshape(whole, stored[out].shape)
             elif node.role == "sum":
-                added.append(_emit(node, block, next(sums), *map(read, node.invars)))
+                added.append(emit_node(node, block, next(sums), *map(values.read, node.invars)))
             elif node.role == "write":
-                (x,), position = node.invars, node.eqn.params["position"]
-                rows = read(x) if variables([x]) and x not in self.staged.common else block.repeated(read(x))
-                slabs = self.records.write_rows(slabs, position, block, rows)
+                slabs = values.write(node, slabs, self.staged.common)
             else:
-                self._compute(block, node, values)
+                values.compute(node)
         for var in self.stage.stores:
-            if var in values:
-                stored[var] = _put(stored[var], _to_stored(values[var], stored[var]), block.first)
+            if var in values.known:
+                stored[var] = _put(stored[var], _to_stored(values.known[var], stored[var]), block.first)
         return list(stored.values()), added, slabs
-
-    def _read(self, block: Block, values: dict[Any, Any], atom: Any) -> Any:
-        if not variables([atom]):
-            return np.asarray(atom.val, atom.aval.dtype)
-        if atom not in values:
-            take = block.of_item if domain_of(atom) == ITEMS else block.cut
-            values[atom] = _from_stored(take(self.loaded[atom]), atom)
-        return values[atom]
-
-    def _compute(self, block: Block, node: Node, values: dict[Any, Any]) -> None:
-        operands = [self._read(block, values, atom) for atom in node.invars[node.table :]]
-        if node.role == "leaf" or node.eqn.primitive is pixels_p:
-            results = self._leaf(block, node)
-        elif node.role == "shared":
-            results = rebind(node.eqn, operands)
-        else:
-            table = [_from_stored(self.loaded[x], x, convert=not node.rows_only) for x in node.invars[: node.table]]
-            results = _emit(node, block, *table, *operands)
-            results = fenced(results) if node.pinned else results
-        values |= zip(node.outvars, results if isinstance(results, (list, tuple)) else [results], strict=True)
-
-    def _leaf(self, block: Block, node: Node) -> Any:
-        """The first two inputs are the item's position in the call, and its lengths."""
-        position = node.eqn.params["position"]
-        if position >= 2:
-            return self.records.read_rows(position - 2, block)
-        slots = block.of_item(self.pack.slots)
-        return slots[:, 0] if position == 0 else slots[:, 1 : 1 + shape_of(node.outvars[0])[0]]
 
     def items(self, ends: Any, state: Any) -> Any:
         """Items run in the order of their rows, so the padding that one writes is overwritten by the next."""
-        stage, first = self.stage, np.int32(0)
-        leaves = [node for node in stage.nodes if node.role == "leaf"]
-        sinks = [node for role in ("sum", "write") for node in stage.nodes if node.role == role]
-        jaxpr = FlatTrace(
-            [],
-            [*stage.shared, *stage.loads, *(node.outvars[0] for node in leaves)],
-            [node.eqn for node in stage.nodes if node.role not in ("leaf", "sum", "write")],
-            [*stage.stores, *(var for node in sinks for var in node.invars)],
-            [],
-        )
+        jaxpr, first = self.stage.of_one_item, np.int32(0)
+        leaves, sinks = self.stage.with_roles("leaf"), self.stage.with_roles("sum", "write")
         for span, end in zip(self.geometry.spans, ends):
 
             def body(step: Any, state: Any, span: Span = span, first: Any = first, end: Any = end) -> Any:
@@ -246,10 +198,7 @@ class _Loops:
                 first = at(self.pack.starts[domain_of(var) or 0], item)[0]
                 rows = at(buffer, first, sizes.padded(domain_of(var) or 0, bucket))
                 args.append(jnp.moveaxis(_from_stored(rows, var), 0, axis))
-        for node in leaves:
-            position = node.eqn.params["position"]
-            own = [slot[0], slot[1 : 1 + len(bucket)]]
-            args.append(own[position] if position < 2 else self.records.read_item(position - 2, item, bucket))
+        args += [leaf_of_item(node, item, slot, bucket, self.records) for node in leaves]
         lengths = [slot[1 + i] for i in range(len(bucket))]
         return self.staged.padded.run_part(jaxpr, args, bucket, lengths, self.backend)
 

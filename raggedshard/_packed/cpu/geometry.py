@@ -11,15 +11,14 @@ import numpy as np
 from raggedshard._base import sizes
 from raggedshard._base.backend import Backend
 from raggedshard._base.sizes import Shape, Size, power_of_two_below
+from raggedshard._packed.cpu.buffers import Buffer
+from raggedshard._packed.cpu.trace import LoopedTrace
 from raggedshard._packed.images.primitives import MARGIN
 from raggedshard._packed.nodes import ITEMS, width
-from raggedshard._packed.staged import StagedTrace
-from raggedshard._packed.storage import Buffer
 
 _FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them costs more than the steps do.
 _MANY_ITEMS = 2**15
 _FEWEST_ALIGNED = 64
-_USUAL_SHARE = 0.55  # Of the room in a layout, which is made for twice its first call.
 _LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
 
 
@@ -81,7 +80,7 @@ class Geometry:
         left = rows - large * size
         return [(size, large), (small, (left > 0) * (left + (small - 1)) // small)]
 
-    def filler_work(self, staged: StagedTrace, lengths: np.ndarray, cell: np.ndarray) -> float:
+    def filler_work(self, staged: LoopedTrace, lengths: np.ndarray, cell: np.ndarray) -> float:
         """The work on rows past the end of a pack, when a device runs these items in this order."""
         domains = [domain for domain in self.block if domain != ITEMS]
         rows = dict(zip(domains, np.maximum(sizes.tabulate(domains, lengths), 0).T))
@@ -106,7 +105,7 @@ def _rounded(value: float, multiple: int) -> int:
     return max(1, -(-int(value) // multiple)) * multiple
 
 
-def _merged(staged: StagedTrace, spans: list[Span]) -> list[Span]:
+def _merged(staged: LoopedTrace, spans: list[Span]) -> list[Span]:
     """Join neighbours while that costs little, supposing that every cell has the same share of the work."""
     buckets = np.array([span.bucket for span in spans], np.int64)
     padded = staged.padded_work(buckets)
@@ -128,7 +127,7 @@ def _merged(staged: StagedTrace, spans: list[Span]) -> list[Span]:
     return spans
 
 
-def _tile(staged: StagedTrace, span: Span, backend: Backend) -> int:
+def _tile(staged: LoopedTrace, span: Span, backend: Backend) -> int:
     stages = max(1, staged.item_stages)
     work = staged.padded_work(np.array([span.bucket], np.int64))[0] / stages
     tile = power_of_two_below(min(span.tile, staged.padded.tile_work(backend) / 4 / work))
@@ -136,7 +135,7 @@ def _tile(staged: StagedTrace, span: Span, backend: Backend) -> int:
 
 
 def geometry_of(
-    staged: StagedTrace,
+    staged: LoopedTrace,
     cells: Sequence[tuple[Shape, int]],
     most: Sequence[float],
     items: float,
@@ -189,7 +188,7 @@ def geometry_of(
 
 
 def _fill(
-    staged: StagedTrace,
+    staged: LoopedTrace,
     blocks: dict[Size, list[int]],
     held: dict[Size, float],
     least: dict[Size, int],
@@ -209,37 +208,33 @@ def _fill(
     return fill
 
 
-def _aligned_blocks(staged: StagedTrace, blocks: dict[Size, int]) -> dict[Size, int]:
+def _aligned_blocks(staged: LoopedTrace, blocks: dict[Size, int]) -> dict[Size, int]:
     """The levels at which a usual image fills several blocks that are still large enough, with the rows of those."""
     found = {d: min(rows, power_of_two_below(sizes.evaluate(d, staged.usual) / 4)) for d, rows in blocks.items()}
     return {d: rows for d, rows in found.items() if staged.on_pixels and rows >= min(blocks[d], _FEWEST_ALIGNED)}
 
 
-def _row_bytes(staged: StagedTrace, domain: Size) -> int:
+def _row_bytes(staged: LoopedTrace, domain: Size) -> int:
     return sum(buffer.nbytes for buffer, *_ in staged.arrays if buffer.domain == domain) + 4
 
 
-def _row_work(staged: StagedTrace, domain: Size, bucket: Shape) -> float:
+def _row_work(staged: LoopedTrace, domain: Size, bucket: Shape) -> float:
     work = sum(each(np.array([bucket]))[0] for stage, each in staged.stage_work.items() if stage.domain == domain)
     return 1 + work / sizes.padded(domain, bucket)
 
 
-def _is_heavy(staged: StagedTrace, domain: Size, bucket: Shape, backend: Backend) -> bool:
-    """Whether a block is so long, or so dear to launch, that staying in the cache counts for nothing."""
+def _is_heavy(staged: LoopedTrace, domain: Size, bucket: Shape, backend: Backend) -> bool:
+    """Whether a block is so long that staying in the cache counts for nothing."""
     takes_long = _row_work(staged, domain, bucket) * backend.block_rows > 16 * backend.tile_work
-    return backend.always_packs or (domain != ITEMS and (takes_long or backend.launch_work > 0))
+    return backend.always_packs or (domain != ITEMS and takes_long)
 
 
-def _blocks(staged: StagedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
+def _blocks(staged: LoopedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
     """The rows of a block, and of a smaller one if a pack's last would waste much. A device holds up to `held` rows."""
     nodes = [node for stage in staged.stages if stage.domain == domain for node in stage.nodes]
     widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
     work = _row_work(staged, domain, bucket)
     rows, least = backend.block_rows, backend.block_rows // 16
-    if backend.launch_work and not backend.always_packs:  # One trip for a usual call, if the memory allows.
-        usual = max(1, _USUAL_SHARE * held)
-        most = max(1, min(backend.block_elements / max(1, widest), backend.pack_bytes / _row_bytes(staged, domain)))
-        return sizes.rounded_up(np.array([math.ceil(usual / math.ceil(usual / most))]), (128, 8)).tolist()
     if _is_heavy(staged, domain, bucket, backend):
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.

@@ -1,0 +1,40 @@
+"""`.lower`: a call's program, from the types of its operands alone."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from raggedshard._base.errors import RaggedError
+from raggedshard._base.mesh import Site
+from raggedshard._map.engine import Prepared
+from raggedshard._plan.layout import table_length
+
+
+def lower(prepared: Prepared, shared: Sequence[jax.Array | np.ndarray | jax.ShapeDtypeStruct]) -> jax.stages.Lowered:
+    programs = {(launch.executable, launch.executable.result_lengths(launch.placement)) for launch in prepared.launches}
+    if not programs or prepared.example is None:
+        raise RaggedError("The call has no items, so it has no program. Pass some like those that it is to run.")
+    if len(programs) > 1:
+        raise RaggedError(
+            f"The call runs as {len(programs)} programs, since its items run at exact shapes or differ much in size. "
+            "Lower it for items that share one, as .plan shows them, or for a Batch from rs.pack."
+        )
+    ((executable, lengths),) = programs
+    layout, site = executable.layout, executable.site
+    marks = np.zeros((site.devices, 3), np.int32)
+    pool = [_as_placed(array, site) for array in executable.pool(shared, marks)]
+    table = jax.ShapeDtypeStruct((site.devices, table_length(layout)), np.int32, sharding=site.by_device)
+    slabs = {name: jax.ShapeDtypeStruct((site.devices, n), name, sharding=site.by_device) for name, n in layout.slabs}
+    return executable.lower((lengths, pool, table, slabs))
+
+
+def _as_placed(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct, site: Site) -> jax.ShapeDtypeStruct:
+    """The type that a shared array has once it is on the site's devices."""
+    sharding = getattr(array, "sharding", None)
+    if not (isinstance(sharding, NamedSharding) and sharding.mesh == site.mesh):
+        sharding = site.replicated
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=sharding, weak_type=getattr(array, "weak_type", False)
+    )

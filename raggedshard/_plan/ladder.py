@@ -1,0 +1,157 @@
+"""On an accelerator a program's room is paid for in every call. So a stream keeps a ladder of rungs.
+
+A call takes the cheapest rung that holds it. One is added above when none does, and below when it would have paid for
+its compile. All this follows from counts, so runs and processes agree.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from raggedshard._base.rungs import PackLayout, reach_of
+from raggedshard._plan.bucketing import Settings
+from raggedshard._plan.demand import Demand
+from raggedshard._plan.layout import Placement
+from raggedshard._plan.room import Gauge
+
+# For each time that a stream has outgrown its ladder: the room for chance, in standard deviations, and for a trend.
+_STEPS = ((1.5, 1), (2.5, 1), (3.5, 1), (3.5, 1.125), (3.5, 1.25), (3.5, 1.5), (3.5, 2))
+_FIRST_FOR_TREND = 4
+_FORESEEN_SIGMAS = 2.5
+_LOWER_SIGMAS = 0.5
+_MOST_RUNGS = 8
+_RECENT = 32  # Calls, by which a lower rung is judged.
+_FEWEST_CALLS = 4
+_LEAST_SAVING = 0.04
+_UNCOUNTED_CALLS = 100  # They take as long as a compile, where the function is unknown.
+
+
+def needs_rung(demand: Demand, settings: Settings) -> bool:
+    """Whether the items may run as a straight line."""
+    is_staged = demand.trace is None or bool(demand.trace.all_staged)
+    return settings.backend.straight and demand.signature.symbols > 0 and is_staged
+
+
+def may_be_images(demand: Demand) -> bool:
+    """Their function is unknown but likely to run padded, so that a new rung would be compiled for nothing."""
+    ragged = ({dim for dim in leaf.dims if not isinstance(dim, int)} for leaf in demand.signature.leaves)
+    return demand.trace is None and any(len(dims) > 1 for dims in ragged)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ladder:
+    """For one demand in one layout."""
+
+    gauge: Gauge
+    rungs: dict[PackLayout, float]  # With their prices, cheapest first.
+    current: PackLayout  # That of the latest call.
+    outgrown: int = 0
+    calm: int = 0  # The calls since it last was.
+    most: int = 0  # The items of its largest call.
+    recent: tuple[tuple[PackLayout, float], ...] = ()  # Each call's need, and the price that it paid.
+    spent: float = 0
+    wasted: float = 0
+
+    @classmethod
+    def start(
+        cls, demand: Demand, gauge: Gauge, launches: Sequence[Placement], sample: np.ndarray, earlier: "Ladder | None"
+    ) -> Self:
+        """The demand may have had an `earlier` one, in a layout that it has left."""
+        rung = gauge.need(launches)
+        has_grown = earlier is not None and rung.rows[0][1] > max(old.rows[0][1] for old in earlier.rungs)
+        step = 0 if earlier is None else earlier.next_step(demand) - (not has_grown)
+        if gauge.settings.spare:  # This rung is the only one, and so is a step less roomy.
+            rung = _above(demand, gauge, launches, sample, max(0, step - 1))
+            rung = gauge.spilling(rung) if may_be_images(demand) else rung
+        return cls(gauge, {rung: gauge.price(rung)}, rung, step, most=len(demand.index))
+
+    @classmethod
+    def foreseen(cls, demand: Demand, gauge: Gauge, items: float, share: float) -> Self:
+        """One rung for a whole data set, of which a device has that many `items`. A rare batch spills."""
+        rung = gauge.with_room(gauge.expected(demand.lengths, items), demand.lengths, _FORESEEN_SIGMAS, 1, share)
+        rung = gauge.spilling(rung)
+        return cls(gauge, {rung: gauge.price(rung)}, rung)
+
+    def climbed(self, demand: Demand, launches: Sequence[Placement], sample: np.ndarray, refit: bool) -> Self:
+        """After one more call, whose rung is then the `current` one."""
+        if self.current.spills:
+            return self
+        need = self.gauge.need(launches)
+        ladder = self
+        if not any(rung.holds(need) for rung in self.rungs):
+            step = self.next_step(demand)
+            higher = _above(demand, self.gauge, launches, sample, step).joined([*self.rungs][-1])
+            ladder = dataclasses.replace(self._with(higher), outgrown=step, calm=0)
+        elif refit and (lower := self._worth_adding(sample)):
+            ladder = dataclasses.replace(self._with(lower), spent=0, wasted=0, recent=())
+        elif self._is_due():
+            ladder = dataclasses.replace(self, wasted=0)
+        rung, price = next((rung, price) for rung, price in ladder.rungs.items() if rung.holds(need))
+        return dataclasses.replace(
+            ladder,
+            current=rung,
+            calm=ladder.calm + 1,
+            most=max(ladder.most, len(demand.index)),
+            recent=(*ladder.recent, (need, price))[-_RECENT:],
+            spent=ladder.spent + price,
+            wasted=ladder.wasted + price - self.gauge.price(need),
+        )
+
+    def next_step(self, demand: Demand) -> int:
+        """Which of `_STEPS` to take if it is outgrown now. After a calm time, only more items are a sign of a trend."""
+        step = 1 if self.calm >= _RECENT else self.outgrown + 1
+        has_more = len(demand.index) > self.most and not self.gauge.settings.budget
+        return max(step, _FIRST_FOR_TREND) if has_more else step
+
+    def _with(self, rung: PackLayout) -> Self:
+        """Past the most, the cheapest of the others makes way."""
+        rungs = sorted((self.rungs | {rung: self.gauge.price(rung)}).items(), key=lambda pair: pair[1])
+        if len(rungs) > _MOST_RUNGS:
+            del rungs[next(place for place, (old, _) in enumerate(rungs) if old != rung)]
+        return dataclasses.replace(self, rungs=dict(rungs))
+
+    @property
+    def _compile_price(self) -> float:
+        gauge = self.gauge
+        if gauge.demand.cost.compile_price is not None:
+            return gauge.demand.trace.compile_price(gauge.settings.backend)
+        rows = np.mean([need.rows[0][1] for need, _ in self.recent])
+        return float(_UNCOUNTED_CALLS * gauge.item_work * rows / gauge.usual[0])
+
+    def _is_due(self) -> bool:
+        return len(self.recent) >= _FEWEST_CALLS and self.wasted > self._compile_price
+
+    def _worth_adding(self, sample: np.ndarray) -> PackLayout | None:
+        """A rung for the smallest of the recent calls, if it would have saved a compile by now."""
+        if not self._is_due():
+            return None
+        needs = sorted((need for need, _ in self.recent), key=self.gauge.price)
+        savings = {}
+        for share in (0.25, 0.5, 0.75, 1):
+            covered = functools.reduce(PackLayout.joined, needs[: math.ceil(share * len(needs))])
+            alike = sample[reach_of(sample, covered.weights) <= covered.reaches[0]]
+            rung = self.gauge.with_room(covered, alike if len(alike) else sample, _LOWER_SIGMAS, 1, 1)
+            price = self.gauge.price(rung)
+            savings[rung] = sum(max(0, paid - price) for need, paid in self.recent if rung.holds(need))
+        best = max(savings, key=savings.__getitem__)
+        saving = savings[best] / sum(paid for _, paid in self.recent)
+        return best if saving >= _LEAST_SAVING and saving * self.spent > self._compile_price else None
+
+
+def _above(
+    demand: Demand, gauge: Gauge, launches: Sequence[Placement], sample: np.ndarray, outgrown: int
+) -> PackLayout:
+    """A rung for this call, were it as full as the user has said that one may be."""
+    settings = gauge.settings
+    count = sum(len(launch.index) for launch in launches)
+    share = len(demand.index) / count
+    sigmas, growth = _STEPS[min(outgrown, len(_STEPS) - 1)]
+    if settings.budget:
+        growth *= max(1, settings.budget * share / max(float(demand.true_cost.sum()), 1e-9))
+    elif settings.capacity:
+        growth *= settings.capacity / count
+    return gauge.with_room(gauge.need(launches), sample, sigmas, growth, share, demand.lengths)

@@ -1,0 +1,211 @@
+"""The rung that some items need, and one with room for the next items like them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from raggedshard._base import sizes
+from raggedshard._base.rungs import RANKS, PackLayout, reach_of
+from raggedshard._base.sizes import INT32_MAX, Shape, Size, rounded_up
+from raggedshard._plan.bucketing import Settings
+from raggedshard._plan.buckets import allowance
+from raggedshard._plan.demand import Demand
+from raggedshard._plan.layout import Layout, Placement
+
+_RANK_SIGMAS = 3  # At least. Ranks are many, and any one can overflow. Their room is also cheaper than that of rows.
+_ITEM_SIGMAS = 5  # That of a short item more is cheaper still.
+_LONGER = 3  # Than any of a sample, an item may be, if the layout holds it.
+_UNCOUNTED_PADDED = 1 / 8  # Of an unknown function's work, the share that is taken to run in tiles.
+_FREE_ROWS = 256  # They take a tenth as long as launching the kernels of a mid-sized model.
+_FREE_SHARE = 0.1  # Of the price of the launches, where the function is known,
+_FREE_ELEMENTS = 2**18  # and no more than adds these to its largest array.
+_FREE_GROWTH = (16, 4, 2, 1.5, 1.25, 1.125)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gauge:
+    """How one demand's items, in some cells of a layout, are measured and priced."""
+
+    demand: Demand
+    layout: Layout
+    cells: range
+    sizes: tuple[Size, ...]  # Those whose sums a rung bounds.
+    weights: Shape
+    settings: Settings
+    usual: np.ndarray  # Each size's mean.
+    item_work: float  # On packed rows, for an item of those sizes.
+
+    @classmethod
+    def of(cls, demand: Demand, layout: Layout, cells: range, settings: Settings) -> Self:
+        signature = demand.signature
+        found = [sizes.symbol(index) for index in range(signature.symbols)]
+        for leaf in signature.leaves:
+            found.append(functools.reduce(sizes.mul, [dim for dim in leaf.dims if not isinstance(dim, int)], 1))
+        if demand.trace is not None:
+            found += [domain for staged in demand.trace.all_staged for domain in staged.domains]
+        tracked = tuple(size for size in dict.fromkeys(found) if not isinstance(size, int))
+        usual = np.maximum(_columns(tracked, demand.lengths).mean(axis=0), 1)
+        means = usual[: signature.symbols]
+        top = np.max([layout.cells[cell].bucket for cell in cells], axis=0)
+        weights = np.minimum(np.round(means.max() / means), INT32_MAX // (top + 1)).clip(1).astype(int)
+        work = demand.usual_packed or float(demand.true_cost.mean())
+        return cls(demand.take([0]), layout, cells, tracked, tuple(weights.tolist()), settings, usual, work)
+
+    @functools.cached_property
+    def _top(self) -> np.ndarray:
+        return np.max([self.layout.cells[cell].bucket for cell in self.cells], axis=0)
+
+    @functools.cached_property
+    def _top_reach(self) -> int:
+        return int(reach_of(self._top[None], self.weights)[0])
+
+    @functools.cached_property
+    def _is_ranked(self) -> bool:
+        """A dense layout runs only the trace that it was planned for, which may have no tiles."""
+        return not self.layout.dense or bool(self.demand.trace.staged.item_stages)
+
+    def rung(self, items: int, rows: Sequence[float], reaches: Sequence[int]) -> PackLayout:
+        given = self.settings.buckets
+        totals = tuple((size, min(math.ceil(total), INT32_MAX)) for size, total in zip(self.sizes, rows, strict=True))
+        buckets = allowance(given) if isinstance(given, int) else 0
+        return PackLayout(self.cells, items, totals, self.weights, tuple(map(int, reaches)), buckets)
+
+    def need(self, launches: Sequence[Placement]) -> PackLayout:
+        """The least that holds each device's items in each launch."""
+        needs = [self.rung(0, [0] * len(self.sizes), [])]
+        for launch in launches:
+            ends = launch.counts.cumsum().reshape(launch.counts.shape)
+            counts = launch.counts[:, self.cells.start : self.cells.stop].sum(axis=1)
+            stops = ends[:, self.cells.stop - 1]
+            for start, stop in zip((stops - counts).tolist(), stops.tolist()):
+                if start < stop:
+                    needs.append(self._need_of(launch.lengths[start:stop]))
+        return functools.reduce(PackLayout.joined, needs)
+
+    def _need_of(self, lengths: np.ndarray) -> PackLayout:
+        reach = reach_of(lengths, self.weights)
+        reaches = np.sort(reach)[::-1][RANKS[RANKS < len(lengths)]].tolist() if self._is_ranked else [reach.max()]
+        return self.rung(len(lengths), _columns(self.sizes, lengths).sum(axis=0).tolist(), reaches)
+
+    def expected(self, sample: np.ndarray, items: float) -> PackLayout:
+        """The need of that many average items."""
+        return self.rung(math.ceil(items), (items * _columns(self.sizes, sample).mean(axis=0)).tolist(), [1])
+
+    def spilling(self, rung: PackLayout) -> PackLayout:
+        """The same, but such that it takes whatever the layout holds."""
+        return rung._replace(reaches=(self._top_reach, *rung.reaches[1:]), spills=True)
+
+    def price(self, rung: PackLayout) -> float:
+        """The work of running it, however few of its rows are used."""
+        packed = self.item_work * np.mean([total for _, total in rung.rows] / self.usual)
+        firsts = RANKS[: len(rung.reaches)]
+        counts = np.diff(np.minimum(firsts, rung.items), append=rung.items)
+        buckets = np.clip(np.array(rung.reaches)[:, None] // self.weights, 1, self._top)
+        padded = counts @ self.demand.cost.of(buckets)
+        return float(packed + (_UNCOUNTED_PADDED if self.demand.packed_cost is None else 1) * padded)
+
+    def with_room(
+        self,
+        need: PackLayout,
+        sample: np.ndarray,
+        sigmas: float,
+        growth: float,
+        share: float,
+        call: np.ndarray | None = None,
+    ) -> PackLayout:
+        """For calls that are `growth` times as large, and as many `sigmas` larger by chance.
+
+        The `sample` has lengths of the demand's items, which are that `share` of a call's. Given those of the `call`
+        that has this need, its own luck is discounted.
+        """
+        spreads = self._spreads(sample, need.items, share)
+        margins = 1 + np.array([_ITEM_SIGMAS, *[sigmas] * len(self.sizes)]) * spreads
+        if call is not None and not self.settings.budget:
+            usual, own = (np.maximum(_columns(self.sizes, lengths).mean(axis=0), 1) for lengths in (sample, call))
+            margins[1:] = np.clip(margins[1:] * usual / own, 1 + spreads[1:] / 2, margins[1:] ** 2)
+        # With a budget the rows never overflow, and so one rung can do for good.
+        rank_sigmas = _ITEM_SIGMAS if self.settings.budget else max(_RANK_SIGMAS, 2 * sigmas)
+        scaled = functools.partial(self._scaled, need, sample, margins, rank_sigmas)
+        fitted = scaled(growth)
+        limit = self.price(fitted) + self._free_work
+        whole = scaled(2**31)._replace(reaches=(self._top_reach,))
+        larger = (scaled(growth * factor) for factor in _FREE_GROWTH)
+        return (
+            whole if self.price(whole) <= limit else next((one for one in larger if self.price(one) <= limit), fitted)
+        )
+
+    @functools.cached_property
+    def _free_work(self) -> float:
+        """What takes too little time to notice, beside that of launching the kernels."""
+        trace = self.demand.trace
+        if not self.demand.cost.step_price:
+            return _FREE_ROWS * self.item_work / self.usual.max()
+        lengths = self.usual[None, : len(self.weights)]
+        (work,) = trace.cost(lengths)
+        (elements,) = trace.code.trace.work.largest(lengths)
+        return min(_FREE_SHARE * trace.launch_price(self.settings.backend), work * _FREE_ELEMENTS / max(1, elements))
+
+    def _spreads(self, sample: np.ndarray, items: int, share: float) -> np.ndarray:
+        """By how much of itself a device's sum varies from call to call: for the items, and then for each size."""
+        columns = np.column_stack([np.ones(len(sample)), _columns(self.sizes, sample)])
+        columns /= np.maximum(columns.mean(axis=0), 1e-9)
+        devices = self.settings.devices
+        beside_cost = np.zeros(columns.shape[1])  # What is left to vary where the sum of the costs is fixed.
+        if self.settings.budget or devices > 1:
+            cost = self.demand.cost.of(sample) if self.demand.packed_cost is None else self.demand.trace.cost(sample)
+            beside_cost = (columns - (cost / max(cost.mean(), 1e-9))[:, None]).var(axis=0)
+        of_call = (beside_cost if self.settings.budget else columns.var(axis=0)) + 1 - share
+        return np.sqrt((of_call / devices + beside_cost * (1 - 1 / devices)) / max(1, items))
+
+    def _scaled(
+        self, need: PackLayout, sample: np.ndarray, margins: np.ndarray, rank_sigmas: float, growth: float
+    ) -> PackLayout:
+        """It has room for a long item, and none for more than the layout can bring."""
+        layout = self.layout
+        margins = growth * margins
+        items = max(need.items, min(math.ceil(need.items * margins[0]), layout.slots, layout.capacity))
+        ceiling = min(self._top_reach, _LONGER * int(reach_of(sample, self.weights).max()))
+        (longest,) = _columns(self.sizes, np.clip(ceiling // np.array([self.weights]), 1, self._top))
+        long = np.sqrt(longest * _columns(self.sizes, sample).max(axis=0))
+        rows = np.maximum([total for _, total in need.rows] * margins[1:], long)
+        rows = np.minimum(rows, np.minimum(items * self._most_of_item, self._most_in_slabs))
+        usual = min(items, need.items * growth)
+        return self.rung(items, rows.tolist(), self._reaches(sample, usual, items, ceiling, rank_sigmas)).joined(need)
+
+    @functools.cached_property
+    def _most_of_item(self) -> np.ndarray:
+        return np.array([sizes.padded(size, tuple(self._top.tolist())) for size in self.sizes], np.float64)
+
+    @functools.cached_property
+    def _most_in_slabs(self) -> np.ndarray:
+        """For each size, the sum at which a leaf that has it would fill its slab."""
+        most = dict.fromkeys(self.sizes, math.inf)
+        for leaf in (leaf.stored for leaf in self.demand.signature.leaves):
+            ragged = [dim for dim in leaf.dims if not isinstance(dim, int)]
+            width = math.prod(dim for dim in leaf.dims if isinstance(dim, int))
+            for size in most.keys() & {*ragged, functools.reduce(sizes.mul, ragged, 1)}:
+                most[size] = min(most[size], dict(self.layout.slabs)[leaf.dtype.name] / width if width else math.inf)
+        return np.array(list(most.values()))
+
+    def _reaches(self, sample: np.ndarray, usual: float, items: int, ceiling: int, sigmas: float) -> list[int]:
+        """For each rank `r`, a reach that more than `r` of a device's `usual` number of items are unlikely to pass."""
+        if not self._is_ranked:
+            return [ceiling]
+        ranks = RANKS[RANKS < items]
+        reach = np.sort(reach_of(sample, self.weights))[::-1].astype(np.float64)
+        # Wilson's bound on the share of such items. The sample too tells that share only roughly.
+        passing = np.minimum((ranks + 1) / usual, 1)
+        spread = sigmas**2 * (1 / usual + 1 / len(sample))
+        share = (passing + spread / 2 - np.sqrt(spread * passing * (1 - passing) + spread**2 / 4)) / (1 + spread)
+        place = share * len(sample)
+        found = np.exp(np.interp(place, np.arange(len(reach) + 1), np.log([ceiling, *reach])))
+        found = rounded_up(np.ceil(found).astype(np.int64), self.settings.backend.multiples)
+        return [ceiling, *np.minimum(found[1:], ceiling).tolist()]
+
+
+def _columns(tracked: Sequence[Size], lengths: np.ndarray) -> np.ndarray:
+    return np.maximum(sizes.tabulate(tracked, lengths), 0)
