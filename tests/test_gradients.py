@@ -213,6 +213,7 @@ def test_a_second_derivative_at_a_zero_cotangent():
 
 
 @pytest.mark.parametrize("shape", [(4, 2), (8, 1)])
+@pytest.mark.cpu_only
 def test_closures_and_sharded_parameters_on_an_explicit_mesh(shape):
     fn, (wide,) = lambda w, x: jnp.tanh(x @ w).mean(), randoms((3, 4))
     expected = jax.grad(lambda w: sum(fn(w, x) for x in ROWS))(wide)

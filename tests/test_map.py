@@ -243,6 +243,7 @@ def test_edge_cases_are_no_errors_and_inputs_stay_as_they_were(items):
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("ambient", [False, True])
 @pytest.mark.parametrize("data_axis", [None, "model", ("data", "model")])
+@pytest.mark.cpu_only
 def test_meshes(explicit, ambient, data_axis):
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((4, 2), ("data", "model"), axis_types=(kind, kind))

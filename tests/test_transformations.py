@@ -106,6 +106,7 @@ def transformed(chain, f):
 
 
 @pytest.mark.parametrize("chain", CHAINS, ids=" of ".join)
+@pytest.mark.cpu_only
 def test_transformations_equal_the_loop(chain):
     expected = jax.jit(transformed([name for name in chain if name != "export"], looped))(W)
     for mapped in (over_list, over_batch, over_tree):
@@ -155,6 +156,7 @@ def test_second_derivatives_of_packed_rows_and_through_collectives():
     assert any(staged)
 
 
+@pytest.mark.cpu_only
 def test_forward_mode_through_value_and_grad_and_on_an_explicit_mesh():
     expected = jax.jit(jax.hessian(lambda w: sum(fn(w, x) for x in ITEMS)))(W)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
@@ -194,6 +196,7 @@ def test_a_kind_of_item_in_which_nothing_moves(reduce):
     assert_same(jnp.stack(tangent) if reduce is None else jnp.stack([tangent, 0]), floats(np.cos(W) @ W, 0))
 
 
+@pytest.mark.cpu_only
 def test_what_a_transformation_cannot_do_is_said():
     with pytest.raises(rs.RaggedError, match=r"jax\.vjp gives the transpose"):
         total = rs.map(lambda w, x: (x @ w).sum(), in_axes=(None, 0), reduce="sum", **OPTIONS)
@@ -235,6 +238,7 @@ def inside(body, in_specs=SPLIT, out_specs=SPLIT, **options):
     return jax.jit(jax.shard_map(body, mesh=mesh_of(2), in_specs=in_specs, out_specs=out_specs, **options))
 
 
+@pytest.mark.cpu_only
 def test_shard_map_gives_each_device_its_own_items_of_a_batch():
     batch = rs.pack(ITEMS, buckets=OPTIONS["buckets"], mesh=mesh_of(2))
     total = rs.map(fn, in_axes=(None, 0), reduce="sum", fallback="error")
@@ -302,6 +306,7 @@ def test_a_first_axis_name_and_a_sharded_parameter_inside_shard_map(monkeypatch)
     assert_same(got, sum(fn(W, x) for x in ITEMS) * w.mean() * np.float32(mean))
 
 
+@pytest.mark.cpu_only
 def test_value_and_grad_inside_shard_map_gives_each_device_its_own_gradient():
     scaled = lambda w, x, scale: fn(w, x * scale)
     step = rs.value_and_grad(scaled, in_axes=(None, 0, None), reduce="sum", **OPTIONS)
@@ -310,6 +315,7 @@ def test_value_and_grad_inside_shard_map_gives_each_device_its_own_gradient():
     assert_same(got, jax.jit(expected)(W, floats(1, 2)))
 
 
+@pytest.mark.cpu_only
 def test_numpyro_samples_parallel_chains():
     numpyro, infer, dist = map(require, ["numpyro", "numpyro.infer", "numpyro.distributions"])
     likelihood = rs.map(lambda mean, x: dist.Normal(mean, 0.1).log_prob(x).sum(), in_axes=(None, 0), reduce="sum")

@@ -39,6 +39,7 @@ def centre(x):
 
 
 @pytest.mark.parametrize("devices", [1, 3, 8])
+@pytest.mark.cpu_only
 def test_a_tree_never_visits_the_host(devices):
     a, b, c = randoms((8, 3), (5,), (2, 2, 2))
     tree = {
@@ -77,6 +78,7 @@ def test_a_list_stays_once_its_shapes_have_repeated(out, packs):
         assert_same(found, jax.tree.map(lambda *rows: jnp.stack(rows), *expected) if out == "stack" else expected)
 
 
+@pytest.mark.cpu_only
 def test_results_combine_with_each_other_and_with_any_array():
     items, mapped = list(map(jnp.asarray, randoms(*SHAPES))), rs.map(lambda x: x.sum(axis=0), mesh=mesh_of(3))
     first, second = mapped(items), mapped(items)
@@ -94,6 +96,7 @@ def test_fresh_shapes_compile_nothing():
     assert not seen
 
 
+@pytest.mark.cpu_only
 def test_the_route_changes_neither_strings_nor_the_default_device():
     items = [(x, "a") for x in map(jnp.asarray, randoms(*SHAPES))]
     mapped = rs.map(lambda item: (item[0].sum(), item[1]), out="stack")

@@ -256,6 +256,7 @@ def test_a_pass_that_was_overtaken_says_so():
             assert len(list(loader)) == 4
 
 
+@pytest.mark.cpu_only
 def test_the_callers_mesh_and_precision_reach_the_threads():
     loader = rs.Loader([np.full(3, 2**40)], batch_size=1)
     with jax.set_mesh(mesh_of(3)), jax.enable_x64(True):

@@ -145,6 +145,7 @@ def test_pixels_become_tokens_and_only_attention_is_padded():
     assert "exp" in padded and "reshape" not in padded
 
 
+@pytest.mark.cpu_only
 def test_unwritten_buffers_on_a_data_by_model_mesh():
     conv, items = eqx.nn.Conv2d(3, 16, 3, key=KEY), photos([(80, 90), (70, 75)])
     fn, mesh = lambda x: conv(x).mean(axis=(1, 2)), jax.make_mesh((2, 2), ("data", "model"))

@@ -57,6 +57,7 @@ def test_every_product_with_a_weight_runs_packed(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cpu_only
 def test_on_a_data_by_model_mesh(name):
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
 

@@ -50,6 +50,7 @@ def test_the_plan_shows_what_is_packed_and_counts_what_the_program_does():
     assert true / sum(run) < 1 and plan.efficiency == pytest.approx(true / (2 * max(run)), abs=0.01)
 
 
+@pytest.mark.cpu_only
 def test_devices_are_balanced_by_true_cost_within_one_bucket():
     items = rows([100, 50, 30, 10, 5, 5])
     device_of = rs.map(pooled, in_axes=(None, 0), buckets=1, mesh=mesh_of(2)).plan(W, items).device_of
