@@ -44,6 +44,18 @@ def test_rs_jit_takes_types_sharded_arrays_and_batches():
     assert lowered.compile().output_shardings[0].mesh == mesh_of(3)
 
 
+def test_sharded_weights_may_be_types_and_items_may_not():
+    step = rs.value_and_grad(loss)
+    assert (
+        step.lower(rs.shard(TYPE, mesh=mesh_of(2)), ITEMS).as_text()
+        == step.lower(rs.shard(W, mesh=mesh_of(2)), ITEMS).as_text()
+    )
+    with pytest.raises(rs.RaggedError, match="Item 0 is a ShapeDtypeStruct"):
+        step.lower(W, [TYPE])
+    with pytest.raises(rs.RaggedError, match="types alone"):
+        step.lower(W, jax.eval_shape(lambda batch: batch, rs.pack(ITEMS)))
+
+
 def test_several_launches_of_one_program_are_lowered():
     assert "tanh" in rs.map(jnp.tanh, max_bytes=200, mesh=mesh_of(1)).lower(ITEMS * 4).as_text()
 

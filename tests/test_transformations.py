@@ -105,8 +105,11 @@ def transformed(chain, f):
     return functools.reduce(lambda f, name: TRANSFORMATIONS[name](f), chain[::-1], f)
 
 
-@pytest.mark.parametrize("chain", CHAINS, ids=" of ".join)
-@pytest.mark.cpu_only
+def case(chain):
+    return pytest.param(chain, marks=[pytest.mark.cpu_only] if "pmap" in chain else [])
+
+
+@pytest.mark.parametrize("chain", list(map(case, CHAINS)), ids=" of ".join)
 def test_transformations_equal_the_loop(chain):
     expected = jax.jit(transformed([name for name in chain if name != "export"], looped))(W)
     for mapped in (over_list, over_batch, over_tree):

@@ -179,6 +179,8 @@ def placement_of(batch: Batch) -> Placement | None:
             table = np.frombuffer(frame.tree.table, np.int32).reshape(frame.layout.devices, -1)
         elif isinstance(batch._table, compat.Tracer):
             return None
+        elif isinstance(batch._table, jax.ShapeDtypeStruct):
+            raise RaggedError("This Batch has types alone, and no sizes. Use one as rs.pack or a Loader gives it.")
         elif getattr(batch._table, "dtype", None) != np.int32:
             raise RaggedError(
                 "This Batch has lost its table of sizes, as a gradient or a filtered copy does. "

@@ -26,7 +26,7 @@ from raggedshard._map.collect import Collector, as_asked
 from raggedshard._map.engine import Engine, Prepared, engine_for
 from raggedshard._map.function import PerItem, Rows, Shared, check_key, take_apart
 from raggedshard._map.last_resort import ORDERED, Loop, UnfitProgramError, refusal
-from raggedshard._map.lowering import lower
+from raggedshard._map.lowering import lower, refuse_types
 from raggedshard._map.shortcut import MOST_ITEMS
 from raggedshard._map.task import Task
 from raggedshard._map.variables import write_back
@@ -105,6 +105,7 @@ class Invocation:
                 "jax.vmap for the inner one."
             )
         self._task, self._args, self._name = task, list(args), name
+        self._abstract = abstract
         self._positions = mapped_positions(task, args, kwargs)
         batches = [args[i] for i in self._positions if isinstance(args[i], Batch)]
         self._source: Batch | None = batches[0] if batches else None
@@ -167,6 +168,8 @@ class Invocation:
         def read() -> Items:
             values = zipped(item_lists(self._args, self._positions))
             items = read_items(values, hide_text=hide_text, name=self._name or number_item)
+            if self._abstract:
+                refuse_types(items)
             if any(has_sharded(group.kind.structure.treedef) for group in items.groups):
                 return read_items(unshard(list(values)), hide_text=hide_text, name=self._name or number_item)
             return items

@@ -7,7 +7,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from raggedshard._base.errors import RaggedError
+from raggedshard._base.leaves import locate, paths_of
 from raggedshard._base.mesh import Site
+from raggedshard._batch.items import Items
 from raggedshard._map.engine import Prepared
 from raggedshard._plan.layout import table_length
 
@@ -28,6 +30,17 @@ def lower(prepared: Prepared, shared: Sequence[jax.Array | np.ndarray | jax.Shap
     table = jax.ShapeDtypeStruct((site.devices, table_length(layout)), np.int32, sharding=site.by_device)
     slabs = {name: jax.ShapeDtypeStruct((site.devices, n), name, sharding=site.by_device) for name, n in layout.slabs}
     return executable.lower((lengths, pool, table, slabs))
+
+
+def refuse_types(items: Items) -> None:
+    for group in items.groups:
+        structure = group.kind.structure
+        for path, slot in zip(paths_of(structure.treedef), structure.slots):
+            if isinstance(getattr(slot, "value", None), jax.ShapeDtypeStruct):
+                raise RaggedError(
+                    f"{locate(items.name(int(group.index[0])), path)} is a ShapeDtypeStruct, which only a shared "
+                    "argument may be. Pass np.zeros of that shape, which is not sent anywhere."
+                )
 
 
 def _as_placed(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct, site: Site) -> jax.ShapeDtypeStruct:

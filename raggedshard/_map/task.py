@@ -149,7 +149,9 @@ def trace_item(
 
     def finish() -> ItemTrace:
         if opened is not None and opened.uses_axis:
-            return ItemTrace(PhasedTrace(trace, opened, summed, backend, usual), **forms)
+            phased = PhasedTrace(trace, opened, summed, backend, usual)
+            of_phases = (note for phase in phased.phases if phase.staged for note in phase.staged.notes)
+            return ItemTrace(phased, notes=(*notes, *of_phases), **forms)
         code = PaddedTrace(trace)
         if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")

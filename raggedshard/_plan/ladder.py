@@ -19,8 +19,9 @@ from raggedshard._plan.layout import Placement
 from raggedshard._plan.room import Gauge
 
 # For each time that a stream has outgrown its ladder: the room for chance, in standard deviations, and for a trend.
-_STEPS = ((1.5, 1), (2.5, 1), (3.5, 1), (3.5, 1.125), (3.5, 1.25), (3.5, 1.5), (3.5, 2))
+_STEPS = ((1, 1), (2.5, 1), (3.5, 1), (3.5, 1.125), (3.5, 1.25), (3.5, 1.5), (3.5, 2))
 _FIRST_FOR_TREND = 4
+_SOON = 2  # Calls.
 _FORESEEN_SIGMAS = 2.5
 _LOWER_SIGMAS = 0.5
 _MOST_RUNGS = 8
@@ -102,10 +103,11 @@ class Ladder:
         )
 
     def next_step(self, demand: Demand) -> int:
-        """Which of `_STEPS` to take if it is outgrown now. After a calm time, only more items are a sign of a trend."""
-        step = 1 if self.calm >= _RECENT else self.outgrown + 1
+        """Which of `_STEPS` to take if it is outgrown now. More items, or a second time so soon, speak for a trend."""
+        step = max(1, min(self.outgrown, len(_STEPS)) - 1) if self.calm >= _RECENT else self.outgrown + 1
         has_more = len(demand.index) > self.most and not self.gauge.settings.budget
-        return max(step, _FIRST_FOR_TREND) if has_more else step
+        is_soon = self.outgrown > 0 and self.calm <= _SOON
+        return max(step, _FIRST_FOR_TREND) if has_more or is_soon else step
 
     def _with(self, rung: PackLayout) -> Self:
         """Past the most, the cheapest of the others makes way."""
@@ -149,9 +151,10 @@ def _above(
     settings = gauge.settings
     count = sum(len(launch.index) for launch in launches)
     share = len(demand.index) / count
-    sigmas, growth = _STEPS[min(outgrown, len(_STEPS) - 1)]
+    sigmas, trend = _STEPS[min(outgrown, len(_STEPS) - 1)]
+    growth = trend
     if settings.budget:
         growth *= max(1, settings.budget * share / max(float(demand.true_cost.sum()), 1e-9))
     elif settings.capacity:
         growth *= settings.capacity / count
-    return gauge.with_room(gauge.need(launches), sample, sigmas, growth, share, demand.lengths)
+    return gauge.with_room(gauge.need(launches), sample, sigmas, growth, share, demand.lengths, lengthening=trend)

@@ -116,8 +116,9 @@ class Gauge:
         growth: float,
         share: float,
         call: np.ndarray | None = None,
+        lengthening: float = 1,
     ) -> PackLayout:
-        """For calls that are `growth` times as large, and as many `sigmas` larger by chance.
+        """For calls that are `growth` times as large, with items `lengthening` times as long, and `sigmas` of chance.
 
         The `sample` has lengths of the demand's items, which are that `share` of a call's. Given those of the `call`
         that has this need, its own luck is discounted.
@@ -129,7 +130,7 @@ class Gauge:
             margins[1:] = np.clip(margins[1:] * usual / own, 1 + spreads[1:] / 2, margins[1:] ** 2)
         # With a budget the rows never overflow, and so one rung can do for good.
         rank_sigmas = _ITEM_SIGMAS if self.settings.budget else max(_RANK_SIGMAS, 2 * sigmas)
-        scaled = functools.partial(self._scaled, need, sample, margins, rank_sigmas)
+        scaled = functools.partial(self._scaled, need, sample, margins, rank_sigmas, lengthening)
         fitted = scaled(growth)
         limit = self.price(fitted) + self._free_work
         whole = scaled(2**31)._replace(reaches=(self._top_reach,))
@@ -162,7 +163,13 @@ class Gauge:
         return np.sqrt((of_call / devices + beside_cost * (1 - 1 / devices)) / max(1, items))
 
     def _scaled(
-        self, need: PackLayout, sample: np.ndarray, margins: np.ndarray, rank_sigmas: float, growth: float
+        self,
+        need: PackLayout,
+        sample: np.ndarray,
+        margins: np.ndarray,
+        rank_sigmas: float,
+        lengthening: float,
+        growth: float,
     ) -> PackLayout:
         """It has room for a long item, and none for more than the layout can bring."""
         layout = self.layout
@@ -174,7 +181,10 @@ class Gauge:
         rows = np.maximum([total for _, total in need.rows] * margins[1:], long)
         rows = np.minimum(rows, np.minimum(items * self._most_of_item, self._most_in_slabs))
         usual = min(items, need.items * growth)
-        return self.rung(items, rows.tolist(), self._reaches(sample, usual, items, ceiling, rank_sigmas)).joined(need)
+        fitted = self.rung(items, rows.tolist(), self._reaches(sample, usual, items, ceiling, rank_sigmas))
+        # Where lengths keep growing, as in a sorted data set, the sample lags behind them.
+        longer = tuple(min(self._top_reach, math.ceil(reach * lengthening)) for reach in need.reaches)
+        return fitted.joined(need._replace(reaches=longer))
 
     @functools.cached_property
     def _most_of_item(self) -> np.ndarray:

@@ -21,7 +21,8 @@ def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int,
     by_executable: dict[Executable, list[Placement]] = {}
     for executable, placement in launches:
         by_executable.setdefault(executable, []).append(placement)
-    notes = (note for executable in by_executable for trace in executable.traces if trace for note in trace.notes)
+    used = (executable.traces[cell] for executable, one in launches for cell in np.flatnonzero(one.counts.any(axis=0)))
+    notes = (note for trace in used if trace for note in trace.notes)
     parts = [_Account(*pair, fitted).part() for pair in by_executable.items()]
     return Plan(parts, devices, list(dict.fromkeys(notes)))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from raggedshard._base import compat, flax, processes
 from raggedshard._base.errors import RaggedError
@@ -192,6 +192,10 @@ def true_arrays(tree: Any, whole: bool = False) -> Any:
         return tree
     if compat.in_manual_region():
         return treedef.unflatten(x.__jax_array__() if i in splits else x for i, x in enumerate(leaves))
+    for position in [position for position in splits if isinstance(leaves[position].data, jax.ShapeDtypeStruct)]:
+        split = splits.pop(position)
+        sharding = NamedSharding(split.mesh, PartitionSpec() if whole else split.even_spec)
+        leaves[position] = jax.ShapeDtypeStruct(split.shape, leaves[position].dtype, sharding=sharding)
     for mesh in dict.fromkeys(split.mesh for split in splits.values()):
         own = {position: split for position, split in splits.items() if split.mesh == mesh}
         specs = tuple(PartitionSpec() if whole else split.even_spec for split in own.values())

@@ -135,6 +135,8 @@ NEAR_MISSES = {
     "over heads": (functools.partial(by_einsum, axis=0), "not over the keys"),
     "returned weights": (with_weights, "also used elsewhere"),
     "capped logits": (altered(logits=lambda _, s: jnp.tanh(s)), "pass through 'tanh'"),
+    "rounded logits": (altered(logits=lambda _, s: s.astype(jnp.float8_e5m2).astype(s.dtype)), "fewer bits"),
+    "rounded weights": (altered(weights=lambda _, w: w.astype(jnp.bfloat16).astype(w.dtype)), "fewer bits"),
     "soft mask": (altered(logits=lambda x, s: jnp.where(causal(x), s, -3)), "could still get some weight"),
     "not itself": (altered(logits=lambda x, s: hidden(distances(x) > 0)(s)), "neither a causal one nor a window"),
     "fixed weights": (altered(weights=lambda _, w: jax.lax.stop_gradient(w)), "pass through 'stop_gradient'"),

@@ -40,6 +40,7 @@ class _Sequences:
         return jnp.where(self.overflows, np.nan, rows).reshape(self.shape)
 
 
+@jax.numpy_rank_promotion("allow")
 def _model(q, k, v, bias, q_lengths, k_lengths, q_offsets, k_offsets, *rest, mask_type, scale, **params):
     queries, keys = _Sequences(q, q_lengths, q_offsets, mask_type), _Sequences(k, k_lengths, k_offsets, mask_type)
     seen = keys.real[:, None, None]

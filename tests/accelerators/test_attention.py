@@ -144,6 +144,25 @@ def test_transformations_around_a_batch_use_the_kernel_where_it_has_a_rule():
     assert_same(exported.call(jax.device_put(w, batch._frame.site.replicated)), plain(w), HALF)
 
 
+@pytest.mark.parametrize("capability", [8.0, 9.0])
+def test_strict_settings_cause_no_fallback(capability):
+    loss, w, items = as_loss(FUSED["one head"][0]), W.astype(jnp.bfloat16), pairs(jnp.bfloat16)
+    with as_on_a_gpu(capability), jax.checking_leaks(), jax.numpy_rank_promotion("raise"):
+        got = step(loss)(w, items)
+    assert_same(got, plain_step(loss, w, items), HALF)
+
+
+def test_a_plan_speaks_of_its_own_items_and_of_phases():
+    def centred(item):
+        result = FUSED["one head"][0](*item).mean()
+        return result - jax.lax.pmean(result, "items")
+
+    mapped = rs.map(centred, axis_name="items", mesh=mesh_of(1))
+    assert "fused by cuDNN" in str(mapped.plan(pairs(jnp.bfloat16)))
+    later = str(mapped.plan(pairs(np.float32)))
+    assert "static tiles" in later and "fused by cuDNN" not in later
+
+
 def test_a_query_with_no_keys_gets_zeros():
     attend = lambda item: jax.nn.softmax(item[0] @ item[1][1:].T / 4) @ item[1][1:]
     items = pairs(jnp.bfloat16, [(5, 3), (4, 1), (9, 11), (2, 2)])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import raggedshard as rs
 from bench.accelerators import estimates, h100, transformer
 from bench.accelerators.roofline import Program
 from bench.studies import accelerator
+from raggedshard._base import mesh
 from tests.accelerators.attentions import FUSED, WIDTH
 
 pytestmark = pytest.mark.h100
@@ -51,6 +53,19 @@ def test_a_step_under_rs_jit_is_fused_too(pack):
     compiled = h100.compiled(rs.jit(jax.grad(mean)).lower(WEIGHTS, pack(ITEMS[:8])))
     assert Program(compiled).counts(LENGTHS).waits == 0
     assert kernels(compiled) == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
+
+
+def test_attention_in_tiles_gives_up_its_weights_before_the_line_is_split():
+    def temporary_gigabytes(pack_bytes):
+        profile = mesh.of_accelerator(h100.mesh().devices.flat[0])._replace(pack_bytes=pack_bytes)
+        with mock.patch.object(mesh, "of_accelerator", lambda _: profile):
+            lowered = estimates.mapping(True, h100.mesh()).lower(weights._replace(layers=weights.layers * 12), items)
+        return Program(h100.compiled(lowered)).counts(LENGTHS).temporary_gigabytes  # It refuses a loop over packs.
+
+    weights = transformer.weight_types("float32", small=True)
+    items = [np.zeros(8000 - n, np.int32) for n in range(2)]
+    weights = weights._replace(positions=jax.ShapeDtypeStruct((2**15, 64), np.float32))
+    assert temporary_gigabytes(6 * 10**9) < 6 < temporary_gigabytes(50 * 10**9)
 
 
 def test_such_devices_run_nothing():

@@ -48,6 +48,11 @@ def test_calls_that_keep_growing_take_ever_larger_steps():
     assert len(set(layouts)) <= 7
 
 
+def test_a_data_set_that_is_sorted_by_length_takes_few_layouts():
+    items = sorted(reviews(np.random.default_rng(0), 3200), key=len)
+    assert len({batch._frame.layout for batch in rs.Loader(items, batch_size=32, mesh=mesh_of(1))}) <= 12
+
+
 def test_a_lower_rung_comes_once_it_has_paid_and_the_higher_one_stays():
     rng = np.random.default_rng(0)
     large = reviews(rng, 512)

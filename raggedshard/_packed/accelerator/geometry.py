@@ -25,7 +25,7 @@ _ATTENTION_OPERATIONS = 30  # Of plain attention, which the trace counts as one.
 _LEAST_SAVING = 0.015  # Of the work. A tile that saves less is not worth its compile, and joins its neighbour.
 _MOST_FUSED_ITEMS = 2**15  # cuDNN's grid has a block for each.
 _WEIGHT_COPIES = 5  # The weights, their gradient and an optimiser's state, over the weights.
-_TILE_COPIES = 3  # How many arrays like its largest an item stage holds at once.
+_TILE_COPIES = 5  # How many arrays like its largest an item stage holds at once.
 
 
 class Tile(NamedTuple):
@@ -43,6 +43,7 @@ class Geometry:
     weights: Shape  # By which items are ranked.
     folds: int  # Fused attention views each of its domains as this many sequences, none shorter than an item.
     spills: bool  # Whether there may be several packs.
+    kept: int = 0  # How many of attention's gradients in tiles keep their weights. The rest compute them again.
 
     def longest(self, domain: Size) -> int:
         return sizes.padded(domain, self.tiles[0].bucket)
@@ -69,6 +70,8 @@ def geometry_of(staged: StraightTrace, rung: PackLayout, buckets: Sequence[Shape
 
     def measured(parts: float) -> tuple[Geometry, float]:
         geometry = _geometry(staged, rung.divided(parts) if parts > 1 else rung, buckets, backend)
+        options = (dataclasses.replace(geometry, kept=kept) for kept in range(len(staged.tiled_gradients), 0, -1))
+        geometry = next((one for one in options if _excess(staged, one, backend) <= 1), geometry)
         return geometry, _excess(staged, geometry, backend)
 
     parts = 1.0
@@ -198,5 +201,5 @@ def _workspace(staged: StraightTrace, stage: Stage, geometry: Geometry) -> float
     buckets = np.array([tile.bucket for tile in geometry.tiles], np.int64)
     counts = np.array([1 if stage in staged.alone else tile.items for tile in geometry.tiles])
     elements = counts @ staged.stage_work[stage].largest(buckets)
-    kept_for_gradient = len(staged.kernels) / 2 if staged.trains and stage.kind == "attention" else 0
+    kept_for_gradient = geometry.kept if stage.kind == "attention" else 0
     return 4 * elements * (_TILE_COPIES + kept_for_gradient)

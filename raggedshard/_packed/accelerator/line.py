@@ -97,6 +97,8 @@ class _Line:
             writes = bool(stage.with_roles("write"))
             shared = [self.shared[var] for var in stage.shared]
             loaded = [values[var] for var in stage.loads]
+            if stage in self.staged.tiled_gradients[self.geometry.kept :]:
+                loaded = lax.optimization_barrier(loaded)
             outcome = emit(pack, records, shared, loaded, [totals[var] for var in sums], slabs if writes else [])
             values |= zip(stage.stores, outcome.stored, strict=True)
             totals |= zip(sums, outcome.totals, strict=True)

@@ -103,6 +103,7 @@ class _Emitter:
         dtype = widened(out.aval.dtype) if is_inexact(out.aval.dtype) else out.aval.dtype
         return lax.full((self.pack.geometry.rows[_domain(out)], *row_shape(out)), segment.identity, dtype)
 
+    @jax.numpy_rank_promotion("allow")  # It may be traced when the program is lowered, under the caller's settings.
     def on_tiles(self, totals: list[jax.Array], slabs: Slabs) -> Outcome:
         parts = []
         for tile in self.pack.geometry.tiles:
@@ -153,15 +154,17 @@ class _Emitter:
     def fused(self) -> list[jax.Array]:
         """An exported program cannot hold cuDNN's kernel, and `vmap` would not move its offsets."""
         arrays, structure = jax.tree.flatten((self.pack, list(self.loaded.values())))
+        bare = dataclasses.replace(self, pack=None, records=None, loaded={})  # It outlives the trace, so no tracer.
 
         def given(*arrays: jax.Array) -> "_Emitter":
             pack, loaded = structure.unflatten(arrays)
-            return dataclasses.replace(self, pack=pack, loaded=dict(zip(self.stage.loads, loaded)))
+            return dataclasses.replace(bare, pack=pack, loaded=dict(zip(bare.stage.loads, loaded)))
 
         kernel = jax.custom_batching.sequential_vmap(lambda *arrays: given(*arrays)._run_kernel())
         types = jax.make_jaxpr(kernel)(*arrays).out_avals
         return deferred("attention", kernel, types, exported=lambda *x: given(*x).on_tiles([], []).stored)(*arrays)
 
+    @jax.numpy_rank_promotion("allow")
     def _run_kernel(self) -> list[jax.Array]:
         node = self.stage.nodes[-1]
         by_offsets = self.staged.kernels[self.stage].kernel == "offsets"

@@ -47,6 +47,12 @@ class StraightTrace(StagedTrace):
         return [stage for stage in self.stages if stage.kind == "item" or stage in tiled]
 
     @functools.cached_property
+    def tiled_gradients(self) -> list[Stage]:
+        """Those of attention in tiles. The compiler keeps their weights from the forward pass, unless it is stopped."""
+        tiled = (stage for stage, choice in self.kernels.items() if choice.kernel == "tiles")
+        return [stage for stage in tiled if stage.nodes[-1].eqn.primitive is attention_gradient_p]
+
+    @functools.cached_property
     def alone(self) -> set[Stage]:
         """The item stages whose items cannot run side by side."""
         found = {stage for stage in self.padded_stages if self.padded.alone and runs_alone(stage.of_one_item)}

@@ -5,6 +5,7 @@ That is done before differentiating. Afterwards the weights have readers all ove
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TypeVar, cast
@@ -67,18 +68,13 @@ class Recogniser:
 
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}  # For the plan.
-        self.ended: list[object] = []  # JAX's traces of the functions that were rewritten `with_attention`.
+        self.ended: weakref.WeakSet[object] = (
+            weakref.WeakSet()
+        )  # JAX's traces of the functions that were rewritten `with_attention`.
         self._done: dict[Jaxpr, Jaxpr] = {}  # `jit` hands out one jaxpr for many calls.
 
     def rewrite(self, given: Jaxpr, known: Sequence[Known | None] = ()) -> Jaxpr:
         """Closed or not, and the very same if it has no attention. Something may be `known` of its first arguments."""
-        if any(known):
-            return self._rewrite(given, known)
-        if given not in self._done:
-            self._done[given] = self._rewrite(given, ())
-        return self._done[given]
-
-    def _rewrite(self, given: Jaxpr, known: Sequence[Known | None]) -> Jaxpr:
         jaxpr, _ = compat.open_jaxpr(given)
         inner = list(equations(jaxpr))
         has_softmax = any(eqn.primitive.name == "exp" and _is_square(eqn.outvars[0]) for eqn in inner)
@@ -130,7 +126,10 @@ class Recogniser:
         if name not in (*_CALLS, "remat2", "scan"):
             return eqn
         body = body_of(eqn.params)
-        rewritten = self.rewrite(body, known[: compat.scan_arity(eqn.params)[0]] if name == "scan" else known)
+        known = known[: compat.scan_arity(eqn.params)[0]] if name == "scan" else known
+        if not any(known) and body not in self._done:
+            self._done[body] = self.rewrite(body)
+        rewritten = self.rewrite(body, known) if any(known) else self._done[body]
         if rewritten is body:
             return eqn
         return eqn.replace(params={key: rewritten if value is body else value for key, value in eqn.params.items()})
@@ -201,7 +200,7 @@ def with_attention(fn: Callable[[Argument], Result]) -> Callable[[Argument], Res
         def flat(argument: Argument) -> list[jax.Array]:
             results, structure = jax.tree.flatten(fn(argument))
             structures.append(structure)
-            recogniser.ended.append(compat.current_trace())
+            recogniser.ended.add(compat.current_trace())
             return results
 
         jaxpr, consts = compat.open_jaxpr(recogniser.rewrite(cast(Jaxpr, jax.make_jaxpr(flat)(argument))))

@@ -19,7 +19,7 @@ from raggedshard._packed.attention.views import is_unit, moved_axes, same_size
 from raggedshard._trace.walk import dtype_of, shape_of
 
 Labels: TypeAlias = tuple[tuple[int, ...], ...]
-_HIDING = -1e7  # A logit as low as this gets no weight. In float16 it is a sixteenth of the lowest.
+_HIDING = -1e7  # A logit as low as this gets no weight. In float16 it is half of the lowest.
 
 
 class NearMissError(Exception):
@@ -39,6 +39,7 @@ class Scores:
     scale: float = 1.0
     masks: tuple[Mask, ...] = ()
     keys: int | None = None  # The product's axis over which the softmax is taken.
+    is_rounded: bool = False  # Whether the weights have fewer bits than the product's operands.
     origin: object = dataclasses.field(default_factory=object)  # Shared by views of one value, and its reductions.
 
     @classmethod
@@ -65,7 +66,7 @@ def follow(eqn: JaxprEqn, operands: Sequence[Operand]) -> Scores:
     if name in ("reduce_max", "reduce_sum"):
         found = _reduced(eqn, scores)
     elif name == "convert_element_type":
-        found = scores if jnp.issubdtype(eqn.params["new_dtype"], np.floating) else None
+        found = _converted(scores, eqn.params["new_dtype"])
     elif name == "stop_gradient":
         found = scores if scores.step == "max" else None
     elif len(operands) == 1:
@@ -86,6 +87,18 @@ def _complaint(name: str, scores: Scores) -> str:
     if scores.step == "logits" and name in ("add", "sub", "select_n"):
         return "its logits get a bias, or a mask other than a causal one or a window"
     return f"its {'weights' if scores.step == 'weights' else 'logits'} pass through '{name}'"
+
+
+def _converted(scores: Scores, dtype: np.dtype) -> Scores | None:
+    """The kernel rounds no more than the operands were, and then once for the second product."""
+    if not jnp.issubdtype(dtype, np.floating):
+        return None
+    given = [dtype_of(atom) for atom in (*scores.product.invars, *scores.product.outvars)]
+    bits = jnp.finfo(dtype).nmant
+    is_coarse = bits < min(jnp.finfo(one).nmant for one in given if jnp.issubdtype(one, np.floating))
+    if scores.is_rounded or (is_coarse and scores.step != "weights"):
+        raise NearMissError("it rounds its logits or weights to fewer bits than its operands have")
+    return dataclasses.replace(scores, is_rounded=is_coarse)
 
 
 def _viewed(eqn: JaxprEqn, scores: Scores) -> Scores | None:
@@ -125,7 +138,7 @@ def _scaled(name: str, scores: Scores, operands: Sequence[Operand]) -> Scores | 
 
 
 def _masked(eqn: JaxprEqn, scores: Scores, operands: Sequence[Operand]) -> Scores | None:
-    hiding = max(_HIDING, float(jnp.finfo(dtype_of(eqn.outvars[0])).min) / 16)
+    hiding = max(_HIDING, float(jnp.finfo(dtype_of(eqn.outvars[0])).min) / 2)
     match eqn.primitive.name, *operands:
         case "select_n", Banded() as band, Constant(value), Scores():
             return _with_mask(scores, band, band.at, float(value) / hiding)
