@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -134,10 +135,8 @@ class Gauge:
         fitted = scaled(growth)
         limit = self.price(fitted) + self._free_work
         whole = scaled(2**31)._replace(reaches=(self._top_reach,))
-        larger = (scaled(growth * factor) for factor in _FREE_GROWTH)
-        return (
-            whole if self.price(whole) <= limit else next((one for one in larger if self.price(one) <= limit), fitted)
-        )
+        roomier = itertools.chain([whole], (scaled(growth * factor) for factor in _FREE_GROWTH))
+        return next((rung for rung in roomier if self.price(rung) <= limit), fitted)
 
     @functools.cached_property
     def _free_work(self) -> float:
