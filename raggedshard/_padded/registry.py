@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from raggedshard._base import compat
 from raggedshard._base.sizes import Shape
+from raggedshard._padded.cpu import extremes
 from raggedshard._padded.cpu.updates import read_first
 from raggedshard._padded.extent import Extent
 from raggedshard._trace.blame import UnmaskableError
@@ -17,6 +18,9 @@ def rebind(eqn: Any, args: Sequence[Any], **changes: Any) -> Any:
     params = {**eqn.params, **changes}
     for name in params.keys() & {"sharding", "out_sharding"}:
         params[name] = None  # They name the mesh of the trace; placement is ours.
+    if extremes.may_lose_nan(eqn, args):
+        with compat.annotated(eqn):
+            return extremes.reduce(eqn.primitive.name, args[0], params["axes"])
     return compat.bind(eqn, read_first(eqn.primitive.name, args), params)
 
 

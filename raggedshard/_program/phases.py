@@ -11,6 +11,7 @@ from jax import lax
 from raggedshard._across.phases import PhasedTrace
 from raggedshard._base.errors import RaggedError
 from raggedshard._base.leaves import Leaf, widened
+from raggedshard._padded.cpu import extremes
 from raggedshard._padded.extent import highest, lowest
 from raggedshard._plan.layout import slab_length, split_table
 from raggedshard._program.bounds import slab_bounds
@@ -109,16 +110,16 @@ def _slabs(program: Program, codes: Sequence[PhasedTrace | None], key: _Key) -> 
 def _extreme(program: Program, form: tuple[Any, ...], table: Any, slabs: Slabs) -> Any:
     """From a set that holds one value per item, in the order of their slots."""
     (name, shape, dtype, *_), layout, site = form, program.layout, program.site
-    reduce, identity = (jnp.max, lowest(dtype)) if name == "pmax" else (jnp.min, highest(dtype))
+    reduction, identity = ("reduce_max", lowest(dtype)) if name == "pmax" else ("reduce_min", highest(dtype))
 
     def on_device(table: Any, slab: Any) -> Any:
         values = slab[: len(slab) // size * size].reshape(-1, *shape)
         real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(layout, table)[0].sum()
-        return reduce(jnp.where(real, values, identity), axis=0)
+        return extremes.reduce(reduction, jnp.where(real, values, identity), [0])
 
     if not (size := Leaf(shape, dtype).elements(())):
         return jnp.zeros(shape, dtype)
-    return site.gathered(on_device, lambda each: reduce(each, axis=0))(table, *slabs.values())
+    return site.gathered(on_device, lambda each: extremes.reduce(reduction, each, [0]))(table, *slabs.values())
 
 
 def _without_derivative(values: Any, line: str) -> Any:

@@ -1,5 +1,7 @@
 """What is emitted in another form: channels-last networks, small windows, attention, and assignments."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from jax import lax
 
 import raggedshard as rs
 from raggedshard._padded.cpu import slices
-from tests.helpers import assert_same, loop, mesh_of, randoms, run_padded
+from tests.helpers import assert_same, loop, mesh_of, packing, randoms, run_padded
 from tests.masking import programs
 from tests.masking.rule_cases import weights
 
@@ -162,3 +164,15 @@ def test_packed_rows_are_read_before_they_are_overwritten():
     steps = [("tile", 5, 5), ("half", 0, 5), ("gather", 0, 3), ("slice", 3, 5)]
     steps += [("assign", 0, 1), ("roll", 5, 4), ("assign", 3, 0)]  # It ends by shifting the columns of gathered rows.
     assert "packed" in programs.check_packed(programs.Program(steps, randoms((7, 2), (8, 2), (4, 2)), room=2))
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_an_extreme_keeps_its_nan_among_many_items(packs):
+    def fn(x):
+        return x.max(), x.min(axis=1), x.max(axis=0), x[1].max(), jax.nn.softmax(x, axis=0), jax.nn.logsumexp(x)
+
+    items = randoms(*[(3 + n % 2, 6) for n in range(8000)])
+    for x in items:
+        x[1, 2] = np.nan
+    with packing(block_rows=2048) if packs else contextlib.nullcontext():
+        assert_same(rs.map(fn, mesh=mesh_of(1))(items)[::999], loop(fn, items[::999]))

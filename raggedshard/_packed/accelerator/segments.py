@@ -10,6 +10,7 @@ from jax import lax
 
 from raggedshard._base.leaves import is_inexact
 from raggedshard._packed.nodes import REDUCTIONS, Block, take_rows
+from raggedshard._padded.cpu import extremes
 from raggedshard._padded.extent import resize_axis, select
 
 _RUN = 16  # Rows that are combined at each level,
@@ -19,7 +20,7 @@ _LAST_RUN = 96  # and the most that need no further level.
 def _masked(name: str, runs: jax.Array, kept: jax.Array) -> jax.Array:
     """Combine the `kept` rows of each run. The rest are replaced, since a product would spread their NaN."""
     identity = REDUCTIONS[name].identity(runs.dtype)
-    return getattr(lax, name)(select(lax.broadcast_in_dim(kept, runs.shape, (0, 1)), runs, identity), [1])
+    return extremes.reduce(name, select(lax.broadcast_in_dim(kept, runs.shape, (0, 1)), runs, identity), [1])
 
 
 def _in_window(
@@ -70,7 +71,7 @@ class WholeBlock(Block):
 
     def reduce_by_item(self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int] = ()) -> jax.Array:
         rows = rows.astype(buffer.dtype)
-        rows = getattr(lax, name)(rows, axes) if axes else rows
+        rows = extremes.reduce(name, rows, axes) if axes else rows
         items = lax.iota(np.int32, len(buffer))
         last = take_rows(self.pack.starts[self.domain], items + 1) - 1
         combined = combine_segments(name, rows, self.item, items, last, min(self.rows, self.pack.longest))

@@ -1,5 +1,6 @@
 """Combining a block's rows on a CPU, where a scatter is fast and keeps its order."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -7,6 +8,7 @@ from jax import lax
 
 from raggedshard._base.leaves import is_inexact
 from raggedshard._packed.nodes import REDUCTIONS, Block
+from raggedshard._padded.cpu import extremes
 from raggedshard._padded.extent import fenced, select
 
 _LONGEST_RUN = 2**11  # Of terms that are added one by one. Longer ones would lose digits.
@@ -18,7 +20,7 @@ class LoopBlock(Block):
         rows = rows.astype(buffer.dtype)
         if self.sole is not None:
             return self._of_one_item(name, buffer, rows, axes)
-        rows = getattr(lax, name)(rows, axes) if axes else rows
+        rows = extremes.reduce(name, rows, axes) if axes else rows
         kept = self.live
         if name == "reduce_sum" and is_inexact(rows.dtype) and self.pack.longest > _LONGEST_RUN:
             # A long item comes first in all its blocks but one. Its rows are summed by block, and then added as one.
@@ -31,7 +33,7 @@ class LoopBlock(Block):
 
     def _of_one_item(self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int]) -> jax.Array:
         """Whole rows are combined first, which is far faster, and `axes` only then."""
-        reduce = getattr(lax, name)
+        reduce = functools.partial(extremes.reduce, name)
         combine, identity = REDUCTIONS[name]
         row = reduce(select(self.along(self.live, rows.shape), rows, identity(buffer.dtype)), [0])[None]
         row = combine(self.of_item(buffer)[:1], reduce(fenced(row), axes) if axes else row)
