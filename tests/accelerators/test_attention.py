@@ -187,6 +187,7 @@ def test_a_kernel_that_fails_its_probe_is_not_used():
     )
     loss, w, items = as_loss(FUSED["one head"][0]), W.astype(jnp.bfloat16), pairs(jnp.bfloat16)
     probe.fault_of.cache_clear()
+    jax.clear_caches()  # An equal function may have been planned with the sound kernel.
     try:
         with mock.patch.object(cudnn, "by_offsets", ignoring_the_last_item):
             with pytest.warns(rs.FallbackWarning, match="failed its check"):
@@ -194,3 +195,4 @@ def test_a_kernel_that_fails_its_probe_is_not_used():
             assert_same(step(loss)(w, items), plain_step(loss, w, items), HALF)
     finally:
         probe.fault_of.cache_clear()
+        jax.clear_caches()

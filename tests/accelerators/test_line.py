@@ -70,7 +70,8 @@ def test_a_transformers_training_step_equals_the_loop_as_do_its_peers(dtype, tol
 def test_a_training_step_has_no_loop_and_adds_to_no_place_twice():
     weights, items = text("float32")
     step = rs.value_and_grad(lambda w, x: w.embedding[x].sum() * transformer.embed(w, x).max(), mesh=mesh_of(1))
-    assert not re.search(r"stablehlo\.(while|case|if)\b", step.lower(weights, items).as_text())
+    lowered = step.lower(weights, items)
+    assert "stablehlo.while" not in lowered.as_text() and " conditional(" not in lowered.compile().as_text()
 
     scatter_add, seen = jax.lax.scatter_add, []
 
