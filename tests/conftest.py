@@ -24,14 +24,15 @@ else:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
 
-from raggedshard._base.cache import Cache  # noqa: E402
 from raggedshard._batch import eager, streams  # noqa: E402
+from raggedshard._core.cache import Cache  # noqa: E402
 from tests.helpers import poisoned, profile  # noqa: E402
 
 pytest_plugins = ["tests.optional"]
 # What `--gpu` runs. The rest is about several devices or processes, the host, or the CPU's own programs.
-ON_A_GPU = ["accelerators", "masking", "packing", "feeding/test_loader.py"]
-ON_A_GPU += [f"test_{name}.py" for name in ("across", "batch_norm", "gradients", "map", "ragged", "transformations")]
+ON_A_GPU = ["lower/emitters", "lower/padded", "lower/packed", "lower/test_across.py", "lower/test_batch_norm.py"]
+ON_A_GPU += ["trace/test_guards.py", "trace/test_python_on_sizes.py", "trace/test_arithmetic.py", "feed/test_loader.py"]
+ON_A_GPU += ["map/test_gradients.py", "map/test_map.py", "batch/test_ragged.py", "run/test_transformations.py"]
 
 
 def pytest_addoption(parser):

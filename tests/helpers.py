@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 import raggedshard as rs
-from raggedshard._base import mesh
-from raggedshard._base.backend import GPU, TPU
 from raggedshard._batch import eager
-from raggedshard._map import engine, task
-from raggedshard._program import derivative
+from raggedshard._core import mesh
+from raggedshard._core.backend import GPU, TPU
+from raggedshard._run import engine, task
+from raggedshard._run.program import derivative
 
 clean_staging = eager.staging
 

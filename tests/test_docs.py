@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from tests.masking import coverage
+from tests.lower.padded import coverage
 from tests.optional import require
 
 ROOT = Path(__file__).parents[1]
@@ -82,6 +82,8 @@ def test_the_glossary_is_short_and_names_every_class_that_is_used_across_folders
     homes, imports = {}, set()
     for path in (ROOT / "raggedshard").glob("*/**/*.py"):
         folder = path.relative_to(ROOT).parts[1]
+        # These two are public faces of other folders.
+        folder = "_sharded" if path.parent.name == "orbax" else folder.replace("_map", "_run")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ClassDef):
                 homes.setdefault(node.name, set()).add(folder)
@@ -93,10 +95,17 @@ def test_the_glossary_is_short_and_names_every_class_that_is_used_across_folders
 
 
 def test_folders_import_only_what_the_manual_allows():
-    rows = re.findall(r"^\| (`.*?) \|.*\|(.*)\|$", section("Folders"), re.MULTILINE)
-    allowed = {part: {part, *re.findall(r"\w+", to)} for parts, to in rows for part in re.findall("`(.+?)`", parts)}
-    for path in set((ROOT / "raggedshard").rglob("*.py")) - {ROOT / "raggedshard" / "__init__.py"}:
+    rows = re.findall(r"^\| `([\w/]+)` \|.*\|(.*)\|$", section("Folders"), re.MULTILINE)
+    allowed = {folder: (folder, *re.findall(r"`(.+?)`", imports)) for folder, imports in rows}
+    order = list(allowed)
+    assert all(order.index(other) <= order.index(folder) for folder in order for other in allowed[folder])
+    package = ROOT / "raggedshard"
+    for path in set(package.rglob("*.py")) - {package / "__init__.py", package / "_interop" / "__init__.py"}:
+        (folder,) = [one for one in order if path.relative_to(package).as_posix().startswith(one)]
         source = path.read_text(encoding="utf-8")
-        folder = path.relative_to(ROOT).parts[1]
-        assert set(re.findall(r"(?:from|import) raggedshard\.(\w+)", source)) <= allowed[folder], path
-        assert path.name == "private.py" or not re.search(r"jax\._src|jax\.interpreters", source), path
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("raggedshard"):
+                for alias in node.names:
+                    imported = f"{node.module}.{alias.name}".removeprefix("raggedshard.").replace(".", "/")
+                    assert imported.startswith(allowed[folder]), (path, imported)
+        assert folder == "_jax" or not re.search(r"jax\._src|jax\.interpreters", source), path

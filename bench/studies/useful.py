@@ -13,7 +13,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 import raggedshard as rs
 from bench.workloads.catalogue import WORKLOADS
-from raggedshard._program.executable import Executable
+from raggedshard._run.program.executable import Executable
 
 
 def _own_work(eqn: Any) -> float:

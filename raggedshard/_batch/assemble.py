@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._base import compat, sizes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Structure, is_key, locate, split
 from raggedshard._batch import eager, traced
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.joined import offsets_of
 from raggedshard._batch.ragged import Ragged
+from raggedshard._core import sizes
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure, is_key, locate, split
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
 
 
@@ -27,7 +28,7 @@ class _Block(NamedTuple):
     shapes: np.ndarray  # A row for each item, or one for all.
     data: np.ndarray  # `(items, *padded)`. Keys come as their data.
     slab: Any = None  # If it is traced. `data` then has addresses in it.
-    site: Any = None
+    data_mesh: Any = None
 
     def shape(self, row: int) -> tuple[int, ...]:
         return tuple(self.shapes[min(row, len(self.shapes) - 1)].tolist())
@@ -72,7 +73,7 @@ def read_runs(
                 shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run][: None if field.leaf.ragged else 1])
                 slab = slabs[field.slab] if by_address else None
                 found.blocks.append(
-                    _Block(field.leaf.dtype, shapes, data.copy() if copy else data, slab, part._frame.site)
+                    _Block(field.leaf.dtype, shapes, data.copy() if copy else data, slab, part._frame.data_mesh)
                 )
     return runs
 
@@ -126,7 +127,7 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: Any, as_
     for number, block in enumerate(blocks):
         place(array, number, block.data + starts[id(block.slab)] if slabs else block.data)
     if slabs:
-        array = traced.take(blocks[0].site, list(slabs.values()), array)
+        array = traced.take(blocks[0].data_mesh, list(slabs.values()), array)
     elif as_jax:
         with compat.eagerly():
             array = jax.device_put(array)

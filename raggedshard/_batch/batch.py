@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from raggedshard._base import compat, processes, sizes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Structure
-from raggedshard._base.mesh import Site, entered
 from raggedshard._batch.coverage import ForeseenPlacement, coverages
 from raggedshard._batch.eager import from_devices
+from raggedshard._core import sizes
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure
+from raggedshard._core.mesh import DataMesh, entered
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement, split_table
 from raggedshard._plan.report import Plan, rebuild_plan
 
@@ -33,7 +35,7 @@ class Frame:
     """The static part of a `Batch`."""
 
     layout: Layout
-    site: Site
+    data_mesh: DataMesh
     tree: Tree | None = None
     # Sizes that once had this layout. A trace uses them to pick its way through Python branches, and
     # checks that choice at run time. They take no part in equality, so they never cause a compile.
@@ -43,9 +45,9 @@ class Frame:
 
     def __eq__(self, other: object) -> bool:
         """What is recorded later parts no batch from its copies, nor from the rest of its data set."""
-        if not isinstance(other, Frame) or (self.layout, self.site, self.tree) != (
+        if not isinstance(other, Frame) or (self.layout, self.data_mesh, self.tree) != (
             other.layout,
-            other.site,
+            other.data_mesh,
             other.tree,
         ):
             return False
@@ -55,7 +57,7 @@ class Frame:
         return foreseen is not None and foreseen is other.foreseen and foreseen.violates(self.unserved ^ other.unserved)
 
     def __hash__(self) -> int:
-        return hash((self.layout, self.site, self.tree))
+        return hash((self.layout, self.data_mesh, self.tree))
 
 
 class Host(NamedTuple):
@@ -98,7 +100,7 @@ class Batch:
         """The frame, with the coverages that these items violate, if their sizes are known on the host."""
         frame, placement, version = self._frame, self._host.placement, coverages.version
         if self._version != version and placement is not None and frame.tree is None:
-            unserved = coverages.violated(frame.layout, frame.site, placement, frame.foreseen)
+            unserved = coverages.violated(frame.layout, frame.data_mesh, placement, frame.foreseen)
             if unserved != frame.unserved or placement is not frame.sample:
                 frame = self._frame = dataclasses.replace(frame, sample=placement, unserved=unserved)
             self._version = version
@@ -123,7 +125,7 @@ class Batch:
         placement = placement_of(self)
         if placement is not None:
             return len(placement.index)
-        return count_items(self._frame.layout, self._frame.site, self._table)
+        return count_items(self._frame.layout, self._frame.data_mesh, self._table)
 
     @property
     def valid(self) -> Any:
@@ -134,8 +136,8 @@ class Batch:
     @property
     def masks(self) -> dict[str, jax.Array]:
         """Like `slabs`, with `True` on real elements. Computed on demand."""
-        with entered(self._frame.site.mesh):
-            return _masks(self._frame.layout, self._frame.site, self._table)
+        with entered(self._frame.data_mesh.mesh):
+            return _masks(self._frame.layout, self._frame.data_mesh, self._table)
 
     @property
     def plan(self) -> Plan:
@@ -204,11 +206,11 @@ def known_placement(batch: Batch, wanted: str) -> Placement:
 
 def own_placement(batch: Batch, wanted: str) -> Placement:
     """Where this process's items lie. It needs no word from the others."""
-    layout, site = batch._frame.layout, batch._frame.site
+    layout, data_mesh = batch._frame.layout, batch._frame.data_mesh
     if not layout.owned:
         return known_placement(batch, wanted)
     if batch._host.placement is not None or isinstance(batch._table, compat.Tracer):
-        return known_placement(batch, wanted).only(site.rows)
+        return known_placement(batch, wanted).only(data_mesh.rows)
     table = np.zeros(batch._table.shape, np.int32)
     for device, row in from_devices(batch._table, layout).items():
         table[device] = row
@@ -216,17 +218,17 @@ def own_placement(batch: Batch, wanted: str) -> Placement:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def count_items(layout: Layout, site: Site, table: jax.Array) -> jax.Array:
-    return site.gathered(lambda row: row[: len(layout.cells)], lambda counts: counts.sum(dtype=np.int32))(table)
+def count_items(layout: Layout, data_mesh: DataMesh, table: jax.Array) -> jax.Array:
+    return data_mesh.gathered(lambda row: row[: len(layout.cells)], lambda counts: counts.sum(dtype=np.int32))(table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _masks(layout: Layout, site: Site, table: jax.Array) -> dict[str, jax.Array]:
+def _masks(layout: Layout, data_mesh: DataMesh, table: jax.Array) -> dict[str, jax.Array]:
     def masks(row: Any) -> dict[str, jax.Array]:
         counts, slots = split_table(layout, row)
         return {name: _mask(layout, name, length, counts, slots) for name, length in layout.slabs}
 
-    return site.per_device(jax.vmap(masks), PartitionSpec(site.axes), PartitionSpec(site.axes))(table)
+    return data_mesh.per_device(jax.vmap(masks), PartitionSpec(data_mesh.axes), PartitionSpec(data_mesh.axes))(table)
 
 
 def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> jax.Array:
@@ -254,6 +256,8 @@ def result_batch(source: Batch, layout: Layout, slabs: dict[str, Any], table: An
     host = source._host._replace(placement=None, plan=None, resident=False) if resized else source._host
     old = source._frame
     frame = (
-        Frame(layout, old.site) if resized else Frame(layout, old.site, None, old.sample, old.foreseen, old.unserved)
+        Frame(layout, old.data_mesh)
+        if resized
+        else Frame(layout, old.data_mesh, None, old.sample, old.foreseen, old.unserved)
     )
     return Batch(slabs, table, frame, host)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_array, jax_dtype, locate
 from raggedshard._batch.joined import Columns, Joined, offsets_of
 from raggedshard._batch.ragged import Ragged, columns_of
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_array, jax_dtype, locate
+from raggedshard._jax import compat
 
 _ARROW = ("Array", "ChunkedArray", "Table", "RecordBatch")
 

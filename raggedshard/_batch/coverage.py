@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._base import compat
-from raggedshard._base.mesh import Site
-from raggedshard._base.sizes import Shape, all_hold
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.sizes import Shape, all_hold
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
 
 Checks = Sequence[tuple[int, Any]]  # A cell, and a condition that must hold of its items.
@@ -67,9 +67,9 @@ class _Record(NamedTuple):
     forgotten: frozenset[int] = frozenset()  # A number that every batch violates, in place of dropped coverages.
 
 
-def key_of(layout: Layout, site: Site) -> Hashable:
+def key_of(layout: Layout, data_mesh: DataMesh) -> Hashable:
     """What a batch has in common with the results of mapping it."""
-    return site, layout.slots, layout.capacity, tuple(cell.bucket for cell in layout.cells)
+    return data_mesh, layout.slots, layout.capacity, tuple(cell.bucket for cell in layout.cells)
 
 
 class _Coverages:
@@ -110,10 +110,10 @@ class _Coverages:
             self.version = number
 
     def violated(
-        self, layout: Layout, site: Site, placement: Placement, foreseen: ForeseenPlacement | None
+        self, layout: Layout, data_mesh: DataMesh, placement: Placement, foreseen: ForeseenPlacement | None
     ) -> frozenset[int]:
         """The numbers of the coverages that do not serve these items, or their data set."""
-        if not self._records or (record := self._records.get(key_of(layout, site))) is None:
+        if not self._records or (record := self._records.get(key_of(layout, data_mesh))) is None:
             return frozenset()
         return record.forgotten.union(
             one.number
@@ -121,9 +121,9 @@ class _Coverages:
             if not ((foreseen is None or foreseen.is_served(one)) and one.serves(placement))
         )
 
-    def witnesses(self, layout: Layout, site: Site, numbers: frozenset[int]) -> list[Witness]:
+    def witnesses(self, layout: Layout, data_mesh: DataMesh, numbers: frozenset[int]) -> list[Witness]:
         """Items that the newest of these coverages serves. It took over from those before it."""
-        coverages = self._records.get(key_of(layout, site), _Record()).coverages
+        coverages = self._records.get(key_of(layout, data_mesh), _Record()).coverages
         return next((list(one.witnesses) for one in reversed(coverages) if one.number in numbers), [])
 
     def cache_clear(self) -> None:

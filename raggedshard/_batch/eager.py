@@ -11,11 +11,13 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from raggedshard._base import compat, processes, sizes
-from raggedshard._base.leaves import is_key
-from raggedshard._base.mesh import Site
 from raggedshard._batch.items import Arrays
 from raggedshard._batch.joined import Joined
+from raggedshard._core import sizes
+from raggedshard._core.leaves import is_key
+from raggedshard._core.mesh import DataMesh
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, LeafLayout, Placement, table_length
 
 Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
@@ -176,20 +178,22 @@ def write_table(layout: Layout, placement: Placement) -> np.ndarray:
     return table
 
 
-def to_devices(tree: Any, site: Site) -> Any:
-    """From arrays with a row for each of this process's devices, to arrays with one for each of the site's."""
-    if compat.in_manual_region() or (site.is_compile_only and compat.tracing()):
+def to_devices(tree: Any, data_mesh: DataMesh) -> Any:
+    """From arrays with a row for each of this process's devices, to arrays with one for each of the mesh's."""
+    if compat.in_manual_region() or (data_mesh.is_compile_only and compat.tracing()):
         return tree  # They become constants of the caller's program.
-    if site.is_compile_only:
-        return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=site.by_device), tree)
+    if data_mesh.is_compile_only:
+        return jax.tree.map(
+            lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=data_mesh.by_device), tree
+        )
     leaves, treedef = jax.tree.flatten(tree)
     with compat.eagerly():
-        return treedef.unflatten([_to_devices(rows, site) for rows in leaves])
+        return treedef.unflatten([_to_devices(rows, data_mesh) for rows in leaves])
 
 
-def _to_devices(rows: np.ndarray, site: Site) -> jax.Array:
-    own, shape = dict(zip(site.rows, rows[:, None])), (site.devices, rows.shape[1])
-    return jax.make_array_from_callback(shape, site.by_device, lambda at: own[at[0].start or 0])  # pyright: ignore
+def _to_devices(rows: np.ndarray, data_mesh: DataMesh) -> jax.Array:
+    own, shape = dict(zip(data_mesh.rows, rows[:, None])), (data_mesh.devices, rows.shape[1])
+    return jax.make_array_from_callback(shape, data_mesh.by_device, lambda at: own[at[0].start or 0])  # pyright: ignore
 
 
 def from_devices(array: Any, layout: Layout) -> Rows:

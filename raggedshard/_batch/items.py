@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import (
+from raggedshard._batch.joined import Joined, columns_in
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import (
     StaticLeaf,
     Structure,
     TextLeaf,
@@ -28,7 +28,7 @@ from raggedshard._base.leaves import (
     static,
     static_numbers,
 )
-from raggedshard._batch.joined import Joined, columns_in
+from raggedshard._jax import compat
 from raggedshard._plan.signature import Group, Kind
 
 NUMBERS = (bool, int, float, complex)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from raggedshard._base.leaves import static_numbers
+from raggedshard._core.leaves import static_numbers
 
 _FEWEST = 32
 _MOST_BYTES, _MOST_BYTES_EACH = 2**24, 2**12  # Beyond these, a second copy costs more than a Python call per array.

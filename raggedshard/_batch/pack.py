@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any, Unpack
 
-from raggedshard._base.options import LayoutOptions, Options, check_count
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.containers import as_list
 from raggedshard._batch.items import read_items
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.streams import pack_in_stream
+from raggedshard._core.options import LayoutOptions, Options, check_count
 from raggedshard._plan.buckets import check_buckets
 
 
@@ -33,6 +33,6 @@ def pack(items: Any, *, capacity: int | None = None, **options: Unpack[LayoutOpt
     """
     parsed = layout_options(options)
     capacity = None if capacity is None else check_count("capacity", capacity)
-    site = parsed.site()
-    read = pooled(lambda: read_items(as_list(items, "The argument of pack")), site, owned=True)
-    return pack_in_stream(read, parsed, site, capacity)
+    data_mesh = parsed.data_mesh()
+    read = pooled(lambda: read_items(as_list(items, "The argument of pack")), data_mesh, owned=True)
+    return pack_in_stream(read, parsed, data_mesh, capacity)

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import locate, paths_of
 from raggedshard._batch.joined import Columns, Joined, rows_of
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import locate, paths_of
+from raggedshard._jax import compat
 
 
 class _Offsets:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._base import compat, processes
-from raggedshard._base.cache import Cache
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.mesh import Site
 from raggedshard._batch.items import Items
+from raggedshard._core.cache import Cache
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.mesh import DataMesh
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout
 from raggedshard._plan.signature import Group, Kind
 
@@ -69,15 +70,15 @@ def merge(outlines: Sequence[RemoteItems]) -> list[Group]:
     return [Group(kind, *map(np.concatenate, zip(*pieces))) for kind, pieces in parts.items()]
 
 
-def among(own: Items, outlines: Sequence[RemoteItems], site: Site) -> Items:
+def among(own: Items, outlines: Sequence[RemoteItems], data_mesh: DataMesh) -> Items:
     """The global batch, in which only this process's items have arrays."""
     shares = tuple(outline.items for outline in outlines)
     starts = np.cumsum((0, *shares))
-    first = int(starts[site.rank])
+    first = int(starts[data_mesh.rank])
 
     def name(index: int) -> str:
         rank = int(np.searchsorted(starts, index, "right")) - 1
-        return own.name(index - first) if rank == site.rank else f"An item of process {site.processes[rank]}"
+        return own.name(index - first) if rank == data_mesh.rank else f"An item of process {data_mesh.processes[rank]}"
 
     texts = {index + first: strings for index, strings in own.texts.items()}
     return own._replace(
@@ -85,9 +86,9 @@ def among(own: Items, outlines: Sequence[RemoteItems], site: Site) -> Items:
     )
 
 
-def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
+def pooled(read: Callable[[], Items], data_mesh: DataMesh, *, owned: bool) -> Items:
     """What `read` gives: `owned` items join the other processes', and the rest must be the same in all."""
-    if len(site.processes) == 1:
+    if len(data_mesh.processes) == 1:
         return read()
     if not owned:
         items = read()
@@ -96,7 +97,7 @@ def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
                 (items.name(index), leaf) for index in range(items.arrays.size) for leaf in items.arrays.of(index)
             )
             processes.require_same(
-                site.mesh,
+                data_mesh.mesh,
                 leaves,
                 "A tree must be the same in all. For a process's own, pass a mesh of its own devices.",
             )
@@ -112,11 +113,11 @@ def pooled(read: Callable[[], Items], site: Site, *, owned: bool) -> Items:
             )
         return RemoteItems.of(own.groups, own.arrays.size)
 
-    outlines = processes.agree(site.mesh, outline)
-    return among(found[0], outlines, site)
+    outlines = processes.agree(data_mesh.mesh, outline)
+    return among(found[0], outlines, data_mesh)
 
 
-def confirm(site: Site, layouts: Callable[[], Sequence[Layout]]) -> None:
+def confirm(data_mesh: DataMesh, layouts: Callable[[], Sequence[Layout]]) -> None:
     """Check that all processes are about to run one program. Otherwise they would hang, or mix up their data."""
 
     def digest() -> Any:
@@ -126,7 +127,7 @@ def confirm(site: Site, layouts: Callable[[], Sequence[Layout]]) -> None:
         ]
         return zlib.crc32(repr(facts).encode())
 
-    if len(site.processes) > 1 and len(set(processes.agree(site.mesh, digest))) > 1:
+    if len(data_mesh.processes) > 1 and len(set(processes.agree(data_mesh.mesh, digest))) > 1:
         raise RaggedError(
             "The processes planned different layouts. Make the same calls in each, in the same order, with the "
             "same function and options."

@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 
-from raggedshard._base import compat, errors
-from raggedshard._base.cache import Cache
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.options import Options
 from raggedshard._batch.batch import Batch, Frame, placement_of
 from raggedshard._batch.coverage import Checks, Witness, coverages, key_of
 from raggedshard._batch.items import read_items
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.streams import pack_in_stream
 from raggedshard._batch.unpack import unpack_items
+from raggedshard._core import errors
+from raggedshard._core.cache import Cache
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.options import Options
+from raggedshard._jax import compat
 
 
 class UnsuitableBatchError(RaggedError):
@@ -69,16 +70,16 @@ class RefusedLayouts:
         reasons = self._reasons.get(_key(batch._frame), dict)
         if not (reasons and placement_of(batch) and (reason := reasons.get(batch._judged().unserved))):
             return batch
-        site, owned = batch._frame.site, batch._frame.layout.owned
-        items = pooled(lambda: read_items(unpack_items(batch, "numpy")), site, owned=owned)
+        data_mesh, owned = batch._frame.data_mesh, batch._frame.layout.owned
+        items = pooled(lambda: read_items(unpack_items(batch, "numpy")), data_mesh, owned=owned)
         if not self._warned:
             errors.warn(
                 f"A Batch does not suit the jitted function: {reason}. It is packed again at exact shapes, "
                 "with right results but a compile per batch. To avoid that, map outside jit."
             )
             self._warned = True
-        return pack_in_stream(items, Options(padding="none"), site, batch.capacity)
+        return pack_in_stream(items, Options(padding="none"), data_mesh, batch.capacity)
 
 
 def _key(frame: Frame) -> Hashable:
-    return key_of(frame.layout, frame.site)
+    return key_of(frame.layout, frame.data_mesh)

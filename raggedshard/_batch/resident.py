@@ -4,11 +4,11 @@ from collections.abc import Hashable
 
 import jax
 
-from raggedshard._base import compat
-from raggedshard._base.cache import Cache
-from raggedshard._base.mesh import Site
 from raggedshard._batch.items import Items
 from raggedshard._batch.joined import Joined
+from raggedshard._core.cache import Cache
+from raggedshard._core.mesh import DataMesh
+from raggedshard._jax import compat
 
 _MOST_ARRAYS = 4096  # Each is an operand of the programs, which with more take minutes to compile.
 
@@ -16,16 +16,16 @@ _MOST_ARRAYS = 4096  # Each is an operand of the programs, which with more take 
 class ShapeCache:
     """Remembers the lists of shapes that calls have had."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, data_mesh: DataMesh) -> None:
+        self._data_mesh = data_mesh
         self._seen: Cache[object] = Cache(256)
 
     def stays(self, items: Items, *, tree: bool) -> bool:
         """Whether these items should avoid the host. A tree's shapes are expected to come again; a list's must have."""
-        if self._site.backend.shares_host_memory or not items.on_device or items.traced:
+        if self._data_mesh.backend.shares_host_memory or not items.on_device or items.traced:
             return False
         columns = [column for table in items.arrays.tables for column in table]
-        if len(self._site.processes) > 1 or compat.tracing() or any(isinstance(one, Joined) for one in columns):
+        if len(self._data_mesh.processes) > 1 or compat.tracing() or any(isinstance(one, Joined) for one in columns):
             return False
         if sum(map(len, columns)) > _MOST_ARRAYS or jax.config.values["jax_disable_jit"]:
             return False

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_key
-from raggedshard._base.mesh import Site
 from raggedshard._batch.batch import Batch
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_key
+from raggedshard._core.mesh import DataMesh
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, split_table
 from raggedshard._plan.signature import Signature
 
@@ -29,7 +29,7 @@ def stack_batch(layout: Layout, parts: Sequence[Batch]) -> Any:
         )
     if signatures[0].structure.has_text:
         raise RaggedError('out="stack" cannot stack strings. Leave them out of the result.')
-    stacked = [_stack(part._frame.layout, part._frame.site, part._table, part.slabs) for part in parts]
+    stacked = [_stack(part._frame.layout, part._frame.data_mesh, part._table, part.slabs) for part in parts]
     return signatures[0].structure.build(leaf for leaves in stacked for leaf in leaves)
 
 
@@ -45,7 +45,7 @@ def stackable(layout: Layout) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _stack(layout: Layout, site: Site, table: jax.Array, slabs: dict[str, jax.Array]) -> list[jax.Array]:
+def _stack(layout: Layout, data_mesh: DataMesh, table: jax.Array, slabs: dict[str, jax.Array]) -> list[jax.Array]:
     """Every cell has the same record, so a slab is simply a row per slot."""
     record = next(cell.record for cell in layout.cells if not cell.vacant)
 
@@ -65,5 +65,5 @@ def _stack(layout: Layout, site: Site, table: jax.Array, slabs: dict[str, jax.Ar
         }
         return [rows[f.slab][:, f.start : f.stop].reshape(layout.capacity, *f.shape) for f in record.fields]
 
-    stacked = site.gathered(on_device, stack)(table, slabs)
+    stacked = data_mesh.gathered(on_device, stack)(table, slabs)
     return [compat.wrap_keys(x, f.leaf.dtype) if is_key(f.leaf.dtype) else x for x, f in zip(stacked, record.fields)]

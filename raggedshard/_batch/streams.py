@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 
-from raggedshard._base import compat
-from raggedshard._base.cache import Cache
-from raggedshard._base.mesh import Site
-from raggedshard._base.options import Options
 from raggedshard._batch import eager, traced
 from raggedshard._batch.batch import Batch, Frame, Host
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import confirm
+from raggedshard._core.cache import Cache
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.options import Options
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
@@ -22,30 +22,30 @@ from raggedshard._plan.signature import TELLING, Group, distinct_rows
 _MOST_STREAMS = 8
 
 
-def send(items: Items, layout: Layout, placement: Placement, site: Site, plan: Plan | None = None) -> Batch:
+def send(items: Items, layout: Layout, placement: Placement, data_mesh: DataMesh, plan: Plan | None = None) -> Batch:
     """Copy one launch's items into slabs, and each row of those to its device."""
     table = eager.write_table(layout, placement)
     if items.traced or items.resident:
-        slabs, table = traced.write(layout, site, placement, items.arrays), traced.constant(table, site)
+        slabs, table = traced.write(layout, data_mesh, placement, items.arrays), traced.constant(table, data_mesh)
     else:
-        slabs = eager.write(layout, placement, items.arrays, site.rows)
-        own = table if len(site.rows) == len(table) else table[list(site.rows)]
-        slabs, table = eager.to_devices((slabs, own), site)
+        slabs = eager.write(layout, placement, items.arrays, data_mesh.rows)
+        own = table if len(data_mesh.rows) == len(table) else table[list(data_mesh.rows)]
+        slabs, table = eager.to_devices((slabs, own), data_mesh)
     known = Host(placement, plan, items.texts, not items.on_device, range(items.arrays.size), items.resident)
-    return Batch(slabs, table, Frame(layout, site, sample=placement), known)
+    return Batch(slabs, table, Frame(layout, data_mesh, sample=placement), known)
 
 
-def blank(layout: Layout, placement: Placement, site: Site, plan: Plan) -> Batch:
+def blank(layout: Layout, placement: Placement, data_mesh: DataMesh, plan: Plan) -> Batch:
     """A batch with a table and no slabs yet, for a program to fill."""
     table: Any = eager.write_table(layout, placement)
     if not compat.tracing():
-        table = jax.make_array_from_callback(table.shape, site.by_device, table.__getitem__)
-    return Batch({}, table, Frame(layout, site, sample=placement), Host(placement, plan))
+        table = jax.make_array_from_callback(table.shape, data_mesh.by_device, table.__getitem__)
+    return Batch({}, table, Frame(layout, data_mesh, sample=placement), Host(placement, plan))
 
 
-def pack_with(planner: Planner, items: Items, site: Site, **settings: Any) -> Batch:
+def pack_with(planner: Planner, items: Items, data_mesh: DataMesh, **settings: Any) -> Batch:
     (part,), plan, _ = planner.plan(items.groups, shares=items.shares, **settings)
-    return send(items, part.layout, part.launches[0], site, plan)
+    return send(items, part.layout, part.launches[0], data_mesh, plan)
 
 
 def _fixed_axes(group: Group) -> tuple[int | None, ...]:
@@ -76,21 +76,21 @@ def _fits(stream: Planner, groups: Sequence[Group]) -> bool:
     return all(group.kind in known and known[group.kind].fits(group.dims).all() for group in groups)
 
 
-def _stream_for(groups: Sequence[Group], options: Options, site: Site, capacity: int | None) -> Planner:
-    streams = _streams.get((options, site, capacity), list)
+def _stream_for(groups: Sequence[Group], options: Options, data_mesh: DataMesh, capacity: int | None) -> Planner:
+    streams = _streams.get((options, data_mesh, capacity), list)
     likely = [stream for stream in streams if _continues(stream, groups)]
     chosen = next(
-        (stream for stream in likely if _fits(stream, groups)), likely[0] if likely else Planner(options, site)
+        (stream for stream in likely if _fits(stream, groups)), likely[0] if likely else Planner(options, data_mesh)
     )
     streams[:] = [chosen, *(stream for stream in streams if stream is not chosen)][:_MOST_STREAMS]
     return chosen
 
 
-def pack_in_stream(items: Items, options: Options, site: Site, capacity: int | None) -> Batch:
+def pack_in_stream(items: Items, options: Options, data_mesh: DataMesh, capacity: int | None) -> Batch:
     """`rs.pack` has no object to remember a layout in, so it finds the stream that the items belong to."""
     padded = options.padding != "none"
     with _packing:
-        stream = _stream_for(items.groups, options, site, capacity) if padded else Planner(options, site)
-        batch = pack_with(stream, items, site, spare=padded, capacity=capacity)
-    confirm(site, lambda: [batch._frame.layout])
+        stream = _stream_for(items.groups, options, data_mesh, capacity) if padded else Planner(options, data_mesh)
+        batch = pack_with(stream, items, data_mesh, spare=padded, capacity=capacity)
+    confirm(data_mesh, lambda: [batch._frame.layout])
     return batch

@@ -10,17 +10,20 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from raggedshard._base import compat, sizes
-from raggedshard._base.leaves import check_fits, is_key
-from raggedshard._base.mesh import Site, anchor, constrained, with_auto_axes
 from raggedshard._batch.eager import blocks, to_devices
 from raggedshard._batch.items import Arrays
 from raggedshard._batch.joined import Joined, offsets_of
+from raggedshard._core import sizes
+from raggedshard._core.leaves import check_fits, is_key
+from raggedshard._core.mesh import DataMesh, anchor, constrained, with_auto_axes
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], arrays: Any) -> dict[str, jax.Array]:
+def _write(
+    layout: Layout, data_mesh: DataMesh, where: tuple[tuple[int, int], ...], arrays: Any
+) -> dict[str, jax.Array]:
     def build(arrays: Any) -> dict[str, jax.Array]:
         rows = {name: [[] for _ in range(layout.devices)] for name, _ in layout.slabs}
         for (device, cell), leaves in zip(where, arrays):
@@ -32,14 +35,14 @@ def _write(layout: Layout, site: Site, where: tuple[tuple[int, int], ...], array
         for name, length in layout.slabs:
             filled = [[*row, jnp.zeros(length - sum(piece.size for piece in row), name)] for row in rows[name]]
             whole = jnp.concatenate([piece for row in filled for piece in row]).reshape(layout.devices, length)
-            slabs[name] = constrained(whole, PartitionSpec(site.axes))
+            slabs[name] = constrained(whole, PartitionSpec(data_mesh.axes))
         return slabs
 
-    return anchor(with_auto_axes(build, site.mesh, PartitionSpec(site.axes))(arrays), site.by_device)
+    return anchor(with_auto_axes(build, data_mesh.mesh, PartitionSpec(data_mesh.axes))(arrays), data_mesh.by_device)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _gather(site: Site, spec: PartitionSpec, sources: list[Any], addresses: Any) -> jax.Array:
+def _gather(data_mesh: DataMesh, spec: PartitionSpec, sources: list[Any], addresses: Any) -> jax.Array:
     """From the sources' elements, end to end. Past the last lies a zero."""
 
     def gather(sources: list[Any], addresses: Any) -> jax.Array:
@@ -47,7 +50,7 @@ def _gather(site: Site, spec: PartitionSpec, sources: list[Any], addresses: Any)
         pool = jnp.concatenate([*(x.ravel() for x in sources), np.zeros(1, sources[0].dtype)])
         return constrained(pool.at[addresses].get(mode="clip", wrap_negative_indices=False), spec)
 
-    return with_auto_axes(gather, site.mesh, spec)(sources, addresses)
+    return with_auto_axes(gather, data_mesh.mesh, spec)(sources, addresses)
 
 
 def _narrowed(addresses: np.ndarray) -> np.ndarray:
@@ -56,8 +59,8 @@ def _narrowed(addresses: np.ndarray) -> np.ndarray:
     return addresses.astype(dtype)
 
 
-def take(site: Site, slabs: list[Any], addresses: np.ndarray) -> jax.Array:
-    return _gather(site, PartitionSpec(), anchor(slabs, site.by_device), _narrowed(addresses))
+def take(data_mesh: DataMesh, slabs: list[Any], addresses: np.ndarray) -> jax.Array:
+    return _gather(data_mesh, PartitionSpec(), anchor(slabs, data_mesh.by_device), _narrowed(addresses))
 
 
 def _pooled(column: Sequence[Any], dtype: Any) -> tuple[list[Any], np.ndarray]:
@@ -69,7 +72,7 @@ def _pooled(column: Sequence[Any], dtype: Any) -> tuple[list[Any], np.ndarray]:
     return flat if is_traced else [np.concatenate(flat)], offsets_of([x.size for x in flat])
 
 
-def _write_columns(layout: Layout, site: Site, placement: Placement, columns: Sequence[Sequence[Any]]) -> Any:
+def _write_columns(layout: Layout, data_mesh: DataMesh, placement: Placement, columns: Sequence[Sequence[Any]]) -> Any:
     """One gather for each slab, however many items there are."""
     sources: dict[str, list[Any]] = {name: [] for name, _ in layout.slabs}
     starts = []
@@ -86,37 +89,42 @@ def _write_columns(layout: Layout, site: Site, placement: Placement, columns: Se
             for true, coordinate in zip(shapes.T, np.indices(field.shape, sparse=True)):
                 within, real = within * true.reshape(column) + coordinate, real & (coordinate < true.reshape(column))
             np.copyto(block, first[placement.index[run]].reshape(column) + within, where=real)
-    spec = PartitionSpec(site.axes)
-    found = {name: _gather(site, spec, sources[name] or [np.zeros(0, name)], _narrowed(slabs[name])) for name in slabs}
-    return anchor(found, site.by_device)
+    spec = PartitionSpec(data_mesh.axes)
+    found = {
+        name: _gather(data_mesh, spec, sources[name] or [np.zeros(0, name)], _narrowed(slabs[name])) for name in slabs
+    }
+    return anchor(found, data_mesh.by_device)
 
 
-def write(layout: Layout, site: Site, placement: Placement, arrays: Arrays) -> dict[str, Any]:
+def write(layout: Layout, data_mesh: DataMesh, placement: Placement, arrays: Arrays) -> dict[str, Any]:
     columns, *others = arrays.tables
     if not others and any(isinstance(column, Joined) for column in columns):
         if not any(is_key(leaf.dtype) for leaf in layout.cells[placement.cell[0]].signature.leaves):
-            return _write_columns(layout, site, placement, columns)
+            return _write_columns(layout, data_mesh, placement, columns)
     where = tuple(zip(placement.device.tolist(), placement.cell.tolist()))
     leaves = [arrays.of(index) for index in placement.index.tolist()]
     return _write(
-        layout, site, where, leaves if compat.tracing() else [[_reachable(x, site) for x in own] for own in leaves]
+        layout,
+        data_mesh,
+        where,
+        leaves if compat.tracing() else [[_reachable(x, data_mesh) for x in own] for own in leaves],
     )
 
 
-def _reachable(x: Any, site: Site) -> Any:
-    """A program on the site's mesh cannot take an array that is committed elsewhere."""
+def _reachable(x: Any, data_mesh: DataMesh) -> Any:
+    """A program on the mesh's mesh cannot take an array that is committed elsewhere."""
     if isinstance(x, compat.Tracer) or not isinstance(x, jax.Array) or not x.committed:
         return x
-    return x if getattr(x.sharding, "mesh", None) == site.mesh else jax.device_put(x, site.replicated)
+    return x if getattr(x.sharding, "mesh", None) == data_mesh.mesh else jax.device_put(x, data_mesh.replicated)
 
 
-def constant(table: np.ndarray, site: Site) -> Any:
+def constant(table: np.ndarray, data_mesh: DataMesh) -> Any:
     """A table for traced slabs. A trace cannot close over an array that other processes hold parts of."""
-    return table if len(site.processes) > 1 else to_devices(table, site)
+    return table if len(data_mesh.processes) > 1 else to_devices(table, data_mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _cut(site: Site, pieces: tuple[Any, ...], slabs: dict[str, jax.Array]) -> list[jax.Array]:
+def _cut(data_mesh: DataMesh, pieces: tuple[Any, ...], slabs: dict[str, jax.Array]) -> list[jax.Array]:
     def cut(slabs: dict[str, jax.Array]) -> list[jax.Array]:
         slabs = constrained(slabs, PartitionSpec())  # One gather, not one per item.
         found = []
@@ -125,11 +133,11 @@ def _cut(site: Site, pieces: tuple[Any, ...], slabs: dict[str, jax.Array]) -> li
             found.append(lax.slice(block, [0] * len(true), true))
         return found
 
-    return with_auto_axes(cut, site.mesh, PartitionSpec())(anchor(slabs, site.by_device))
+    return with_auto_axes(cut, data_mesh.mesh, PartitionSpec())(anchor(slabs, data_mesh.by_device))
 
 
 def read(
-    layout: Layout, site: Site, placement: Placement, slabs: dict[str, Any]
+    layout: Layout, data_mesh: DataMesh, placement: Placement, slabs: dict[str, Any]
 ) -> Iterator[tuple[slice, list[list[Any]]]]:
     """As `eager.read`."""
     starts, pieces = placement.starts(layout), []
@@ -139,6 +147,6 @@ def read(
             for row, true in enumerate(sizes.tabulate(field.leaf.stored.dims, placement.lengths[run]).tolist()):
                 base = starts[field.slab][device][cell] + row * record.sizes[field.slab]
                 pieces.append((field.slab, device, base + field.start, base + field.stop, field.shape, tuple(true)))
-    found = iter(_cut(site, tuple(pieces), slabs) if pieces else ())
+    found = iter(_cut(data_mesh, tuple(pieces), slabs) if pieces else ())
     for _, cell, run in placement.runs():
         yield (run, [[next(found) for _ in range(run.start, run.stop)] for _ in layout.cells[cell].record.fields])

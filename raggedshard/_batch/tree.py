@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
-from raggedshard._base.leaves import Structure, is_array, locate, paths_of, static
-from raggedshard._base.options import LayoutOptions
 from raggedshard._batch import eager
 from raggedshard._batch.batch import Batch, Tree, known_placement
 from raggedshard._batch.items import read_items
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.streams import pack_with
+from raggedshard._core.leaves import Structure, is_array, locate, paths_of, static
+from raggedshard._core.options import LayoutOptions
 from raggedshard._plan.planner import Planner
 
 
@@ -74,6 +74,6 @@ def pack_tree(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None, **opti
         **options: As for `rs.pack`.
     """
     parsed = layout_options(options)
-    site, leaves = parsed.site(), TreeItems.of(tree, is_leaf)
-    items = pooled(lambda: read_items(leaves.items, hide_text=False, name=leaves.name), site, owned=False)
-    return as_tree(pack_with(Planner(parsed, site), items, site, tree=True), leaves.structure())
+    data_mesh, leaves = parsed.data_mesh(), TreeItems.of(tree, is_leaf)
+    items = pooled(lambda: read_items(leaves.items, hide_text=False, name=leaves.name), data_mesh, owned=False)
+    return as_tree(pack_with(Planner(parsed, data_mesh), items, data_mesh, tree=True), leaves.structure())

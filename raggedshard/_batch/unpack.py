@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_key, split
-from raggedshard._base.options import Out, check_choice
 from raggedshard._batch import eager, traced
 from raggedshard._batch.assemble import is_traced, join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
 from raggedshard._batch.stack import stack_batch
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_key, split
+from raggedshard._core.options import Out, check_choice
+from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
 
 
@@ -23,7 +23,7 @@ def read_leaves(
     batch: Batch, placement: Placement, as_jax: bool, copy: bool = False
 ) -> list[tuple[slice, list[list[Any]]]]:
     """For each run of items, a list per leaf of their arrays."""
-    layout, site = batch._frame.layout, batch._frame.site
+    layout, data_mesh = batch._frame.layout, batch._frame.data_mesh
     if is_traced(batch.slabs):
         if not as_jax:
             raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
@@ -32,9 +32,9 @@ def read_leaves(
                 "With several processes a list holds each one's own results, but traced values are common to all. "
                 'Use reduce= or out="stack".'
             )
-        runs = list(traced.read(layout, site, placement, batch.slabs))
+        runs = list(traced.read(layout, data_mesh, placement, batch.slabs))
     elif as_jax and batch._host.resident and not compat.tracing():
-        runs = list(traced.read(layout, site, placement, batch.slabs))
+        runs = list(traced.read(layout, data_mesh, placement, batch.slabs))
         runs = [(run, jax.tree.map(compat.uncommitted, columns)) for run, columns in runs]
     else:
         runs = list(eager.read(layout, placement, batch.slabs, copy))

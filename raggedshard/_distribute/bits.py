@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core.primitives import convert_element_type_p
 
-from raggedshard._base import compat
-from raggedshard._base.leaves import is_key
+from raggedshard._core.leaves import is_key
+from raggedshard._jax import compat
 
 
 def _is_complex(dtype: Any) -> bool:

@@ -10,14 +10,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from raggedshard._base import compat
-from raggedshard._base.cache import Cache
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.mesh import Site, axes_of, choose_mesh, choose_site, entered
-from raggedshard._base.replicas import on_mesh
+from raggedshard._core.cache import Cache
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.mesh import DataMesh, axes_of, choose_data_mesh, choose_mesh, entered
 from raggedshard._distribute.lift import lift
 from raggedshard._distribute.program import Piece, Team, ThunkProgram, execute, run
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
+from raggedshard._hosts.replicas import on_mesh
+from raggedshard._jax import compat
 from raggedshard._plan.balance import owners_of
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import is_tracing_item
@@ -59,8 +59,8 @@ def distribute(
     if not thunks:
         return []
     traced = [trace_thunk(thunk, _name(index)) for index, thunk in enumerate(thunks)]
-    with entered(team.site and team.site.mesh):
-        launch = _under_trace if team.site is None or compat.tracing() else _eagerly
+    with entered(team.data_mesh and team.data_mesh.mesh):
+        launch = _under_trace if team.data_mesh is None or compat.tracing() else _eagerly
         results = launch(team, traced, costs)
     return [thunk.result(arrays) for thunk, arrays in zip(traced, results)]
 
@@ -108,7 +108,7 @@ def _team(mesh: Mesh | None, axis_name: Any) -> Team:
                 f"Inside shard_map or pmap, distribute needs axis_name. The mapped axes are {mapped}; name one or more."
             )
         mesh = choose_mesh(mesh)
-        return Team(mesh.axis_names, mesh.axis_sizes, choose_site(mesh, mesh.axis_names))
+        return Team(mesh.axis_names, mesh.axis_sizes, choose_data_mesh(mesh, mesh.axis_names))
     if mesh is not None:
         raise RaggedError("Pass axis_name inside your own shard_map or pmap, and mesh outside, but not both.")
     axes = axes_of(axis_name)
@@ -125,7 +125,7 @@ def _team(mesh: Mesh | None, axis_name: Any) -> Team:
 def _deal(team: Team, jaxprs: Sequence[Any], costs: Sequence[float] | None) -> tuple[int, ...]:
     """The device of each thunk, which must be able to run there alone."""
     for index, jaxpr in enumerate(jaxprs):
-        if primitive := collective_in(jaxpr, None if team.site else team.axes):
+        if primitive := collective_in(jaxpr, None if team.data_mesh else team.axes):
             raise RaggedError(
                 f"Thunk {index} needs several devices, for '{primitive}', but each thunk runs on one. "
                 "Compute that part before distribute, and close over its result."
@@ -146,7 +146,7 @@ def _under_trace(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | N
 
 def _eagerly(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None) -> list[list[Any]]:
     """Every value is an argument of the program, so thunks that differ only in values share it."""
-    assert team.site is not None
+    assert team.data_mesh is not None
     jaxprs, operands = zip(*(lift(thunk.jaxpr, thunk.operands) for thunk in thunks))
     arrays: list[Any] = []
     scalars: dict[str, list[Any]] = {}  # They travel together, since a transfer takes as long as a small thunk.
@@ -160,14 +160,14 @@ def _eagerly(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None)
     key = (team, tuple(map(fingerprint, jaxprs)), tuple(sources), compat.trace_settings())
     owners = _owners.get((key, costs), lambda: _deal(team, jaxprs, costs))
     program = _programs.get((key, owners), lambda: _program(team, jaxprs, owners, sources))
-    placed = _replicated([*arrays, *map(np.stack, scalars.values())], team.site)
+    placed = _replicated([*arrays, *map(np.stack, scalars.values())], team.data_mesh)
     return program(placed[: len(arrays)], dict(zip(scalars, placed[len(arrays) :])))
 
 
 def _program(
     team: Team, jaxprs: Sequence[Any], owners: Sequence[int], sources: Sequence[tuple[str | None, int]]
 ) -> Callable[..., Any]:
-    assert team.site is not None
+    assert team.data_mesh is not None
     positions = iter(range(len(sources)))
     reads = [tuple(next(positions) for _ in jaxpr.invars) for jaxpr in jaxprs]
     program = ThunkProgram(team, tuple(map(Piece, jaxprs, reads, owners, map(_name, range(len(jaxprs))))))
@@ -175,12 +175,12 @@ def _program(
     def distributed(arrays: list[Any], scalars: dict[str, Any]) -> list[list[Any]]:
         return execute(program, [arrays[i] if name is None else scalars[name][i] for name, i in sources])
 
-    return jax.jit(distributed, out_shardings=team.site.replicated)
+    return jax.jit(distributed, out_shardings=team.data_mesh.replicated)
 
 
-def _replicated(arrays: Sequence[Any], site: Site) -> list[Any]:
+def _replicated(arrays: Sequence[Any], data_mesh: DataMesh) -> list[Any]:
     """The arrays on all the devices. One that several thunks close over is sent once."""
     keys = [id(x) if isinstance(x, jax.Array) else (x.ctypes.data, x.shape, x.strides, x.dtype) for x in arrays]
     distinct = dict(zip(keys, arrays))
-    placed = dict(zip(distinct, on_mesh([*distinct.values()], site)))
+    placed = dict(zip(distinct, on_mesh([*distinct.values()], data_mesh)))
     return [placed[key] for key in keys]

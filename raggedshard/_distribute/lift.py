@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Literal, Var
 
-from raggedshard._base import compat
+from raggedshard._jax import compat
 
 # `jit` hands out the same inner jaxpr in every trace, so each is read once.
 _lifted: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]] | None] = weakref.WeakKeyDictionary()

@@ -17,22 +17,22 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_inexact
-from raggedshard._base.mesh import Site
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_inexact
+from raggedshard._core.mesh import DataMesh
 from raggedshard._distribute.bits import as_weak_as, bits_type, from_bits, to_bits
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
-from raggedshard._padded.interpret import evaluate
-from raggedshard._padded.model_axes import safe_to_split
+from raggedshard._jax import compat
+from raggedshard._lower.padded.interpret import evaluate
+from raggedshard._lower.padded.model_axes import safe_to_split
 
 
 class Team(NamedTuple):
-    """The devices that share the work. Without a `site`, they are axes that the caller has mapped."""
+    """The devices that share the work. Without a `data_mesh`, they are axes that the caller has mapped."""
 
     axes: tuple[Any, ...]
     sizes: tuple[int, ...]
-    site: Site | None
+    data_mesh: DataMesh | None
 
     @property
     def devices(self) -> int:
@@ -79,7 +79,7 @@ def _evaluate(piece: Piece, pool: Sequence[Any]) -> list[Any]:
 @safe_to_split
 def _on_device(program: ThunkProgram, branch: Any, pool: Sequence[Any]) -> list[list[Any]]:
     team, pieces = program.team, program.pieces
-    if team.devices == 1 and team.site is not None:
+    if team.devices == 1 and team.data_mesh is not None:
         return [list(map(jnp.asarray, _evaluate(piece, pool))) for piece in pieces]
     # One buffer per width, and per set of other axes that the results vary over. A device's part is contiguous.
     lengths: dict[tuple[str, frozenset[Any]], int] = {}
@@ -122,11 +122,13 @@ def execute(program: ThunkProgram, pool: list[Any]) -> list[list[Any]]:
     branches = np.full(team.devices, len(busy), np.int32)  # The last branch does nothing.
     branches[busy] = np.arange(len(busy))
     table = jnp.asarray(branches)
-    if team.site is None:
+    if team.data_mesh is None:
         results = _on_device(program, table[lax.axis_index(team.axes)], pool)
     else:
         specs = (PartitionSpec(team.axes), PartitionSpec())
-        mapped = team.site.per_device(lambda table, pool: _on_device(program, table[0], pool), specs, PartitionSpec())
+        mapped = team.data_mesh.per_device(
+            lambda table, pool: _on_device(program, table[0], pool), specs, PartitionSpec()
+        )
         results = mapped(table, pool)
     return [
         [as_weak_as(result, var.aval) for result, var in zip(arrays, piece.jaxpr.outvars)]
@@ -147,7 +149,7 @@ def _forward(program: ThunkProgram, pool: list[Any]) -> tuple[Any, Any]:
 def _backward(program: ThunkProgram, saved: Any, cotangents: list[list[Any]]) -> tuple[list[Any]]:
     """Another program, in which each device runs its own pieces again and pulls their cotangents back."""
     team, (pool, moving) = program.team, saved
-    unchecked = team.site is None and not _varying(jax.typeof(lax.axis_index(team.axes)))
+    unchecked = team.data_mesh is None and not _varying(jax.typeof(lax.axis_index(team.axes)))
     owned: dict[int, list[tuple[Piece, dict[int, Any]]]] = {}
     for piece, row in zip(program.pieces, cotangents):
         given = {i: x for i, x in enumerate(row) if not isinstance(x, SymbolicZero) and is_inexact(x.dtype)}
@@ -160,7 +162,7 @@ def _backward(program: ThunkProgram, saved: Any, cotangents: list[list[Any]]) ->
         for share, name in zip(owned.values(), names)
     ]
     for thunk, name in zip(thunks, names):
-        if team.site is None and collective_in(thunk.jaxpr, team.axes):
+        if team.data_mesh is None and collective_in(thunk.jaxpr, team.axes):
             raise RaggedError(
                 f"The derivative of {name} needs a sum over {team.axes} that one device cannot take alone, since a "
                 "value that is the same on all devices meets one that varies. Before the thunks close over the "

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_array
-from raggedshard._base.mesh import axes_of
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_array
+from raggedshard._core.mesh import axes_of
+from raggedshard._jax import compat
 from raggedshard._trace.walk import equations
 
 _SILENT = {"axis_index", "pvary"}  # They name an axis, but talk to no other device.

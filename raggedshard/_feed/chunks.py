@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._base.leaves import outside_modules
 from raggedshard._batch.items import NUMBERS, Items, read_items
+from raggedshard._core.leaves import outside_modules
 from raggedshard._feed.sources import Cursor, Entries, Entry, Source
 from raggedshard._plan.costs import ask_cost
 

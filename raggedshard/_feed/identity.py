@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from raggedshard._batch.containers import known_length
-from raggedshard._feed.source_items import comes_from, digest, sampled
+from raggedshard._interop.sources.source_items import comes_from, digest, sampled
 
 IN_MEMORY = (list, tuple, range, np.ndarray, jax.Array)
 AUGMENTATION = "random_map"  # The entry in which processes that share out a source may differ.
@@ -34,7 +34,7 @@ def of_sequence(source: Any) -> dict[str, Any]:
     if isinstance(source, IN_MEMORY):
         return {"type": "sequence", "length": len(source), "sample": digest([source[i] for i in sampled(len(source))])}
     if comes_from(source, "datasets"):
-        from raggedshard._feed.hugging_face import sample_of
+        from raggedshard._interop.sources.hugging_face import sample_of
 
         if (sample := sample_of(source)) is not None:
             return {"type": "datasets", "length": len(source), "sample": sample}

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Unpack
 
-from raggedshard._base import compat, errors, processes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.mesh import Site
-from raggedshard._base.options import LayoutOptions, check_count
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.remote import RemoteItems, merge
+from raggedshard._core import errors
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.options import LayoutOptions, check_count
 from raggedshard._feed.chunks import Batching, Chunk, chunks
 from raggedshard._feed.draws import Draw
 from raggedshard._feed.identity import AUGMENTATION
@@ -21,6 +21,8 @@ from raggedshard._feed.packer import Forecast, Packer
 from raggedshard._feed.passes import Pass
 from raggedshard._feed.sources import Cursor, open_source
 from raggedshard._feed.state import Member, read_state, turn_of, write_state
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.shapes import group_shapes
 
@@ -75,7 +77,7 @@ class Loader:
                 f"shapes has {self._stated} entries, but the source has {self._source.length} items. Give one each."
             )
         if self._options.mesh or compat.current_mesh():
-            self._site = self._options.site()
+            self._data_mesh = self._options.data_mesh()
         self._epoch, self._cursor = 0, Cursor()
         self._members: list[Member | None] = []  # By process, once they have met.
         self._begun = False  # Whether a pass has taken batches from this epoch, so that the next starts another.
@@ -84,8 +86,8 @@ class Loader:
         self._pass: Pass | None = None
 
     @functools.cached_property
-    def _site(self) -> Site:
-        return self._options.site()
+    def _data_mesh(self) -> DataMesh:
+        return self._options.data_mesh()
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
@@ -101,7 +103,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in an epoch, where that is known without loading."""
-        size, length, count = self._batching.batch_size, self._source.length, len(self._site.processes)
+        size, length, count = self._batching.batch_size, self._source.length, len(self._data_mesh.processes)
         if size is None or length is None or (count > 1 and not self._batching.shard):
             raise TypeError("Only a Loader with a batch_size, over a sequence that it shards itself, has a len().")
         # Until the processes have met, in the first pass, their batch sizes are taken to be equal.
@@ -123,7 +125,7 @@ class Loader:
                         f"The batch of items {batch.indices.tolist()[:8]} does not fit what shapes= foretold, so the "
                         "layout changes, with right results but a compile. Give each item's shape as it is loaded."
                     )
-                self._cursor, self._packer, self._begun = cursors[self._site.rank], packer, True
+                self._cursor, self._packer, self._begun = cursors[self._data_mesh.rank], packer, True
                 self._members = [m and m._replace(cursor=cursor) for m, cursor in zip(self._members, cursors)]
                 self._source.delivered(self._cursor)
                 yield batch
@@ -150,17 +152,17 @@ class Loader:
         >>> [batch.indices.tolist() for batch in second]
         [[2, 3], [4]]
         """
-        members = list(self._members) or [None] * len(self._site.processes)
-        members[self._site.rank] = self._own
+        members = list(self._members) or [None] * len(self._data_mesh.processes)
+        members[self._data_mesh.rank] = self._own
         return write_state(self._epoch, members)
 
     def restore(self, state: dict[str, Any] | str | bytes) -> None:
         """Make the next pass the rest of the epoch in which `state` was taken, on any devices. Its JSON will do."""
-        site = self._site
-        read = functools.cache(lambda: read_state(state, self._own, site.rank, len(site.processes)))
-        processes.agree(site.mesh, lambda: read()[0])
+        data_mesh = self._data_mesh
+        read = functools.cache(lambda: read_state(state, self._own, data_mesh.rank, len(data_mesh.processes)))
+        processes.agree(data_mesh.mesh, lambda: read()[0])
         epoch, members = read()
-        cursor = (members[site.rank] or self._own).cursor
+        cursor = (members[data_mesh.rank] or self._own).cursor
         self._halt()
         self._source.seek(cursor)
         self._epoch, self._cursor, self._members, self._begun = epoch, cursor, members, False
@@ -175,16 +177,24 @@ class Loader:
         self._members = [member and member._replace(cursor=Cursor()) for member in self._members]
 
     def _start(self) -> Pass:
-        site, batching, source, epoch, cursor = self._site, self._batching, self._source, self._epoch, self._cursor
-        epochs, members = zip(*processes.agree(site.mesh, lambda: (epoch, self._own)))
-        _check_agreement(site, epochs, members)
+        data_mesh, batching, source, epoch, cursor = (
+            self._data_mesh,
+            self._batching,
+            self._source,
+            self._epoch,
+            self._cursor,
+        )
+        epochs, members = zip(*processes.agree(data_mesh.mesh, lambda: (epoch, self._own)))
+        _check_agreement(data_mesh, epochs, members)
         self._members = list(members)
         batchings = [member.batching for member in members]
         if self._packer is None:
             capacity = sum(one.batch_size or 0 for one in batchings) or None
             budget = sum(one.budget or 0 for one in batchings) or None
-            self._packer = Packer(Planner(self._options, site), site, capacity, budget, self._forecast(batchings))
-        entries, cost = source.entries(epoch, cursor, turn_of(site.rank, batchings)), self._options.cost
+            self._packer = Packer(
+                Planner(self._options, data_mesh), data_mesh, capacity, budget, self._forecast(batchings)
+            )
+        entries, cost = source.entries(epoch, cursor, turn_of(data_mesh.rank, batchings)), self._options.cost
 
         def read(stopped: threading.Event) -> Generator[Chunk, None, None]:
             return chunks(source, entries, cursor, batching, cost, stopped)
@@ -196,7 +206,7 @@ class Loader:
         own = self._batching.shard or len(batchings) == 1
         groups, ends = self._shapes or [], [(0, self._stated)] * len(batchings)
         if not own:
-            outlines = processes.agree(self._site.mesh, lambda: RemoteItems.of(groups, self._stated))
+            outlines = processes.agree(self._data_mesh.mesh, lambda: RemoteItems.of(groups, self._stated))
             stops = [sum(outline.items for outline in outlines[: rank + 1]) for rank in range(len(outlines))]
             groups, ends = merge(outlines), list(zip([0, *stops], stops))
         draws = [Draw(slice(*end), one.batch_size, one.budget, one.shuffle) for end, one in zip(ends, batchings)]
@@ -216,7 +226,7 @@ def _limits(batch_size: Any, budget: Any) -> tuple[int | None, float | None]:
     return None, float(budget)
 
 
-def _check_agreement(site: Site, epochs: Sequence[int], members: Sequence[Member]) -> None:
+def _check_agreement(data_mesh: DataMesh, epochs: Sequence[int], members: Sequence[Member]) -> None:
     def facts(epoch: int, member: Member) -> dict[str, Any]:
         batching = member.batching
         common = {"epoch": epoch, "shard": batching.shard, "use of budget": batching.budget is not None}
@@ -225,10 +235,10 @@ def _check_agreement(site: Site, epochs: Sequence[int], members: Sequence[Member
         return {**common, **order, "source": source} if batching.shard else common
 
     first, *others = map(facts, epochs, members)
-    for process, other in zip(site.processes[1:], others):
+    for process, other in zip(data_mesh.processes[1:], others):
         if name := next((name for name in first if first[name] != other.get(name)), None):
             fix = "Pass shard=False if each has its own items." if name == "source" else "Give all the same."
             raise RaggedError(
-                f"The Loader's {name} is {first[name]} in process {site.processes[0]} and {other[name]} in "
+                f"The Loader's {name} is {first[name]} in process {data_mesh.processes[0]} and {other[name]} in "
                 f"process {process}. {fix}"
             )

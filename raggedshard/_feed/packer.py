@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raggedshard._base.mesh import Site
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.coverage import ForeseenPlacement
 from raggedshard._batch.items import Items
 from raggedshard._batch.streams import pack_with
+from raggedshard._core.mesh import DataMesh
 from raggedshard._feed.draws import Draw
 from raggedshard._plan.forecast import place_all
 from raggedshard._plan.planner import Planner
@@ -45,7 +45,7 @@ class Forecast(NamedTuple):
 @dataclasses.dataclass
 class Packer:
     planner: Planner
-    site: Site
+    data_mesh: DataMesh
     capacity: int | None
     budget: float | None  # Over all processes.
     forecast: Forecast | None
@@ -70,7 +70,7 @@ class Packer:
         before = self.planner.layouts
         refit &= not self.foreseen
         with by_position(items.groups, everyones, lambda groups: self.planner.copy().plan(groups)):
-            batch = pack_with(self.planner, items, self.site, refit=refit, **bounds)
+            batch = pack_with(self.planner, items, self.data_mesh, refit=refit, **bounds)
         self.outgrown |= self.foreseen and batch._frame.layout not in before
         if self.forecast is not None and self.foreseen:
             layout = batch._frame.layout
@@ -81,6 +81,8 @@ class Packer:
         assert batch._host.placement is not None
         placement = dataclasses.replace(batch._host.placement, in_source=everyones)
         batch._frame = dataclasses.replace(batch._frame, sample=placement)
-        batch._host = batch._host._replace(placement=placement, indices=np.array(positions[self.site.rank], np.int64))
+        batch._host = batch._host._replace(
+            placement=placement, indices=np.array(positions[self.data_mesh.rank], np.int64)
+        )
         jax.block_until_ready(batch)
         return batch

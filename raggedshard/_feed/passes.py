@@ -7,15 +7,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from raggedshard._base import processes
-from raggedshard._base.errors import RaggedError
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
+from raggedshard._core.errors import RaggedError
 from raggedshard._feed.chunks import Chunk
 from raggedshard._feed.packer import Packer, by_position
 from raggedshard._feed.sources import Cursor
 from raggedshard._feed.workers import Worker, run_here
+from raggedshard._hosts import processes
 
 _PATIENCE = 2.0  # Seconds to wait for a source that is in the middle of an item. The thread ends after that item.
 
@@ -52,7 +52,7 @@ class Pass:
         atexit.register(self.stop)
 
     def deliveries(self) -> Iterator[Delivery]:
-        return self._alone() if len(self._packer.site.processes) == 1 else self._in_step()
+        return self._alone() if len(self._packer.data_mesh.processes) == 1 else self._in_step()
 
     def stop(self, patience: float | None = _PATIENCE) -> None:
         if not self.stopped.is_set():
@@ -84,7 +84,7 @@ class Pass:
 
     def _in_step(self) -> Iterator[Delivery]:
         """Each call agrees on the batch after the one that it hands out, which is then packed during the step."""
-        site = self._packer.site
+        data_mesh = self._packer.data_mesh
         reads: collections.deque[Future[Chunk]] = collections.deque()
 
         def begin() -> Future[Delivery] | Exception | None:
@@ -98,7 +98,7 @@ class Pass:
                     return RemoteItems.of(items.groups, len(positions)), positions, cursor, opening
 
             try:
-                outlines, positions, cursors, openings = zip(*processes.agree(site.mesh, outline))
+                outlines, positions, cursors, openings = zip(*processes.agree(data_mesh.mesh, outline))
             except Exception as error:
                 return error  # It is raised in its turn.
             if len(set(openings) - {None}) > 1:
@@ -111,12 +111,12 @@ class Pass:
             if self._prefetch:
                 reads.append(self._read())
             chunk = read.result()
-            return self._packing.submit(lambda: self._pack(among(chunk.items, outlines, site), positions, cursors))
+            return self._packing.submit(lambda: self._pack(among(chunk.items, outlines, data_mesh), positions, cursors))
 
         coming = begin()
         while coming is not None:
             if isinstance(coming, Exception):
                 raise coming
-            confirm(site, lambda packed=coming: [packed.result().batch._frame.layout])
+            confirm(data_mesh, lambda packed=coming: [packed.result().batch._frame.layout])
             delivery, coming = coming.result(), begin()
             yield delivery

@@ -10,12 +10,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-from raggedshard._base.errors import RaggedError
 from raggedshard._batch.containers import adopt
+from raggedshard._core.errors import RaggedError
 from raggedshard._feed import identity
 from raggedshard._feed.order import Turn, shuffled
-from raggedshard._feed.source_items import comes_from, copied, digest
 from raggedshard._feed.workers import has_workers
+from raggedshard._interop.sources.source_items import comes_from, copied, digest
 
 _BLOCK = 1024  # Places that are shuffled at a time.
 _USED_UP = (
@@ -66,7 +66,7 @@ class Source(abc.ABC):
     def __init__(self, source: Any) -> None:
         self._given, self._source = source, adopt(source, "The source")
         if comes_from(source, "datasets"):
-            from raggedshard._feed.hugging_face import items_of  # It imports Arrow.
+            from raggedshard._interop.sources.hugging_face import items_of  # It imports Arrow.
 
             self._source = items_of(source)
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from raggedshard._base import formats
-from raggedshard._base.errors import RaggedError
+from raggedshard._core import formats
+from raggedshard._core.errors import RaggedError
 from raggedshard._feed import identity
 from raggedshard._feed.chunks import Batching
 from raggedshard._feed.order import Turn

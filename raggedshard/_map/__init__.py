@@ -1,1 +1,1 @@
-"""`map`, `tree_map`, `value_and_grad` and `fill`: arguments in, results out."""
+"""The public mappings: `map`, `tree_map`, `value_and_grad` and `fill`."""

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._base import flax
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_inexact, locate, stored_data
-from raggedshard._base.mesh import Site
-from raggedshard._map import manual
-from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
-from raggedshard._map.function import Shared, take_apart
-from raggedshard._map.task import Task
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_inexact, locate, stored_data
+from raggedshard._core.mesh import DataMesh
+from raggedshard._interop import flax
+from raggedshard._run import manual
+from raggedshard._run.function import Shared, take_apart
+from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
+from raggedshard._run.task import Task
+from raggedshard._sharded.shard import UNITS, unshard
 from raggedshard._trace.results import split_result
-from raggedshard._uneven.shard import UNITS, unshard
 
 
 def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -102,7 +102,7 @@ def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     def run(task: Task) -> Sequence[Any]:
         return Invocation(task, args, kwargs).run(in_place=False)[1]
 
-    _compare(task, run, want, "Item {}".format, Invocation(task, args, kwargs).site)
+    _compare(task, run, want, "Item {}".format, Invocation(task, args, kwargs).data_mesh)
 
 
 def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -116,7 +116,7 @@ def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -
         lambda task: first(Invocation(task, args, kwargs).run(in_place=False)[0]),
         lambda: first(Invocation(task, args, kwargs).reference()[0]),
         ("The loss", "The gradient").__getitem__,
-        Invocation(task, args, kwargs).site,
+        Invocation(task, args, kwargs).data_mesh,
     )
 
 
@@ -125,7 +125,7 @@ def _compare(
     run: Callable[[Task], Sequence[Any]],
     loop: Callable[[], Sequence[Any]],
     name: Callable[[int], str],
-    site: Site,
+    data_mesh: DataMesh,
 ) -> None:
     """A fresh trace tells whether the padding is to blame."""
     if not (found := _worst(got := run(task), want := loop(), name)):
@@ -133,7 +133,7 @@ def _compare(
     fresh = task._replace(edition=object(), options=dataclasses.replace(task.options, fallback="ignore"))
     again = run(fresh)
     remains = _worst(again, want, name)
-    if remains and site.backend.rounds_products:  # Perhaps that rounding is all the difference.
+    if remains and data_mesh.backend.rounds_products:  # Perhaps that rounding is all the difference.
         with jax.default_matmul_precision("highest"):
             remains = _worst(run(fresh), loop(), name)
         if not remains and not _worst(got, again, name):

@@ -6,19 +6,19 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base import compat
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import StaticLeaf, Structure, is_array, jax_dtype
-from raggedshard._base.mesh import entered
-from raggedshard._base.options import LayoutOptions, Options
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.tree import TreeItems, as_tree
-from raggedshard._map.engine import engine_for
-from raggedshard._map.function import PerItem, Shared, check_key, take_apart
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import StaticLeaf, Structure, is_array, jax_dtype
+from raggedshard._core.mesh import entered
+from raggedshard._core.options import LayoutOptions, Options
+from raggedshard._jax import compat
 from raggedshard._map.methods import as_it_is_now
-from raggedshard._map.task import Task
 from raggedshard._plan.shapes import group_arrays
+from raggedshard._run.engine import engine_for
+from raggedshard._run.function import PerItem, Shared, check_key, take_apart
+from raggedshard._run.task import Task
 from raggedshard._trace.trace import is_tracing_item
 
 
@@ -41,15 +41,15 @@ def fill(init: Callable[..., Any], shapes: Any, *, key: jax.Array, **options: Un
     """
     parsed = layout_options(options)
     _check(init, key, parsed)
-    site = parsed.site()
+    data_mesh = parsed.data_mesh()
     leaves, treedef = jax.tree.flatten(shapes)
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
     tree = TreeItems(treedef, leaves, positions)
     structure = _structure(tree)
     types = [(x.shape, jax_dtype(x.dtype, lambda i=i: tree.name(i))) for i, x in enumerate(tree.items)]
-    with entered(site.mesh):
+    with entered(data_mesh.mesh):
         function, shared = take_apart(Shared.of(_leaf, (as_it_is_now(init), PerItem(key), None), {}, [2]), [2])
-        with engine_for(Task(function, parsed, fills=True), site) as engine:
+        with engine_for(Task(function, parsed, fills=True), data_mesh) as engine:
             prepared = engine.choose_storage(
                 group_arrays(types),
                 lambda index: tree.name(index).replace("Item", "leaf", 1),

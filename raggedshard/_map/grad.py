@@ -10,23 +10,23 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base import flax
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import widened
-from raggedshard._base.options import RunOptions, check_choice
 from raggedshard._batch.pack import layout_options
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import widened
+from raggedshard._core.options import RunOptions, check_choice
+from raggedshard._interop import flax
+from raggedshard._lower.packed.attention.recognise import with_attention
 from raggedshard._map import check
-from raggedshard._map.arguments import Invocation, check_in_axes
-from raggedshard._map.function import Unchanged
 from raggedshard._map.map import check_axis_name, check_callable
 from raggedshard._map.methods import as_it_is_now
-from raggedshard._map.out_axes import OutAxes
-from raggedshard._map.reduce import Sum, divide, weighted_pair
-from raggedshard._map.task import Task, shared_parts
-from raggedshard._map.variables import Crossing
-from raggedshard._packed.attention.recognise import with_attention
 from raggedshard._plan.report import Plan
-from raggedshard._uneven.shard import UNITS, shard_like, unshard
+from raggedshard._run.function import Unchanged
+from raggedshard._run.invocation import Invocation, check_in_axes
+from raggedshard._run.out_axes import OutAxes
+from raggedshard._run.reduce import Sum, divide, weighted_pair
+from raggedshard._run.task import Task, shared_parts
+from raggedshard._run.variables import Crossing
+from raggedshard._sharded.shard import UNITS, shard_like, unshard
 
 
 @jax.tree_util.register_dataclass

@@ -7,21 +7,21 @@ from typing import Any, Literal, Unpack
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.options import RunOptions, check_choice
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.tree import TreeItems, as_tree
 from raggedshard._batch.unpack import unpack
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.options import RunOptions, check_choice
 from raggedshard._map import check
-from raggedshard._map.arguments import Invocation, check_in_axes
-from raggedshard._map.function import PerItem
 from raggedshard._map.methods import as_it_is_now
-from raggedshard._map.out_axes import OutAxes
 from raggedshard._map.stream import stream
-from raggedshard._map.task import Task
 from raggedshard._plan.report import Plan
-from raggedshard._uneven.shard import unshard
+from raggedshard._run.function import PerItem
+from raggedshard._run.invocation import Invocation, check_in_axes
+from raggedshard._run.out_axes import OutAxes
+from raggedshard._run.task import Task
+from raggedshard._sharded.shard import unshard
 
 
 def check_callable(fn: Any) -> None:

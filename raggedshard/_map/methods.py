@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from raggedshard._base import flax
-from raggedshard._base.cache import Cache
+from raggedshard._core.cache import Cache
+from raggedshard._interop import flax
 
 _methods: Cache["_Method"] = Cache(64)
 _BY_IDENTITY = (jax.Array, type, types.FunctionType, types.ModuleType)

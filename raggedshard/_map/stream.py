@@ -13,18 +13,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._base import compat, flax
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.options import check_count
-from raggedshard._base.sizes import power_of_two_below
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.containers import adopt, is_columnar, known_length
-from raggedshard._map.arguments import Invocation, item_lists, mapped_positions
-from raggedshard._map.function import Continued, PerItem, Shared
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.options import check_count
+from raggedshard._core.sizes import power_of_two_below
+from raggedshard._interop import flax
+from raggedshard._jax import compat
 from raggedshard._map.stream_reader import Reader, side_by_side, weigh
 from raggedshard._map.stream_settings import current_settings
-from raggedshard._map.task import Task
-from raggedshard._uneven.shard import UNITS
+from raggedshard._run.function import Continued, PerItem, Shared
+from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
+from raggedshard._run.task import Task
+from raggedshard._sharded.shard import UNITS
 from raggedshard.progress._stream import stream_bar
 
 _FIRST_ITEMS, _MOST_ITEMS = 128, 2**15
@@ -40,8 +41,8 @@ def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: 
     _check(task)
     size = None if batch_size is None else check_count("batch_size", batch_size)
     positions = mapped_positions(task, args, kwargs)
-    site = Invocation(task, [() if i in positions else arg for i, arg in enumerate(args)], kwargs).site
-    if len(site.processes) > 1:
+    data_mesh = Invocation(task, [() if i in positions else arg for i, arg in enumerate(args)], kwargs).data_mesh
+    if len(data_mesh.processes) > 1:
         raise RaggedError(
             "A stream cannot run across processes, since each one's batches follow its own source. Pass a mesh of this "
             'process\'s own devices, as mesh=jax.sharding.Mesh(jax.local_devices(), ("data",)), or map the batches of '
@@ -50,7 +51,7 @@ def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: 
     source = side_by_side({i: _iterator(args[i], i) for i in positions})
     total = min((n for i in positions if (n := known_length(args[i])) is not None), default=None)
     calls = _Calls(task, Shared.of(task.fn, args, kwargs, positions), positions)
-    return _results(calls, source, _Sizes(size, site.devices), stream_bar(total, task.options.progress))
+    return _results(calls, source, _Sizes(size, data_mesh.devices), stream_bar(total, task.options.progress))
 
 
 def _check(task: Task) -> None:

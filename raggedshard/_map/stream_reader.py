@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from raggedshard._base.errors import RaggedError
+from raggedshard._core.errors import RaggedError
 
 _STRIDE, _STRIDE_BYTES = 127, 2**20  # One item in a stride is weighed. A prime falls in with no pattern of sizes.
 _SILENCE, _LONGEST_WAIT = 0.1, 1.0  # Seconds: without an item, and in all, before a batch leaves unfilled.

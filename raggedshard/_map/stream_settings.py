@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from raggedshard._base import compat, private
+from raggedshard._jax import compat, private
 
 _PUBLIC = (jax.enable_x64, jax.default_device, jax.default_matmul_precision, jax.default_prng_impl)
 _every = private.find("config", "config_states")

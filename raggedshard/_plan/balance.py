@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raggedshard._base.rungs import scattered_order
+from raggedshard._core.rungs import scattered_order
 
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.

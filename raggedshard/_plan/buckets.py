@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from raggedshard._base import formats, sizes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.options import DEFAULT_BUCKETS, check_count
-from raggedshard._base.sizes import Shape
+from raggedshard._core import formats, sizes
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.options import DEFAULT_BUCKETS, check_count
+from raggedshard._core.sizes import Shape
 from raggedshard._plan.costs import given_cost, plain_cost
 from raggedshard._plan.fit import fit_buckets
 from raggedshard._plan.shapes import group_shapes, read_shapes

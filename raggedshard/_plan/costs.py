@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._base import sizes
-from raggedshard._base.errors import RaggedError
+from raggedshard._core import sizes
+from raggedshard._core.errors import RaggedError
 from raggedshard._plan.signature import Signature, sorted_rows, split_dims
 
 

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from raggedshard._plan.balance import GRAIN, pour
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.layout import Cell, Placement
 from raggedshard._plan.report import PartialPlan
+from raggedshard._plan.workload import Workload
 
 CROWD = 2**15
 _BLOCK = 128
@@ -45,35 +45,35 @@ def cut(edges: np.ndarray, rows: np.ndarray, work: _Work, loads: np.ndarray) -> 
 
 
 def place_in_order(
-    demands: Sequence[Demand], homes: Sequence[int], cells: tuple[Cell, ...], costs: np.ndarray, loads: np.ndarray
+    workloads: Sequence[Workload], homes: Sequence[int], cells: tuple[Cell, ...], costs: np.ndarray, loads: np.ndarray
 ) -> tuple[Placement, PartialPlan] | None:
-    """For demands that have one cell each, their `homes`. `None` unless one is a crowd, and the rest are empty."""
-    ragged = [demand for demand in demands if 0 not in demand.signature.dims]
+    """For workloads that have one cell each, their `homes`. `None` unless one is a crowd, and the rest are empty."""
+    ragged = [workload for workload in workloads if 0 not in workload.signature.dims]
     if len(ragged) != 1 or (crowd := ragged[0]).item_stages or crowd.packed_cost is None:
         return None
-    starts = edges(max(int(demand.index[-1]) for demand in demands) + 1)
+    starts = edges(max(int(workload.index[-1]) for workload in workloads) + 1)
     firsts = crowd.index.searchsorted(starts)
     rows, has_items = np.zeros((len(starts) - 1, crowd.signature.symbols), np.int64), firsts[:-1] < firsts[1:]
     rows[has_items] = np.add.reduceat(crowd.lengths, firsts[:-1][has_items])
     if (cuts := cut(starts, rows, crowd.trace.staged.packed_work, loads)) is None:
         return None
     counts, stretches = np.zeros((len(loads), len(cells)), np.int64), {}
-    for demand, home in zip(demands, homes):
-        counts[:, home] = np.diff(own := demand.index.searchsorted(cuts))
-        stretches |= {(device, home): (demand, slice(*span)) for device, span in enumerate(itertools.pairwise(own))}
-    runs = [(crowd, slice(None))] if len(demands) == 1 else [stretches[key] for key in sorted(stretches)]
+    for workload, home in zip(workloads, homes):
+        counts[:, home] = np.diff(own := workload.index.searchsorted(cuts))
+        stretches |= {(device, home): (workload, slice(*span)) for device, span in enumerate(itertools.pairwise(own))}
+    runs = [(crowd, slice(None))] if len(workloads) == 1 else [stretches[key] for key in sorted(stretches)]
     symbols = max(len(cell.bucket) for cell in cells)
 
-    def joined(column: Callable[[Demand], np.ndarray], dtype: Any = np.int64) -> np.ndarray:
-        parts = [column(demand)[rows] for demand, rows in runs]
+    def joined(column: Callable[[Workload], np.ndarray], dtype: Any = np.int64) -> np.ndarray:
+        parts = [column(workload)[rows] for workload, rows in runs]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=dtype)
 
     @functools.cache
-    def lengths(demand: Demand) -> np.ndarray:
-        own, missing = demand.lengths, symbols - demand.signature.symbols
+    def lengths(workload: Workload) -> np.ndarray:
+        own, missing = workload.lengths, symbols - workload.signature.symbols
         return np.hstack([own, np.ones((len(own), missing), np.int64)]) if missing else own
 
-    placement = Placement(counts, joined(lambda demand: demand.index), joined(lengths))
+    placement = Placement(counts, joined(lambda workload: workload.index), joined(lengths))
     device, cell = (
         column.astype(np.min_scalar_type(counts.size)).repeat(counts.ravel()) for column in np.indices(counts.shape)
     )
@@ -82,7 +82,7 @@ def place_in_order(
         index=placement.index,
         device=device,
         cell=cell,
-        cost=joined(lambda demand: demand.true_cost, np.float32),
+        cost=joined(lambda workload: workload.true_cost, np.float32),
         cells=cells,
         work=-(-counts // tiles) * tiles * costs,
         packed=joined(lambda d: 0 * d.true_cost if d.packed_cost is None else d.packed_cost, np.float32),

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from raggedshard._base.errors import RaggedError
+from raggedshard._core.errors import RaggedError
 from raggedshard._plan.bucketing import Settings, fit_bucket_set
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.ladder import Ladder, needs_rung
 from raggedshard._plan.layout import Layout, Placement, record_sizes, slab_length
 from raggedshard._plan.room import Gauge
 from raggedshard._plan.schedule import Stream
 from raggedshard._plan.signature import Group, Kind, Signature, exact, split_dims
+from raggedshard._plan.workload import Workload
 
 
 def _array_ranks(kind: Kind) -> list[int]:
@@ -65,21 +65,21 @@ def place_all(shapes: Sequence[Group], examples: Sequence[Group], layout: Layout
     return Placement(np.bincount(rows[:, 0], minlength=len(layout.cells))[None], rows[:, 1], rows[:, 2:])
 
 
-def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings) -> Stream:
-    """For `demands` that hold every item, and a draw per process, which tells its `usual` and `most`."""
-    total = 1 + max(int(demand.index.max()) for demand in demands)
+def foresee(workloads: Sequence[Workload], draws: Sequence[Any], settings: Settings) -> Stream:
+    """For `workloads` that hold every item, and a draw per process, which tells its `usual` and `most`."""
+    total = 1 + max(int(workload.index.max()) for workload in workloads)
 
-    def per_item(by_demand: Sequence[np.ndarray]) -> np.ndarray:
+    def per_item(by_workload: Sequence[np.ndarray]) -> np.ndarray:
         values = np.zeros(total)
-        for demand, own in zip(demands, by_demand):
-            values[demand.index] = np.maximum(values[demand.index], own)
+        for workload, own in zip(workloads, by_workload):
+            values[workload.index] = np.maximum(values[workload.index], own)
         return values
 
-    true_cost = per_item([demand.true_cost for demand in demands])
+    true_cost = per_item([workload.true_cost for workload in workloads])
     portion = sum(draw.usual(true_cost) for draw in draws) / total
     share = portion * float(true_cost.sum()) / settings.devices
-    stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings, portion) for demand in demands})
-    cell_of = [stream.ranges[d.key].start + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d in demands]
+    stream = Stream({workload.key: fit_bucket_set(workload, None, share, settings, portion) for workload in workloads})
+    cell_of = [stream.ranges[d.key].start + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d in workloads]
     tiles = np.array([cell.tile for cell in stream.cells])
     costs = stream.costs
     devices = np.bincount(settings.owners) if settings.owners else [settings.devices]
@@ -103,10 +103,10 @@ def foresee(demands: Sequence[Demand], draws: Sequence[Any], settings: Settings)
     slots, owned = room(np.ones(len(tiles))), bool(settings.shares)
     layout = Layout(stream.cells, settings.devices, slabs, slots=slots, capacity=capacity, owned=owned)
     ladders = {}
-    for demand in (demand for demand in demands if needs_rung(demand, settings)):
-        own = len(demand.index) / total
+    for workload in (workload for workload in workloads if needs_rung(workload, settings)):
+        own = len(workload.index) / total
         items = own * max(draw.usual(true_cost) / count for draw, count in zip(draws, devices))
-        ladders[demand.key] = Ladder.foreseen(
-            demand, Gauge.of(demand, layout, stream.ranges[demand.key], settings), items, own
+        ladders[workload.key] = Ladder.foreseen(
+            workload, Gauge.of(workload, layout, stream.ranges[workload.key], settings), items, own
         )
     return Stream(stream.bucket_sets, layout, ladders=ladders)

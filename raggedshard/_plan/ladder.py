@@ -12,11 +12,11 @@ from typing import Self
 
 import numpy as np
 
-from raggedshard._base.rungs import PackLayout, reach_of
+from raggedshard._core.rungs import PackLayout, reach_of
 from raggedshard._plan.bucketing import Settings
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.layout import Placement
 from raggedshard._plan.room import Gauge
+from raggedshard._plan.workload import Workload
 
 # For each time that a stream has outgrown its ladder: the room for chance, in standard deviations, and for a trend.
 _STEPS = ((1, 1), (2.5, 1), (3.5, 1), (3.5, 1.125), (3.5, 1.25), (3.5, 1.5), (3.5, 2))
@@ -31,21 +31,21 @@ _LEAST_SAVING = 0.04
 _UNCOUNTED_CALLS = 100  # They take as long as a compile, where the function is unknown.
 
 
-def needs_rung(demand: Demand, settings: Settings) -> bool:
+def needs_rung(workload: Workload, settings: Settings) -> bool:
     """Whether the items may run as a straight line."""
-    is_staged = demand.trace is None or bool(demand.trace.all_staged)
-    return settings.backend.straight and demand.signature.symbols > 0 and is_staged
+    is_staged = workload.trace is None or bool(workload.trace.all_staged)
+    return settings.backend.straight and workload.signature.symbols > 0 and is_staged
 
 
-def may_be_images(demand: Demand) -> bool:
+def may_be_images(workload: Workload) -> bool:
     """Their function is unknown but likely to run padded, so that a new rung would be compiled for nothing."""
-    ragged = ({dim for dim in leaf.dims if not isinstance(dim, int)} for leaf in demand.signature.leaves)
-    return demand.trace is None and any(len(dims) > 1 for dims in ragged)
+    ragged = ({dim for dim in leaf.dims if not isinstance(dim, int)} for leaf in workload.signature.leaves)
+    return workload.trace is None and any(len(dims) > 1 for dims in ragged)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ladder:
-    """For one demand in one layout."""
+    """For one workload in one layout."""
 
     gauge: Gauge
     rungs: dict[PackLayout, float]  # With their prices, cheapest first.
@@ -59,33 +59,38 @@ class Ladder:
 
     @classmethod
     def start(
-        cls, demand: Demand, gauge: Gauge, launches: Sequence[Placement], sample: np.ndarray, earlier: "Ladder | None"
+        cls,
+        workload: Workload,
+        gauge: Gauge,
+        launches: Sequence[Placement],
+        sample: np.ndarray,
+        earlier: "Ladder | None",
     ) -> Self:
-        """The demand may have had an `earlier` one, in a layout that it has left."""
+        """The workload may have had an `earlier` one, in a layout that it has left."""
         rung = gauge.need(launches)
         has_grown = earlier is not None and rung.rows[0][1] > max(old.rows[0][1] for old in earlier.rungs)
-        step = 0 if earlier is None else earlier.next_step(demand) - (not has_grown)
+        step = 0 if earlier is None else earlier.next_step(workload) - (not has_grown)
         if gauge.settings.spare:  # This rung is the only one, and so is a step less roomy.
-            rung = _above(demand, gauge, launches, sample, max(0, step - 1))
-            rung = gauge.spilling(rung) if may_be_images(demand) else rung
-        return cls(gauge, {rung: gauge.price(rung)}, rung, step, most=len(demand.index))
+            rung = _above(workload, gauge, launches, sample, max(0, step - 1))
+            rung = gauge.spilling(rung) if may_be_images(workload) else rung
+        return cls(gauge, {rung: gauge.price(rung)}, rung, step, most=len(workload.index))
 
     @classmethod
-    def foreseen(cls, demand: Demand, gauge: Gauge, items: float, share: float) -> Self:
+    def foreseen(cls, workload: Workload, gauge: Gauge, items: float, share: float) -> Self:
         """One rung for a whole data set, of which a device has that many `items`. A rare batch spills."""
-        rung = gauge.with_room(gauge.expected(demand.lengths, items), demand.lengths, _FORESEEN_SIGMAS, 1, share)
+        rung = gauge.with_room(gauge.expected(workload.lengths, items), workload.lengths, _FORESEEN_SIGMAS, 1, share)
         rung = gauge.spilling(rung)
         return cls(gauge, {rung: gauge.price(rung)}, rung)
 
-    def climbed(self, demand: Demand, launches: Sequence[Placement], sample: np.ndarray, refit: bool) -> Self:
+    def climbed(self, workload: Workload, launches: Sequence[Placement], sample: np.ndarray, refit: bool) -> Self:
         """After one more call, whose rung is then the `current` one."""
         if self.current.spills:
             return self
         need = self.gauge.need(launches)
         ladder = self
         if not any(rung.holds(need) for rung in self.rungs):
-            step = self.next_step(demand)
-            higher = _above(demand, self.gauge, launches, sample, step).joined([*self.rungs][-1])
+            step = self.next_step(workload)
+            higher = _above(workload, self.gauge, launches, sample, step).joined([*self.rungs][-1])
             ladder = dataclasses.replace(self._with(higher), outgrown=step, calm=0)
         elif refit and (lower := self._worth_adding(sample)):
             ladder = dataclasses.replace(self._with(lower), spent=0, wasted=0, recent=())
@@ -96,16 +101,16 @@ class Ladder:
             ladder,
             current=rung,
             calm=ladder.calm + 1,
-            most=max(ladder.most, len(demand.index)),
+            most=max(ladder.most, len(workload.index)),
             recent=(*ladder.recent, (need, price))[-_RECENT:],
             spent=ladder.spent + price,
             wasted=ladder.wasted + price - self.gauge.price(need),
         )
 
-    def next_step(self, demand: Demand) -> int:
+    def next_step(self, workload: Workload) -> int:
         """Which of `_STEPS` to take if it is outgrown now. More items, or a second time so soon, speak for a trend."""
         step = max(1, min(self.outgrown, len(_STEPS)) - 1) if self.calm >= _RECENT else self.outgrown + 1
-        has_more = len(demand.index) > self.most and not self.gauge.settings.budget
+        has_more = len(workload.index) > self.most and not self.gauge.settings.budget
         is_soon = self.outgrown > 0 and self.calm <= _SOON
         return max(step, _FIRST_FOR_TREND) if has_more or is_soon else step
 
@@ -119,8 +124,8 @@ class Ladder:
     @property
     def _compile_price(self) -> float:
         gauge = self.gauge
-        if gauge.demand.cost.compile_price is not None:
-            return gauge.demand.trace.compile_price(gauge.settings.backend)
+        if gauge.workload.cost.compile_price is not None:
+            return gauge.workload.trace.compile_price(gauge.settings.backend)
         rows = np.mean([need.rows[0][1] for need, _ in self.recent])
         return float(_UNCOUNTED_CALLS * gauge.item_work * rows / gauge.usual[0])
 
@@ -145,16 +150,16 @@ class Ladder:
 
 
 def _above(
-    demand: Demand, gauge: Gauge, launches: Sequence[Placement], sample: np.ndarray, outgrown: int
+    workload: Workload, gauge: Gauge, launches: Sequence[Placement], sample: np.ndarray, outgrown: int
 ) -> PackLayout:
     """A rung for this call, were it as full as the user has said that one may be."""
     settings = gauge.settings
     count = sum(len(launch.index) for launch in launches)
-    share = len(demand.index) / count
+    share = len(workload.index) / count
     sigmas, trend = _STEPS[min(outgrown, len(_STEPS) - 1)]
     growth = trend
     if settings.budget:
-        growth *= max(1, settings.budget * share / max(float(demand.true_cost.sum()), 1e-9))
+        growth *= max(1, settings.budget * share / max(float(workload.true_cost.sum()), 1e-9))
     elif settings.capacity:
         growth *= settings.capacity / count
-    return gauge.with_room(gauge.need(launches), sample, sigmas, growth, share, demand.lengths, lengthening=trend)
+    return gauge.with_room(gauge.need(launches), sample, sigmas, growth, share, workload.lengths, lengthening=trend)

@@ -18,11 +18,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._base import sizes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Leaf, StaticLeaf, Structure
-from raggedshard._base.rungs import PackLayout
-from raggedshard._base.sizes import INT32_MAX, Shape
+from raggedshard._core import sizes
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Leaf, StaticLeaf, Structure
+from raggedshard._core.rungs import PackLayout
+from raggedshard._core.sizes import INT32_MAX, Shape
 from raggedshard._plan.signature import Signature
 
 _NOTHING = Structure.of(jax.tree.structure(0), (StaticLeaf(object()),))

@@ -9,8 +9,8 @@ import numpy as np
 from raggedshard._plan.bucketing import BucketSet, Settings, remember
 from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.costs import element_count
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.layout import Layout
+from raggedshard._plan.workload import Workload
 
 _EMPTY = 1 / 16  # The share of a layout below which a call leaves it nearly empty.
 _SAMPLE = 2**14
@@ -19,10 +19,10 @@ _SMALL_BYTES = 2**20
 _UNCOUNTED_BYTES = 2**30  # Those that cost as much as a compile, where the function is not known.
 
 
-def _elements(demand: Demand) -> float:
+def _elements(workload: Workload) -> float:
     """Of many items, by a sample."""
-    sample = demand.lengths[:: 1 + len(demand.lengths) // _SAMPLE]
-    return element_count(demand.signature, sample).sum() * len(demand.lengths) / len(sample)
+    sample = workload.lengths[:: 1 + len(workload.lengths) // _SAMPLE]
+    return element_count(workload.signature, sample).sum() * len(workload.lengths) / len(sample)
 
 
 class Lull(NamedTuple):
@@ -30,23 +30,23 @@ class Lull(NamedTuple):
 
     calls: int
     idle_bytes: float
-    lengths: dict[Hashable, np.ndarray]  # By demand.
+    lengths: dict[Hashable, np.ndarray]  # By workload.
 
-    def after(self, demands: Sequence[Demand], layout: Layout, settings: Settings) -> "Lull":
-        count = sum(len(demand.index) for demand in demands)
+    def after(self, workloads: Sequence[Workload], layout: Layout, settings: Settings) -> "Lull":
+        count = sum(len(workload.index) for workload in workloads)
         if not (settings.refit and count and layout.nbytes > _SMALL_BYTES):
             return NO_LULL
-        used = sum(_elements(demand) for demand in demands) / settings.devices
+        used = sum(_elements(workload) for workload in workloads) / settings.devices
         if used * (settings.capacity or count) / count > _EMPTY * sum(length for _, length in layout.slabs):
             return NO_LULL
-        lengths = {d.key: remember(self.lengths.get(d.key, d.lengths[:0]), d.lengths) for d in demands}
+        lengths = {d.key: remember(self.lengths.get(d.key, d.lengths[:0]), d.lengths) for d in workloads}
         return Lull(self.calls + 1, self.idle_bytes + layout.nbytes, self.lengths | lengths)
 
     def is_costly(self, bucket_sets: dict[Hashable, BucketSet], settings: Settings) -> bool:
         """Whether the idle room has cost as much as a compile would."""
         if self.calls < _FEWEST_CALLS:
             return False
-        counted = [own.price for own in bucket_sets.values() if own.demand.cost.compile_price is not None]
+        counted = [own.price for own in bucket_sets.values() if own.workload.cost.compile_price is not None]
         return self.idle_bytes > (sum(counted) / settings.backend.byte_work or _UNCOUNTED_BYTES)
 
     def recalled(self, bucket_sets: dict[Hashable, BucketSet], settings: Settings) -> dict[Hashable, BucketSet]:

@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from raggedshard._base import sizes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import locate
-from raggedshard._base.sizes import Size
+from raggedshard._core import sizes
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import locate
+from raggedshard._core.sizes import Size
 from raggedshard._plan.signature import Group, Signature, infer, split_dims
 
 _Pattern: TypeAlias = str | Sequence[str | None] | frozenset[tuple[str, str]]

@@ -1,4 +1,4 @@
-"""The one way from groups of items to layouts: signatures, then demands, then a schedule."""
+"""The one way from groups of items to layouts: signatures, then workloads, then a schedule."""
 
 import copy
 import dataclasses
@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._base.backend import CPU
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.mesh import Site
-from raggedshard._base.options import DEFAULT_BUCKETS, LayoutOptions, Options, check_count
+from raggedshard._core.backend import CPU
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.options import DEFAULT_BUCKETS, LayoutOptions, Options, check_count
 from raggedshard._plan.bucketing import Settings, share_buckets
 from raggedshard._plan.buckets import Buckets, allowance, check_buckets, dims_for
 from raggedshard._plan.costs import Cost, given_cost, plain_cost
 from raggedshard._plan.crowd import CROWD, weigh
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.forecast import foresee, like
 from raggedshard._plan.outliers import USUAL, set_apart
 from raggedshard._plan.pattern import apply_pattern
@@ -24,6 +23,7 @@ from raggedshard._plan.schedule import LayoutPlan, Stream, arrange, arrange_toge
 from raggedshard._plan.shapes import group_shapes
 from raggedshard._plan.signature import Group, Kind, Signature, exact, infer, without_coincidences
 from raggedshard._plan.storage import store
+from raggedshard._plan.workload import Workload
 
 _MOST_EXACT_SHAPES = 4096
 _MOST_FORESEEN_SHAPES = 64  # With more exact ones, one program for them all would take too long to compile.
@@ -36,15 +36,17 @@ class CallPlan(NamedTuple):
 
 
 class Planner:
-    """Plans successive calls, for a site or a mere number of devices. It remembers signatures and layouts.
+    """Plans successive calls, for a mesh or a mere number of devices. It remembers signatures and layouts.
 
     With a function's table of `traces`, items are split by the trace that they run, and cost what it counts.
     """
 
-    def __init__(self, options: Options, site: Site | int, traces: Any = None) -> None:
+    def __init__(self, options: Options, data_mesh: DataMesh | int, traces: Any = None) -> None:
         self.signatures: dict[Kind, Signature] = {}
-        self._options, self._site, self._traces = options, site, traces
-        self._devices, self._backend = (site, CPU) if isinstance(site, int) else (site.devices, site.backend)
+        self._options, self._data_mesh, self._traces = options, data_mesh, traces
+        self._devices, self._backend = (
+            (data_mesh, CPU) if isinstance(data_mesh, int) else (data_mesh.devices, data_mesh.backend)
+        )
         self._streams: dict[tuple[Hashable, bool], Stream] = {}
         self._pages: dict[Signature, int] = {}  # For each exact shape, the program that it belongs to.
 
@@ -67,14 +69,14 @@ class Planner:
         With `dense`, the records of padded items have no padding if none of their traces needs it.
         """
         signatures = {} if tree else dict(self.signatures)
-        padded, exacts, fallbacks = self._demands(groups, signatures, name, tree=tree)
+        padded, exacts, fallbacks = self._workloads(groups, signatures, name, tree=tree)
         settings = self._settings(**{"spare": not tree, **given})
         if tree:
             padded = share_buckets(padded, settings.buckets)
         else:
             self.signatures = signatures
         single = settings.max_bytes is None
-        lots: dict[Any, list[Demand]] = {"whole": padded + exacts}
+        lots: dict[Any, list[Workload]] = {"whole": padded + exacts}
         if not single:
             usual = [stream for (lot, _), stream in list(self._streams.items()) if lot == USUAL]
             lots = ({USUAL: padded} if tree else set_apart(padded, usual, settings)) | self._paged(exacts)
@@ -82,27 +84,27 @@ class Planner:
         if tree and not single and self._options.padding != "manual":
             parts, lots = arrange_together([*lots.values()], settings), {}
         streams = {} if tree or (single and exacts) else self._streams
-        for lot, demands in lots.items():
-            if demands or single:
+        for lot, workloads in lots.items():
+            if workloads or single:
                 loads = loads + parts[-1].report.loads if parts else loads
-                own = settings._replace(dense=dense and _take_dense(demands, (lot, True) in streams))
-                part, streams[lot, own.dense] = arrange(demands, streams.get((lot, own.dense)), own, loads)
+                own = settings._replace(dense=dense and _take_dense(workloads, (lot, True) in streams))
+                part, streams[lot, own.dense] = arrange(workloads, streams.get((lot, own.dense)), own, loads)
                 parts.append(part)
         return CallPlan(parts, Plan([part.report for part in parts], self._devices), fallbacks)
 
     def store(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> CallPlan:
         """For a tree that is to stay in its slabs, where what counts is bytes and not work."""
-        padded, exacts, fallbacks = self._demands(groups, {}, name, tree=True, counted=False)
+        padded, exacts, fallbacks = self._workloads(groups, {}, name, tree=True, counted=False)
         part = store(padded + exacts, self._devices, self._options.buckets, capped)
         return CallPlan([part], Plan([part.report], self._devices), fallbacks)
 
     def foresee(self, shapes: Sequence[Group], examples: Sequence[Group], draws: Sequence[Any], **given: Any) -> bool:
         """Adopt a layout that holds any batch of items with these `shapes`. Returns whether there is one."""
-        demands, _, _ = self._demands(like(shapes, examples), signatures := {}, str)
-        if fits := self._options.padding != "none" or len(demands) <= _MOST_FORESEEN_SHAPES:
+        workloads, _, _ = self._workloads(like(shapes, examples), signatures := {}, str)
+        if fits := self._options.padding != "none" or len(workloads) <= _MOST_FORESEEN_SHAPES:
             self.signatures, self._streams = (
                 signatures,
-                {("whole", False): foresee(demands, draws, self._settings(**given))},
+                {("whole", False): foresee(workloads, draws, self._settings(**given))},
             )
         return fits
 
@@ -111,11 +113,11 @@ class Planner:
         return [stream.latest for stream in self._streams.values()]
 
     def _settings(self, shares: tuple[int, ...] = (), **given: Any) -> Settings:
-        owners = self._site.owners if shares and isinstance(self._site, Site) else ()
+        owners = self._data_mesh.owners if shares and isinstance(self._data_mesh, DataMesh) else ()
         buckets = self._options.buckets
         return Settings(self._devices, buckets, backend=self._backend, shares=shares, owners=owners, **given)
 
-    def _demands(
+    def _workloads(
         self,
         groups: Sequence[Group],
         signatures: dict[Kind, Signature],
@@ -123,13 +125,13 @@ class Planner:
         *,
         tree: bool = False,
         counted: bool = True,
-    ) -> tuple[list[Demand], list[Demand], list[tuple[str, Group]]]:
+    ) -> tuple[list[Workload], list[Workload], list[tuple[str, Group]]]:
         """Those that run padded, those that a function runs at exact shapes, and the reasons for falling back."""
         options, traces = self._options, self._traces
         if tree and (traces is None or options.padding == "auto") and _has_few_shapes(groups, options.buckets):
             options = dataclasses.replace(options, padding="none")
 
-        def demand(key: Hashable, group: Group, signature: Signature, trace: Any = None, rivals: int = 1) -> Demand:
+        def workload(key: Hashable, group: Group, signature: Signature, trace: Any = None, rivals: int = 1) -> Workload:
             """The user's cost comes first, then the counted one, then the number of elements."""
             lengths, cost = signature.solve(group.dims), plain_cost(options.cost, signature)
             if options.cost is None and counted and trace is not None and trace.work is not None:
@@ -141,14 +143,16 @@ class Planner:
             else:
                 true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)
                 packed = staged.packed_work(lengths) if staged else None
-            found = Demand(key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals)
+            found = Workload(
+                key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals
+            )
             if staged is None:
                 return found
             return dataclasses.replace(found, packed_cost=packed, item_stages=staged.item_stages)
 
         signed = _sign(groups, options, signatures, traces, lasting=not tree)
         if traces is None:
-            return [demand(*one) for one in signed], [], []
+            return [workload(*one) for one in signed], [], []
         padded, unpadded, fallbacks = [], [], []
         for key, group, signature in signed:
             if options.padding == "none":
@@ -162,32 +166,32 @@ class Planner:
                     unpadded += part.by_columns()
                     fallbacks.append((branch.reason, part))
                 else:
-                    padded.append(demand((key, number), part, signature, branch.trace, rivals))
+                    padded.append(workload((key, number), part, signature, branch.trace, rivals))
         exacts = []
         for group in sorted(unpadded, key=lambda group: group.index[0]):  # Raise for the item that the loop would.
             trace = traces.at_shape(signature := exact(group), (), lambda group=group: name(group.index[0]))
-            exacts.append(demand(signature, group, signature, trace))
+            exacts.append(workload(signature, group, signature, trace))
         return padded, exacts, fallbacks
 
-    def _paged(self, demands: Sequence[Demand]) -> dict[int, list[Demand]]:
+    def _paged(self, workloads: Sequence[Workload]) -> dict[int, list[Workload]]:
         """Exact shapes go at most `buckets` to a program, and stay in the program that first had them."""
         if len(self._pages) > _MOST_EXACT_SHAPES:
             self._pages.clear()
             self._streams = {lot: stream for lot, stream in self._streams.items() if isinstance(lot[0], str)}
-        new = [demand.signature for demand in demands if demand.signature not in self._pages]
+        new = [workload.signature for workload in workloads if workload.signature not in self._pages]
         first, count = len(self._pages), -(-len(new) // allowance(self._options.buckets))
         # Dealt in turn, so that every program has large and small shapes to balance.
         self._pages.update((signature, first + position % count) for position, signature in enumerate(new))
-        pages: dict[int, list[Demand]] = {}
-        for demand in sorted(demands, key=lambda demand: -demand.true_cost[0]):
-            pages.setdefault(self._pages[demand.signature], []).append(demand)
+        pages: dict[int, list[Workload]] = {}
+        for workload in sorted(workloads, key=lambda workload: -workload.true_cost[0]):
+            pages.setdefault(self._pages[workload.signature], []).append(workload)
         return pages
 
 
-def _take_dense(demands: Sequence[Demand], were_dense: bool) -> bool:
+def _take_dense(workloads: Sequence[Workload], were_dense: bool) -> bool:
     """Items of one shape, such as empty ones, have no padding to lose."""
-    ragged = [demand for demand in demands if demand.signature.symbols]
-    return all(demand.trace.takes_dense for demand in ragged) if ragged else were_dense
+    ragged = [workload for workload in workloads if workload.signature.symbols]
+    return all(workload.trace.takes_dense for workload in ragged) if ragged else were_dense
 
 
 def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raggedshard._base import sizes
+from raggedshard._core import sizes
 from raggedshard._plan import picture
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.layout import Cell, Layout, Placement

@@ -9,13 +9,13 @@ from typing import Self
 
 import numpy as np
 
-from raggedshard._base import sizes
-from raggedshard._base.rungs import RANKS, PackLayout, reach_of
-from raggedshard._base.sizes import INT32_MAX, Shape, Size, rounded_up
+from raggedshard._core import sizes
+from raggedshard._core.rungs import RANKS, PackLayout, reach_of
+from raggedshard._core.sizes import INT32_MAX, Shape, Size, rounded_up
 from raggedshard._plan.bucketing import Settings
 from raggedshard._plan.buckets import allowance
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.layout import Layout, Placement
+from raggedshard._plan.workload import Workload
 
 _RANK_SIGMAS = 3  # At least. Ranks are many, and any one can overflow. Their room is also cheaper than that of rows.
 _ITEM_SIGMAS = 5  # That of a short item more is cheaper still.
@@ -29,9 +29,9 @@ _FREE_GROWTH = (16, 4, 2, 1.5, 1.25, 1.125)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gauge:
-    """How one demand's items, in some cells of a layout, are measured and priced."""
+    """How one workload's items, in some cells of a layout, are measured and priced."""
 
-    demand: Demand
+    workload: Workload
     layout: Layout
     cells: range
     sizes: tuple[Size, ...]  # Those whose sums a rung bounds.
@@ -41,20 +41,20 @@ class Gauge:
     item_work: float  # On packed rows, for an item of those sizes.
 
     @classmethod
-    def of(cls, demand: Demand, layout: Layout, cells: range, settings: Settings) -> Self:
-        signature = demand.signature
+    def of(cls, workload: Workload, layout: Layout, cells: range, settings: Settings) -> Self:
+        signature = workload.signature
         found = [sizes.symbol(index) for index in range(signature.symbols)]
         for leaf in signature.leaves:
             found.append(functools.reduce(sizes.mul, [dim for dim in leaf.dims if not isinstance(dim, int)], 1))
-        if demand.trace is not None:
-            found += [domain for staged in demand.trace.all_staged for domain in staged.domains]
+        if workload.trace is not None:
+            found += [domain for staged in workload.trace.all_staged for domain in staged.domains]
         tracked = tuple(size for size in dict.fromkeys(found) if not isinstance(size, int))
-        usual = np.maximum(_columns(tracked, demand.lengths).mean(axis=0), 1)
+        usual = np.maximum(_columns(tracked, workload.lengths).mean(axis=0), 1)
         means = usual[: signature.symbols]
         top = np.max([layout.cells[cell].bucket for cell in cells], axis=0)
         weights = np.minimum(np.round(means.max() / means), INT32_MAX // (top + 1)).clip(1).astype(int)
-        work = demand.usual_packed or float(demand.true_cost.mean())
-        return cls(demand.take([0]), layout, cells, tracked, tuple(weights.tolist()), settings, usual, work)
+        work = workload.usual_packed or float(workload.true_cost.mean())
+        return cls(workload.take([0]), layout, cells, tracked, tuple(weights.tolist()), settings, usual, work)
 
     @functools.cached_property
     def _top(self) -> np.ndarray:
@@ -67,7 +67,7 @@ class Gauge:
     @functools.cached_property
     def _is_ranked(self) -> bool:
         """A dense layout runs only the trace that it was planned for, which may have no tiles."""
-        return not self.layout.dense or bool(self.demand.trace.staged.item_stages)
+        return not self.layout.dense or bool(self.workload.trace.staged.item_stages)
 
     def rung(self, items: int, rows: Sequence[float], reaches: Sequence[int]) -> PackLayout:
         given = self.settings.buckets
@@ -106,8 +106,8 @@ class Gauge:
         firsts = RANKS[: len(rung.reaches)]
         counts = np.diff(np.minimum(firsts, rung.items), append=rung.items)
         buckets = np.clip(np.array(rung.reaches)[:, None] // self.weights, 1, self._top)
-        padded = counts @ self.demand.cost.of(buckets)
-        return float(packed + (_UNCOUNTED_PADDED if self.demand.packed_cost is None else 1) * padded)
+        padded = counts @ self.workload.cost.of(buckets)
+        return float(packed + (_UNCOUNTED_PADDED if self.workload.packed_cost is None else 1) * padded)
 
     def with_room(
         self,
@@ -121,7 +121,7 @@ class Gauge:
     ) -> PackLayout:
         """For calls that are `growth` times as large, with items `lengthening` times as long, and `sigmas` of chance.
 
-        The `sample` has lengths of the demand's items, which are that `share` of a call's. Given those of the `call`
+        The `sample` has lengths of the workload's items, which are that `share` of a call's. Given those of the `call`
         that has this need, its own luck is discounted.
         """
         spreads = self._spreads(sample, need.items, share)
@@ -141,8 +141,8 @@ class Gauge:
     @functools.cached_property
     def _free_work(self) -> float:
         """What takes too little time to notice, beside that of launching the kernels."""
-        trace = self.demand.trace
-        if not self.demand.cost.step_price:
+        trace = self.workload.trace
+        if not self.workload.cost.step_price:
             return _FREE_ROWS * self.item_work / self.usual.max()
         lengths = self.usual[None, : len(self.weights)]
         (work,) = trace.cost(lengths)
@@ -156,7 +156,9 @@ class Gauge:
         devices = self.settings.devices
         beside_cost = np.zeros(columns.shape[1])  # What is left to vary where the sum of the costs is fixed.
         if self.settings.budget or devices > 1:
-            cost = self.demand.cost.of(sample) if self.demand.packed_cost is None else self.demand.trace.cost(sample)
+            cost = (
+                self.workload.cost.of(sample) if self.workload.packed_cost is None else self.workload.trace.cost(sample)
+            )
             beside_cost = (columns - (cost / max(cost.mean(), 1e-9))[:, None]).var(axis=0)
         of_call = (beside_cost if self.settings.budget else columns.var(axis=0)) + 1 - share
         return np.sqrt((of_call / devices + beside_cost * (1 - 1 / devices)) / max(1, items))
@@ -193,7 +195,7 @@ class Gauge:
     def _most_in_slabs(self) -> np.ndarray:
         """For each size, the sum at which a leaf that has it would fill its slab."""
         most = dict.fromkeys(self.sizes, math.inf)
-        for leaf in (leaf.stored for leaf in self.demand.signature.leaves):
+        for leaf in (leaf.stored for leaf in self.workload.signature.leaves):
             ragged = [dim for dim in leaf.dims if not isinstance(dim, int)]
             width = math.prod(dim for dim in leaf.dims if isinstance(dim, int))
             for size in most.keys() & {*ragged, functools.reduce(sizes.mul, ragged, 1)}:

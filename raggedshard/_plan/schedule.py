@@ -1,4 +1,4 @@
-"""Planning proper: a pure function from demands and the previous layout to launches and a layout."""
+"""Planning proper: a pure function from workloads and the previous layout to launches and a layout."""
 
 import dataclasses
 import functools
@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.rungs import scattered_order
-from raggedshard._base.sizes import INT32_MAX
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.rungs import scattered_order
+from raggedshard._core.sizes import INT32_MAX
 from raggedshard._plan.balance import deal, deal_mixed
 from raggedshard._plan.bucketing import BucketSet, Settings, fit_bucket_set
 from raggedshard._plan.crowd import CROWD, place_in_order
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.ladder import Ladder, may_be_images, needs_rung
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.lull import NO_LULL, Lull
 from raggedshard._plan.report import PartialPlan
 from raggedshard._plan.room import Gauge
+from raggedshard._plan.workload import Workload
 
 _MOST_IDLE_CELLS = 48  # Buckets of kinds absent from a call that are still compiled, in case they return.
 
@@ -57,7 +57,7 @@ class Stream:
 
     @functools.cached_property
     def traces(self) -> tuple[Any, ...]:
-        return tuple(bucket_set.demand.trace for bucket_set in self.bucket_sets.values() for _ in bucket_set.cells)
+        return tuple(bucket_set.workload.trace for bucket_set in self.bucket_sets.values() for _ in bucket_set.cells)
 
 
 class LayoutPlan(NamedTuple):
@@ -71,86 +71,86 @@ class LayoutPlan(NamedTuple):
 
 
 def arrange(
-    demands: Sequence[Demand], stream: Stream | None, settings: Settings, loads: np.ndarray
+    workloads: Sequence[Workload], stream: Stream | None, settings: Settings, loads: np.ndarray
 ) -> tuple[LayoutPlan, Stream]:
     """Plan a call, in the remembered layout if it will do. `loads` is what the devices already have to do.
 
     Any change of layout costs a compile, so a change for one reason refits everything.
     """
-    count = sum(len(demand.index) for demand in demands)
+    count = sum(len(workload.index) for workload in workloads)
     if (settings.capacity or 0) > INT32_MAX:
         raise RaggedError(f"capacity is {settings.capacity:,}, but a batch holds at most {INT32_MAX:,}. Lower it.")
     if settings.capacity is not None and count > settings.capacity:
         raise RaggedError(f"There are {count} items, but capacity is {settings.capacity}. Raise capacity.")
-    current = stream and _still_good(demands, stream, settings)
-    if not (stream and stream.layout and current) or (chosen := _choose(demands, current)) is None:
-        return _refit(demands, stream, settings, loads)
-    launches, report, bucket_sets = _place(demands, chosen, current, settings, loads)
+    current = stream and _still_good(workloads, stream, settings)
+    if not (stream and stream.layout and current) or (chosen := _choose(workloads, current)) is None:
+        return _refit(workloads, stream, settings, loads)
+    launches, report, bucket_sets = _place(workloads, chosen, current, settings, loads)
     if not _holds(layout := stream.layout, launches):
-        return _refit(demands, stream, settings, loads)
-    lull = stream.lull.after(demands, layout, settings)
+        return _refit(workloads, stream, settings, loads)
+    lull = stream.lull.after(workloads, layout, settings)
     if lull.is_costly(bucket_sets, settings):
-        smaller, lull = _refit(demands, Stream(lull.recalled(bucket_sets, settings)), settings, loads), NO_LULL
+        smaller, lull = _refit(workloads, Stream(lull.recalled(bucket_sets, settings)), settings, loads), NO_LULL
         if 4 * smaller[0].layout.nbytes <= layout.nbytes:
             return smaller
-    after = _climbed(Stream(bucket_sets, layout, lull, stream.ladders), demands, launches, settings)
+    after = _climbed(Stream(bucket_sets, layout, lull, stream.ladders), workloads, launches, settings)
     return LayoutPlan(after.latest, stream.traces, stream.costs, launches, report), after
 
 
 def _climbed(
     stream: Stream,
-    demands: Sequence[Demand],
+    workloads: Sequence[Workload],
     launches: Sequence[Placement],
     settings: Settings,
     earlier: Stream | None = None,
 ) -> Stream:
-    """With a rung for each demand that needs one. If its layout is new, it follows an `earlier` stream."""
+    """With a rung for each workload that needs one. If its layout is new, it follows an `earlier` stream."""
     assert stream.layout is not None
     ladders = dict(stream.ladders)
-    for demand in (demand for demand in demands if needs_rung(demand, settings)):
-        sample = stream.bucket_sets[demand.key].history
-        if demand.key in ladders:
-            ladders[demand.key] = ladders[demand.key].climbed(demand, launches, sample, settings.refit)
+    for workload in (workload for workload in workloads if needs_rung(workload, settings)):
+        sample = stream.bucket_sets[workload.key].history
+        if workload.key in ladders:
+            ladders[workload.key] = ladders[workload.key].climbed(workload, launches, sample, settings.refit)
         else:
-            gauge = Gauge.of(demand, stream.layout, stream.ranges[demand.key], settings)
-            ladders[demand.key] = Ladder.start(
-                demand, gauge, launches, sample, earlier and earlier.ladders.get(demand.key)
+            gauge = Gauge.of(workload, stream.layout, stream.ranges[workload.key], settings)
+            ladders[workload.key] = Ladder.start(
+                workload, gauge, launches, sample, earlier and earlier.ladders.get(workload.key)
             )
     return dataclasses.replace(stream, ladders=ladders) if ladders else stream
 
 
 def _refit(
-    demands: Sequence[Demand], stream: Stream | None, settings: Settings, loads: np.ndarray
+    workloads: Sequence[Workload], stream: Stream | None, settings: Settings, loads: np.ndarray
 ) -> tuple[LayoutPlan, Stream]:
     old = {} if stream is None else stream.bucket_sets
-    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
+    share = sum(float(workload.true_cost.sum()) for workload in workloads) / settings.devices
     bucket_sets = {}
-    for demand in demands:
-        previous = old.get(demand.key)
-        bucket_sets[demand.key] = fit_bucket_set(
-            demand, previous if previous and previous.serves(demand) else None, share, settings
+    for workload in workloads:
+        previous = old.get(workload.key)
+        bucket_sets[workload.key] = fit_bucket_set(
+            workload, previous if previous and previous.serves(workload) else None, share, settings
         )
     room = _MOST_IDLE_CELLS
     for key, bucket_set in old.items():
         if key not in bucket_sets and (room := room - len(bucket_set.cells)) >= 0:
             bucket_sets[key] = bucket_set
     fresh = Stream(bucket_sets)
-    launches, report, bucket_sets = _place(demands, _choose(demands, fresh) or [], fresh, settings, loads)
+    launches, report, bucket_sets = _place(workloads, _choose(workloads, fresh) or [], fresh, settings, loads)
     layout = _size_layout(fresh.cells, launches, stream and stream.layout, settings)
-    after = _climbed(Stream(bucket_sets, layout), demands, launches, settings, stream)
+    after = _climbed(Stream(bucket_sets, layout), workloads, launches, settings, stream)
     return LayoutPlan(after.latest, fresh.traces, fresh.costs, launches, report), after
 
 
-def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> list[LayoutPlan]:
+def arrange_together(lots: Sequence[Sequence[Workload]], settings: Settings) -> list[LayoutPlan]:
     """A schedule per lot, balanced as one. Lot by lot, the first would not know what the later ones bring."""
-    demands = [demand for lot in lots for demand in lot]
-    share = sum(float(demand.true_cost.sum()) for demand in demands) / settings.devices
-    stream = Stream({demand.key: fit_bucket_set(demand, None, share, settings) for demand in demands})
-    chosen, loads = _choose(demands, stream) or [], np.zeros(settings.devices)
-    (whole,), report, bucket_sets = _place(demands, chosen, stream, settings._replace(max_bytes=None), loads)
+    workloads = [workload for lot in lots for workload in lot]
+    share = sum(float(workload.true_cost.sum()) for workload in workloads) / settings.devices
+    stream = Stream({workload.key: fit_bucket_set(workload, None, share, settings) for workload in workloads})
+    chosen, loads = _choose(workloads, stream) or [], np.zeros(settings.devices)
+    (whole,), report, bucket_sets = _place(workloads, chosen, stream, settings._replace(max_bytes=None), loads)
     schedules, stop = [], 0
     for lot in filter(None, lots):
-        start, stop = stop, stop + sum(len(stream.bucket_sets[demand.key].cells) for demand in lot)
+        start, stop = stop, stop + sum(len(stream.bucket_sets[workload.key].cells) for workload in lot)
         cells = stream.cells[start:stop]
         kept = (start <= whole.cell) & (whole.cell < stop)
         placement = Placement(whole.counts[:, start:stop], whole.index[kept], whole.lengths[kept])
@@ -161,58 +161,58 @@ def arrange_together(lots: Sequence[Sequence[Demand]], settings: Settings) -> li
     return schedules
 
 
-def _still_good(demands: Sequence[Demand], stream: Stream, settings: Settings) -> Stream | None:
+def _still_good(workloads: Sequence[Workload], stream: Stream, settings: Settings) -> Stream | None:
     bucket_sets = dict(stream.bucket_sets)
-    for demand in demands:
-        bucket_set = bucket_sets.get(demand.key)
-        if bucket_set is None or not bucket_set.serves(demand):
+    for workload in workloads:
+        bucket_set = bucket_sets.get(workload.key)
+        if bucket_set is None or not bucket_set.serves(workload):
             return None
         if (reviewed := bucket_set.review(settings)) is None:
             return None
-        bucket_sets[demand.key] = reviewed
+        bucket_sets[workload.key] = reviewed
     return Stream(bucket_sets)
 
 
-def _choose(demands: Sequence[Demand], stream: Stream) -> list[np.ndarray] | None:
-    """By demand, each item's bucket; `None` if one has none."""
-    chosen = [_choose_for(demand, stream.bucket_sets[demand.key].buckets) for demand in demands]
+def _choose(workloads: Sequence[Workload], stream: Stream) -> list[np.ndarray] | None:
+    """By workload, each item's bucket; `None` if one has none."""
+    chosen = [_choose_for(workload, stream.bucket_sets[workload.key].buckets) for workload in workloads]
     return None if any(own.min() < 0 for own in chosen) else chosen
 
 
-def _choose_for(demand: Demand, buckets: np.ndarray) -> np.ndarray:
+def _choose_for(workload: Workload, buckets: np.ndarray) -> np.ndarray:
     """With just one entry if a crowd's smallest and largest lengths agree, and so all between them."""
-    if len(demand.index) >= CROWD:
-        ends = choose(np.stack([demand.lengths.min(axis=0), demand.top]), buckets)
+    if len(workload.index) >= CROWD:
+        ends = choose(np.stack([workload.lengths.min(axis=0), workload.top]), buckets)
         if ends[0] == ends[1]:
             return ends[:1]
-    return choose(demand.lengths, buckets)
+    return choose(workload.lengths, buckets)
 
 
 def _place(
-    demands: Sequence[Demand], chosen: Sequence[np.ndarray], stream: Stream, settings: Settings, loads: np.ndarray
+    workloads: Sequence[Workload], chosen: Sequence[np.ndarray], stream: Stream, settings: Settings, loads: np.ndarray
 ) -> tuple[list[Placement], PartialPlan, dict[Hashable, BucketSet]]:
     bucket_sets, cells = dict(stream.bucket_sets), stream.cells
     first = {key: own.start for key, own in stream.ranges.items()}
-    count = sum(len(demand.index) for demand in demands)
-    for demand, own in zip(demands, chosen, strict=True):
-        bucket_sets[demand.key] = bucket_sets[demand.key].record(demand, own)
+    count = sum(len(workload.index) for workload in workloads)
+    for workload, own in zip(workloads, chosen, strict=True):
+        bucket_sets[workload.key] = bucket_sets[workload.key].record(workload, own)
     if count >= CROWD and settings.dense and not settings.shares and all((own == own[0]).all() for own in chosen):
-        homes = [first[demand.key] + int(own[0]) for demand, own in zip(demands, chosen)]
-        if placed := place_in_order(demands, homes, cells, stream.costs, loads):
+        homes = [first[workload.key] + int(own[0]) for workload, own in zip(workloads, chosen)]
+        if placed := place_in_order(workloads, homes, cells, stream.costs, loads):
             return _cut(placed[0], cells, settings), placed[1], bucket_sets
 
     index, cell, cost = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count)
     lengths = np.ones((max((len(c.bucket) for c in cells), default=0), count), np.int64).T
     packed, start = np.zeros(count), 0
     lined = np.zeros(count)  # The work of those that run as a straight line.
-    for demand, own in zip(demands, chosen, strict=True):
-        rows, start = slice(start, start + len(demand.index)), start + len(demand.index)
-        index[rows], cell[rows], cost[rows] = demand.index, first[demand.key] + own, demand.true_cost
-        lengths[rows, : demand.signature.symbols] = demand.lengths
-        if demand.packed_cost is not None:
-            packed[rows] = demand.packed_cost
-        if needs_rung(demand, settings) and not may_be_images(demand):
-            own_tiles = demand.packed_cost is not None or settings.dense
+    for workload, own in zip(workloads, chosen, strict=True):
+        rows, start = slice(start, start + len(workload.index)), start + len(workload.index)
+        index[rows], cell[rows], cost[rows] = workload.index, first[workload.key] + own, workload.true_cost
+        lengths[rows, : workload.signature.symbols] = workload.lengths
+        if workload.packed_cost is not None:
+            packed[rows] = workload.packed_cost
+        if needs_rung(workload, settings) and not may_be_images(workload):
+            own_tiles = workload.packed_cost is not None or settings.dense
             lined[rows] = packed[rows] + (cost[rows] if own_tiles else stream.costs[cell[rows]]) + 1
 
     tiles, costs, device = np.array([c.tile for c in cells], np.int64), stream.costs, np.empty(count, np.int64)

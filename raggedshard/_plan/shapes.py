@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import Structure
-from raggedshard._base.sizes import Shape
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure
+from raggedshard._core.sizes import Shape
 from raggedshard._plan.signature import Group, Kind
 
 _FLOAT = np.dtype(np.float32)

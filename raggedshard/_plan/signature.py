@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._base import sizes
-from raggedshard._base.leaves import Leaf, Structure
-from raggedshard._base.sizes import Shape, Size
+from raggedshard._core import sizes
+from raggedshard._core.leaves import Leaf, Structure
+from raggedshard._core.sizes import Shape, Size
 
 TELLING = 8  # With this many distinct shapes, what they all have in common is no coincidence.
 

@@ -4,22 +4,22 @@ import math
 
 import numpy as np
 
-from raggedshard._base.backend import Backend
-from raggedshard._base.sizes import rounded_up
-from raggedshard._plan.demand import Demand
+from raggedshard._core.backend import Backend
+from raggedshard._core.sizes import rounded_up
 from raggedshard._plan.fit import LEAST_SAVING, fit_buckets
+from raggedshard._plan.workload import Workload
 
 _UNCOUNTED_SAVING = 0.03  # Of the work: what a bucket must save where the function is unknown.
 _RARE_SAVING = 0.01  # And what one for large items must, for the sake of its compile.
 
 
-def few_buckets(demand: Demand, sample: np.ndarray, count: int, items: float, backend: Backend) -> np.ndarray:
+def few_buckets(workload: Workload, sample: np.ndarray, count: int, items: float, backend: Backend) -> np.ndarray:
     """For a device that runs that many `items` like those of the `sample`.
 
     Small items share steps, and a further bucket for them must save more than a step's price. A large item takes a step
     of its own in any bucket.
     """
-    cost, price = demand.cost.of, demand.cost.step_price
+    cost, price = workload.cost.of, workload.cost.step_price
     points = rounded_up(sample, backend.multiples)
     if not price:
         return fit_buckets(points, count, cost, _UNCOUNTED_SAVING)
@@ -32,10 +32,10 @@ def few_buckets(demand: Demand, sample: np.ndarray, count: int, items: float, ba
     return np.vstack([small, large])
 
 
-def large_tile(demand: Demand, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:
+def large_tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:
     """For a device's `members`. A tile of `t` costs `members / t` steps, and half a tile of filler in the last."""
-    if not (demand.cost.step_price and cost):
+    if not (workload.cost.step_price and cost):
         return members / 2
-    best = math.sqrt(2 * members * demand.cost.step_price / cost)
-    fits = demand.trace.work.items_within(backend.tile_values, bucket)
+    best = math.sqrt(2 * members * workload.cost.step_price / cost)
+    fits = workload.trace.work.items_within(backend.tile_values, bucket)
     return min(math.sqrt(2) * best, 2 * members, fits)  # It is rounded down to a power of two.

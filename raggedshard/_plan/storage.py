@@ -9,70 +9,70 @@ from raggedshard._plan.balance import balance
 from raggedshard._plan.bucketing import Settings, fit_bucket_set, share_buckets
 from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.costs import element_count
-from raggedshard._plan.demand import Demand
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
 from raggedshard._plan.report import PartialPlan
 from raggedshard._plan.schedule import LayoutPlan
+from raggedshard._plan.workload import Workload
 
 _MOST_PADDING = 0.15  # Of the true bytes. With 4% of imbalance, a device holds under 1.2 times its share.
 
 
-def _wasted_bytes(demand: Demand, buckets: np.ndarray) -> float:
-    padded = buckets[choose(demand.lengths, buckets)]
-    return _nbytes(demand, padded) - _nbytes(demand, demand.lengths)
+def _wasted_bytes(workload: Workload, buckets: np.ndarray) -> float:
+    padded = buckets[choose(workload.lengths, buckets)]
+    return _nbytes(workload, padded) - _nbytes(workload, workload.lengths)
 
 
-def _nbytes(demand: Demand, lengths: np.ndarray) -> float:
-    (leaf,) = demand.signature.leaves
-    return float(element_count(demand.signature, lengths).sum()) * leaf.dtype.itemsize
+def _nbytes(workload: Workload, lengths: np.ndarray) -> float:
+    (leaf,) = workload.signature.leaves
+    return float(element_count(workload.signature, lengths).sum()) * leaf.dtype.itemsize
 
 
-def _fitted(demand: Demand, buckets: int | Buckets) -> np.ndarray:
-    return fit_bucket_set(demand, None, 0, Settings(1, buckets)).buckets
+def _fitted(workload: Workload, buckets: int | Buckets) -> np.ndarray:
+    return fit_bucket_set(workload, None, 0, Settings(1, buckets)).buckets
 
 
-def _split(demand: Demand, buckets: np.ndarray) -> np.ndarray:
+def _split(workload: Workload, buckets: np.ndarray) -> np.ndarray:
     """More buckets: the one that wastes the most is replaced by a few that are fitted to its members."""
-    chosen = choose(demand.lengths, buckets)
-    waste = element_count(demand.signature, buckets)[chosen] - element_count(demand.signature, demand.lengths)
+    chosen = choose(workload.lengths, buckets)
+    waste = element_count(workload.signature, buckets)[chosen] - element_count(workload.signature, workload.lengths)
     worst = np.bincount(chosen, waste).argmax()
-    members = demand.lengths[chosen == worst]
-    finer = _fitted(dataclasses.replace(demand, lengths=members, rivals=1), 2)
+    members = workload.lengths[chosen == worst]
+    finer = _fitted(dataclasses.replace(workload, lengths=members, rivals=1), 2)
     if len(finer) == 1:  # By its cost nothing is to be gained, but by its bytes there is.
         finer = np.unique(members, axis=0)
     buckets = np.unique(np.vstack([np.delete(buckets, worst, axis=0), finer]), axis=0)
-    return buckets[np.argsort(element_count(demand.signature, buckets), kind="stable")]
+    return buckets[np.argsort(element_count(workload.signature, buckets), kind="stable")]
 
 
-def _choose_buckets(demands: Sequence[Demand], buckets: int | Buckets, capped: bool) -> list[np.ndarray]:
-    found = [_fitted(demand, buckets) for demand in share_buckets(demands, buckets)]
-    wasted = [_wasted_bytes(*pair) for pair in zip(demands, found)]
-    allowed = _MOST_PADDING * sum(_nbytes(demand, demand.lengths) for demand in demands)
+def _choose_buckets(workloads: Sequence[Workload], buckets: int | Buckets, capped: bool) -> list[np.ndarray]:
+    found = [_fitted(workload, buckets) for workload in share_buckets(workloads, buckets)]
+    wasted = [_wasted_bytes(*pair) for pair in zip(workloads, found)]
+    allowed = _MOST_PADDING * sum(_nbytes(workload, workload.lengths) for workload in workloads)
     while not capped and sum(wasted) > allowed:
         worst = int(np.argmax([waste / len(rows) for waste, rows in zip(wasted, found)]))
-        found[worst] = _split(demands[worst], found[worst])
-        wasted[worst] = _wasted_bytes(demands[worst], found[worst])
+        found[worst] = _split(workloads[worst], found[worst])
+        wasted[worst] = _wasted_bytes(workloads[worst], found[worst])
     return found
 
 
-def store(demands: Sequence[Demand], devices: int, buckets: int | Buckets, capped: bool) -> LayoutPlan:
+def store(workloads: Sequence[Workload], devices: int, buckets: int | Buckets, capped: bool) -> LayoutPlan:
     """One launch, in slabs with no room to spare, for items that are single arrays.
 
     Unless `capped`, buckets are added until the padding is small. Neither they nor the tiles, of one item each,
     depend on the number of devices, so an item is computed by the same code on any.
     """
-    count = sum(len(demand.index) for demand in demands)
+    count = sum(len(workload.index) for workload in workloads)
     cell, cost = np.empty(count, np.int64), np.empty(count)
-    lengths = np.ones((count, max((demand.signature.symbols for demand in demands), default=0)), np.int64)
+    lengths = np.ones((count, max((workload.signature.symbols for workload in workloads), default=0)), np.int64)
     cells, traces, prices = [], [], []
-    for demand, rows in zip(demands, _choose_buckets(demands, buckets, capped)):
-        used, chosen = np.unique(choose(demand.lengths, rows), return_inverse=True)
-        cell[demand.index], cost[demand.index] = len(cells) + chosen, demand.true_cost
-        lengths[demand.index, : demand.signature.symbols] = demand.lengths
-        cells += [Cell(demand.signature, tuple(bucket), 1) for bucket in rows[used].tolist()]
-        traces += [demand.trace] * len(used)
-        prices += demand.cost.of(rows[used]).tolist()
+    for workload, rows in zip(workloads, _choose_buckets(workloads, buckets, capped)):
+        used, chosen = np.unique(choose(workload.lengths, rows), return_inverse=True)
+        cell[workload.index], cost[workload.index] = len(cells) + chosen, workload.true_cost
+        lengths[workload.index, : workload.signature.symbols] = workload.lengths
+        cells += [Cell(workload.signature, tuple(bucket), 1) for bucket in rows[used].tolist()]
+        traces += [workload.trace] * len(used)
+        prices += workload.cost.of(rows[used]).tolist()
 
     # Every device's slab of a dtype is as long as the fullest one, so each dtype is balanced by itself.
     members, costs = np.bincount(cell, minlength=len(cells)), np.array(prices)

@@ -15,8 +15,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from raggedshard._base.leaves import widened
-from raggedshard._base.private import ad
+from raggedshard._core.leaves import widened
+from raggedshard._jax.private import ad
 
 
 class AttentionKind(NamedTuple):

@@ -27,7 +27,7 @@ _BENEATH = (JAX, OURS, _folder(np), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _STAND_INS = os.path.join(OURS, "_trace", "stand_ins.py")
 _IS_SCALAR = getattr(np.isscalar, "__code__", None)
-_PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
+_PACKAGE = re.compile(r"(?:data_mesh|dist)-packages[/\\](\w+)")
 
 # For a part of an error's text and its line: what Python did, and what to write instead.
 _OPERATIONS = {

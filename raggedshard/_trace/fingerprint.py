@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from raggedshard._base import compat
-from raggedshard._base.leaves import StaticLeaf
+from raggedshard._core.leaves import StaticLeaf
+from raggedshard._jax import compat
 from raggedshard._trace.blame import is_framework
+from raggedshard._trace.dims import to_size
 from raggedshard._trace.walk import equations
 
 # These primitives' other parameters are derivative rules: new objects in every trace, and never run eagerly.
@@ -79,12 +80,12 @@ def _type(aval: Any) -> Hashable:
     """Symbols count by their number, whichever trace they belong to."""
     if not any(map(compat.is_symbolic, getattr(aval, "shape", ()))):
         return aval
-    return tuple(map(compat.to_size, aval.shape)), aval.dtype, aval.weak_type
+    return tuple(map(to_size, aval.shape)), aval.dtype, aval.weak_type
 
 
 def _frozen(value: Any) -> Hashable:
     if compat.is_symbolic(value):
-        return compat.Dim, compat.to_size(value)
+        return compat.Dim, to_size(value)
     if compat.is_jaxpr(value):
         if value not in _prints:
             _prints[value] = _Fingerprint(value)

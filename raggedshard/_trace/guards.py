@@ -14,10 +14,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from raggedshard._base import compat, formulas, sizes
-from raggedshard._base.formulas import INEXACT, NONZERO, ZERO, Formula, FormulaCondition
-from raggedshard._base.sizes import Condition
-from raggedshard._trace import blame, hooks, numbers, stand_ins
+from raggedshard._core import sizes
+from raggedshard._core.sizes import Condition
+from raggedshard._jax import compat
+from raggedshard._trace import blame, formulas, hooks, numbers, stand_ins
+from raggedshard._trace.dims import to_size
+from raggedshard._trace.formulas import INEXACT, NONZERO, ZERO, Formula, FormulaCondition
 
 # Deep in JAX, and wherever it asks `definitely_equal`, "not provably equal" picks a general path that is right
 # for equal sizes too. A plain `==` in its NumPy-like layers may change the result, as in `linspace` of one point.
@@ -93,7 +95,7 @@ class Observer:
         self._hashes: dict[Formula, int] = {}
 
     def _ask(self, dim: Any, yes: Any, no: Any) -> bool:
-        size = compat.to_size(dim)
+        size = to_size(dim)
         answer = bool(Condition(size, yes).holds(self._witness))
         if not sizes.symbols_in(size) <= self._pinned:
             self.guards[Condition(size, yes if answer else no)] = None
@@ -107,7 +109,7 @@ class Observer:
 
     def halvings(self, dim: Any) -> int:
         """How many bring the size below 1, with one to spare. Shorter lengths pass the guard too."""
-        size = compat.to_size(dim)
+        size = to_size(dim)
         count = 1 + max(int(sizes.evaluate(size, lengths)) for lengths in (self._witness, self.longest)).bit_length()
         self.guards[Condition(sizes.sub(size, min(2**count, sizes.INT32_MAX)), "<")] = None
         return min(count, 31)

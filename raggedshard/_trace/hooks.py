@@ -17,8 +17,8 @@ import jax
 import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 
-from raggedshard._base import private
-from raggedshard._base.compat import Dim, Tracer, is_symbolic, scoped
+from raggedshard._jax import private
+from raggedshard._jax.compat import Dim, Tracer, is_symbolic, scoped
 from raggedshard._trace import blame
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from raggedshard._base import compat, formulas, sizes
-from raggedshard._base.formulas import COMPARISONS, ROUNDINGS, Formula
-from raggedshard._trace import blame, hooks
+from raggedshard._core import sizes
+from raggedshard._jax import compat
+from raggedshard._trace import blame, formulas, hooks
+from raggedshard._trace.dims import to_size
+from raggedshard._trace.formulas import COMPARISONS, ROUNDINGS, Formula
 
 _MOST_STEPS = 512
 _GIVE_FLOATS = {"divide", "sqrt", "exp", "log", "log2", "log10"}
@@ -30,7 +32,7 @@ def formula_of(value: Any) -> Formula | None:
     if isinstance(value, Number):
         return value.formula
     if compat.is_symbolic(value):
-        return formulas.of_size(compat.to_size(value))
+        return formulas.of_size(to_size(value))
     return formulas.constant(value) if isinstance(value, (int, float)) or type(value) in (np.int64, np.bool_) else None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base.leaves import Structure, is_array, outside_modules, split
+from raggedshard._core.leaves import Structure, is_array, outside_modules, split
 from raggedshard._trace.numbers import is_of_sizes
 
 

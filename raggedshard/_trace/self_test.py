@@ -8,8 +8,10 @@ import threading
 import jax
 import jax.numpy as jnp
 
-from raggedshard._base import compat, private, sizes
+from raggedshard._core import sizes
+from raggedshard._jax import compat, private
 from raggedshard._trace import guards, hooks, numbers, substitutes
+from raggedshard._trace.dims import to_size
 
 # Any other special method would be a way to read a size that nothing observes.
 _KNOWN = """add radd sub rsub neg mul rmul pow rpow floordiv rfloordiv truediv rtruediv mod rmod divmod rdivmod int eq
@@ -75,5 +77,5 @@ def _hears_questions() -> bool:
         answers == [True, False, False, True, False, True]
         and sum(isinstance(guard, sizes.Condition) for guard in observer.guards) == 5
         and isinstance(fraction, numbers.Number)
-        and sizes.evaluate(compat.to_size(n * m**2 - m // 2), (6, 7)) == 291
+        and sizes.evaluate(to_size(n * m**2 - m // 2), (6, 7)) == 291
     )

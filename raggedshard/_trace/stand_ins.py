@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, MutableSet
 from typing import Any
 
-from raggedshard._base import compat
+from raggedshard._jax import compat
 from raggedshard._trace import blame, hooks, numbers
 
 _MOST_MODULES = 256

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from raggedshard._base import private
-from raggedshard._base.compat import is_symbolic
+from raggedshard._jax import private
+from raggedshard._jax.compat import is_symbolic
 from raggedshard._trace import hooks, numbers
 
 # They ask for a plain integer, and then only compare it and make an iota of it.
@@ -32,10 +32,10 @@ def _when_observed(substitute: Callable[..., Any], original: Callable[..., Any])
     """`substitute` is given the original first."""
 
     @functools.wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if hooks.observer() is None else substitute(original, *args, **kwargs)
 
-    return either
+    return dispatch
 
 
 def _replace(module: str, name: str, substitute: Callable[..., Any], *, for_guards: bool = False) -> None:

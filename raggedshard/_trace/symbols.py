@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from raggedshard._base import compat
+from raggedshard._jax import compat
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.guards import Observer
 from raggedshard._trace.self_test import unknown_jax

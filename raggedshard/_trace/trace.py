@@ -9,12 +9,14 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from raggedshard._base import compat, sizes
-from raggedshard._base.compat import NO_MESH
-from raggedshard._base.leaves import Leaf
-from raggedshard._base.sizes import Condition
+from raggedshard._core import sizes
+from raggedshard._core.leaves import Leaf
+from raggedshard._core.sizes import Condition
+from raggedshard._jax import compat
+from raggedshard._jax.compat import NO_MESH
 from raggedshard._trace import hooks, stand_ins
 from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.dims import to_size
 from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
 from raggedshard._trace.work import Work
@@ -135,4 +137,4 @@ class PendingTrace:
 
 
 def leaf_of(aval: Any) -> Leaf:
-    return Leaf(tuple(map(compat.to_size, aval.shape)), aval.dtype, bool(aval.weak_type))
+    return Leaf(tuple(map(to_size, aval.shape)), aval.dtype, bool(aval.weak_type))

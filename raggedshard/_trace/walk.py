@@ -7,7 +7,7 @@ import jax.core
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from raggedshard._base import compat
+from raggedshard._jax import compat
 
 
 class FlatTrace(NamedTuple):

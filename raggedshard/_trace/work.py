@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from raggedshard._base import compat, sizes
-from raggedshard._base.sizes import Size
+from raggedshard._core import sizes
+from raggedshard._core.sizes import Size
+from raggedshard._jax import compat
+from raggedshard._trace.dims import to_size
 from raggedshard._trace.walk import equations, inner_jaxprs, is_ragged, shape_of
 
 # In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
@@ -88,7 +90,7 @@ class Work:
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
             self._counted += 1
         self._terms: list[tuple[float, list[Size]]] = [
-            (weight, [compat.to_size(dim) for dim in dims]) for dims, weight in totals.items() if weight
+            (weight, [to_size(dim) for dim in dims]) for dims, weight in totals.items() if weight
         ]
         self._sizes = {size for _, factors in self._terms for size in factors}
 
@@ -128,7 +130,7 @@ class Work:
         for eqn in equations(self._jaxpr):
             if eqn.primitive.name.startswith("attention"):  # Padded, it writes its weights out.
                 shapes.append((*shape_of(eqn.invars[0])[:2], shape_of(eqn.invars[1])[0]))
-        return {tuple(map(compat.to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
+        return {tuple(map(to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
 
 
 def count_work(jaxpr: Any, touched: Sequence[tuple[Any, ...]]) -> Work:

@@ -14,14 +14,15 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from raggedshard._base import compat, processes
-from raggedshard._base.axes import AxisName, mapped_axes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, locate, outside_modules
-from raggedshard._base.mesh import all_devices
-from raggedshard._base.options import check_count
-from raggedshard._uneven.array import check_data, is_sharded
-from raggedshard._uneven.shard import unshard
+from raggedshard._core.axes import AxisName, mapped_axes
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, locate, outside_modules
+from raggedshard._core.mesh import all_devices
+from raggedshard._core.options import check_count
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
+from raggedshard._sharded.array import check_data, is_sharded
+from raggedshard._sharded.shard import unshard
 from raggedshard.parallel import _rows
 
 __all__ = [

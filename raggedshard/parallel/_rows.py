@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from raggedshard._base import compat, processes
-from raggedshard._base.errors import RaggedError
-from raggedshard._base.leaves import is_key
-from raggedshard._base.mesh import choose_mesh, entered
-from raggedshard._base.sizes import Shape
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_key
+from raggedshard._core.mesh import choose_mesh, entered
+from raggedshard._core.sizes import Shape
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
 
 
 def mesh_for_rows(mesh: Mesh | None) -> Mesh:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from raggedshard._base.axes import AxisName, mapped_axes
-from raggedshard._base.errors import RaggedError
+from raggedshard._core.axes import AxisName, mapped_axes
+from raggedshard._core.errors import RaggedError
 from raggedshard.progress._bars import Bars
 from raggedshard.progress._meter import UNTOLD, Meter, device_axes
 

@@ -7,7 +7,7 @@ Copy this folder and `tests/optional.py` into a checkout of the release, and the
 import itertools
 import json
 
-from tests.cluster.launch import run_cluster
+from tests.hosts.launch import run_cluster
 from tests.released import FOLDER, stored, surface
 
 

@@ -1,1 +1,0 @@
-"""What every other layer shares: errors, options, meshes, size expressions and access to JAX."""

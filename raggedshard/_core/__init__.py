@@ -1,0 +1,1 @@
+"""What every other folder shares: errors, options, leaves, sizes, meshes and backends."""

@@ -1,0 +1,1 @@
+"""Several processes: agreement between them, their loss, and copies of shared arrays."""

@@ -1,0 +1,1 @@
+"""Other libraries' objects. None of those libraries is imported until its objects are met."""

@@ -1,0 +1,65 @@
+"""The handler behind `orbax_args`: Orbax's own for pytrees, with leaves converted on the way in and out."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import is_array
+from raggedshard._interop.orbax.blocks import Whole, WholeHandler
+from raggedshard._interop.orbax.leaves import is_plain, leaves_of, name
+from raggedshard._interop.orbax.restore import restore
+from raggedshard._sharded.array import ShardedArray
+from raggedshard._sharded.shard import is_abstract
+
+
+def _storable(path: Any, leaf: Any) -> Any:
+    if is_abstract(leaf):
+        raise RaggedError(f"{name(path)} is abstract, so it has no values to save. Pass the arrays themselves.")
+    if isinstance(leaf, ShardedArray) or is_array(leaf):
+        if 0 in leaf.shape:
+            raise RaggedError(f"{name(path)} has shape {leaf.shape}, and Orbax stores no empty array. Leave it out.")
+        return Whole(leaf) if isinstance(leaf, ShardedArray) else np.asarray(leaf) if np.isscalar(leaf) else leaf
+    if not is_plain(leaf):
+        return None
+    return np.asarray(leaf) if isinstance(leaf, complex) else leaf
+
+
+class TreeHandler(ocp.PyTreeCheckpointHandler):
+    def __init__(self) -> None:
+        handlers = ocp.type_handlers
+        usual = [(kind, handlers.get_type_handler(kind)) for kind in handlers.supported_types()]
+        super().__init__(type_handler_registry=handlers.create_type_handler_registry((Whole, WholeHandler()), *usual))
+        # A checkpoint names the handler that can read it, while the class must register under a name of its own.
+        vars(self)["typestr"] = ocp.StandardCheckpointHandler.typestr
+
+    async def async_save(self, directory: Any, *_: Any, args: Any = None, **__: Any) -> Any:
+        return await super().async_save(directory, args=ocp.args.PyTreeSave(args.storable()))
+
+    def restore(self, directory: Any, *_: Any, args: Any = None, **__: Any) -> Any:
+        plain = super().restore
+
+        def read(item: Any, restore_args: Any) -> Any:
+            return plain(directory, args=ocp.args.PyTreeRestore(item, restore_args))
+
+        if args is None or args.tree is None:
+            raise RaggedError("Restoring needs a target. Pass args=rs.orbax_args(target).")
+        return restore(args.tree, self.metadata(directory).tree, read)
+
+
+@ocp.args.register_with_handler(TreeHandler, for_save=True, for_restore=True)
+@dataclasses.dataclass
+class TreeArgs(ocp.args.CheckpointArgs):
+    tree: Any = None
+
+    def __post_init__(self) -> None:
+        leaves_of(self.tree)
+
+    def storable(self) -> Any:
+        keyed, treedef = leaves_of(self.tree)
+        if jax.tree_util.treedef_is_leaf(treedef):
+            raise RaggedError("Orbax saves a tree, and not a lone value. Put it in a dict.")
+        return treedef.unflatten([_storable(path, leaf) for path, leaf in keyed])

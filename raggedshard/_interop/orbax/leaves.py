@@ -1,0 +1,43 @@
+"""Which leaves of a tree a checkpoint holds, and under which names."""
+
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._batch.batch import Batch
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import locate
+from raggedshard._sharded.array import ShardedArray, check_data
+from raggedshard._sharded.shard import is_unit
+
+
+def name(path: Any) -> str:
+    return locate("The tree", jax.tree_util.keystr(path))
+
+
+def address(path: Any) -> tuple[str, ...]:
+    """A path as Orbax stores it, which does not tell an attribute from a key."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether it is a Python value that is stored."""
+    return isinstance(leaf, (int, float, complex, str)) and not isinstance(leaf, (enum.Enum, np.number))
+
+
+def leaves_of(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """The leaves with their paths, and the structure. A `ShardedArray` is one leaf."""
+    keyed, treedef = jax.tree.flatten_with_path(tree, is_unit)
+    for position, (path, leaf) in enumerate(keyed):
+        if isinstance(leaf, Batch):
+            raise RaggedError(f"{name(path)} is a Batch, whose layout suits only its own devices. Use rs.unpack first.")
+        if type(leaf).__name__ == "Loader" and hasattr(leaf, "state"):  # Its place would be lost in silence.
+            raise RaggedError(f"{name(path)} is a Loader. Save ocp.args.JsonSave(loader.state()) beside the tree.")
+        if isinstance(leaf, ShardedArray):
+            if leaf.data is None:  # As `eqx.partition` leaves it.
+                keyed[position] = path, None
+            else:
+                check_data(leaf, name(path))
+    return keyed, treedef

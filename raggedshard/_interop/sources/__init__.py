@@ -1,0 +1,1 @@
+"""Items from Hugging Face, Arrow and Grain."""

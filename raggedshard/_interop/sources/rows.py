@@ -1,0 +1,163 @@
+"""Rows of Python or Arrow values, as items. Numbers become arrays of their column's dtype, and nothing is lost."""
+
+import itertools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import locate
+from raggedshard._interop.sources.source_items import Words
+
+Path = tuple[str | int, ...]
+
+_NUMBERS = {bool, int, float}
+_STRINGS = pa.string(), pa.large_string()
+
+
+def _storage(kind: Any) -> Any:
+    return getattr(kind, "storage_type", kind)
+
+
+def _element(kind: Any) -> Any:
+    """The type of a list's elements. Here and below, `None` is a type that is not known."""
+    return getattr(_storage(kind), "value_type", None)
+
+
+def _field(kind: Any, name: Any) -> Any:
+    is_known = isinstance(kind, pa.StructType) and isinstance(name, str) and kind.get_field_index(name) >= 0
+    return kind.field(name).type if is_known else None
+
+
+def _dtype(kind: Any) -> np.dtype | None:
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    return np.dtype(kind.to_pandas_dtype()) if kind is not None and any(test(kind) for test in tests) else None
+
+
+def _dense(values: Any) -> np.ndarray | None:
+    """An Arrow array as one of NumPy's, if it holds numbers in lists of equal lengths, and no null."""
+    shape = [len(values)]
+    while len(values) and not values.null_count:
+        values = getattr(values, "storage", values)
+        if _dtype(values.type) is not None:
+            return values.to_numpy(zero_copy_only=False).reshape(shape)
+        if not hasattr(values, "value_lengths") or pa.types.is_map(values.type):
+            return None
+        if len(lengths := np.unique(values.value_lengths().to_numpy())) > 1:
+            return None
+        shape.append(int(lengths[0]))
+        values = values.flatten()
+    return None
+
+
+def from_arrow(scalar: Any) -> Any:
+    """As `scalar.as_py()`, but with no Python object for each number of a list."""
+    if scalar.is_valid and isinstance(scalar, pa.ExtensionScalar):
+        return from_arrow(scalar.value)
+    if scalar.is_valid and isinstance(scalar, pa.StructScalar):
+        return {name: from_arrow(value) for name, value in scalar.items()}
+    if scalar.is_valid and isinstance(scalar, pa.ListScalar) and (dense := _dense(scalar.values)) is not None:
+        return dense
+    return scalar.as_py()
+
+
+def _column(path: Path) -> Path:
+    return tuple(0 if isinstance(key, int) else key for key in path)
+
+
+def _emptied(values: Sequence[Any]) -> Any:
+    """What an empty list becomes beside this one, if that tells."""
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            if isinstance(inner := _emptied(value), np.ndarray):
+                return np.empty((0, len(value), *inner.shape[1:]), inner.dtype)
+            if inner is not None:
+                return inner
+        elif isinstance(value, str):
+            return Words.of([])
+        elif isinstance(value, (numbers.Number, np.generic, np.ndarray)):
+            return np.asarray(value)[None][:0].copy()
+        elif value is not None:
+            return []
+    return None
+
+
+class Converter:
+    """For rows of one Arrow type, or of none.
+
+    An empty list tells neither its dtype nor its inner sizes. It gets those of a filled one at its place in another
+    row: in one that the converter was told to `learn` from, or failing that, in one of `nearby()`.
+    """
+
+    def __init__(self, kind: Any, nearby: Callable[[], Sequence[Any]]) -> None:
+        self._kind, self._nearby = kind, nearby
+        self._empties: dict[Path, Any] = {}
+        self._sought: set[Path] = set()
+
+    def item(self, row: Any, position: int) -> Any:
+        return self._convert(row, self._kind, (), position)
+
+    def learn(self, value: Any, path: Path = ()) -> None:
+        """From a row, or from its part at `path`."""
+        if isinstance(value, Mapping):
+            for name, inner in value.items():
+                self.learn(inner, (*path, name))
+        elif isinstance(value, np.ndarray) and value.ndim:
+            self._empties.setdefault(path, np.empty((0, *value.shape[1:]), value.dtype))
+        elif isinstance(value, (list, tuple)):
+            if path not in self._empties and (empty := _emptied(value)) is not None:
+                self._empties[path] = empty
+            for inner in itertools.takewhile(lambda inner: not isinstance(inner, (str, numbers.Number)), value):
+                self.learn(inner, (*path, 0))
+
+    def _empty(self, kind: Any, path: Path) -> Any:
+        rank, element = 1, _element(kind)
+        while (inner := _element(element)) is not None:
+            rank, element = rank + 1, inner
+        dtype = _dtype(element)
+        if isinstance(element, pa.StructType):
+            return []
+        if element in _STRINGS:
+            return Words.of([])
+        if dtype is None or rank > 1:
+            if path not in self._empties and path not in self._sought:
+                self._sought.add(path)
+                for row in self._nearby():
+                    self.learn(row)
+            if (known := self._empties.get(path)) is not None:
+                return known if dtype is None else known.astype(dtype)
+        return np.empty((0,) * rank, dtype)
+
+    def _convert(self, value: Any, kind: Any, path: Path, position: int) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._convert(x, _field(kind, key), (*path, key), position) for key, x in value.items()}
+        if isinstance(value, (list, tuple)):
+            return self._list(value, kind, path, position) if value else self._empty(kind, _column(path))
+        if type(value) in _NUMBERS:
+            return np.asarray(value, _dtype(kind))[()]
+        is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+        # Packing refuses the arrays of dates and decimals by name. As static values, each would be a kind.
+        if (is_array and not isinstance(value, (str, bytes))) or type(value).__module__ in ("datetime", "decimal"):
+            return np.asarray(value)
+        return value
+
+    def _list(self, values: Sequence[Any], kind: Any, path: Path, position: int) -> Any:
+        types, element = set(map(type, values)), _element(kind)
+        if types <= _NUMBERS:
+            return np.array(values, _dtype(element))
+        if type(None) in types and (_dtype(element) is not None or any(issubclass(t, numbers.Number) for t in types)):
+            null = next(place for place, value in enumerate(values) if value is None)
+            where = locate(f"Item {position}", "".join(f"[{key!r}]" for key in path))
+            raise RaggedError(
+                f"{where} has a null at index {null}, which an array cannot hold. Fill it in or drop it with the "
+                "data set's map()."
+            )
+        parts = [self._convert(value, element, (*path, place), position) for place, value in enumerate(values)]
+        if all(part is None or isinstance(part, (str, Words)) for part in parts):
+            return Words.of(parts)
+        if all(isinstance(part, (np.ndarray, np.number, np.bool_)) and part.shape == parts[0].shape for part in parts):
+            return np.stack(parts)
+        return parts

@@ -1,0 +1,83 @@
+"""Items as a source gives them, from whichever library."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._core.leaves import is_inexact
+
+_SAMPLED = 16
+
+
+def comes_from(value: Any, package: str) -> bool:
+    """Without importing the package."""
+    return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
+
+
+@jax.tree_util.register_pytree_node_class
+class Words(Sequence[Any]):
+    """A list of strings as one string leaf, so that its length makes no new kind. It is unpacked as a plain list."""
+
+    def __init__(self, text: Any) -> None:
+        self._text = text  # Their JSON, or whatever stands in a leaf's place.
+
+    @classmethod
+    def of(cls, words: Sequence[Any]) -> "Words":
+        return cls(json.dumps(words, default=list))
+
+    def __len__(self) -> int:
+        return len(json.loads(self._text))
+
+    def __getitem__(self, index: Any) -> Any:
+        return json.loads(self._text)[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(json.loads(self._text))
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == other
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self._text,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> Any:
+        (text,) = children
+        return json.loads(text) if type(text) is str else cls(text)
+
+
+def copied(item: Any) -> Any:
+    """A source may fill one buffer again for its next item, before this one is packed."""
+    if type(item) is np.ndarray:
+        return item.copy()
+    leaves, treedef = jax.tree.flatten(item, is_leaf=lambda node: type(node) is Words)
+    return treedef.unflatten(
+        leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if comes_from(leaf, "torch") else leaf
+        for leaf in leaves
+    )
+
+
+def digest(items: Any) -> int:
+    """Of shapes, strings and leading values. Floats count roughly, as another machine may round them otherwise."""
+    facts = []
+    for leaf in jax.tree.leaves(items):
+        if isinstance(leaf, str):
+            facts.append(str(leaf))
+        elif isinstance(leaf, (int, float)) or hasattr(leaf, "__array__"):
+            try:
+                values = np.asarray(leaf)
+            except (TypeError, RuntimeError):  # A key, or a leaf that packing will refuse by name.
+                continue
+            if values.dtype.kind != "O":
+                first = values.flat[:4].tolist()
+                facts.append((values.shape, [f"{x:.2g}" for x in first] if is_inexact(values.dtype) else first))
+    return zlib.crc32(json.dumps(facts, default=str).encode())
+
+
+def sampled(length: int) -> range:
+    """The positions by which a sequence is recognised."""
+    return range(0, length, -(-length // _SAMPLED) or 1)

@@ -1,0 +1,395 @@
+"""What differs between versions of JAX, or is private to it. It probes for features, never for versions.
+
+A run at exact shapes needs nothing private: each such part has a public, slower substitute here.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import Context, ContextVar
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import core
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import backend, source_info_util
+from jax.extend import core as public
+
+from raggedshard._jax import private
+from raggedshard._jax.types import Dim, Length
+
+Tracer = core.Tracer
+NO_MESH = jax.sharding.AbstractMesh((), ())
+Jaxpr, ClosedJaxpr = public.Jaxpr, vars(public).get("ClosedJaxpr", public.Jaxpr)
+
+_state_is_clean = private.find("core", "trace_state_clean")
+_trace_context = private.find("config", "trace_context")
+_register_cache = private.find("util", "register_cache")
+_concrete_mesh = private.find("mesh", "get_concrete_mesh")
+_axis_env = private.find("core", "get_axis_env")
+_linearizes = private.find("config", "use_direct_linearize")
+_scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
+_check_vma = private.find("config", "_check_vma")
+_put = private.find("interpreters.pxla", "batched_device_put")
+_dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
+_compute_on = private.find("compute_on", "extend_compute_type")
+_lowerings, _lower_fun = (private.find("interpreters.mlir", name) for name in ("_lowerings", "lower_fun"))
+_platform_lowerings = private.find("interpreters.mlir", "_platform_specific_lowerings")
+_ordered, _shardable = (private.find("effects", name) for name in ("ordered_effects", "shardable_ordered_effects"))
+_JVP_TRACE, _JVP_TRACER = (private.find("interpreters.ad", name) or () for name in ("JVPTrace", "JVPTracer"))
+_STAGED_TRACER = private.find("interpreters.partial_eval", "DynamicJaxprTracer") or ()
+
+
+def current_trace() -> Any:
+    with public.take_current_trace() as trace:
+        return trace
+
+
+def tracing() -> bool:
+    """Whether the caller is under `jit`, `grad` or another transformation."""
+    if _state_is_clean is not None:
+        return not _state_is_clean()
+    current = current_trace()
+    with eagerly():
+        return current is not current_trace()
+
+
+def trace_of(value: object) -> object:
+    """That of a tracer, as `current_trace` gives it; otherwise `None`."""
+    return value._trace if isinstance(value, Tracer) else None
+
+
+def in_forward_mode(tree: Any) -> bool:
+    """Whether `jax.jvp` is being applied to any leaf. Reverse mode has a tracer of its own."""
+    if not isinstance(current_trace(), _JVP_TRACE) or (_linearizes is not None and not _linearizes.value):
+        return False
+    return any(isinstance(leaf, _JVP_TRACER) for leaf in jax.tree.leaves(tree))
+
+
+def uncommitted(x: Any) -> Any:
+    """A replicated array on the default device, from where JAX is free to move it beside any other."""
+    if _put is None or not isinstance(x, jax.Array) or not x.is_fully_replicated:
+        return x
+    if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return wrap_keys(uncommitted(jax.random.key_data(x)), x.dtype)
+    home = jax.default_device.value
+    home = jax.local_devices(backend=home)[0] if home is None or isinstance(home, str) else home
+    own = jax.device_put(x.addressable_data(0), home)
+    return _put(core.ShapedArray(x.shape, x.dtype), own.sharding, [own], [home], committed=False)
+
+
+def in_manual_region() -> bool:
+    """Whether the caller is inside a `shard_map` or a `pmap`, and so has one device at hand."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def checks_variance() -> bool:
+    """Whether that `shard_map` has `check_vma`."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return False
+    index: Any = jax.make_jaxpr(lambda: jax.lax.axis_index(axes))().out_avals[0]
+    return bool(index.manual_axis_type.varying)
+
+
+def unchecked_variance() -> contextlib.AbstractContextManager[Any]:
+    """As inside a `shard_map` without `check_vma`."""
+    return _check_vma(False) if _check_vma is not None else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def scoped(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give the variable a value within a block, as JAX does with its settings."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Step out of every transformation."""
+    return core.eval_context()
+
+
+def where_made(value: Any) -> contextlib.AbstractContextManager[Any]:
+    """Emit operations on `value` alone beside it, which may be outside the loop that is being traced."""
+    if isinstance(value, _STAGED_TRACER) and value._trace.is_valid():
+        return public.set_current_trace(value._trace)
+    return contextlib.nullcontext()
+
+
+def maker_of(value: Any) -> tuple[Any, int, Sequence[Any]] | None:
+    """For a value in a running trace: the equation that gave it, its place among the results, and the operands."""
+    eqn: Any = getattr(value, "parent", None) if isinstance(value, _STAGED_TRACER) else None
+    if not hasattr(eqn, "in_tracers"):
+        return None
+    places = (place for place, var in enumerate(eqn.outvars) if var is getattr(value, "val", None))
+    return next(((eqn, place, eqn.in_tracers) for place in places), None)
+
+
+@jax.tree_util.register_static
+class _Edition:
+    """Equal only to itself."""
+
+
+_edition = jax.jit(lambda: _Edition())  # A new one whenever `jit` would trace again.
+
+
+def trace_settings() -> Hashable:
+    """All that `jit` keys its traces on, but the mesh in scope: ours are made without it."""
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return _trace_context() if _trace_context and _register_cache else _edition.eval_shape()
+
+
+def clear_with_jax(cache: Any) -> None:
+    """Have `jax.clear_caches()` call its `cache_clear`."""
+    if _register_cache is not None:
+        _register_cache(cache, "raggedshard")
+
+
+def current_mesh() -> jax.sharding.Mesh | None:
+    """The mesh of `jax.set_mesh`. The public getter refuses to answer under `jit`."""
+    mesh = _concrete_mesh() if _concrete_mesh else None if tracing() else jax.sharding.get_mesh()
+    return None if mesh is None or mesh.empty else mesh
+
+
+@functools.cache
+def _generator(dtype: Any) -> tuple[Any, tuple[int, ...]]:
+    found = []
+    with eagerly(), jax.sharding.use_abstract_mesh(NO_MESH):
+        jax.eval_shape(
+            lambda key: found.append((jax.random.key_impl(key), jax.random.key_data(key).shape)),
+            jax.ShapeDtypeStruct((), dtype),
+        )
+    return found[0]
+
+
+def key_shape(dtype: Any) -> tuple[int, ...]:
+    """The trailing shape of the `uint32` data behind keys of this dtype."""
+    return _generator(dtype)[1]
+
+
+def wrap_keys(data: Any, dtype: Any) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl=_generator(dtype)[0])
+
+
+def _partitionable(eqn: Any) -> bool:
+    """The setting under which the equation was traced, which the function itself may have changed."""
+    with eqn.ctx.manager:
+        return jax.threefry_partitionable.value
+
+
+def has_positional_bits(eqn: Any) -> bool:
+    """Whether the equation's keys give bits that depend on an element's linear index alone."""
+    return _generator(eqn.invars[0].aval.dtype)[0] == "threefry2x32" and _partitionable(eqn)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Newer JAX has no separate closed type."""
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (Jaxpr, ClosedJaxpr))
+
+
+def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    return core.eval_jaxpr(jaxpr, consts, *args)
+
+
+def inputs_of(jaxpr: Any, result: int) -> list[bool]:
+    """For each constant and each argument, whether that result is known to be computed from it."""
+    if _dce is None:
+        return []
+    _, consts, args = _dce(jaxpr, [position == result for position in range(len(jaxpr.outvars))])
+    return [*consts, *args]
+
+
+def bind(eqn: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Apply an equation's primitive to new operands, keeping the user's line for profiles and errors."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    line = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with line, annotated(eqn), jax.threefry_partitionable(_partitionable(eqn)):
+        return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+
+
+def annotated(eqn: Any) -> contextlib.AbstractContextManager[Any]:
+    """What is emitted within it has the equation's XLA metadata and its `compute_on`."""
+    metadata, where = getattr(eqn.ctx, "xla_metadata", None), getattr(eqn.ctx, "compute_type", None)
+    return _annotated(metadata or {}, where) if metadata or where else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _annotated(metadata: dict[str, Any], where: Any) -> Iterator[None]:
+    with set_xla_metadata(**metadata), _compute_on(where) if _compute_on else contextlib.nullcontext():
+        yield
+
+
+def plain_scans() -> contextlib.AbstractContextManager[Any]:
+    """Turn `jax_scan3` off. That scan has no gradient and no rule for `vmap`, and ignores `reverse`."""
+    return _scan3(False) if _scan3 is not None else contextlib.nullcontext()
+
+
+def plain_vjp(fn: Callable[..., Any], nondiff_argnums: Sequence[int]) -> Any:
+    """`jax.custom_vjp` with `jax_custom_vjp3` off, under which JAX 0.10 cannot take a static argument."""
+    with _vjp3(False) if _vjp3 is not None else contextlib.nullcontext():
+        return jax.custom_vjp(fn, nondiff_argnums=nondiff_argnums)
+
+
+def struct_of(aval: Any) -> jax.ShapeDtypeStruct:
+    """What to trace with to get this type again."""
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+
+
+def expand(eqn: Any) -> Any:
+    """The jaxpr of ordinary primitives that a high-level one, such as `searchsorted`, stands for."""
+    avals = [struct_of(var.aval) for var in eqn.invars]
+    return jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))(*avals)
+
+
+def lowerings(primitive: Any) -> dict[str | None, tuple[Any, bool]]:
+    """By platform, or `None` for any: the function that lowers it, and whether `lower_fun` merely traces that."""
+    if _lowerings is None or _platform_lowerings is None or _lower_fun is None:
+        return {}
+    found = {}
+    for platform, table in [(None, _lowerings), *_platform_lowerings.items()]:
+        if primitive in table:
+            rule = getattr(table[primitive], "rule", None)
+            wraps = getattr(rule, "__code__", None) is _lower_fun(id).__code__
+            function = inspect.getclosurevars(rule).nonlocals.get("fun") if rule and wraps else None
+            found[platform] = (rule, False) if function is None else (function, True)
+    return found
+
+
+def ordered_effects(jaxpr: Any, *, on_one_device: bool = False) -> bool:
+    """Whether it has any. With `on_one_device`, only those count that no program for several devices may have."""
+    if _ordered is None or _shardable is None:
+        return any(type(effect).__name__.startswith("Ordered") for effect in jaxpr.effects)
+    ordered = _ordered.filter_in(jaxpr.effects)
+    return bool(_shardable.filter_not_in(ordered) if on_one_device else ordered)
+
+
+def frames_of(eqn: Any) -> list[tuple[str, int]]:
+    """The file and line of each call that led to an equation, innermost first."""
+    traceback = eqn.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def is_equinox_error(callback: Any) -> bool:
+    """Whether a `pure_callback` is the one with which `eqx.error_if` raises."""
+    return getattr(getattr(callback, "callback_func", None), "__module__", None) == "equinox._errors"
+
+
+def is_symbolic(dim: Any) -> bool:
+    return isinstance(dim, Dim)
+
+
+def symbolic_lengths(count: int) -> tuple[Any, ...]:
+    """Fresh symbolic sizes, in a scope of their own."""
+    return tuple(jax.export.symbolic_shape(",".join(f"n{i}" for i in range(count)))) if count else ()
+
+
+def length_of(symbol: int, scope: Any) -> Any:
+    return jax.export.symbolic_shape(f"n{symbol}", scope=scope)[0]
+
+
+def scalar_type(dtype: Any, weak_type: bool) -> Any:
+    return core.ShapedArray((), dtype, weak_type)
+
+
+def register_scalar_type(kind: type) -> None:
+    """JAX is to take its instances as it takes symbolic sizes, by their `aval` and `dimension_as_value`."""
+    if add_type := private.find("core", "pytype_aval_mappings.update", for_guards=True):
+        add_type({kind: operator.attrgetter("aval")})
+    if add_handler := private.find("dtypes", "register_canonicalize_value_handler", for_guards=True):
+        add_handler(kind, None)
+
+
+def elementwise_primitive(name: str, lower: Callable[..., Any]) -> Any:
+    """Of integer operands of one shape. Its parameters include the result's `dtype` and `weak_type`."""
+    primitive = public.Primitive(name)
+    register = private.find("interpreters.mlir", "register_lowering", for_guards=True)
+    lower_fun = private.find("interpreters.mlir", "lower_fun", for_guards=True)
+    to_front = private.find("interpreters.batching", "bdim_at_front", for_guards=True)
+    batchers = private.find("interpreters.batching", "fancy_primitive_batchers", for_guards=True)
+
+    def batched(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, int | None]:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*args, **params), None
+        return primitive.bind(*(to_front(x, dim, axis.size) for x, dim in zip(args, dims)), **params), 0
+
+    primitive.def_impl(lower)
+    primitive.def_abstract_eval(lambda x, *_, dtype, weak_type, **__: x.update(dtype=dtype, weak_type=weak_type))
+    if not private.moved:
+        register(primitive, lower_fun(lower, multiple_results=False))
+        batchers[primitive] = batched
+    return primitive
+
+
+class SymbolicMath:
+    """What `sizes.evaluate` needs of NumPy, for symbolic sizes."""
+
+    maximum = staticmethod(core.max_dim)
+    minimum = staticmethod(core.min_dim)
+
+
+class Factor(NamedTuple):
+    """A symbol by its name, or else an operation on two sizes."""
+
+    name: str | None
+    operation: str
+    operands: tuple[Length, ...]
+
+
+def terms_of(dim: Dim) -> Iterator[tuple[int, list[Factor]]]:
+    """A symbolic size as a sum: each term's coefficient and factors."""
+    for term, coefficient in dim._sorted_terms:
+        factors = []
+        for factor, exponent in term._factors:
+            operands = factor.operands
+            if factor.operation == "floordiv":  # In a new context, no trace hears this arithmetic.
+                operands = Context().run(_cancelled, *operands)
+            factors += [Factor(factor.var, factor.operation or "", operands)] * exponent
+        yield int(coefficient), factors
+
+
+def _cancelled(numerator: Any, denominator: Any) -> tuple[Any, Any]:
+    """`reshape(-1, 2, m)` gives `n*m // (2*m)`, whose bounds over a large bucket would grow with `m`."""
+    if is_symbolic(denominator) and not denominator._is_constant:
+        multiple = math.gcd(*(coefficient for _, coefficient in denominator._sorted_terms))
+        quotient, remainder = divmod(numerator, denominator // multiple)
+        if not is_symbolic(remainder) and remainder == 0:
+            return quotient, multiple
+    return numerator, denominator
+
+
+def bound_axes() -> tuple[Hashable, ...]:
+    """The axis names that enclosing `shard_map`s, `pmap`s and `vmap`s have bound."""
+    return tuple(_axis_env().axis_sizes if _axis_env else vars(public)["unsafe_get_axis_names_DO_NOT_USE"]())
+
+
+def runs_on_cpu(fn: Callable[[], Any]) -> bool:
+    """Whether a small program compiles and runs. It bypasses JAX's caches and counts of compiles."""
+    try:
+        with eagerly(), jax.sharding.use_abstract_mesh(NO_MESH):
+            module = jax.jit(fn).trace().lower(lowering_platforms=("cpu",)).as_text()
+        device = jax.local_devices(backend="cpu")[0]
+        options = backend.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
+        jax.block_until_ready(device.client.compile_and_load(module, [device], options).execute([]))
+    except Exception:
+        return False
+    return True

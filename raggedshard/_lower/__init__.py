@@ -1,0 +1,1 @@
+"""From a symbolic trace to operations on padded tiles or packed rows."""

@@ -1,0 +1,250 @@
+"""The static sizes of a staged program: its blocks, its packs, and the buckets of its item stages."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._core import sizes
+from raggedshard._core.backend import Backend
+from raggedshard._core.sizes import Shape, Size, power_of_two_below
+from raggedshard._lower.emitters.cpu.buffers import Buffer
+from raggedshard._lower.emitters.cpu.trace import LoopedTrace
+from raggedshard._lower.packed.images.primitives import MARGIN
+from raggedshard._lower.packed.nodes import ITEMS, width
+
+_FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them costs more than the steps do.
+_MANY_ITEMS = 2**15
+_FEWEST_ALIGNED = 64
+_LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
+
+
+class Span(NamedTuple):
+    """Consecutive cells whose item stages run at one bucket."""
+
+    cells: int
+    bucket: Shape
+    tile: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Geometry:
+    """By domain: a pack takes items while their rows `fill` no more, and their padding stays within its `room`."""
+
+    block: dict[Size, int]
+    tail: dict[Size, int]  # A smaller block, for a pack's last rows, in the stages that have products with weights.
+    aligned: tuple[Size, ...]  # Where items are so long that each starts a block, and no row looks its item up.
+    fill: dict[Size, int]
+    room: dict[Size, int]
+    margin: int  # Unused rows, before the first item's and after the room.
+    spans: tuple[Span, ...]
+    pads: bool  # Whether there is an item stage.
+
+    @property
+    def longest(self) -> int:
+        return max(sizes.padded(domain, span.bucket) for domain in self.block for span in self.spans)
+
+    def first(self, domain: Size) -> int:
+        """The row at which a pack starts."""
+        return 0 if domain == ITEMS else self.margin
+
+    def rows(self, domain: Size) -> int:
+        """Of a buffer."""
+        return self.room[domain] + 2 * self.first(domain)
+
+    def shape(self, buffers: Sequence[Buffer]) -> Shape:
+        """Of an array that can be reshaped to each of these."""
+        elements = max(self.rows(buffer.domain) * buffer.width for buffer in buffers)
+        return _rounded(elements, math.lcm(*(buffer.width for buffer in buffers))) // buffers[0].width, buffers[0].width
+
+    def reach(self, domain: Size) -> list[int]:
+        """By cell, how many rows an item stage reads for an item."""
+        return [self.pads * sizes.padded(domain, span.bucket) for span in self.spans for _ in range(span.cells)]
+
+    def fits(self, starts: dict[Size, Any], lengths: dict[Size, Any], reach: dict[Size, Any]) -> Any:
+        """For items that would start at these rows, whether each fits the pack."""
+        fits = np.True_
+        for d, start in starts.items():
+            fits = (lengths[d] <= self.fill[d] - start) & (reach[d] <= self.room[d] - start) & fits
+        return fits
+
+    def trips(self, domain: Size, rows: Any, heavy: bool) -> list[tuple[int, Any]]:
+        """Each size of block that a stage runs for that many rows, and how often. Small ones are slower by the row."""
+        size, small = self.block[domain], self.tail.get(domain) if heavy else None
+        if small is None:
+            return [(size, (rows + (size - 1)) // size)]
+        large = (rows + (small - 1)) // size
+        left = rows - large * size
+        return [(size, large), (small, (left > 0) * (left + (small - 1)) // small)]
+
+    def filler_work(self, staged: LoopedTrace, lengths: np.ndarray, cell: np.ndarray) -> float:
+        """The work on rows past the end of a pack, when a device runs these items in this order."""
+        domains = [domain for domain in self.block if domain != ITEMS]
+        rows = dict(zip(domains, np.maximum(sizes.tabulate(domains, lengths), 0).T))
+        reach = {domain: np.array(self.reach(domain))[cell] for domain in domains}
+        firsts = [0]
+        while (first := firsts[-1]) < len(lengths):
+            some = slice(first, min(first + self.room[ITEMS], len(lengths)))
+            own, padded = ({domain: column[some] for domain, column in x.items()} for x in (rows, reach))
+            fits = self.fits({domain: column.cumsum() - column for domain, column in own.items()}, own, padded)
+            firsts.append(first + max(1, int(np.append(np.broadcast_to(fits, some.stop - first), False).argmin())))
+        held = {ITEMS: np.diff(firsts)} | {domain: np.add.reduceat(rows[domain], firsts[:-1]) for domain in domains}
+        work = 0.0
+        for stage, each in staged.stage_work.items():
+            if stage.domain is not None and (real := held[stage.domain]).any():
+                real = rows[stage.domain] if stage.domain in self.aligned else real
+                run = sum(size * trips.sum() for size, trips in self.trips(stage.domain, real, stage.has_products))
+                work += each(lengths).sum() * (run / real.sum() - 1)
+        return work
+
+
+def _rounded(value: float, multiple: int) -> int:
+    return max(1, -(-int(value) // multiple)) * multiple
+
+
+def _merged(staged: LoopedTrace, spans: list[Span]) -> list[Span]:
+    """Join neighbours while that costs little, supposing that every cell has the same share of the work."""
+    buckets = np.array([span.bucket for span in spans], np.int64)
+    padded = staged.padded_work(buckets)
+    whole = padded + staged.packed_work(buckets)
+
+    def excess(first: int, span: Span) -> float:
+        members = slice(first, first + span.cells)
+        return float(((staged.padded_work(np.array([span.bucket])) - padded[members]) / whole[members]).sum())
+
+    while len(spans) > 1:
+        firsts, options = np.cumsum([0] + [span.cells for span in spans]).tolist(), []
+        for i, (a, b) in enumerate(itertools.pairwise(spans)):
+            joined = Span(a.cells + b.cells, tuple(map(max, a.bucket, b.bucket)), max(a.tile, b.tile))
+            options.append((excess(firsts[i], joined) - excess(firsts[i], a) - excess(firsts[i + 1], b), i, joined))
+        added, i, joined = min(options)
+        if added > _LEAST_SAVING * len(buckets):
+            break
+        spans[i : i + 2] = [joined]
+    return spans
+
+
+def _tile(staged: LoopedTrace, span: Span, backend: Backend) -> int:
+    stages = max(1, staged.item_stages)
+    work = staged.padded_work(np.array([span.bucket], np.int64))[0] / stages
+    tile = power_of_two_below(min(span.tile, staged.padded.tile_work(backend) / 4 / work))
+    return 1 if staged.padded.alone or tile < _FEWEST_TILED else tile
+
+
+def geometry_of(
+    staged: LoopedTrace,
+    cells: Sequence[tuple[Shape, int]],
+    most: Sequence[float],
+    items: float,
+    backend: Backend,
+    merge: bool,
+) -> Geometry:
+    """For cells, each a bucket and a tile, of which a device could hold `most` items if it held no other.
+
+    It holds at most `items` in all. With `merge`, item stages may run several cells at one bucket.
+    """
+    spans = [Span(1, bucket, tile) for bucket, tile in cells]
+    spans = _merged(staged, spans) if merge else spans
+    domains = [domain for domain in staged.domains if domain != ITEMS]
+    held = {d: max(count * sizes.padded(d, bucket) for count, (bucket, _) in zip(most, cells)) for d in domains}
+    held[ITEMS] = items
+    blocks = {domain: _blocks(staged, domain, cells[0][0], held[domain], backend) for domain in staged.domains}
+    heavy = [domain for domain in domains if _is_heavy(staged, domain, cells[0][0], backend)]
+    aligned = _aligned_blocks(staged, {d: blocks[d][0] for d in domains if backend.always_packs or d not in heavy})
+    blocks |= {domain: [rows] for domain, rows in aligned.items()}
+    block = {domain: found[0] for domain, found in blocks.items()}
+    reach = {d: max(sizes.padded(d, span.bucket) for span in spans) for d in domains}
+    whole = {d: _rounded(reach[d], block[d]) for d in domains}
+    if staged.on_pixels:  # The largest bucket is far above a usual image, and a pack of that size would be slow.
+        count = max(2, backend.pack_bytes / (1 if heavy else 4) / max(1, staged.stored_bytes(staged.usual)))
+        fill = {d: _rounded(min(count * sizes.evaluate(d, staged.usual), held[d]), block[d]) for d in domains}
+        items = 2 * count
+    else:
+        fill = _fill(staged, blocks, held, whole, heavy, backend)
+        # Each pack works through all its room for items, which counts where there is little else to do for each.
+        is_light = items >= _MANY_ITEMS and not heavy
+        each = {d: max(4, sizes.evaluate(d, staged.usual) * is_light) for d in domains}
+        items = min((rows / each[d] for d, rows in fill.items()), default=math.inf)
+    room = {d: max(fill[d], whole[d]) + aligned.get(d, 0) for d in domains}
+    room = {d: rows + bool(staged.item_stages) * min(reach[d], rows // 4) for d, rows in room.items()}
+    items = min(items, held[ITEMS], backend.pack_bytes / _row_bytes(staged, ITEMS))
+    block[ITEMS] = min(block[ITEMS], power_of_two_below(items))
+    room[ITEMS] = _rounded(items, block[ITEMS])
+    tail = {domain: found[1] for domain, found in blocks.items() if len(found) > 1}
+    spans = tuple(span._replace(tile=min(_tile(staged, span, backend), room[ITEMS])) for span in spans)
+    return Geometry(
+        block=block,
+        tail=tail,
+        aligned=tuple(aligned),
+        fill=fill,
+        room=room,
+        margin=MARGIN * staged.on_pixels,
+        spans=spans,
+        pads=bool(staged.item_stages),
+    )
+
+
+def _fill(
+    staged: LoopedTrace,
+    blocks: dict[Size, list[int]],
+    held: dict[Size, float],
+    least: dict[Size, int],
+    heavy: Sequence[Size],
+    backend: Backend,
+) -> dict[Size, int]:
+    """Every domain gets rows for the same share of the items, and no fewer than its `least`."""
+    block, nbytes = {d: blocks[d][0] for d in least}, {d: held[d] * _row_bytes(staged, d) for d in least}
+    shares = [backend.pack_blocks * blocks[d][-1 if d in heavy else 0] / held[d] for d in least]
+    budget = backend.pack_bytes / (1 if heavy else 12)  # Cheap rows do best in packs that stay in the cache.
+    share = min(1, max(shares, default=1), budget / max(1, sum(nbytes.values())))
+    fill = {d: max(least[d], int(share * held[d]) // block[d] * block[d]) for d in least}
+    # That of the most bytes sets the pace: no other may end a pack before its blocks are full.
+    for leader in sorted(least, key=nbytes.__getitem__)[-1:]:
+        for domain in set(least) - {leader}:
+            fill[domain] = max(fill[domain], _rounded(1.25 * fill[leader] * held[domain] / held[leader], block[domain]))
+    return fill
+
+
+def _aligned_blocks(staged: LoopedTrace, blocks: dict[Size, int]) -> dict[Size, int]:
+    """The levels at which a usual image fills several blocks that are still large enough, with the rows of those."""
+    found = {d: min(rows, power_of_two_below(sizes.evaluate(d, staged.usual) / 4)) for d, rows in blocks.items()}
+    return {d: rows for d, rows in found.items() if staged.on_pixels and rows >= min(blocks[d], _FEWEST_ALIGNED)}
+
+
+def _row_bytes(staged: LoopedTrace, domain: Size) -> int:
+    return sum(buffer.nbytes for buffer, *_ in staged.arrays if buffer.domain == domain) + 4
+
+
+def _row_work(staged: LoopedTrace, domain: Size, bucket: Shape) -> float:
+    work = sum(each(np.array([bucket]))[0] for stage, each in staged.stage_work.items() if stage.domain == domain)
+    return 1 + work / sizes.padded(domain, bucket)
+
+
+def _is_heavy(staged: LoopedTrace, domain: Size, bucket: Shape, backend: Backend) -> bool:
+    """Whether a block is so long that staying in the cache counts for nothing."""
+    takes_long = _row_work(staged, domain, bucket) * backend.block_rows > 16 * backend.tile_work
+    return backend.always_packs or (domain != ITEMS and takes_long)
+
+
+def _blocks(staged: LoopedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
+    """The rows of a block, and of a smaller one if a pack's last would waste much. A device holds up to `held` rows."""
+    nodes = [node for stage in staged.stages if stage.domain == domain for node in stage.nodes]
+    widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
+    work = _row_work(staged, domain, bucket)
+    rows, least = backend.block_rows, backend.block_rows // 16
+    if _is_heavy(staged, domain, bucket, backend):
+        if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
+            return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
+        return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
+    elements = backend.block_elements * (
+        4 if staged.on_pixels else 1
+    )  # A window's taps are written and read just once.
+    least = rows if staged.on_pixels and widest >= 512 else least
+    wanted = min(elements / widest, 16 * backend.tile_work / work, backend.block_elements / 16, held / 32)
+    rows = power_of_two_below(min(max(wanted, least), backend.pack_bytes / 4 / widest))
+    # Where buckets take the time to compile, a second size of block is not worth more of it.
+    wasteful = domain != ITEMS and rows >= 4 * least and 128 * rows > held
+    return [rows, rows // 4] if wasteful and not (staged.item_stages or staged.on_pixels) else [rows]

@@ -1,0 +1,78 @@
+"""A staged trace for a CPU: the buffers between its loops, and whether those are worth it."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Var
+
+from raggedshard._core import sizes
+from raggedshard._core.backend import Backend
+from raggedshard._core.sizes import Size
+from raggedshard._jax import compat
+from raggedshard._lower.emitters.cpu.blocks import LoopBlock
+from raggedshard._lower.emitters.cpu.buffers import Buffer, assign_buffers
+from raggedshard._lower.packed.nodes import ITEMS, Node, domain_of
+from raggedshard._lower.packed.staged import Pixels, StagedTrace
+from raggedshard._lower.packed.stages import Stage
+from raggedshard._lower.packed.storage import worth_storing
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._trace.dims import to_size
+
+_LONGEST_JOINED = 64
+# Storing values and computing them again adds work. It may add this much, and the second share more where item stages
+# are nothing of the whole. From half of it on, too little is left to pack.
+_MOST_ADDED = 0.05, 0.35
+_MOST_PADDED = 0.3  # Of the work, the share that item stages may have beside packed images.
+_ROWS_TO_READ_WEIGHTS = 27  # A product takes as long as if it had this many more. Padded, each item pays for that.
+
+
+def stays_joined(padded: PaddedTrace, usual: Sequence[int]) -> bool:
+    """Short items that come joined take longer to sort and pad than to run, so they stay packed if they can."""
+    return max(usual, default=0) <= _LONGEST_JOINED and all(domain_of(var) == ITEMS for var in padded.jaxpr.outvars)
+
+
+class LoopedTrace(StagedTrace):
+    block = LoopBlock
+
+    def __init__(
+        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], backend: Backend, pixels: Pixels
+    ) -> None:
+        super().__init__(padded, shared, summed, usual, backend, pixels)
+        self.held = assign_buffers(self.stages, self.usual, mixed=self.on_pixels)
+
+    def _stored(self, nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
+        return worth_storing(nodes, homes, word=4 if self.on_pixels else 1)
+
+    @functools.cached_property
+    def arrays(self) -> list[list[Buffer]]:
+        """For each array between stages, the buffers that it is in turn."""
+        found: dict[int, dict[Buffer, None]] = collections.defaultdict(dict)
+        for number, buffer in self.held.values():
+            found[number][buffer] = None
+        return [list(found[number]) for number in range(len(found))]
+
+    def stored_bytes(self, lengths: Any) -> Any:
+        value = sizes.evaluator(lengths)
+        return sum(functools.reduce(np.maximum, (value(b.domain) * b.nbytes for b in each)) for each in self.arrays)
+
+    @functools.cached_property
+    def sides(self) -> list[Size]:
+        """The sizes that windows ask for, which are worked out once for each pack."""
+        dims = [d for eqn in self.windows for one in eqn.params["reaches"] for d in (one.source, one.length, one.low)]
+        return [*dict.fromkeys(to_size(dim) for dim in dims if compat.is_symbolic(dim))]
+
+    def pays(self, joined: bool) -> bool:
+        if joined and stays_joined(self.padded, self.usual) and not self.item_stages:
+            return True
+        lengths, work, products = self.work_at_usual()
+        if not products:
+            return False
+        padded_share = self.padded_work(lengths)[0] / work
+        if self.on_pixels:  # A padded convolution copies its taps too, so only item stages can make packing slower.
+            return bool(not self.item_stages or padded_share <= _MOST_PADDED)
+        most = 1 + _MOST_ADDED[0] + _MOST_ADDED[1] * max(0, 1 - 2 * padded_share)
+        (whole,) = self.padded.trace.work(lengths)
+        return bool(work <= most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max())

@@ -1,0 +1,74 @@
+"""Whether a trace is cut into stages, and for which emitter."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raggedshard._core.backend import Backend
+from raggedshard._core.leaves import is_key
+from raggedshard._lower import memory
+from raggedshard._lower.emitters.accelerator.trace import StraightTrace
+from raggedshard._lower.emitters.cpu.trace import LoopedTrace, stays_joined
+from raggedshard._lower.packed.staged import Pixels, StagedTrace
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._lower.padded.rules.elementwise import is_offloaded
+from raggedshard._trace.blame import summary
+from raggedshard._trace.walk import equations, is_ragged, shape_of
+
+
+class Cut(NamedTuple):
+    staged: StagedTrace | None
+    reason: str = ""  # For the plan: why there is none, unless padding is plainly the faster way.
+
+
+def _is_plain(var: Any) -> bool:
+    dtype = getattr(var.aval, "dtype", None)
+    is_array = type(var.aval).__name__ == "ShapedArray" and (is_key(dtype) or np.dtype(dtype).itemsize > 0)
+    is_empty = any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
+    return is_array and not is_empty and not is_offloaded(var.aval)  # What passes between stages lies on the device.
+
+
+def _ragged_primitives(jaxpr: Any) -> set[str]:
+    return {eqn.primitive.name for eqn in equations(jaxpr) if is_ragged(eqn)}
+
+
+def packs_images(jaxpr: Any, backend: Backend) -> bool:
+    return backend.packs_images and "conv_general_dilated" in _ragged_primitives(jaxpr) and memory.can_skip_zeros()
+
+
+def stage(
+    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], joined: bool = False
+) -> Cut:
+    """Cut the trace if that pays for items of the `usual` lengths, which may come `joined`."""
+    has_products = "dot_general" in _ragged_primitives(padded.jaxpr)
+    may_pay = has_products or backend.straight or backend.always_packs or (joined and stays_joined(padded, usual))
+    found = Cut(None)
+    for pixels, wanted in ((True, packs_images(padded.jaxpr, backend)), (False, may_pay)):
+        if not wanted:
+            continue
+        found = cut(padded, shared, summed, backend, usual, pixels=pixels)
+        if found.staged is not None and (backend.always_packs or found.staged.pays(joined)):
+            return found
+    if found.staged is None:
+        return found
+    return Cut(None, "too little of its work treats each row alike" if backend.straight else "")
+
+
+def cut(
+    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: Pixels
+) -> Cut:
+    """Whether or not it pays."""
+    jaxpr = padded.jaxpr
+    if not padded.trace.origin.witness:
+        return Cut(None)
+    if padded.calls_host:
+        return Cut(None, "it has a callback or another effect, and stages drop, repeat and reorder work")
+    if not all(map(_is_plain, (*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)))):
+        return Cut(None, "one of its values is empty, lies on the host or is no plain array")
+    try:
+        return Cut((StraightTrace if backend.straight else LoopedTrace)(padded, shared, summed, usual, backend, pixels))
+    except Exception as error:  # As on a form that a new JAX brings. It costs speed, and not the result.
+        if backend.always_packs:
+            raise
+        return Cut(None, f"cutting it into stages failed ({summary(error)})")

@@ -1,0 +1,93 @@
+"""Windows on pixels. A tap is checked against its own image's sides, and only then moved to that image's rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from raggedshard._core.sizes import INT32_MAX
+from raggedshard._lower.packed.images.primitives import MARGIN, Reach, is_comparison
+from raggedshard._lower.packed.nodes import Block, Node, domain_of, row_shape, take_rows
+from raggedshard._lower.padded.extent import fenced, select
+
+_SHORTEST_RUN = 48  # Elements. The CPU compiler unrolls a shorter copy, and then moves them one at a time.
+
+
+def window(eqn: Any) -> Node:
+    (x, *_), (out,), params = eqn.invars, eqn.outvars, eqn.params
+    reaches, fill, combine = params["reaches"], params["fill"], params["combine"]
+
+    def shaped(rows: Any) -> Any:
+        """The table may have a wider dtype."""
+        return rows.reshape(-1, *row_shape(out)).astype(out.aval.dtype)
+
+    def emit(block: Block, table: Any, *shifts: Any) -> Any:
+        table, last, start = table.reshape(len(table), -1), reaches[-1], block.start(domain_of(x) or 0)
+        in_runs = last.gap == last.spread == last.repeats == 1 and 1 < last.taps <= MARGIN and table.size <= INT32_MAX
+        if combine is None and in_runs and last.taps * table.shape[1] >= _SHORTEST_RUN:
+            return shaped(_runs(block, table, start, reaches, shifts, fill))
+        position, inside = _positions(block, reaches, _places(block, reaches, shifts))
+        # Apart, each of the two is a simple loop. Fused, a CPU works out the row again for each of its elements.
+        rows = fenced(select(inside, position + block.along(start, position.shape), -1))
+        if combine is None:
+            return shaped(fenced(_taken(table, rows.ravel(), fill)))
+        if is_comparison(combine):
+            return shaped(_winners(table, rows, fill, combine) - start[:, None])
+        return shaped(functools.reduce(combine.bind, (_taken(table, tap, fill) for tap in rows.T)))
+
+    return Node(eqn, "row", domain_of(out), emit, table=True, rows_only=True)
+
+
+def _places(block: Block, reaches: Sequence[Reach], shifts: Sequence[Any]) -> list[Any]:
+    """By axis, for each row and tap: where it reads, counting holes and repeats."""
+    taps = np.indices([reach.taps for reach in reaches], np.int32).reshape(len(reaches), 1, -1)
+    own = block.coordinates([reach.length for reach in reaches])
+    corners = [place * np.int32(reach.stride) - block.size(reach.low) for place, reach in zip(own, reaches)]
+    corners = list(map(lax.add, corners, shifts)) if shifts else corners
+    return [corner[:, None] + tap * np.int32(reach.gap) for corner, tap, reach in zip(corners, taps, reaches)]
+
+
+def _positions(block: Block, reaches: Sequence[Reach], places: Sequence[Any]) -> tuple[Any, Any]:
+    """The pixel of the source that those places name, and whether there is one."""
+    position, inside = np.int32(0), np.True_
+    for reach, place in zip(reaches, places):
+        length, inside = block.along(block.size(reach.source), place.shape), (place >= 0) & inside
+        if reach.spread > 1:
+            inside &= lax.rem(place, np.int32(reach.spread)) == 0
+        if reach.spread * reach.repeats > 1:
+            place = lax.div(place, np.int32(reach.spread * reach.repeats))
+        position, inside = length * position + place, inside & (place < length)
+    return position, inside
+
+
+def _taken(table: Any, rows: Any, fill: Any) -> Any:
+    values = take_rows(table, rows)
+    return select(lax.broadcast_in_dim(rows >= 0, values.shape, [0]), values, fill)
+
+
+def _runs(block: Block, table: Any, start: Any, reaches: Sequence[Reach], shifts: Sequence[Any], fill: Any) -> Any:
+    """Taps that lie side by side are copied as one. A run may overhang its image, at most into the buffer's margin."""
+    *outer, last = reaches
+    *places, first = _places(block, [*outer, last._replace(taps=1)], shifts)
+    line, inside = _positions(block, outer, places)
+    length, channels = block.along(block.size(last.source), first.shape), table.shape[1]
+    row = block.along(start, first.shape) + line * length + first
+    low, high = (-first).clip(0, last.taps), (length - first).clip(0, last.taps) * inside
+    index, low, high = fenced(lax.concatenate([x.reshape(1, -1) for x in (row, low, high)], 0) * np.int32(channels))
+    numbers = lax.GatherDimensionNumbers((1,), (), (0,))
+    values = lax.gather(table.ravel(), index[:, None], numbers, (last.taps * channels,), mode="clip")
+    element = lax.broadcasted_iota(np.int32, values.shape, 1)
+    return fenced(select((low[:, None] <= element) & (element < high[:, None]), values, fill))
+
+
+def _winners(table: Any, rows: Any, fill: Any, compare: Any) -> Any:
+    """For each element, the row of the first tap that holds its own against all later ones."""
+    first, *others = rows.T
+    best = _taken(table, first, fill)
+    winner = lax.broadcast_in_dim(first, best.shape, [0])
+    for tap in others:
+        stays = compare.bind(best, candidate := _taken(table, tap, fill))
+        best, winner = select(stays, best, candidate), select(stays, winner, lax.broadcast_in_dim(tap, best.shape, [0]))
+    return winner

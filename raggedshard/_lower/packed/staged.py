@@ -1,0 +1,148 @@
+"""A trace cut into stages. What is particular to a kind of device is left to that kind's subclass."""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+
+from raggedshard._core.backend import Backend
+from raggedshard._core.sizes import Size
+from raggedshard._lower.packed.exact import with_exact_comparisons
+from raggedshard._lower.packed.flatten import flatten, needed_for, variables
+from raggedshard._lower.packed.images.primitives import pixels_p, window_p
+from raggedshard._lower.packed.images.rewrite import to_pixels
+from raggedshard._lower.packed.nodes import ITEMS, Block, Node, domain_of, own_equation
+from raggedshard._lower.packed.rules import Rules
+from raggedshard._lower.packed.stages import Stage, absorb, schedule, with_buffers
+from raggedshard._lower.packed.storage import fill_stages
+from raggedshard._lower.packed.totals import Totals
+from raggedshard._lower.padded.interpret import evaluate
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._trace.walk import FlatTrace, is_ragged, shape_of
+from raggedshard._trace.work import count_work
+
+_VIEWS = {"transpose", "broadcast_in_dim", "reshape", "squeeze"}  # Left beside their readers, which absorb them.
+_SHORTEST = 16  # Costs are compared at no lesser lengths, since later items may be longer than the first.
+_LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of rows with weights must have.
+
+Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed; perhaps even where no window moves.
+
+
+class StagedTrace(abc.ABC):
+    """The trace's first `shared` inputs are the same for all items, and its first `summed` results add up.
+
+    With `pixels`, images are packed too. Its items have about the `usual` lengths.
+    """
+
+    block: ClassVar[type[Block]]
+
+    def __init__(
+        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], backend: Backend, pixels: Pixels
+    ) -> None:
+        forced = backend.always_packs  # Then whatever can run packed does, and a rule that fails raises.
+        flat = flatten(padded.jaxpr, fences=backend.straight)
+        flat = to_pixels(flat, shared, of_leaves=pixels == "leaves") if pixels else flat
+        self.padded, self.flat, self.usual = padded, flat, tuple(map(int, usual))
+        self.windows = [eqn for eqn in flat.eqns if eqn.primitive is window_p]
+        self.on_pixels = bool(self.windows) or any(eqn.primitive is pixels_p for eqn in flat.eqns)
+        self.pixels: Pixels = self.on_pixels and pixels
+        self.inputs = [*flat.constvars, *flat.invars[:shared]]
+        common = set(self.inputs)
+        for eqn in flat.eqns:
+            if common.issuperset(variables(eqn.invars)) and not is_ragged(eqn):
+                common.update(eqn.outvars)
+        self.totals = Totals(flat.eqns, flat.outvars[:summed], flat.outvars[summed:], common)
+
+        nodes = [Node(own_equation("input", [], [var]), "shared") for var in self.inputs]
+        nodes += [Node(own_equation("leaf", [], [v], position=i), "leaf") for i, v in enumerate(flat.invars[shared:])]
+        rules = Rules(len(padded.trace.origin.witness), self.block, strict=forced)
+        for eqn in self.totals.eqns:
+            if eqn.outvars[0] in common:
+                nodes.append(Node(eqn, "shared", cheap=eqn.primitive.name in _VIEWS))
+            else:
+                nodes.append(rules.node_for(eqn, [not variables([x]) or x in common for x in eqn.invars]))
+        nodes = with_buffers(with_exact_comparisons(nodes if forced else absorb(nodes), common), common)
+        by_item = {var for node in nodes if node.role == "item" for var in node.outvars}
+        for node in self.totals.sums:  # What an item stage makes is added up there, and need not be stored.
+            nodes.append(node)
+            node.domain = None if node.eqn.primitive.name == "sum" and node.invars[0] in by_item else node.domain
+        for position, (var, result) in enumerate(zip(flat.outvars[summed:], padded.jaxpr.outvars[summed:])):
+            is_whole = variables([var]) and shape_of(var) == shape_of(result)
+            domain = None if is_whole and var in by_item else domain_of(var)
+            nodes.append(Node(own_equation("write", [var], [], position=position), "write", domain))
+        self.common = common
+        self.notes = list(rules.failures)  # For the plan.
+        stages, homes = schedule(nodes)
+        self.stages = fill_stages(nodes, stages, homes, self._stored(nodes, homes))
+
+    @abc.abstractmethod
+    def _stored(self, nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
+        """The values that pass from stage to stage, and are not computed again."""
+
+    @abc.abstractmethod
+    def pays(self, joined: bool) -> bool:
+        """Whether it beats the padded program, which is all one item stage. The items may come `joined`."""
+
+    def stored_bytes(self, lengths: Any) -> Any:
+        """What an item of these lengths takes of the buffers between stages."""
+        return 0
+
+    def shared_values(self, consts: Sequence[jax.Array], shared: Sequence[jax.Array]) -> dict[Var, jax.Array]:
+        """What is the same for all items is computed once, before the stages."""
+        wanted = [*dict.fromkeys([*(var for stage in self.stages for var in stage.shared), *self.totals.reads])]
+        jaxpr = FlatTrace([], self.inputs, needed_for(wanted, self.flat.eqns), wanted, [])
+        return dict(zip(wanted, evaluate(jaxpr, [*consts, *self.flat.consts, *shared])))
+
+    @functools.cached_property
+    def domains(self) -> list[Size]:
+        """Those that have rows in a pack."""
+        stored = [domain_of(var) for stage in self.stages for var in stage.stores]
+        found = [ITEMS, *(stage.domain for stage in self.stages), *stored]
+        return [domain for domain in dict.fromkeys(found) if domain is not None]
+
+    @functools.cached_property
+    def stage_work(self) -> dict[Stage, Any]:
+        return {stage: _work([stage]) for stage in self.stages}
+
+    @functools.cached_property
+    def padded_stages(self) -> list[Stage]:
+        """Those that run at a bucket's shapes."""
+        return [stage for stage in self.stages if stage.kind == "item"]
+
+    @property
+    def item_stages(self) -> int:
+        return len(self.padded_stages)
+
+    @functools.cached_property
+    def padded_work(self) -> Any:
+        """What depends on an item's bucket: the item stages, and the slabs if they hold images or ragged results."""
+        jaxpr = self.padded.jaxpr
+        moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
+        moved += [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS and (moved or self.on_pixels)]
+        return _work(self.padded_stages, moved)
+
+    @functools.cached_property
+    def packed_work(self) -> Any:
+        """The rest, which depends on its true lengths."""
+        return _work([stage for stage in self.stages if stage not in self.padded_stages])
+
+    @property
+    def products(self) -> list[Any]:
+        return [node.eqn for stage in self.stages for node in stage.nodes if node.product]
+
+    def work_at_usual(self) -> tuple[np.ndarray, float, float]:
+        """The lengths at which costs are compared, all the work there, and that of the products if they matter."""
+        lengths = np.maximum([self.usual], _SHORTEST)
+        (products,) = count_work(FlatTrace.of(self.products), [])(lengths)
+        (work,) = self.packed_work(lengths) + self.padded_work(lengths)
+        return lengths, work, products if self.products and _LEAST_PRODUCTS * work <= products else 0
+
+
+def _work(stages: Sequence[Stage], moved: Sequence[tuple[Any, ...]] = ()) -> Any:
+    eqns = [node.eqn for stage in stages for node in stage.nodes if node.role != "shared"]
+    buffered = [shape_of(var) for stage in stages for var in (*stage.loads, *stage.stores)]
+    return count_work(FlatTrace.of(eqns), [*buffered, *moved])

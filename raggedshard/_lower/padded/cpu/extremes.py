@@ -1,0 +1,49 @@
+"""Keep the CPU compiler from losing a NaN in a maximum or a minimum.
+
+Before jaxlib 0.12.2 it may hand one of 4,096 elements or more to a library that skips NaN. A tile or a block has that
+many where one item has few, so the loop would keep a NaN that we lose.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jaxlib.version import __version_info__
+
+from raggedshard._jax import compat
+from raggedshard._trace import blame
+
+_SKIPS_NAN = __version_info__ < (0, 12, 2)
+_EXTREMES = {"reduce_max": (lax.max, -np.inf), "reduce_min": (lax.min, np.inf)}
+_SOFTMAXES = ("nn/functions.py", "ops/special.py")
+
+
+def _is_at_risk(name: str, x: jax.Array) -> bool:
+    return _SKIPS_NAN and name in _EXTREMES and jnp.result_type(x) in (np.float16, jnp.bfloat16, np.float32, np.float64)
+
+
+def may_lose_nan(eqn: JaxprEqn, args: Sequence[jax.Array]) -> bool:
+    """JAX's softmax and `logsumexp` keep their fast maximum, since the NaN reaches their sum anyway."""
+    if not (args and _is_at_risk(eqn.primitive.name, args[0])):
+        return False
+    inside_jax = itertools.takewhile(lambda frame: frame[0].startswith(blame.JAX), compat.frames_of(eqn))
+    return not any(file.endswith(_SOFTMAXES) for file, _ in inside_jax)
+
+
+def reduce(name: str, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """As the function of that name in `lax`."""
+
+    def plain(x: jax.Array) -> jax.Array:
+        return getattr(lax, name)(x, axes)
+
+    def unrecognisable(x: jax.Array) -> jax.Array:
+        combine, identity = _EXTREMES[name]
+        return lax.reduce(x, np.array(identity, x.dtype), lambda a, b: lax.select(a != a, a, combine(a, b)), axes)
+
+    if not _is_at_risk(name, x):
+        return plain(x)
+    return lax.platform_dependent(jnp.asarray(x, jnp.result_type(x)), cpu=unrecognisable, default=plain)

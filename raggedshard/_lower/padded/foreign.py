@@ -1,0 +1,67 @@
+"""Other libraries' primitives. One that `jit` compiles by tracing a Python function is replaced by that trace.
+
+Bound again in the device program, it would see padded shapes and types that carry the mesh, while its parameters
+may still describe the original ones. Derivatives are taken before masking, so its own rules have done their work.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._core.leaves import is_key
+from raggedshard._jax import compat
+from raggedshard._lower.padded.registry import RULES
+from raggedshard._trace.trace import PendingTrace
+from raggedshard._trace.walk import is_ragged, shape_of
+
+
+def _is_foreign(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).partition(".")[0] not in ("jax", "raggedshard")
+
+
+def definition(eqn: Any) -> Callable[..., Any] | None:
+    """The function that stands for the equation on every platform, if it is another library's and has no rule."""
+    if eqn.primitive.name in RULES or eqn.effects:
+        return None
+    lowerings = compat.lowerings(eqn.primitive)
+    function, traced = lowerings.get(None, (None, False))
+    return function if traced and len(lowerings) == 1 and _is_foreign(function) else None
+
+
+def lowers_by_foreign_code(eqn: Any) -> bool:
+    """Whether code that we know nothing about runs when the equation is lowered."""
+    if eqn.primitive.name in RULES:
+        return False
+    functions = [function for function, _ in compat.lowerings(eqn.primitive).values()]
+    return eqn.primitive.name == "custom_partitioning" or any(map(_is_foreign, functions))
+
+
+def _unplaced(const: Any) -> Any:
+    """`shard_map` cannot close over an array on Explicit axes."""
+    if not isinstance(const, jax.Array) or isinstance(const, compat.Tracer) or is_key(const.dtype):
+        return const
+    return np.asarray(const) if jax.typeof(const).sharding.mesh.explicit_axes else const
+
+
+def expansion(eqn: Any, origin: PendingTrace) -> Any:
+    """Its definition, traced in the scope of the function's own trace. `None` leaves it to be bound as it is."""
+    if (function := definition(eqn)) is None:
+        return None
+
+    def flat(*args: Any) -> list[Any]:
+        with eqn.ctx.manager:
+            return jax.tree.leaves(function(*args, **eqn.params))
+
+    try:
+        trace = origin.trace(flat, [compat.struct_of(var.aval) for var in eqn.invars], 0)
+    except Exception:
+        if is_ragged(eqn):
+            raise
+        return None
+    given, promised = ([(shape_of(var), var.aval.dtype) for var in one.outvars] for one in (trace.jaxpr, eqn))
+    return compat.ClosedJaxpr(trace.jaxpr, list(map(_unplaced, trace.consts))) if given == promised else None

@@ -1,0 +1,82 @@
+"""A trace, checked against the masking rules and ready to run at any bucket."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._core.backend import Backend
+from raggedshard._core.sizes import Condition, Shape, power_of_two_below
+from raggedshard._lower.padded.cpu.channels_last import channels_last
+from raggedshard._lower.padded.extent import Extent
+from raggedshard._lower.padded.interpret import interpret
+from raggedshard._lower.padded.prepare import prepare
+from raggedshard._lower.padded.tiling import calls_lapack, runs_alone
+from raggedshard._trace.trace import Trace, leaf_of
+from raggedshard._trace.walk import FlatTrace, equations
+
+
+class PaddedTrace:
+    """Making one raises `UnmaskableError` if a rule refuses."""
+
+    def __init__(self, trace: Trace) -> None:
+        with trace.origin.active():
+            self.jaxpr = prepare(trace.jaxpr, trace.origin)  # What runs. The trace's own keeps rules for derivatives.
+        self.trace = trace if self.jaxpr is trace.jaxpr else dataclasses.replace(trace, work=trace.work.of(self.jaxpr))
+        self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
+        self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.
+        self.alone = runs_alone(self.jaxpr)
+        self._calls_lapack = calls_lapack(self.jaxpr)
+        self.calls_host = any("callback" in eqn.params or eqn.effects for eqn in equations(self.jaxpr))
+
+    def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
+        """How many items to run at once. The layout's own tile was chosen without knowing this function."""
+        if self.alone or most == 1:
+            return 1
+        work, lengths = self.trace.work, np.array([bucket], np.int64)
+        fits = work.items_within(backend.tile_values, lengths[0])
+        return power_of_two_below(min(most, fits, self.tile_work(backend) / work(lengths)[0]))
+
+    def tile_work(self, backend: Backend) -> float:
+        return backend.lapack_tile_work if self._calls_lapack else backend.tile_work
+
+    def run(
+        self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend
+    ) -> list[Any]:
+        """The padded results for one item, whose padded `args` may hold anything in their padding."""
+        extent = Extent(bucket if self.trace.origin.witness else (), lengths, backend.cpu_rewrites)
+        if extent.on_cpu and (flat := self._channels_last) is not None:
+            return interpret(flat, args, extent, [*consts, *flat.consts])
+        return interpret(self.jaxpr, args, extent, consts)
+
+    def run_part(
+        self, part: FlatTrace, args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend
+    ) -> list[Any]:
+        """As `run`, for some of the trace's equations."""
+        extent = Extent(bucket, lengths, backend.cpu_rewrites)
+        part = (extent.on_cpu and channels_last(part)) or part
+        return [jax.numpy.asarray(result) for result in interpret(part, args, extent, part.consts)]
+
+    @functools.cached_property
+    def _channels_last(self) -> FlatTrace | None:
+        return channels_last(self.jaxpr)
+
+    def _rehearse(self) -> dict[Condition, str]:
+        """Interpret once without computing, so that a rule refuses now and not in the middle of a compile."""
+        jaxpr, origin = self.jaxpr, self.trace.origin
+        bucket, needs = tuple(length + 1 for length in origin.witness), {}
+
+        def run(lengths: list[Any], consts: list[Any], args: list[Any]) -> None:
+            interpret(jaxpr, args, extent := Extent(bucket, lengths, on_cpu=False), consts)
+            needs.update(extent.needs)
+
+        def padded(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+            return [jax.ShapeDtypeStruct(leaf_of(var.aval).padded(bucket), var.aval.dtype) for var in variables]
+
+        lengths = [jax.ShapeDtypeStruct((), np.int32)] * len(bucket)
+        with origin.active():
+            jax.eval_shape(run, lengths, padded(jaxpr.constvars), padded(jaxpr.invars))
+        return needs

@@ -1,0 +1,62 @@
+"""Make a device's code safe to split over the mesh's other axes, which are left to the compiler.
+
+To slice, pad or reshape a split axis, XLA permutes data between devices. On a CPU every device of the mesh must join
+each permute, but those along the data axes take different trips, so the process would hang and abort. Gathers and sums
+wait only for their own group. So there, what might permute runs on whole values, and products stay split.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import primitives
+from jax.sharding import PartitionSpec
+
+from raggedshard._jax import compat
+from raggedshard._lower.padded.registry import RULES
+from raggedshard._trace.strides import without_idle_strides
+from raggedshard._trace.walk import rewritten, shape_of
+
+_NEVER_PERMUTE = {"dot_general", "transpose", "broadcast_in_dim", "squeeze", "psum", "reduce_sum", "reduce_max"}
+
+
+def safe_to_split(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, to be called inside a `shard_map`."""
+
+    def wrapped(*args: Any) -> Any:
+        mesh = jax.sharding.get_abstract_mesh()
+        splitting = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
+        if not splitting:
+            return fn(*args)
+        if mesh.abstract_device is None or mesh.abstract_device.device_kind != "cpu":
+            return rewritten(fn, without_idle_strides)(*args)
+        return rewritten(fn, functools.partial(_without_permutes, one_axis=len(splitting) == 1), _is_call)(*args)
+
+    return wrapped
+
+
+def _family(eqn: Any) -> str | None:
+    return rule.family if (rule := RULES.get(eqn.primitive.name)) else None
+
+
+def _is_call(eqn: Any) -> bool:
+    return _family(eqn) in ("Calls", "Control flow")
+
+
+def _without_permutes(eqn: Any, one_axis: bool) -> Any:
+    """Over several axes, any operation may need a permute to bring its operands into line."""
+    stays_split = one_axis and (eqn.primitive.name in _NEVER_PERMUTE or _family(eqn) == "Elementwise")
+    if stays_split or _is_call(eqn) or eqn.effects or not any(map(shape_of, eqn.invars)):
+        return eqn
+
+    def on_whole_values(*args: Any) -> Any:
+        return _whole(compat.bind(eqn, _whole(args), eqn.params))
+
+    body = jax.make_jaxpr(on_whole_values)(*(var.aval for var in eqn.invars))
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+
+
+def _whole(values: Any) -> Any:
+    return jax.tree.map(lambda x: lax.with_sharding_constraint(x, PartitionSpec()) if x.ndim else x, values)

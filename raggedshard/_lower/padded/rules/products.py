@@ -1,0 +1,109 @@
+"""Products, convolutions and Fourier transforms."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from raggedshard._core.leaves import is_inexact
+from raggedshard._jax import compat
+from raggedshard._lower.padded.cpu import slices
+from raggedshard._lower.padded.extent import fenced, pad, pad_axis, ragged_axes
+from raggedshard._lower.padded.registry import Op, rule
+from raggedshard._lower.padded.softmax import unzeroed
+
+
+@rule("Products", "dot_general")
+def dot(op: Op) -> Any:
+    """Both operands are zeroed, since zero times NaN is NaN."""
+    (left, right), _ = op.params["dimension_numbers"]
+
+    def zeroed(operand: int, contracted: Any) -> Any:
+        # Along all axes, if along any: it costs no more, and products along other axes share the result.
+        needed = ragged_axes(op.dims[operand], unzeroed(op, operand, contracted))
+        return op.filled(operand, 0) if needed else op.args[operand]
+
+    return op.bind(zeroed(0, left), zeroed(1, right))
+
+
+@rule("Products", "ragged_dot_general")
+def grouped_dot(op: Op) -> Any:
+    """A group that reaches past the last real row adds zeros."""
+    return op.bind(*(op.filled(operand, 0) for operand in range(len(op.args))))
+
+
+@rule("Convolution", "conv_general_dilated", always=True)
+def convolution(op: Op) -> Any:
+    """Always emitted channels-last: inside a loop, the CPU compiler runs other layouts ten times slower."""
+    params, extent = op.params, op.extent
+    (x_spec, kernel_spec, out_spec), (x_dims, kernel_dims) = params["dimension_numbers"], op.dims
+    groups = params["feature_group_count"], params["batch_group_count"]
+    fixed = (*groups, *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    if ragged_axes(fixed) or (groups != (1, 1) and ragged_axes(kernel_dims, kernel_spec[:1])):
+        op.refuse("with groups, strides or dilations that depend on a size")
+    if (groups[0] > 1 and ragged_axes(x_dims, x_spec[1:2])) or (groups[1] > 1 and ragged_axes(x_dims, x_spec[:1])):
+        op.refuse("with groups along a ragged axis")
+
+    x = lax.transpose(op.filled(0, 0, x_spec[1:]), (x_spec[0], *x_spec[2:], x_spec[1]))
+    kernel = op.filled(1, 0, kernel_spec[1:])
+    with compat.where_made(kernel):  # For weights, that is outside the loop over items.
+        kernel = lax.transpose(kernel, (*kernel_spec[2:], kernel_spec[1], kernel_spec[0]))
+    padding, dilation = list(params["padding"]), list(params["lhs_dilation"])
+    for axis, (low, high) in enumerate(padding):
+        if not ragged_axes((low, high, x_dims[x_spec[2 + axis]], kernel_dims[kernel_spec[2 + axis]])):
+            continue
+        window = (kernel.shape[axis] - 1) * params["rhs_dilation"][axis] + 1
+        span = (op.out_shape[out_spec[2 + axis]] - 1) * params["window_strides"][axis] + window
+        if compat.is_symbolic(low):  # As with SAME and a stride, where it depends on the length.
+            x = extent.shift(pad_axis(x, 1 + axis, (0, 0, dilation[axis] - 1)), 1 + axis, -low, span)
+            low, dilation[axis] = 0, 1
+        padding[axis] = (low, max(0, span - low - (x.shape[1 + axis] - 1) * dilation[axis] - 1))
+
+    spatial = tuple(range(1, x.ndim - 1))
+    image = (0, x.ndim - 1, *spatial)
+    numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image)
+    changes = {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
+    if not extent.on_cpu or (out := slices.convolve(x, kernel, params | changes)) is None:
+        out = op.bind(x, kernel, **changes)
+    if is_inexact(x.dtype) and ragged_axes(kernel_dims, kernel_spec[2:]):
+        out = _without_padded_taps(op, x, kernel, out, params | changes)
+    return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
+
+
+def _without_padded_taps(op: Op, x: Any, kernel: Any, out: Any, params: dict[str, Any]) -> Any:
+    """Under a ragged kernel's padding lies real data, and zero times infinity is NaN.
+
+    So if there is a NaN, each position of the result is computed again, from a window that is masked like the kernel.
+    """
+    taps, places, strides, gaps = kernel.shape[:-2], out.shape[1:-1], params["window_strides"], params["rhs_dilation"]
+    dims = [op.dims[1][axis] for axis in op.params["dimension_numbers"].rhs_spec[2:]]
+    widths = [(low, high, spread - 1) for (low, high), spread in zip(params["padding"], params["lhs_dilation"])]
+    plain = dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), (1,) * len(taps))
+    plain |= {"padding": ((0, 0),) * len(taps), "dimension_numbers": params["dimension_numbers"]}
+
+    def again(position: Any, out: Any) -> Any:
+        place, zero = [at.astype(np.int32) for at in jnp.unravel_index(position, places)], np.int32(0)
+        window = lax.dynamic_slice(
+            pad(x, [(0, 0, 0), *widths, (0, 0, 0)]),
+            [zero, *(at * stride for at, stride in zip(place, strides)), zero],
+            [len(x), *((count - 1) * gap + 1 for count, gap in zip(taps, gaps)), x.shape[-1]],
+        )
+        window = lax.slice(fenced(window), [0] * x.ndim, window.shape, [1, *gaps, 1])
+        window = op.extent.nested().fill(window, [1, *dims, 1], 0)
+        return lax.dynamic_update_slice(out, op.bind(window, kernel, **plain), [zero, *place, zero])
+
+    if not (out.size and x.size):
+        return out
+    batch, features, *spatial = (op.out_dims[axis] for axis in op.params["dimension_numbers"].out_spec)
+    spoilt = op.extent.fill(jnp.isnan(out), [batch, *spatial, features], False).any()
+    return lax.fori_loop(np.int32(0), spoilt * np.int32(math.prod(places)), again, out)
+
+
+@rule("Batched only", "fft")
+def fft(op: Op) -> Any:
+    lengths = op.params["fft_lengths"]
+    if ragged_axes((*lengths, *op.dims[0][-len(lengths) :])):
+        op.refuse()
+    return op.bind(*op.args)

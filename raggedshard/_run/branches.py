@@ -1,0 +1,304 @@
+"""Send each item its way: to a symbolic trace whose guards it passes, or to its exact shape."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import AxisType
+
+from raggedshard._batch.unpack import unequal_results
+from raggedshard._core import sizes
+from raggedshard._core.cache import Cache
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.sizes import Condition, Size, all_hold
+from raggedshard._jax import compat
+from raggedshard._lower.across.collectives import NotSharedError
+from raggedshard._plan.costs import element_count
+from raggedshard._plan.layout import Cell
+from raggedshard._plan.signature import Signature, relations
+from raggedshard._run.program.item_trace import ItemTrace
+from raggedshard._run.task import Task, trace_item
+from raggedshard._trace import blame
+from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.self_test import unknown_jax
+from raggedshard._trace.trace import PendingTrace
+from raggedshard.progress._phases import phase
+
+_MOST_OUTCOMES = 32
+_MOST_BRANCHES = 4096  # Several share a trace where Python looks lengths up and finds the same.
+RAGGED_RESULT = "a result that is to be reduced or stacked has a shape that depends on a size"
+
+
+class Branch(NamedTuple):
+    """The items that pass `guards` run `trace`; if there is none, `reason` says why."""
+
+    guards: tuple[Condition, ...]
+    trace: Any
+    reason: str = ""
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        return (*self.guards, *(self.trace.code.needs if self.trace else ()))
+
+
+class _ByHand(NamedTuple):
+    """While a call is planned, it stands for the traces of a function that masks by hand, which are by bucket."""
+
+    work: Any
+    staged: None = None
+    all_staged: tuple[()] = ()
+    takes_dense: bool = False
+
+
+class TraceTable:
+    """The traces of one task."""
+
+    def __init__(self, task: Task, data_mesh: DataMesh) -> None:
+        mesh, self._backend = data_mesh.mesh.abstract_mesh, data_mesh.backend
+        self.branches: dict[Signature, tuple[Branch, ...]] = {}
+        self.holds_tracers = False  # Whether the function closes over traced values, and so must not be kept.
+        self.arguments = len(task.fn.positions)
+        self.task, self._mesh = task, mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        self._concrete: Cache[ItemTrace] = Cache(4096)
+        self._failed: Cache[dict[Signature, tuple[Condition, ...]]] = Cache(256)  # Narrowings, and for whom.
+        self._pinned: Cache[ItemTrace] = Cache(256)
+        self._by_hand: Cache[_ByHand] = Cache(256)
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Forget what a failed call found, so that one bad item does not leave good ones at exact shapes for ever."""
+        before = dict(self.branches)
+        try:
+            yield
+        except Exception:
+            self.branches = before
+            raise
+
+    def at_shape(self, signature: Signature, lengths: Sequence[int], name: Callable[[], str]) -> ItemTrace:
+        """The plain trace at these lengths, which raises as the loop would."""
+        concrete = signature.with_dims([int(sizes.evaluate(dim, lengths)) for dim in signature.dims], 0)
+        try:
+            return self._concrete.get(concrete, lambda: self._trace(concrete, concrete))
+        except Exception as error:
+            error.add_note(f"raggedshard: raised while tracing {name()}, of shape {concrete.shapes(concrete.dims)}.")
+            raise
+
+    def at_bucket(self, cell: Cell) -> ItemTrace:
+        """For `padding="manual"`, where the function sees the bucket's shapes."""
+        signature, bucket = cell.signature, cell.bucket
+        padded = signature.with_dims([sizes.padded(dim, bucket) for dim in signature.dims], 0)
+        return self._concrete.get((signature, bucket), lambda: self._trace(signature, padded))
+
+    def _count(self, signature: Signature, witness: Sequence[int]) -> _ByHand:
+        with contextlib.suppress(Exception):  # Any real error comes again from `at_bucket`.
+            return _ByHand(self._trace(signature, signature, PendingTrace(witness, self._mesh, settle=True)).work)
+        return _ByHand(None)
+
+    def agree(self, used: Sequence[tuple[Any, ItemTrace]]) -> ItemTrace | None:
+        """Check that the traces, each named by one of its items, give results that can be combined. Returns one."""
+        if not used:
+            return None
+        first, example = used[0]
+        for item, trace in used:
+            if trace.across_form != example.across_form:
+                raise _not_meeting((first, example), (item, trace))
+            if trace.terms_form != example.terms_form:
+                raise unequal_results("reduce", (first, *example.terms_form), (item, *trace.terms_form))
+            if self.compatible(trace, example) is None:
+                raise unequal_results('out="stack"', (first, *example.results_form), (item, *trace.results_form))
+        return example
+
+    def compatible(self, trace: ItemTrace | None, example: ItemTrace | None) -> ItemTrace | None:
+        """A kind that is absent from a call stays in its program, unless its results have another form."""
+        if trace is None or example is None or trace.terms_form != example.terms_form:
+            return None
+        if trace.across_form != example.across_form:
+            return None
+        return trace if not self.task.fixed or trace.cut or trace.results_form == example.results_form else None
+
+    def _trace(
+        self, signature: Signature, seen: Signature, pending: PendingTrace | None = None, usual: Any = None
+    ) -> ItemTrace:
+        pending = pending or PendingTrace((), self._mesh)
+        with phase(f"tracing for {seen}", self.task.options.progress):
+            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual, self._pinned)
+        self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
+        return trace
+
+    def divide(
+        self, signature: Signature, lengths: np.ndarray, name: Callable[[int], str]
+    ) -> list[tuple[int, Branch, np.ndarray]]:
+        """Each branch that some rows of `lengths` take, with its number and those rows."""
+        if self.task.manual:
+            counted = self._by_hand.get(signature, lambda: self._count(signature, lengths[0].tolist()))
+            return [(0, Branch((), counted), np.arange(len(lengths)))]
+        if not signature.symbols:
+            return [(0, Branch((), self.at_shape(signature, (), lambda: name(0))), np.arange(len(lengths)))]
+        found: list[tuple[int, Branch, np.ndarray]] = []
+        pending = np.arange(len(lengths))
+
+        def claim(number: int, branch: Branch) -> None:
+            nonlocal pending
+            passed = all_hold(branch.guards, lengths[pending]) if branch.guards else None
+            rows, pending = (pending, pending[:0]) if passed is None else (pending[passed], pending[~passed])
+            for need, reason in branch.trace.code.needs.items() if branch.trace else ():
+                met = all_hold([need], lengths[rows])
+                if not met.all():
+                    found.append((number, Branch((), None, reason), rows[~met]))
+                    rows = rows[met]
+            if len(rows):
+                found.append((number, branch, rows))
+
+        known = list(enumerate(self.branches.get(signature, ())))
+        # Newest first, since a later trace often covers an earlier one; refusals last.
+        for number, branch in sorted(reversed(known), key=lambda entry: entry[1].trace is None):
+            if len(pending) and branch.trace is None and _has_room(self.branches[signature]):
+                # These items may obey a relation that those behind the refusal did not.
+                if rescue := self._narrow(signature, lengths[pending[all_hold(branch.guards, lengths[pending])]]):
+                    self.branches[signature] += (rescue,)
+                    claim(len(self.branches[signature]) - 1, rescue)
+            if len(pending):
+                claim(number, branch)
+        while len(pending):
+            branches = self.branches.get(signature, ())
+            if _has_room(branches):
+                branch = self._discover(signature, lengths[pending], functools.partial(name, int(pending[0])))
+            else:
+                branch = Branch((), None, f"Python branches on sizes in more than {_MOST_OUTCOMES} different ways")
+            self.branches[signature] = (*branches, branch)
+            claim(len(branches), branch)
+        return _merged(found, self.branches[signature]) if len(self.branches[signature]) > 1 else found
+
+    def takes(self, signature: Signature, lengths: np.ndarray) -> bool:
+        """Whether one trace serves these rows, with no equality among their lengths. If so, it is kept."""
+        known = self.branches.get(signature)
+        if unknown_jax():
+            return False
+        branch = known[0] if known else self._attempt(signature, signature, lengths)
+        if branch.trace is None or any(condition.relation == "==" for condition in branch.conditions):
+            return False
+        if serves := bool(all_hold(branch.conditions, lengths).all()):
+            self.branches.setdefault(signature, (branch,))
+        return serves
+
+    def _discover(self, signature: Signature, lengths: np.ndarray, name: Callable[[], str]) -> Branch:
+        """A branch for the first row, as wide as will trace."""
+        if cause := unknown_jax():
+            return Branch((), None, cause)
+        witness = lengths[0].tolist()
+        branch = self._attempt(signature, signature, lengths)
+        if branch.trace is not None:
+            return branch
+        self.at_shape(signature, witness, name)
+        alike = lengths[all_hold(branch.guards, lengths)]
+        # A cache of positions, like that of Equinox's rotary embedding, only grows in a plain trace.
+        for factor in (2, 1):
+            with contextlib.suppress(Exception):
+                self.at_shape(signature, (factor * alike[element_count(signature, alike).argmax()]).tolist(), name)
+                break
+        retried = self._attempt(signature, signature, lengths)
+        return retried if retried.trace else self._narrow(signature, alike) or branch
+
+    def _narrow(self, signature: Signature, lengths: np.ndarray) -> Branch | None:
+        for narrowed in _narrowings(signature, lengths) if len(lengths) and not unknown_jax() else ():
+            failures = self._failed.get(signature, dict)
+            if len(failures) < _MOST_OUTCOMES and not (
+                narrowed in failures and all_hold(failures[narrowed], lengths[:1])[0]
+            ):
+                branch = self._attempt(signature, narrowed, lengths)
+                if branch.trace is not None:
+                    return branch
+                failures[narrowed] = branch.guards
+        return None
+
+    def _attempt(self, signature: Signature, narrowed: Signature, lengths: np.ndarray) -> Branch:
+        """The first row is the witness."""
+        usual = _usual(lengths) if narrowed is signature else None
+        same = tuple(Condition(sizes.sub(a, b), "==") for a, b in zip(signature.dims, narrowed.dims) if a != b)
+        reason, pending = "", None
+        for settle in (False, True):  # Settling `min(n, 512)` supplies the bound that a position table needs.
+            pending = PendingTrace(lengths[0].tolist(), self._mesh, settle, longest=lengths.max(axis=0).tolist())
+            try:
+                trace = self._trace(signature, narrowed, pending, usual)
+                if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):
+                    raise UnmaskableError(RAGGED_RESULT)
+                return Branch((*same, *pending.pins, *pending.guards), trace)
+            except NotSharedError:
+                raise
+            except Exception as error:
+                reason = blame.explain(error)
+            if not pending.could_settle:
+                break
+        return Branch((*same, *(pending.guards if pending else ())), None, reason)
+
+
+def _not_meeting(*pair: tuple[Any, ItemTrace]) -> RaggedError:
+    (first, one), (second, other) = pair
+    for ours, theirs in itertools.zip_longest(one.collectives, other.collectives):
+        if ours is None or theirs is None or ours.form != theirs.form:
+            return RaggedError(
+                f"Item {first} comes to {ours or 'its end'}, where item {second} comes to {theirs or 'its end'}. All "
+                "items must pass the same collectives, on values of one shape: reduce ragged axes first, and keep "
+                "collectives out of branches on sizes."
+            )
+    return RaggedError(
+        f"Items {first} and {second} compute in different ways what is to be the same for all items, as when it "
+        "depends on a size. Combine it across items first, with axis_name= and lax.pmean or lax.psum."
+    )
+
+
+def _has_room(branches: Sequence[Branch]) -> bool:
+    outcomes = {id(branch.trace or branch) for branch in branches}
+    return len(outcomes) < _MOST_OUTCOMES and len(branches) < _MOST_BRANCHES
+
+
+def _merged(
+    found: list[tuple[int, Branch, np.ndarray]], branches: Sequence[Branch]
+) -> list[tuple[int, Branch, np.ndarray]]:
+    """Rows that run one trace go together, under the first branch that has it."""
+    first = {id(branch.trace): number for number, branch in reversed(list(enumerate(branches)))}
+    rows: dict[int, list[np.ndarray]] = {}
+    for _, branch, taken in found:
+        if branch.trace is not None:
+            rows.setdefault(first[id(branch.trace)], []).append(taken)
+    padded = [(number, branches[number], np.sort(np.concatenate(parts))) for number, parts in rows.items()]
+    return padded + [entry for entry in found if entry[1].trace is None]
+
+
+def _usual(lengths: np.ndarray) -> np.ndarray:
+    """The root mean square, as long items weigh more."""
+    return np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int)
+
+
+def _narrowings(signature: Signature, lengths: np.ndarray) -> Iterator[Signature]:
+    """The signature again, with relations that these rows happen to obey, in terms of the same symbols.
+
+    A function may need one: `x.reshape(-1, 4)`, a square matrix, or three channels where others have four.
+    """
+    varying = (lengths != lengths[0]).any(axis=0)
+    distinct = [(len(np.unique(column)), column[0]) for column in lengths.T]
+    steadiest = distinct.index(min(distinct))
+    # Fixing an axis costs a trace per value, so it must look like a channel count or the like.
+    values, value = distinct[steadiest]
+    others = (np.arange(signature.symbols) != steadiest) & (values <= 4 and (value <= 4 or len(lengths) >= 4 * values))
+    seen = {signature.dims}
+    for rows, free in (
+        (lengths, varying),
+        (lengths[lengths[:, steadiest] == lengths[0, steadiest]], others),
+        (lengths, np.ones_like(varying)),
+    ):
+        stated = relations(rows, free)
+        origins: dict[int, Size] = {}
+        for index, size in enumerate(stated):
+            if (form := sizes.affine(size)) and form[2] == 0:
+                own = sizes.symbol(index)
+                origins.setdefault(form[0], own if form[1] == 1 else ("floordiv", own, form[1]))
+        symbols = [sizes.substitute(size, origins) for size in stated]
+        dims = tuple(sizes.substitute(dim, dict(enumerate(symbols))) for dim in signature.dims)
+        if free.any() and dims not in seen:
+            seen.add(dims)
+            yield signature.with_dims(dims, signature.symbols)

@@ -1,0 +1,102 @@
+"""From the results of launches to what the caller asked for."""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from raggedshard._batch.assemble import is_traced, join_items, join_runs, read_runs, stack_runs
+from raggedshard._batch.batch import own_placement, placement_of
+from raggedshard._batch.stack import stack_batch, stackable
+from raggedshard._batch.unpack import build_items, has_text, in_input_order, read_leaves, stack_items
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure
+from raggedshard._jax import compat
+from raggedshard._plan.layout import Placement
+from raggedshard._run.program.executable import ResultBatches
+from raggedshard._run.program.totals import combine
+
+
+class Collector:
+    """Takes the launches' results as they come. With `out=None`, it keeps no per-item part.
+
+    With `copy`, results are no views of their launch's slabs, which are freed before the next launch is packed.
+    """
+
+    def __init__(self, out: str | None, *, launches: int, copy: bool, as_jax: bool) -> None:
+        self._out, self._only, self._copy, self._as_jax = out, launches == 1, copy, as_jax
+        self._runs: list[Any] = []
+        self._totals, self._items, self._index, self._whole = [], [], [np.zeros(0, np.int64)], []
+
+    def add(self, results: ResultBatches) -> None:
+        self._totals.append(results.reduced)
+        out, first = self._out, results.parts[0]
+        traced_stack = out == "stack" and compat.tracing()
+        if out == "batch":
+            self._whole.append(first)
+        elif traced_stack and self._only and (placement_of(first) is None or stackable(results.layout)):
+            self._whole.append(_stacked(results))
+        elif out == "stack" and first._host.resident and self._only and _stacks_on_devices(results):
+            self._whole.append(jax.tree.map(compat.uncommitted, _stacked(results)))
+        elif out == "ragged" or (out == "stack" and not self._items and self._stacks_whole(results)):
+            placement, traced = own_placement(first, f'out="{out}"'), compat.tracing()
+            self._runs += read_runs(results.layout, placement, results.parts, copy=self._copy, among_traced=traced)
+        elif out is not None:
+            placement = own_placement(first, "a list of results")
+            self._items += _items(results, placement, out == "jax" or traced_stack, self._copy)
+            self._index.append(placement.index)
+
+    def _stacks_whole(self, results: ResultBatches) -> bool:
+        """Strings are compared one by one."""
+        return bool(self._runs) or not has_text(results.layout)
+
+    def terms(self, structure: Structure | None) -> tuple[Any, ...] | None:
+        """The finished terms, if a function was traced."""
+        if not self._totals or self._totals[0] is None:
+            return None
+        return (self._totals[0] if self._only else combine(structure, self._totals)).value()
+
+    def each(self) -> Any:
+        if self._whole or self._out is None:
+            return self._whole[0] if self._whole else None
+        if self._out == "ragged":
+            return join_runs(self._runs, self._as_jax)
+        if self._runs:
+            return stack_runs(self._runs)
+        items = in_input_order(self._items, np.concatenate(self._index))
+        return stack_items(items) if self._out == "stack" else items
+
+
+def as_asked(results: list[Any], out: str, as_jax: bool) -> Any:
+    """For a list of results whose arrays are on the host, or are traced."""
+    if out == "stack":
+        return stack_items(results)
+    if out == "ragged":
+        return join_items(results, as_jax)
+    if out == "numpy":
+        if is_traced(results):
+            raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
+        return results
+    with compat.eagerly():
+        return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, results)
+
+
+def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: bool) -> list[Any]:
+    runs = [
+        (shares[0][0], list(itertools.chain.from_iterable(columns for _, columns in shares)))
+        for shares in zip(*(read_leaves(part, placement, as_jax, copy) for part in results.parts))
+    ]
+    return build_items(results.layout, placement, runs, results.parts[0]._host.texts)
+
+
+def _stacks_on_devices(results: ResultBatches) -> bool:
+    return stackable(results.layout) and not has_text(results.layout)
+
+
+def _stacked(results: ResultBatches) -> Any:
+    """Results stacked on the devices, straight from the slabs."""
+    stacked, placement = stack_batch(results.layout, results.parts), placement_of(results.parts[0])
+    if placement is None:
+        return stacked
+    return jax.tree.map(lambda x: x[: len(placement.index)] if isinstance(x, jax.Array) else x, stacked)

@@ -1,0 +1,158 @@
+"""One call of a mapped function, taken apart: what is mapped, what is shared and what is static."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import (
+    Leaf,
+    Structure,
+    check_fits,
+    is_array,
+    is_array_or_struct,
+    is_key,
+    jax_dtype,
+    locate,
+    paths_of,
+    split,
+)
+from raggedshard._interop import flax
+from raggedshard._run.variables import Drawn, ItemVariables
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PerItem:
+    """As any argument, gives item `i` the key `jax.random.fold_in(key, i)`, on any device count.
+
+    >>> key = jax.random.key(0)
+    >>> noisy = rs.map(lambda x, key: x + jax.random.normal(key))([0.0, 0.0], rs.PerItem(key))
+    >>> bool(np.isclose(noisy[1], jax.random.normal(jax.random.fold_in(key, 1))))
+    True
+    """
+
+    __module__ = "raggedshard"
+
+    key: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A mapped array beside a traced `Batch`: it is shared, and item `i` reads row `i`."""
+
+    array: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Continued:
+    """In the place of `fn`, for a batch of a stream: its items draw their random keys from position `first` on."""
+
+    fn: Callable[..., Any]
+    first: Any
+
+
+class Shared(NamedTuple):
+    """The fields name the roots of the paths in error messages."""
+
+    fn: Any
+    args: tuple[Any, ...]  # With `None` for each mapped argument.
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], positions: Sequence[int]) -> "Shared":
+        return cls(fn, tuple(None if i in positions else arg for i, arg in enumerate(args)), kwargs)
+
+
+def _is_indexed(value: Any) -> bool:
+    return isinstance(value, (PerItem, Rows))
+
+
+def _for_item(value: Any, index: Any) -> Any:
+    if isinstance(value, PerItem):
+        return jax.random.fold_in(value.key, index)
+    return value.array[index] if isinstance(value, Rows) else value
+
+
+class Function(NamedTuple):
+    """All that is static about a call. Equal functions share their traces and programs."""
+
+    structure: Structure
+    types: tuple[Leaf, ...]
+    positions: tuple[int, ...]  # Of the mapped arguments. With several, an item is the tuple of theirs.
+    drawn: Drawn | None = None  # If there are NNX objects, which are then untied.
+
+    def __call__(self, shared: Sequence[Any], item: Any, index: Any) -> Any:
+        whole: Shared = self.structure.build(shared)
+        fn, args, kwargs = whole
+        if isinstance(fn, Continued):
+            fn, index = fn.fn, fn.first + index.astype(np.uint32)
+        if any(map(_is_indexed, jax.tree.leaves((args, kwargs), _is_indexed))):
+            args, kwargs = jax.tree.map(lambda x: _for_item(x, index), (args, kwargs), is_leaf=_is_indexed)
+        whole = Shared(fn, args, kwargs)
+        variables = self.drawn and ItemVariables(whole, index, self.drawn)
+        whole = variables.tree if variables else whole
+        shared_values = Unchanged(whole, skips_objects=bool(variables))
+        filled = list(whole.args)
+        for position, value in zip(self.positions, item if len(self.positions) > 1 else [item]):
+            filled[position] = value
+        result = whole.fn(*filled, **whole.kwargs)
+        shared_values.check()
+        return variables.finish(result) if variables else result
+
+
+def _is_state(value: Any) -> bool:
+    """Equinox uses one up in making the next, and itself refuses a second use."""
+    return isinstance(value, eqx.nn.State)
+
+
+class Unchanged:
+    """Watches shared values for a mutation, which would be lost."""
+
+    def __init__(self, shared: Any, *, skips_objects: bool) -> None:
+        self._shared, self._is_leaf = shared, lambda x: _is_state(x) or (skips_objects and flax.is_object(x))
+        self._leaves, self._treedef = jax.tree.flatten(shared, self._is_leaf)
+
+    def check(self) -> None:
+        leaves, treedef = jax.tree.flatten(self._shared, self._is_leaf)
+        changed = [i for i, (a, b) in enumerate(zip(self._leaves, leaves)) if a is not b]
+        if treedef == self._treedef and not changed:
+            return
+        where = f"the shared leaf {paths_of(treedef)[changed[0]]}" if treedef == self._treedef else "a shared argument"
+        raise RaggedError(
+            f"The function changes {where}, but items do not see each other, so the change would be lost. Return the "
+            "new value instead; put layers with running statistics in inference mode, and draw keys from rs.PerItem."
+        )
+
+
+def take_apart(
+    shared: Shared, positions: Sequence[int], graph: flax.Graph | None = None, *, abstract: bool = False
+) -> tuple[Function, list[Any]]:
+    """The static function, and the arrays that all items share. `graph` is the one that untied `shared`."""
+    structure, arrays = split(shared, "The call", is_array_or_struct if abstract else is_array)
+    types = []
+    for index, array in enumerate(arrays):
+        if isinstance(array, (jax.Array, jax.ShapeDtypeStruct)):
+            types.append(Leaf(array.shape, array.dtype, getattr(array, "weak_type", False)))
+            continue
+
+        def where(index: int = index) -> str:
+            return locate("The call", structure.array_paths()[index])
+
+        types.append(Leaf(array.shape, jax_dtype(array.dtype, where)))
+        check_fits(array, types[-1].dtype, where)
+        arrays[index] = np.asarray(array, types[-1].dtype)
+    return Function(structure, tuple(types), tuple(positions), Drawn() if graph and graph.objects else None), arrays
+
+
+def check_key(value: PerItem) -> None:
+    key = value.key
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is None or not (shape == () if is_key(dtype) else dtype == np.uint32 and len(shape or ()) == 1):
+        raise RaggedError(f"rs.PerItem takes a single random key, such as jax.random.key(0); got {key!r}.")

@@ -1,0 +1,372 @@
+"""What `map`, `tree_map` and `value_and_grad` share: sort out the arguments, find the engine, run."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from raggedshard._batch.batch import Batch, placement_of
+from raggedshard._batch.containers import as_lists, is_columnar
+from raggedshard._batch.items import Items, number_item, read_items
+from raggedshard._batch.joined import zipped
+from raggedshard._batch.remote import pooled
+from raggedshard._batch.repack import UnsuitableBatchError
+from raggedshard._batch.streams import pack_in_stream, pack_with
+from raggedshard._batch.tree import as_tree
+from raggedshard._batch.unpack import unpack_items
+from raggedshard._core import errors
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.mesh import DataMesh, default_mesh, entered
+from raggedshard._core.options import Options
+from raggedshard._interop import flax
+from raggedshard._jax import compat
+from raggedshard._jax.variance import varied, varying_in
+from raggedshard._plan.planner import Planner
+from raggedshard._plan.report import Plan
+from raggedshard._run import manual_region
+from raggedshard._run.collect import Collector, as_asked
+from raggedshard._run.engine import Engine, Prepared, engine_for
+from raggedshard._run.function import PerItem, Rows, Shared, check_key, take_apart
+from raggedshard._run.last_resort import ORDERED, Loop, UnfitProgramError, refusal
+from raggedshard._run.lowering import lower, refuse_types
+from raggedshard._run.shortcut import MOST_ITEMS
+from raggedshard._run.task import Task
+from raggedshard._run.variables import write_back
+from raggedshard._sharded.shard import UNITS, has_sharded, sharded_leaves, true_arrays, unshard
+from raggedshard._trace.trace import is_tracing_item
+
+T = TypeVar("T")
+
+
+def check_in_axes(in_axes: Any) -> tuple[int | None, ...]:
+    axes = tuple(in_axes) if isinstance(in_axes, (tuple, list)) else (in_axes,)
+    if not axes or not all(axis is None or (type(axis) is int and axis == 0) for axis in axes):
+        raise RaggedError(
+            f"in_axes must be 0 (mapped), None (shared) or a tuple of those, one per argument; got {in_axes!r}."
+        )
+    return axes
+
+
+def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, PerItem):
+            check_key(arg)
+    axes = task.in_axes
+    positions = [i for i, arg in enumerate(args) if axes[min(i, len(axes) - 1)] == 0 and not isinstance(arg, PerItem)]
+    if not positions:
+        raise RaggedError(
+            f"None of the {len(args)} positional argument(s) is mapped by in_axes={axes}. Pass the items by "
+            "position, where in_axes has a 0; keyword arguments are shared."
+        )
+    return positions
+
+
+def _container(arg: Any) -> Any:
+    if isinstance(arg, Batch):
+        return unpack_items(arg, None)
+    return arg if isinstance(arg, (list, tuple)) else unshard(arg)
+
+
+def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[Any]]:
+    lists = as_lists({f"Argument {i}": _container(args[i]) for i in positions})
+    for position, items in zip(positions, lists):
+        if len(items) != len(lists[0]):
+            raise RaggedError(
+                f"The mapped arguments differ in length: argument {positions[0]} has {len(lists[0])} items and "
+                f"argument {position} has {len(items)}, so item {min(len(items), len(lists[0]))} has no partner. "
+                "Give each one entry per item, or share an argument with in_axes=None."
+            )
+    return lists
+
+
+def _as_jax(items: Items | None, batch: Batch | None) -> bool:
+    """Results are like the items."""
+    return compat.tracing() or (items.on_device if items else batch is not None and not batch._host.from_numpy)
+
+
+class Invocation:
+    """A task with its arguments. Items have a `name` if they are the leaves of a tree, whose shapes are fixed.
+
+    If it is `abstract`, it is only to be planned or lowered, and a `ShapeDtypeStruct` stands for a shared array.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        name: Callable[[int], str] | None = None,
+        *,
+        abstract: bool = False,
+    ) -> None:
+        if is_tracing_item():
+            raise RaggedError(
+                "A mapping cannot run inside another mapping, whose items' sizes are symbolic. Use a Python loop or "
+                "jax.vmap for the inner one."
+            )
+        self._task, self._args, self._name = task, list(args), name
+        self._abstract = abstract
+        self._positions = mapped_positions(task, args, kwargs)
+        batches = [args[i] for i in self._positions if isinstance(args[i], Batch)]
+        self._source: Batch | None = batches[0] if batches else None
+        if len(self._positions) > 1 and any(placement_of(batch) is None for batch in batches):
+            self._read_rows_by_index()
+        out = task.options.out or ("batch" if batches else None)
+        if out == "ragged" and name is not None:
+            raise RaggedError('The results of tree_map form a tree, so it has no out="ragged". Map over a list.')
+        self._out = out if task.keeps_items else "numpy"
+        whole = Shared.of(task.fn, self._args, kwargs, self._positions)
+        graph = self.graph = flax.Graph()
+        leaves, treedef = graph.flatten(whole, UNITS)
+        whole = treedef.unflatten(leaves) if graph.has_stand_ins else whole
+        splits = {} if set(map(type, leaves)).isdisjoint(UNITS) else sharded_leaves(whole, "The call")[2]
+        with default_mesh(next((split.mesh for split in splits.values()), None)):
+            data_mesh = self.data_mesh = self._choose_data_mesh()
+        if splits and not compat.in_manual_region() and (other := leaves[min(splits)]._split.mesh) != data_mesh.mesh:
+            raise RaggedError(
+                f"The shared arrays are sharded on {other}, but the items are on {data_mesh.mesh}. Use one mesh."
+            )
+        with entered(data_mesh.mesh):
+            function, self._shared = take_apart(
+                true_arrays(whole) if splits else whole, self._positions, graph, abstract=abstract
+            )
+        if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
+            self._shared = varied(self._shared, varying_in((self._shared, self._args)))
+        self._task = task._replace(fn=function, joined=any(is_columnar(self._args[i]) for i in self._positions))
+
+    def _choose_data_mesh(self) -> DataMesh:
+        """A batch brings its own, unless the options name another."""
+        options = self._task.options
+        if self._source is None:
+            return options.data_mesh()
+        own = self._source._frame.data_mesh
+        if compat.in_manual_region():  # One whose sizes are known is packed again, for the device at hand.
+            return own if placement_of(self._source) is None else options.data_mesh()
+        if options.mesh in (None, own.mesh):
+            return own if options.data_axis is None else Options(mesh=own.mesh, data_axis=options.data_axis).data_mesh()
+        return options.data_mesh()
+
+    def _read_rows_by_index(self) -> None:
+        """Beside a traced batch, an array with `capacity` rows is shared, and indexed by each item."""
+        (position, *more) = [i for i in self._positions if isinstance(self._args[i], Batch)]
+        capacity, owned = self._args[position].capacity, self._args[position]._frame.layout.owned
+        for other in self._positions:
+            value = self._args[other]
+            if other != position:
+                if more or not isinstance(value, (np.ndarray, jax.Array)) or value.shape[:1] != (capacity,):
+                    raise RaggedError(
+                        f"Under jit, argument {other} cannot be matched to the items of the Batch. Pack the "
+                        f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
+                        "the batch's capacity."
+                        + " Those are the global batch's rows, the same in all processes."
+                        * owned
+                    )
+                self._args[other] = Rows(value)
+        self._positions = [position]
+
+    def _read(self, hide_text: bool) -> Items:
+        def read() -> Items:
+            values = zipped(item_lists(self._args, self._positions))
+            items = read_items(values, hide_text=hide_text, name=self._name or number_item)
+            if self._abstract:
+                refuse_types(items)
+            if any(has_sharded(group.kind.structure.treedef) for group in items.groups):
+                return read_items(unshard(list(values)), hide_text=hide_text, name=self._name or number_item)
+            return items
+
+        owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
+        items = pooled(read, self.data_mesh, owned=owned)
+        placement = None if self._source is None else self._source._host.placement
+        if placement and (in_source := placement.in_source) is not None:
+            return items._replace(name=lambda index: number_item(in_source.item(index)))
+        return items
+
+    def _prepare(self, engine: Engine, fallback: str) -> Prepared:
+        """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
+        batch, single = self._source, self._out == "batch" or self._task.axis_name is not None
+        if batch is not None and len(self._positions) == 1 and batch._frame.data_mesh == self.data_mesh:
+            if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
+                return prepared
+        return engine.choose_layout(self._read, single=single, tree=self._name is not None)
+
+    def _may_skip_planning(self, *outs: str | None) -> bool:
+        task = self._task
+        is_plain = not (self._name or task.manual or task.options.progress or compat.tracing())
+        return is_plain and len(self.data_mesh.processes) == 1 and (self._out in outs or not task.keeps_items)
+
+    def _crowd(self) -> Any:
+        """The items in columns, if the call is of a form that may go to the devices in stretches."""
+        if not (self._task.joined and len(self._positions) == 1 and self._may_skip_planning("stack")):
+            return None
+        (items,) = item_lists(self._args, self._positions)
+        self._args[self._positions[0]] = items
+        return items if is_columnar(items) else None
+
+    def _few_items(self) -> Sequence[Any] | None:
+        """The items, if the call is of a form that may take the shortcut."""
+        lists = [self._args[i] for i in self._positions]
+        if not self._may_skip_planning(None, "numpy") or not all(isinstance(items, (list, tuple)) for items in lists):
+            return None
+        if not 0 < len(lists[0]) <= MOST_ITEMS or len(set(map(len, lists))) > 1:
+            return None
+        return lists[0] if len(lists) == 1 else list(zip(*lists))
+
+    def _checked(self, engine: Engine, policy: str) -> Prepared:
+        """What the device program is to run, unless its effects would come out of order."""
+        prepared = self._prepare(engine, policy)
+        if compat.in_manual_region():
+            manual_region.vet(prepared, self._task, self._shared, [self._args[i] for i in self._positions])
+        if prepared.has_ordered_effects():
+            runs = self.data_mesh.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
+            if not (runs and self._bars_loop()):
+                raise UnfitProgramError(ORDERED)
+            if policy == "error":
+                raise refusal(ORDERED, self._bars_loop())
+            if policy == "warn" and not engine.warned_of_order:
+                errors.warn(f"The function's ordered effects will not come in the items' order. {self._bars_loop()}")
+                engine.warned_of_order = True
+        if prepared.notice and policy == "error":
+            prepared.notice(policy)
+        return prepared
+
+    def _bars_loop(self) -> str:
+        """If these items cannot run as a loop, why, and the way out."""
+        if self._source is not None and placement_of(self._source) is None:
+            return (
+                "A jitted loop could run it, but under jit a Batch's sizes are traced. Map outside jit, or pass a list."
+            )
+        if self._task.axis_name is not None:
+            return "A jitted loop could run it, but there items do not meet. Do without axis_name."
+        if len(self.data_mesh.processes) > 1:
+            return "A jitted loop could run it, but not across processes. Pass a mesh of this process's own devices."
+        return ""
+
+    def _program_or_loop(self, engine: Engine, program: Callable[[Engine], T], loop: Callable[[Engine, Loop], T]) -> T:
+        """The device program's answer, or else the last resort's."""
+        chosen = engine.loop
+        if chosen is None or self._bars_loop():
+            try:
+                return program(engine)
+            except UnfitProgramError as error:
+                if way_out := self._bars_loop():
+                    raise refusal(str(error), way_out) from error.__cause__
+                chosen = Loop(self._task._replace(fn=engine.function), self.data_mesh, str(error))
+        return loop(engine, chosen)
+
+    def plan(self) -> Plan:
+        policy = "error" if self._task.options.fallback == "error" else "ignore"
+
+        def program(engine: Engine) -> Plan:
+            return self._checked(engine, policy).report(
+                self.data_mesh.devices, fitted=isinstance(self._task.options.buckets, int)
+            )
+
+        def loop(engine: Engine, chosen: Loop) -> Plan:
+            plan, engine.loop = chosen.plan(self._read, self._shared), chosen
+            chosen.report(policy)
+            return plan
+
+        with engine_for(self._task, self.data_mesh) as engine:
+            return self._program_or_loop(engine, program, loop)
+
+    def lower(self) -> jax.stages.Lowered:
+        with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
+            try:
+                prepared = self._checked(engine, self._task.options.fallback)
+            except UnfitProgramError as error:
+                raise RaggedError(
+                    f"The call runs as a jitted loop, so it has no one program to lower: {error}"
+                ) from error
+            if prepared.notice:
+                prepared.notice(self._task.options.fallback)
+            return lower(prepared, self._shared)
+
+    def _out_for(self, items: Items | None) -> str:
+        return self._out or ("jax" if _as_jax(items, self._source) else "numpy")
+
+    def _run_program(self, engine: Engine, *, wait: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
+        if self.data_mesh.is_compile_only and not compat.tracing():
+            raise RaggedError("The mesh's devices can be compiled for, but run nothing. Call .lower(...) instead.")
+        few, shortcut = self._few_items(), engine.shortcut
+        if few and shortcut and (done := shortcut.run(few, self._shared)):
+            return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
+        crowd, stretches = self._crowd(), engine.stretches
+        if crowd and stretches and (done := stretches.run(crowd, self._shared)):
+            return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
+        try:
+            prepared = self._checked(engine, self._task.options.fallback)
+        except UnsuitableBatchError as error:
+            # An enclosing `rs.jit` would repack the batch, which is a fallback.
+            raise (RaggedError(*error.args) if self._task.options.fallback == "error" else error) from None
+        programs = [id(launch.executable) for launch in prepared.launches]
+        out, large = self._out_for(prepared.items), len(set(programs)) < len(programs)
+        as_jax = _as_jax(prepared.items, self._source)
+        collector = Collector(
+            out if self._task.keeps_items else None, launches=len(programs), copy=large, as_jax=as_jax
+        )
+        running: list[Any] = []
+        collect = collector.add if wait or large else running.append
+        engine.launch(prepared, self._shared, collect, self._task.options.fallback)
+        if few:
+            engine.remember(prepared, few)
+        elif crowd:
+            engine.remember_crowd(prepared, crowd)
+
+        def each() -> Any:
+            while running:
+                collector.add(running.pop(0))
+            return collector.each()
+
+        return (collector.terms(prepared.example and prepared.example.terms), each()) if wait else (None, each)
+
+    def _run_loop(self, engine: Engine, loop: Loop) -> tuple[tuple[Any, ...] | None, Any]:
+        schedule, engine.loop = loop.prepare(self._read, self._shared), loop
+        if schedule.shares:
+            self._prepare(engine, "ignore")
+        loop.report(self._task.options.fallback)
+        terms, results = loop.run(schedule, self._shared)
+        if not self._task.keeps_items:
+            return terms, None
+        if (out := self._out_for(schedule.items)) != "batch":
+            return terms, as_asked(results, out, _as_jax(schedule.items, None))
+        source, options = self._source, Options(padding="none" if self._task.options.padding == "none" else "auto")
+        items = read_items(results)._replace(on_device=schedule.items.on_device)
+        if self._name is not None or (source is not None and source._frame.tree is not None):
+            return terms, pack_with(Planner(options, self.data_mesh), items, self.data_mesh, tree=True)
+        return terms, pack_in_stream(items, options, self.data_mesh, None if source is None else source.capacity)
+
+    def reference(self) -> tuple[tuple[Any, ...] | None, Any]:
+        """As `run`, with no padding: as a jitted loop, or at exact shapes where there can be none."""
+        if self._bars_loop():
+            self._task = self._task._replace(options=dataclasses.replace(self._task.options, padding="none"))
+            return self.run(in_place=False)
+        loop = Loop(self._task, self.data_mesh, "")
+        with entered(self.data_mesh.mesh):
+            return loop.run(loop.prepare(self._read, self._shared), self._shared)
+
+    def start(self) -> Callable[[], Any]:
+        """Launch, and change no NNX object. What it returns waits for the per-item results."""
+        with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
+            _, results = self._program_or_loop(
+                engine, lambda engine: self._run_program(engine, wait=False), self._run_loop
+            )
+
+        def finish() -> Any:
+            with entered(self.data_mesh.mesh):
+                return results() if callable(results) else results
+
+        return finish
+
+    def run(self, *, in_place: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
+        """The finished terms, if any item was traced, and the per-item results. NNX objects change `in_place`."""
+        with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
+            terms, results = self._program_or_loop(engine, self._run_program, self._run_loop)
+            if self.graph.objects and in_place:
+                write_back(self.graph, engine.function.drawn, terms, may_be_empty=self._source is not None)
+        if self._source is not None and isinstance(results, Batch):
+            results._host = results._host._replace(indices=self._source._host.indices)
+            if self._source._frame.tree is not None:
+                results = as_tree(results, self._source._frame.tree.structure)
+        return terms, results

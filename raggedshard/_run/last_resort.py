@@ -1,0 +1,296 @@
+"""The last resort: a jitted call per item, dealt over the devices, for what the device program cannot hold."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from raggedshard._batch.assemble import is_traced, unequal_results
+from raggedshard._batch.items import Items
+from raggedshard._core import errors
+from raggedshard._core.cache import Cache
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure, is_key
+from raggedshard._core.mesh import DataMesh
+from raggedshard._jax import compat
+from raggedshard._plan.costs import ask_cost
+from raggedshard._plan.layout import Cell
+from raggedshard._plan.report import PartialPlan, Plan
+from raggedshard._plan.signature import Signature
+from raggedshard._run import manual
+from raggedshard._run.program.totals import combine
+from raggedshard._run.task import Task, terms_and_part
+from raggedshard._trace import blame
+from raggedshard._trace.results import split_result
+from raggedshard._trace.trace import tracing_item
+from raggedshard._trace.work import counted_cost
+
+ORDERED = "it has ordered effects, and the program runs items side by side and by size"
+
+
+class UnfitProgramError(Exception):
+    """The device program cannot hold the function, and nothing has run. The message says why."""
+
+
+def cause_of(error: Exception) -> str | None:
+    """In words, why a program failed to trace, lower or compile; `None` if a loop is no remedy."""
+    while isinstance(error, blame.UnmaskableError) and isinstance(error.__context__, Exception):
+        error = error.__context__  # What a masking rule met.
+    text = str(error).lower()
+    if (
+        isinstance(error, (RaggedError, Warning, MemoryError, OSError))
+        or "resource_exhausted" in text
+        or "out of memory" in text
+    ):
+        return None
+    return f"it fails to compile there ({blame.summary(error)})"
+
+
+def refusal(cause: str, way_out: str) -> RaggedError:
+    return RaggedError(f"The function cannot run in the device program: {cause}. {way_out}")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """An item's terms or its result, in a form that can leave `jit` whatever its leaves are."""
+
+    arrays: list[Any]
+    structure: Structure = dataclasses.field(metadata={"static": True})
+
+
+class _Exact:
+    """The function at one exact shape. It takes the shared arrays, an item's index and the item's leaves."""
+
+    def __init__(self, task: Task, signature: Signature, example: tuple[Any, ...]) -> None:
+        self.shares = False
+
+        def one_item(shared: list[Any], index: Any, arrays: list[Any]) -> tuple[_Part, _Part, list[Any]]:
+            with tracing_item():
+                arrays = manual.wrap(signature.leaves, arrays, ()) if task.manual else arrays
+                result = task.fn(shared, signature.structure.build(arrays), index)
+            terms, each, once = terms_and_part(task, result, index)
+            self.shares = bool(once)
+            each, shapes = manual.unwrap(each) if task.manual else (each, {})
+            (terms, summed), (each, results) = split_result(terms), split_result(each)
+            return _Part(summed, terms), _Part(results, each), [shapes.get(id(result)) for result in results]
+
+        self.signature, self.jitted = signature, jax.jit(one_item)
+        traced = self.jitted.trace(*example)
+        self.work, self.ordered = counted_cost(compat.open_jaxpr(traced.jaxpr)[0]), compat.ordered_effects(traced.jaxpr)
+        self.forms = [(part.structure, [(x.shape, x.dtype) for x in part.arrays]) for part in traced.out_info[:2]]
+        self.homes: set[int] = set()  # The devices for which it is compiled.
+
+
+class _Schedule(NamedTuple):
+    """The arrays have an entry per item."""
+
+    items: Items
+    shapes: list[_Exact]
+    shape: np.ndarray
+    device: np.ndarray
+    cost: np.ndarray
+    dealt: bool  # Otherwise arguments are passed as they are, and `jit` finds the devices.
+
+    @property
+    def shares(self) -> bool:
+        """Whether some result is to be the same for all items, which the loop itself takes on trust."""
+        return any(shape.shares for shape in self.shapes)
+
+    def members(self) -> list[tuple[int, _Exact, int]]:
+        """The first item of each shape on each device, with those two."""
+        _, firsts = np.unique(np.stack([self.shape, self.device]), axis=1, return_index=True)
+        return [(first, self.shapes[self.shape[first]], int(self.device[first])) for first in sorted(firsts.tolist())]
+
+
+class Loop:
+    """One task's jitted loop on one mesh, with all that it has traced and compiled."""
+
+    def __init__(self, task: Task, data_mesh: DataMesh, cause: str) -> None:
+        self._task, self._data_mesh, self._cause = task, data_mesh, cause
+        axes = [data_mesh.mesh.axis_names.index(axis) for axis in data_mesh.axes]
+        self._devices: Any = np.moveaxis(data_mesh.mesh.devices, axes, range(len(axes))).reshape(data_mesh.devices, -1)[
+            :, 0
+        ]
+        self._shapes: Cache[_Exact] = Cache(4096)
+        self._hides_text = self._deals = True
+        self._warned = False
+
+    def plan(self, read: Callable[[bool], Items], shared: Sequence[Any]) -> Plan:
+        schedule = self._settle(read, shared, compiles=False)
+        work = np.zeros((self._data_mesh.devices, len(schedule.shapes)))
+        np.add.at(work, (schedule.device, schedule.shape), schedule.cost)
+        cells = tuple(Cell(shape.signature, (), 1) for shape in schedule.shapes)
+        part = PartialPlan(np.arange(len(schedule.shape)), schedule.device, schedule.shape, schedule.cost, cells, work)
+        return Plan([part], self._data_mesh.devices)
+
+    def prepare(self, read: Callable[[bool], Items], shared: Sequence[Any]) -> _Schedule:
+        """Trace and compile, and run nothing. An error here is the function's own."""
+        return self._settle(read, shared, compiles=not (compat.tracing() or jax.config.values["jax_disable_jit"]))
+
+    def report(self, policy: str) -> None:
+        if policy == "error":
+            raise refusal(self._cause, 'With fallback="warn" it runs as a jitted loop.')
+        if policy == "warn" and not self._warned:
+            errors.warn(
+                f"The function cannot run in the device program: {self._cause}. It runs as a jitted loop, with right "
+                "results but a compile per shape and a launch per item."
+            )
+            self._warned = True
+
+    def run(self, schedule: _Schedule, shared: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
+        """The finished terms, if there are any, and each item's result: on the host, unless it is traced."""
+        items, results, totals = schedule.items, [], []
+        pending: collections.deque[tuple[_Part, _Part, list[Any]]] = collections.deque()
+        operands = self._operands(schedule, shared)
+
+        def collect() -> None:
+            index = len(results)
+            with _blaming(items, index, schedule.shapes[schedule.shape[index]].signature, "running"):
+                terms, each, shapes = jax.tree.map(_fetch, pending.popleft())
+            with np.errstate(all="ignore"):
+                totals[:] = [a + b for a, b in zip(totals, terms.arrays)] if totals else terms.arrays
+            results.append(each.structure.build(map(_cut, each.arrays, shapes), items.texts.get(index)))
+
+        ahead = 2 * len(np.unique(schedule.device)) - 2
+        with _scope(schedule.dealt):
+            for index, number in enumerate(schedule.shape.tolist()):
+                with _blaming(items, index, schedule.shapes[number].signature, "running"):
+                    pending.append(schedule.shapes[number].jitted(*operands(index)))
+                if len(pending) > ahead:
+                    collect()
+            while pending:
+                collect()
+        return self._finish(schedule.shapes[0].forms[0][0], totals, len(results)) if results else None, results
+
+    def _finish(self, structure: Structure, totals: list[Any], count: int) -> tuple[Any, ...] | None:
+        if not structure.treedef.children():
+            return None
+        sums = [(totals, np.int32(count))]
+        return combine(
+            structure, sums if compat.tracing() else jax.device_put(sums, self._data_mesh.replicated)
+        ).value()
+
+    def _settle(self, read: Callable[[bool], Items], shared: Sequence[Any], *, compiles: bool) -> _Schedule:
+        """Come closer to the plain loop until it works: the function may read strings, or use devices of its own."""
+        hides_text, dealt = self._hides_text, self._deals and not compat.tracing()
+        while True:
+            items = read(hides_text)
+            try:
+                with _scope(dealt):
+                    schedule = self._schedule(items, shared, dealt)
+                    if compiles:
+                        self._compile(schedule, shared)
+            except Exception as error:
+                if hides_text and items.texts:
+                    hides_text = False
+                elif dealt and cause_of(error):
+                    dealt = False
+                else:
+                    raise
+            else:
+                self._hides_text, self._deals = hides_text, self._deals if compat.tracing() else dealt
+                return schedule
+
+    def _schedule(self, items: Items, shared: Sequence[Any], dealt: bool) -> _Schedule:
+        task, count = self._task, items.arrays.size
+        groups = sorted((alike for group in items.groups for alike in group.by_columns()), key=lambda g: g.index[0])
+        shapes, shape, cost = [], np.zeros(count, np.int64), np.zeros(count)
+        for number, group in enumerate(groups):
+            signature, first = Signature.of(group.kind, group.dims[0].tolist()), int(group.index[0])
+            example = list(shared), np.int32(first), _leaves(items, first, signature)
+            if dealt:
+                example = jax.tree.map(_type_of, example)
+            with _blaming(items, first, signature, "tracing"):
+                shapes.append(self._shapes.get((signature, dealt), functools.partial(_Exact, task, signature, example)))
+            asked = task.options.cost and ask_cost(task.options.cost, signature.shapes(signature.dims), f"item {first}")
+            shape[group.index], cost[group.index] = number, shapes[-1].work if task.options.cost is None else asked
+            for option, ours, theirs in zip(
+                ["reduce", *['out="stack"'] * task.fixed], shapes[0].forms, shapes[-1].forms
+            ):
+                if ours != theirs and (option == "reduce" or not task.manual):
+                    raise unequal_results(option, (0, *ours), (first, *theirs))
+        device = np.zeros(count, np.int64)
+        if dealt and not any(one.ordered for one in shapes):
+            _deal(
+                [group.index for group in groups], [one.homes for one in shapes], cost, device, self._data_mesh.devices
+            )
+        return _Schedule(items, shapes, shape, device, cost, dealt)
+
+    def _compile(self, schedule: _Schedule, shared: Sequence[Any]) -> None:
+        operands = self._operands(schedule, shared)
+        for first, shape, device in schedule.members():
+            if device not in shape.homes:
+                with _blaming(schedule.items, first, shape.signature, "compiling"):
+                    shape.jitted.lower(*operands(first)).compile()
+                shape.homes.add(device)
+
+    def _operands(self, schedule: _Schedule, shared: Sequence[Any]) -> Callable[[int], tuple[Any, ...]]:
+        """From an item's index to the arguments of its call."""
+        copies = functools.cache(lambda device: jax.device_put(list(shared), device))
+
+        def operands(index: int) -> tuple[Any, ...]:
+            own = np.int32(index), _leaves(schedule.items, index, schedule.shapes[schedule.shape[index]].signature)
+            device = self._devices[schedule.device[index]]
+            return (copies(device), *jax.device_put(own, device)) if schedule.dealt else (list(shared), *own)
+
+        return operands
+
+
+def _deal(members: list[np.ndarray], homes: list[set[int]], cost: np.ndarray, device: np.ndarray, devices: int) -> None:
+    """Fill in `device`. A shape gets one per fair share of the work, and a new one only to save that much."""
+    loads, fair = np.zeros(devices), cost.sum() / devices
+    for index, known in sorted(zip(members, homes), key=lambda pair: -cost[pair[0]].sum()):
+        wanted = max(1, min(len(index), round(cost[index].sum() / fair) if fair else 1))
+        chosen = np.array(sorted(range(devices), key=lambda d: loads[d] + fair * (d not in known))[:wanted])
+        device[index] = chosen[np.arange(len(index)) % len(chosen)]
+        np.add.at(loads, device[index], cost[index])
+
+
+def _scope(dealt: bool) -> contextlib.AbstractContextManager[Any]:
+    """A call on one device cannot have a mesh in scope."""
+    return jax.set_mesh(None) if dealt and compat.current_mesh() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _blaming(items: Items, index: int, signature: Signature, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        name, shape = items.name(index), signature.shapes(signature.dims)
+        error.add_note(f"raggedshard: raised while {doing} {name[0].lower()}{name[1:]}, of shape {shape}.")
+        raise
+
+
+def _leaves(items: Items, index: int, signature: Signature) -> list[Any]:
+    pairs = zip(items.arrays.of(index), signature.leaves)
+    return [
+        value if leaf.weak or isinstance(value, jax.Array) else np.asarray(value, leaf.dtype) for value, leaf in pairs
+    ]
+
+
+def _type_of(value: Any) -> jax.ShapeDtypeStruct:
+    """Without the mesh that it may be on."""
+    aval = jax.typeof(value)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _fetch(value: Any) -> Any:
+    """Results leave the device that ran them, so that they can meet each other."""
+    if isinstance(value, compat.Tracer):
+        return value
+    with compat.eagerly():
+        if is_key(value.dtype):
+            return compat.wrap_keys(np.asarray(jax.random.key_data(value)), value.dtype)
+        return np.asarray(value)
+
+
+def _cut(value: Any, shape: Sequence[Any] | None) -> Any:
+    if is_traced(shape):
+        raise RaggedError("A traced rs.Padded cannot be cut to its shape in a jitted loop. Return its data and mask.")
+    return value[tuple(slice(int(length)) for length in shape)] if shape else value

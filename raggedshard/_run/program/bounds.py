@@ -1,0 +1,27 @@
+"""How long the slabs of a program's results must be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from raggedshard._core.leaves import Leaf
+from raggedshard._core.sizes import Shape
+from raggedshard._plan.layout import Layout, record_of, record_sizes
+
+
+def slab_bounds(
+    layout: Layout, leaves: Sequence[tuple[Leaf, ...]], buckets: Sequence[Shape] | None = None
+) -> dict[str, int]:
+    """For results with these leaves by cell, lengths that suffice for whatever the input layout can hold."""
+    tiles = np.array([cell.tile for cell in layout.cells])
+    budgets = [
+        (np.ones(len(tiles)), layout.slots),
+        *((layout.record_sizes[n], size) for n, size in layout.slabs if not layout.dense),
+    ]
+    budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
+    lengths, buckets = {}, buckets or [cell.bucket for cell in layout.cells]
+    for name, sizes in record_sizes(list(map(record_of, leaves, buckets))).items():
+        some = sizes > 0
+        limits = [size * (sizes[some] / used[some]).max(initial=0) for used, size in budgets if used[some].all()]
+        lengths[name] = int(np.ceil(min(limits))) + int((tiles * sizes).max())
+    return lengths

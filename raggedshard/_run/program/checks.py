@@ -1,0 +1,52 @@
+"""What a bucket does not prove of a traced batch's items is checked on the devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._core.leaves import is_inexact
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.sizes import Condition
+from raggedshard._lower.deferred import deferred
+from raggedshard._lower.padded.extent import highest
+from raggedshard._plan.layout import Layout, split_table
+
+
+def run_checked(
+    run: Callable[[Any], Any],
+    table: Any,
+    layout: Layout,
+    data_mesh: DataMesh,
+    checks: Sequence[tuple[int, Condition]],
+    complaint: str,
+) -> Any:
+    """`run(table)`, unless an item of a cell fails its condition. Every device then raises, so that none waits.
+
+    An exported program has no way to raise. It gives NaN instead, or the largest value of another dtype.
+    """
+
+    def fails(row: Any) -> Any:
+        counts, slots = split_table(layout, row)
+        cell_of_slot = (jnp.arange(len(slots))[:, None] >= jnp.cumsum(counts)).sum(axis=1)
+        failed = jnp.zeros((), bool)
+        for position, condition in checks:
+            holds = condition.holds_on_device(slots[:, 1:].T, layout.cells[position].bucket)
+            failed |= ((cell_of_slot == position) & jnp.logical_not(holds)).any()
+        return failed
+
+    def raise_if(failed: Any) -> list[Any]:
+        return [eqx.error_if(failed, failed, complaint, on_error="raise")]
+
+    def report(by_device: Any) -> Any:
+        failed = by_device.any()
+        return deferred("check", raise_if, (jax.typeof(failed),), exported=lambda failed: [failed])(failed)[0]
+
+    def spoiled(x: Any) -> Any:
+        return jnp.where(unreported, np.array(np.nan if is_inexact(x.dtype) else highest(x.dtype), x.dtype), x)
+
+    unreported = data_mesh.gathered(fails, report, whole=True)(table)
+    return jax.tree.map(spoiled, run(jnp.where(unreported, 0, table)))

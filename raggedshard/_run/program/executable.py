@@ -1,0 +1,234 @@
+"""The program for a layout and its traces: lower it, compile it, and launch it on a batch."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch
+from raggedshard._core.leaves import Leaf
+from raggedshard._core.mesh import DataMesh, anchor
+from raggedshard._core.sizes import Condition
+from raggedshard._hosts.replicas import on_mesh
+from raggedshard._jax import compat
+from raggedshard._jax.variance import call_untyped
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
+from raggedshard._plan.signature import Signature
+from raggedshard._run.program.bounds import slab_bounds
+from raggedshard._run.program.derivative import run
+from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
+from raggedshard._run.program.phases import run_phases
+from raggedshard._run.program.program import Program, Step, choice
+from raggedshard._run.program.totals import finish
+from raggedshard.progress._phases import phase
+
+_SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
+_Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
+
+
+class ResultBatches(NamedTuple):
+    """What one launch gives."""
+
+    reduced: Any  # `totals.Finished`, or else the totals and the count.
+    layout: Layout  # Of the per-item results, were they in one batch.
+    parts: list[Batch]  # They share out the results' leaves, in order.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Executable:
+    """Its fields decide the program. It compiles once, unless results outgrow their slabs."""
+
+    layout: Layout
+    data_mesh: DataMesh
+    traces: tuple[ItemTrace | None, ...]  # By cell.
+    shared: int  # How many arrays all items share.
+    finished: bool  # Whether no other launch adds to the totals, so that this one also divides them.
+    apart: bool  # Whether each result leaf gets slabs of its own. A derivative can then tell which go unused.
+    fills: bool  # Whether the items have no data, and the results take their place in the layout.
+    progress: bool
+    merges: bool = False  # Whether the buckets were fitted without the function, so item stages may share some.
+    alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
+    checks: tuple[tuple[int, Condition], ...] = ()
+    complaint: str = ""
+    _jitted: dict[_Lengths, Any] = dataclasses.field(default_factory=dict, compare=False)
+    _compiled: set[_Lengths] = dataclasses.field(default_factory=set, compare=False)
+
+    def operands(self, shared: Sequence[Any], batch: Batch, marks: Any) -> tuple[Any, ...]:
+        """What the three steps take: the result slabs' lengths, and then the program's arguments."""
+        lengths = (self.layout.slabs,) if self.fills else self.result_lengths(placement_of(batch))
+        return lengths, on_mesh(self.pool(shared, marks), self.data_mesh), batch._table, batch.slabs
+
+    def pool(self, shared: Sequence[Any], marks: np.ndarray | None) -> list[Any]:
+        """All the arrays that items share: the arguments, the traces' constants, and any bars' marks."""
+        return [*shared, *self._consts, *[marks] * self.progress]
+
+    def lower(self, operands: tuple[Any, ...]) -> Any:
+        return self._program(operands[0])[0].lower(*operands[1:])
+
+    def compile(self, operands: tuple[Any, ...]) -> None:
+        """Ahead of a launch, which then finds the program in `jit`'s cache. Under a trace, the caller compiles."""
+        if operands[0] not in self._compiled and not (compat.tracing() or jax.config.values["jax_disable_jit"]):
+            count = sum(trace is not None for trace in self.traces)
+            with phase(f"compiling {count} bucket{'s' * (count != 1)}", self.progress):
+                self.lower(operands).compile()
+            self._compiled.add(operands[0])
+
+    def launch(self, operands: tuple[Any, ...], batch: Batch) -> ResultBatches:
+        jitted, layouts = self._program(operands[0])
+        reduced, outputs, table = call_untyped(jitted, *operands[1:])
+        table = batch._table if table is None else table
+        parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
+        return ResultBatches(reduced, self._whole, parts)
+
+    @functools.cached_property
+    def constant_results(self) -> Layout | None:
+        """The layout of the results, if they come in one batch that is the same for any placement."""
+        loose = any(length > _SMALL_SLAB for bounds in self._bounds for length in bounds.values())
+        return (
+            None if loose or self.apart or self._cut or self.fills else self._program(self.result_lengths(None))[1][0]
+        )
+
+    def call(self, shared: Sequence[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Launch on bare arrays, given `constant_results` and no bars. Returns what was reduced, and those slabs."""
+        assert self.constant_results is not None
+        jitted, _ = self._program((self.constant_results.slabs,))
+        reduced, (outputs,), _ = jitted(on_mesh([*shared, *self._consts], self.data_mesh), table, slabs)
+        return reduced, outputs
+
+    @functools.cached_property
+    def codes(self) -> list[PaddedTrace]:
+        """Of every trace that it may run."""
+        traces = [*self.traces, *(trace for _, several in self.alternatives for trace, _ in several.options)]
+        return [trace.code for trace in traces if trace]
+
+    @functools.cached_property
+    def _consts(self) -> list[Any]:
+        return list({id(const): const for code in self.codes for const in code.trace.consts}.values())
+
+    @functools.cached_property
+    def _results(self) -> list[tuple[Leaf, ...]]:
+        """By cell."""
+        several = dict(self.alternatives)
+        return [(several.get(cell) or one).results if one else () for cell, one in enumerate(self.traces)]
+
+    @functools.cached_property
+    def _cut(self) -> bool:
+        return any(trace.cut for trace in self.traces if trace)
+
+    @functools.cached_property
+    def _whole(self) -> Layout:
+        cells = tuple(_result_cell(*own, self._cut) for own in zip(self.layout.cells, self.traces, self._results))
+        return self.layout if self.fills else self._of_results(cells, ())
+
+    def _of_results(self, cells: tuple[Cell, ...], slabs: tuple[tuple[str, int], ...]) -> Layout:
+        """Results that were cut have other lengths than their items, of which the rungs say nothing."""
+        rungs = () if self._cut else self.layout.rungs
+        return dataclasses.replace(self.layout, cells=cells, slabs=slabs, dense=False, rungs=rungs)
+
+    @functools.cached_property
+    def _shares(self) -> list[slice]:
+        """The leaves of each result batch."""
+        leaves = max((len(trace.results) for trace in self.traces if trace), default=0)
+        return [slice(i, i + 1) for i in range(leaves)] if self.apart and leaves else [slice(None)]
+
+    @functools.cached_property
+    def _cells(self) -> list[tuple[Cell, ...]]:
+        return [tuple(_share(cell, share) for cell in self._whole.cells) for share in self._shares]
+
+    @functools.cached_property
+    def _bounds(self) -> list[dict[str, int]]:
+        return [
+            slab_bounds(self.layout, [cell.signature.leaves for cell in cells], [cell.bucket for cell in cells])
+            for cells in self._cells
+        ]
+
+    def result_lengths(self, placement: Placement | None) -> _Lengths:
+        """A bound can be far too loose, as for a result that is quadratic in the length."""
+        found = []
+        for cells, bounds in zip(self._cells, self._bounds):
+            bounds = dict(bounds)
+            for name in [name for name in bounds if bounds[name] > _SMALL_SLAB and placement is not None]:
+                sizes = record_sizes([cell.record for cell in cells])[name]
+                tiles = np.array([cell.tile for cell in cells])
+                need = max(extent(placement.counts, tiles, sizes), int((tiles * sizes).max()))  # pyright: ignore
+                while bounds[name] > max(_SMALL_SLAB, 4 * need):
+                    bounds[name] //= 4
+            found.append(tuple((name, slab_length(name, length)) for name, length in bounds.items()))
+        return tuple(found)
+
+    def _step(self, position: int, trace: ItemTrace) -> Step:
+        if (several := dict(self.alternatives).get(position)) is None:
+            return self._plain_step(position, trace)
+        return choice([self._plain_step(position, one)._replace(when=when) for one, when in several.options])
+
+    def _plain_step(self, position: int, trace: ItemTrace) -> Step:
+        cell, places = self.layout.cells[position], {id(c): self.shared + i for i, c in enumerate(self._consts)}
+        results = cell.signature.leaves if self.fills else self._results[position]
+        outputs = [results[share] for share in self._shares]
+        return Step(
+            code=trace.code,
+            staged=trace.staged,
+            consts=tuple(places[id(const)] for const in trace.code.trace.consts),
+            shared=tuple(range(self.shared)),
+            inputs=() if self.fills else (cell.signature.leaves,),
+            adds=tuple(range(len(trace.summed))),
+            outputs=(*outputs, *[(Leaf((self._whole.width,), np.dtype(np.int32)),)] * self._cut),
+            tile=trace.code.tile(cell.tile, cell.bucket, self.data_mesh.backend),
+        )
+
+    def _program(self, lengths: _Lengths) -> tuple[Any, list[Layout]]:
+        """The jitted function, and the layout of each result batch."""
+        if lengths in self._jitted:
+            return self._jitted[lengths]
+        layout, data_mesh, cut, fills, finished = self.layout, self.data_mesh, self._cut, self.fills, self.finished
+        rows, first = PartitionSpec(data_mesh.axes), next(filter(None, self.traces), None)
+        program = Program(
+            layout=layout,
+            data_mesh=data_mesh,
+            steps=tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces)),
+            totals=first.summed if first else (),
+            slabs=(*lengths, *[(("int32", layout.slots * self._whole.width),)] * cut),
+            checks=self.checks,
+            complaint=self.complaint,
+            progress=self.progress,
+            merges=self.merges,
+        )
+
+        def with_slots(table: Any, slots: Any) -> Any:
+            return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
+
+        def ragged_map(pool: list[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, ...]:
+            totals, outputs = (run_phases if first and first.phased else run)(
+                program, pool, table, [] if fills else [slabs]
+            )
+            reduced = None
+            if first and first.terms.treedef.children():
+                reduced = (totals, count_items(layout, data_mesh, table))
+                reduced = finish(first.terms, *reduced) if finished else reduced
+            if cut:
+                return (
+                    reduced,
+                    outputs[:-1],
+                    data_mesh.per_device(with_slots, (rows, rows), rows)(table, outputs[-1]["int32"]),
+                )
+            return reduced, outputs, anchor(table, data_mesh.by_device) if fills else None
+
+        layouts = list(map(self._of_results, self._cells, lengths))
+        return self._jitted.setdefault(lengths, (jax.jit(ragged_map), layouts))
+
+
+def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...], cut: bool) -> Cell:
+    if trace is None:
+        return dataclasses.replace(cell, bucket=() if cut else cell.bucket).vacated()
+    leaves, bucket = trace.cut or (results, () if cut else cell.bucket)
+    return Cell(Signature(trace.structure, leaves, len(bucket)), bucket, cell.tile)
+
+
+def _share(cell: Cell, share: slice) -> Cell:
+    return dataclasses.replace(cell, signature=dataclasses.replace(cell.signature, leaves=cell.signature.leaves[share]))

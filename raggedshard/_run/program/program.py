@@ -1,0 +1,276 @@
+"""The device program: in one `shard_map`, a loop for each padded cell, and an emitter's code for staged ones.
+
+Devices loop different numbers of times, so nothing inside a loop may talk to a device with other items.
+Sums are carried through the loops, and added across devices once at the end.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from raggedshard._core import sizes
+from raggedshard._core.backend import Backend
+from raggedshard._core.leaves import Leaf, is_key, stored_data
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.sizes import Condition, Shape
+from raggedshard._jax import compat
+from raggedshard._lower.emitters.accelerator.line import run_line
+from raggedshard._lower.emitters.accelerator.trace import StraightTrace
+from raggedshard._lower.emitters.cpu.packs import run_packs
+from raggedshard._lower.emitters.cpu.trace import LoopedTrace
+from raggedshard._lower.memory import unwritten
+from raggedshard._lower.packed.staged import StagedTrace
+from raggedshard._lower.padded.extent import fenced, resize, select
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._lower.padded.model_axes import safe_to_split
+from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
+from raggedshard._run.program.checks import run_checked
+from raggedshard._run.program.records import Slabs, records_at
+from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, runs_of
+from raggedshard._trace.disjunction import AnyCondition
+from raggedshard.progress._items import item_counter
+
+
+class Step(NamedTuple):
+    """What runs on one cell. A *set* is one dict of slabs, with the leaves that each record holds."""
+
+    code: PaddedTrace
+    consts: tuple[int, ...] | None  # Positions in the pool of shared arrays; `None` for the trace's own.
+    shared: tuple[int, ...]
+    inputs: tuple[tuple[Leaf, ...], ...]  # By set.
+    adds: tuple[int, ...]  # For each of the trace's first results, the total that it is added to.
+    outputs: tuple[tuple[Leaf, ...], ...]  # By set.
+    tile: int
+    staged: StagedTrace | None = None
+    when: tuple[Any, ...] = ()  # With `others`, the conditions under which an item runs this one.
+    others: tuple["Step", ...] = ()  # On the same records. An item runs the first whose conditions it meets.
+
+    @property
+    def alternatives(self) -> tuple["Step", ...]:
+        return (self, *self.others)
+
+    @property
+    def added(self) -> tuple[int, ...]:
+        """The total that each of an item's terms is added to."""
+        return tuple(sorted({total for one in self.alternatives for total in one.adds})) if self.others else self.adds
+
+
+def choice(steps: Sequence[Step]) -> Step:
+    """One step for all these. Its items run one at a time, since `vmap` would run every alternative on each."""
+    return steps[0]._replace(tile=1, staged=None, others=tuple(steps[1:])) if len(steps) > 1 else steps[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    layout: Layout
+    data_mesh: DataMesh
+    steps: tuple[Step | None, ...]  # By cell.
+    totals: tuple[Leaf, ...]
+    slabs: tuple[tuple[tuple[str, int], ...], ...]  # By output set, each slab's name and length.
+    scratch: int = 0  # How many of the first output sets may hold anything in their padding.
+    checks: tuple[tuple[int, Condition], ...] = ()  # A cell, and what its items are checked for at run time.
+    complaint: str = ""  # The error if they fail.
+    progress: bool = False  # If so, the pool ends with the bars' marks.
+    merges: bool = False  # Whether item stages may run several cells at one bucket.
+    differentiated: tuple[Any, ...] = ()  # For each derivative whose primal result this gives, what moved.
+
+
+def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+    """The totals, and the output sets."""
+    data_mesh, layout = program.data_mesh, program.layout
+    axes = jax.sharding.get_abstract_mesh().manual_axes or data_mesh.axes
+
+    @safe_to_split
+    def on_row(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        counts, slots = split_table(layout, table)
+        totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
+        outputs = _blank(program)
+        starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
+        told, advance, flush = item_counter(axes, pool[-1] if program.progress else None, counts)
+        first = 0
+        for run in runs_of(layout, [step and step.staged for step in program.steps]):
+            step = program.steps[run.cells.start]
+            held = lax.slice(counts, [run.cells.start], [run.cells.stop])
+            if step is not None:
+                bucket = layout.cells[run.cells.start].bucket
+                loop = _Loop(step, bucket, data_mesh.backend, pool, sets, starts, slots, first, held, advance)
+                carry = totals, outputs, told
+                (totals, outputs, told), starts = loop.packed(program, run, carry) if run.staged else loop.padded(carry)
+            first = first + held.sum(dtype=np.int32)
+        flush(told)
+        return totals, outputs
+
+    def on_device(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        totals, outputs = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
+        return lax.psum(totals, data_mesh.axes), jax.tree.map(lambda slab: slab[None], outputs)
+
+    def run(table: Any) -> tuple[list[Any], list[Slabs]]:
+        if compat.in_manual_region():  # The device at hand runs all the rows that it was given, in turn.
+            totals, outputs = lax.map(lambda row: on_row(row[0], pool, row[1]), (table, sets))
+            return [lax.reduce_sum(total, [0]) for total in totals], outputs
+        # Callbacks refuse a partial mesh.
+        whole = any(one.code.calls_host for step in program.steps if step for one in step.alternatives)
+        rows, shared = PartitionSpec(data_mesh.axes), PartitionSpec()
+        return data_mesh.per_device(on_device, (rows, shared, rows), (shared, rows), whole=whole)(table, pool, sets)
+
+    return (
+        run_checked(run, table, layout, data_mesh, program.checks, program.complaint) if program.checks else run(table)
+    )
+
+
+def _blank(program: Program) -> list[Slabs]:
+    scratch, rest = program.slabs[: program.scratch], program.slabs[program.scratch :]
+    types = [((length,), np.dtype(name)) for slabs in scratch for name, length in slabs]
+    arrays = iter(unwritten(types, program.data_mesh.backend))
+    return [
+        *({name: next(arrays) for name, _ in slabs} for slabs in scratch),
+        *({name: jnp.zeros(length, name) for name, length in slabs} for slabs in rest),
+    ]
+
+
+@dataclasses.dataclass(eq=False)
+class _Loop:
+    """One loop of a device. It carries the totals, the output sets and the bar's state, and moves the `starts` on."""
+
+    step: Step
+    bucket: Shape
+    backend: Backend
+    pool: list[Any]
+    sets: list[Slabs]
+    starts: list[dict[str, Any]]
+    slots: Any
+    first: Any
+    counts: Any  # By cell.
+    advance: Callable[..., Any]
+
+    @property
+    def records(self) -> list[RecordLayout]:
+        return [record_of(leaves, self.bucket) for leaves in (*self.step.inputs, *self.step.outputs)]
+
+    @property
+    def common(self) -> tuple[Sequence[Any], list[Any]]:
+        """The trace's constants, and its shared arguments."""
+        step = self.step
+        consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
+        return consts, [self.pool[position] for position in step.shared]
+
+    def packed(self, program: Program, run: Run, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
+        step, layout, (totals, outputs, told) = self.step, program.layout, carry
+        buckets = [layout.cells[cell].bucket for cell in run.cells]
+        records = records_at(self.sets, self.starts, step.inputs, step.outputs, buckets, layout.dense)
+        if isinstance(run.staged, StraightTrace):
+            geometry = line_geometry(layout, run, self.backend)
+            emit = functools.partial(run_line, run.staged, geometry, may_idle=len(layout.rungs) > 1)
+        else:
+            assert isinstance(run.staged, LoopedTrace)
+            emit = functools.partial(run_packs, run.staged, loop_geometry(layout, run, self.backend, program.merges))
+        terms, (records, outputs, told) = emit(
+            self.backend,
+            common=self.common,
+            slots=self.slots,
+            first=self.first,
+            counts=self.counts,
+            advance=self.advance,
+            state=(records, outputs, told),
+        )
+        return (_added(totals, step.adds, terms), outputs, told), records.moved(self.starts)
+
+    def padded(self, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
+        trips = lax.div(self.counts[0] + (self.step.tile - 1), np.int32(self.step.tile))
+        return lax.fori_loop(0, trips, self.run_tile, carry), self.moved(self.counts[0])
+
+    def moved(self, items: Any) -> list[dict[str, Any]]:
+        """By set and slab, the offset after this many of the cell's items."""
+        return [
+            {name: start + items * record.sizes[name] if name in record.sizes else start for name, start in at.items()}
+            for at, record in zip(self.starts, self.records)
+        ]
+
+    def run_tile(self, number: Any, carry: Any) -> tuple[list[Any], list[Slabs], Any]:
+        """Read a tile, run it, add up and write back."""
+        tile, inputs = self.step.tile, len(self.sets)
+        done = lax.convert_element_type(number, np.int32) * tile
+        starts, told = self.moved(done), self.advance(carry[2], self.first + done)
+        slots = lax.dynamic_slice_in_dim(self.slots, self.first + done, tile, allow_negative_indices=False)
+        # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
+        slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
+        if tile == 1:
+            item = jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records))
+            terms, results = self.run_chosen(carry[0], *item) if self.step.others else self.run_item(*item)
+        else:
+            # Past the cell's last item lie other cells' records. Their results are dropped.
+            real = done + lax.iota(np.int32, tile) < self.counts[0]
+            terms, results = jax.tree.map(
+                lambda x: select(lax.broadcast_in_dim(real, x.shape, [0]), x, 0),
+                jax.vmap(self.run_item)(slots, records),
+            )
+            terms = [lax.reduce_sum(term, [0]) for term in terms]
+        totals, outputs = _added(carry[0], self.step.added, terms), [dict(slabs) for slabs in carry[1]]
+        for slabs, written, at in zip(outputs, results, starts[inputs:]):
+            for name, block in written.items():
+                slabs[name] = lax.dynamic_update_slice(
+                    slabs[name], block.ravel(), [at[name]], allow_negative_indices=False
+                )
+        return totals, outputs, told
+
+    def run_chosen(self, totals: Sequence[Any], slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        """Run the item's alternative. The slabs stay outside the switch, as JAX 0.10 would copy them."""
+        steps, added = self.step.alternatives, self.step.added
+
+        def run(step: Step, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+            terms, results = dataclasses.replace(self, step=step).run_item(slot, records)
+            zeros = [jnp.zeros(totals[total].shape, totals[total].dtype) for total in added]
+            return _added(zeros, [added.index(total) for total in step.adds], terms), results
+
+        # The table has been checked, so an item that meets none of the others' conditions meets the last one's.
+        meets = [AnyCondition((step.when,)).holds_on_device(slot[1:], self.bucket) for step in steps[:-1]]
+        chosen = jnp.argmax(jnp.stack([*meets, jnp.ones((), bool)]))
+        return lax.switch(chosen, [functools.partial(run, step) for step in steps], slot, records)
+
+    def run_item(self, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        step, (consts, args) = self.step, self.common
+        lengths = [lax.index_in_dim(slot, 1 + i, keepdims=False) for i in range(len(self.bucket))]
+        args += [lax.index_in_dim(slot, 0, keepdims=False), lax.slice(slot, [1], [1 + len(self.bucket)])]
+        for data, record in zip(records, self.records):
+            for field in record.fields:
+                leaf = lax.reshape(lax.slice(data[field.slab], [field.start], [field.stop]), field.shape)
+                args.append(compat.wrap_keys(leaf, field.leaf.dtype) if is_key(field.leaf.dtype) else leaf)
+        results = iter(map(jnp.asarray, step.code.run(consts, args, self.bucket, lengths, self.backend)))
+        terms = [next(results) for _ in step.adds]
+        return terms, [_pack(record, results, lengths) for record in self.records[len(records) :]]
+
+
+def _added(totals: Sequence[Any], positions: Sequence[int], terms: Sequence[Any]) -> list[Any]:
+    totals = list(totals)
+    for position, term in zip(positions, terms):
+        totals[position] = totals[position] + term
+    return totals
+
+
+def _read(slabs: Slabs, record: RecordLayout, starts: dict[str, Any], tile: int) -> Slabs:
+    return {
+        name: lax.dynamic_slice(slabs[name], [starts[name]], [tile * size], allow_negative_indices=False).reshape(
+            tile, size
+        )
+        for name, size in record.sizes.items()
+    }
+
+
+def _pack(record: RecordLayout, results: Any, lengths: Sequence[Any]) -> Slabs:
+    """One item's record, with zeros in its padding."""
+    pieces: dict[str, list[Any]] = {name: [] for name in record.sizes}
+    for field, result in zip(record.fields, results):
+        data = resize(stored_data(result), field.shape)
+        for axis, dim in enumerate(field.leaf.dims):
+            if not isinstance(dim, int):
+                real = lax.iota(np.int32, field.shape[axis]) < sizes.evaluate(dim, lengths, jnp)
+                data = select(lax.broadcast_in_dim(real, field.shape, [axis]), data, 0)
+        pieces[field.slab].append(data.ravel())
+    return {name: lax.concatenate(parts, 0) for name, parts in pieces.items()}

@@ -1,0 +1,227 @@
+"""Where the elements of a pack's items lie in the slabs, for a staged program that reads and writes them row by row."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from raggedshard._core import sizes
+from raggedshard._core.leaves import Leaf, is_key, stored_data
+from raggedshard._core.sizes import Shape, Size
+from raggedshard._jax import compat
+from raggedshard._lower.padded.extent import fenced
+
+Slabs = dict[str, Any]
+
+_NARROW = 4  # Elements. Rows up to this width are copied several times faster as one stretch than one by one.
+
+
+# A number that depends on the item: in a padded record one for each cell, and in a dense one a size.
+_Amount: TypeAlias = tuple[Literal["cell"], tuple[int, ...]] | tuple[Literal["size"], Size]
+
+
+class _Place(NamedTuple):
+    """One leaf. Its `window` is the axes after its last ragged one, whose elements lie side by side."""
+
+    set: int
+    slab: str
+    leaf: Leaf
+    start: _Amount  # Within a record,
+    strides: tuple[_Amount, ...]  # the step along each axis before the window,
+    length: _Amount  # and the length of the record.
+    dense: bool
+
+    @property
+    def window(self) -> Shape:
+        return cast(Shape, self.leaf.stored.dims[len(self.strides) :])
+
+
+def _places(sets: Sequence[tuple[Leaf, ...]], buckets: Sequence[Shape], dense: bool) -> tuple[_Place, ...]:
+    def amount(leaves: Sequence[Sequence[Size]]) -> _Amount:
+        """The elements of arrays with these dims."""
+        if dense:
+            return "size", functools.reduce(sizes.add, (functools.reduce(sizes.mul, dims, 1) for dims in leaves), 0)
+        padded = [sum(math.prod(sizes.padded(dim, bucket) for dim in dims) for dims in leaves) for bucket in buckets]
+        return ("size", padded[0]) if len(set(padded)) == 1 else ("cell", tuple(padded))
+
+    found = []
+    for number, leaves in enumerate(sets):
+        for position, leaf in enumerate(leaves):
+            slab, dims = leaf.stored.dtype.name, leaf.stored.dims
+            earlier, every = (
+                [x.stored.dims for x in xs if x.stored.dtype.name == slab] for xs in (leaves[:position], leaves)
+            )
+            outer = max((axis + 1 for axis, dim in enumerate(dims) if not isinstance(dim, int)), default=0)
+            strides = tuple(amount([dims[axis + 1 :]]) for axis in range(outer))
+            found.append(_Place(number, slab, leaf, amount(earlier), strides, amount(every), dense))
+    return tuple(found)
+
+
+def _value(amount: _Amount, cell: Any, slots: Any) -> Any:
+    if amount[0] == "cell":
+        return _at(jnp.asarray(amount[1], np.int32), cell)
+    return np.int32(amount[1]) if isinstance(amount[1], int) else sizes.evaluate(amount[1], slots[:, 1:].T, jnp)
+
+
+def _at(column: Any, items: Any) -> Any:
+    return column.at[items].get(mode="clip", wrap_negative_indices=False) if np.ndim(column) else column
+
+
+def _stretch(slab: Any, start: Any, length: int) -> Any:
+    """A slice that may overhang the slab's end, where a dynamic slice would move back."""
+    within = lax.min(start, np.int32(len(slab) - length))
+    found = lax.dynamic_slice(slab, [within], [length], allow_negative_indices=False)
+    twice = fenced(lax.broadcast(found, (2,))).ravel()
+    return lax.dynamic_slice(twice, [start - within], [length], allow_negative_indices=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Records:
+    """`starts` has, for each leaf of `inputs` and then `outputs`, where the next item's record begins."""
+
+    slabs: list[Slabs]  # Of the inputs.
+    starts: list[Any]
+    inputs: tuple[_Place, ...] = dataclasses.field(metadata={"static": True})
+    outputs: tuple[_Place, ...] = dataclasses.field(metadata={"static": True})
+    slots: Any = None  # The rest is by the pack's item.
+    cell: Any = None
+    bases: Any = None  # By leaf, where each record begins, and where one more would.
+    consecutive: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def lengths(self, cell: Any, slots: Any) -> dict[_Amount, Any]:
+        """Those of records that differ from item to item."""
+        varying = dict.fromkeys(p.length for p in (*self.inputs, *self.outputs) if not isinstance(p.length[1], int))
+        return {length: _value(length, cell, slots) for length in varying}
+
+    def of_pack(self, cell: Any, slots: Any, offsets: dict[_Amount, Any]) -> "_Records":
+        """`offsets` has, for each of `lengths`, the sum over the earlier items."""
+        places = lax.iota(np.int32, len(cell))
+        bases = [
+            start + (offsets[place.length] if place.length in offsets else _value(place.length, cell, slots) * places)
+            for place, start in zip((*self.inputs, *self.outputs), self.starts)
+        ]
+        return dataclasses.replace(self, slots=slots, cell=cell, bases=bases)
+
+    def picked(self, items: Any) -> "_Records":
+        """For a pack of just these among the items."""
+        slots, cell, bases = jax.tree.map(lambda column: _at(column, items), (self.slots, self.cell, self.bases))
+        return dataclasses.replace(self, slots=slots, cell=cell, bases=bases, consecutive=False)
+
+    def after(self, count: Any) -> "_Records":
+        return _Records(self.slabs, [_at(base, count) for base in self.bases], self.inputs, self.outputs)
+
+    def moved(self, starts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """By input set and then output set, the offsets in its slabs: ours where we have one, and else as given."""
+        moved = [dict(one) for one in starts]
+        for number, (place, start) in enumerate(zip((*self.inputs, *self.outputs), self.starts)):
+            moved[place.set + len(self.slabs) * (number >= len(self.inputs))][place.slab] = start
+        return moved
+
+    def _addresses(self, number: int, items: Any, coordinates: Sequence[Any], shape: Shape) -> Any:
+        """Of windows, in an array of `shape` whose first axis goes with `items`."""
+        place = (*self.inputs, *self.outputs)[number]
+
+        def each(amount: _Amount) -> Any:
+            column = _at(_value(amount, self.cell, self.slots), items)
+            return lax.broadcast_in_dim(column, shape, (0,) * np.ndim(column))
+
+        address = lax.broadcast_in_dim(_at(self.bases[number], items), shape, (0,)) + each(place.start)
+        for coordinate, stride in zip(coordinates, place.strides):
+            address += coordinate * each(stride)
+        return address
+
+    def _of_rows(self, number: int, block: Any) -> Any:
+        place = (*self.inputs, *self.outputs)[number]
+        outer = place.leaf.dims[: len(place.strides)]
+        shape, sides = (
+            (block.rows, *(d for d in outer if isinstance(d, int))),
+            [d for d in outer if not isinstance(d, int)],
+        )
+        fixed = (lax.broadcasted_iota(np.int32, shape, axis) for axis in range(1, len(shape)))
+        if place.dense and outer[len(outer) - len(sides) :] == tuple(sides):  # Then pixels lie in the order of rows.
+            places = [np.int32(0)] * (len(sides) - 1) + [block.position]
+        else:
+            places = block.coordinates(sides)
+        ragged = (block.along(one, shape) for one in places)
+        coordinates = [next(fixed if isinstance(dim, int) else ragged) for dim in outer]
+        return self._addresses(number, block.item, coordinates, shape)
+
+    def _of_items(self, number: int, items: Any, outer: Shape) -> tuple[Any, list[Any]]:
+        shape = (len(items), *outer)
+        coordinates = [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(1, len(shape))]
+        return self._addresses(number, items, coordinates, shape), coordinates
+
+    def _read(self, position: int, addresses: Any) -> Any:
+        place = self.inputs[position]
+        numbers = lax.GatherDimensionNumbers((addresses.ndim,), (), (0,))
+        slab = self.slabs[place.set][place.slab]
+        found = lax.gather(slab, addresses[..., None], numbers, (math.prod(place.window),), mode="clip")
+        found = lax.reshape(found, (*addresses.shape, *place.window))
+        return compat.wrap_keys(found, place.leaf.dtype) if is_key(place.leaf.dtype) else found
+
+    def _write(self, slabs: list[Slabs], position: int, addresses: Any, kept: Any, values: Any) -> list[Slabs]:
+        place, slabs = self.outputs[position], [dict(one) for one in slabs]
+        values = stored_data(values)
+        index, updates = jnp.where(kept, addresses, -1).reshape(-1, 1), values.reshape(addresses.size, -1)
+        numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
+        slabs[place.set][place.slab] = lax.scatter(slabs[place.set][place.slab], index, updates, numbers, mode="drop")
+        return slabs
+
+    def read_rows(self, position: int, block: Any) -> Any:
+        """A leaf, for a block. If it has several ragged axes, its rows are pixels."""
+        place = self.inputs[position]
+        dims = place.leaf.stored.dims
+        rows_first = place.strides and not any(isinstance(dim, int) for dim in dims[: len(place.strides)])
+        if self.consecutive and rows_first and place.length == ("size", functools.reduce(sizes.mul, dims, 1)):
+            # Its rows lie end to end, so that the address needs no look-up.
+            width, slab = math.prod(place.window), self.slabs[place.set][place.slab]
+            start = self.starts[position] + (block.first - block.pack.starts[block.domain][0]) * np.int32(width)
+            if width <= _NARROW and block.rows * width <= len(slab) and not is_key(place.leaf.dtype):
+                return lax.reshape(_stretch(slab, start, block.rows * width), (block.rows, *place.window))
+            return self._read(position, start + lax.iota(np.int32, block.rows) * np.int32(width))
+        return self._read(position, self._of_rows(position, block))
+
+    def write_rows(self, slabs: list[Slabs], position: int, block: Any, values: Any) -> list[Slabs]:
+        addresses = self._of_rows(len(self.inputs) + position, block)
+        return self._write(slabs, position, addresses, block.along(block.live, addresses.shape), values)
+
+    def read_item(self, position: int, item: Any, bucket: Shape) -> Any:
+        """A leaf at a bucket's shape, with anything in its padding."""
+        place = self.inputs[position]
+        return self._read(
+            position, self._of_items(position, item[None], place.leaf.padded(bucket)[: len(place.strides)])[0]
+        )[0]
+
+    def write_items(self, slabs: list[Slabs], position: int, items: Any, real: Any, values: Any) -> list[Slabs]:
+        """Only the real elements are written, so the slabs' padding stays zero."""
+        place = self.outputs[position]
+        addresses, coordinates = self._of_items(
+            len(self.inputs) + position, items, values.shape[1 : 1 + len(place.strides)]
+        )
+        lengths, shape = _at(self.slots, items)[:, 1:].T, addresses.shape
+        kept = lax.full(shape, True, np.bool_) if real is None else lax.broadcast_in_dim(real, shape, (0,))
+        for coordinate, dim in zip(coordinates, place.leaf.dims):
+            if not isinstance(dim, int):
+                kept &= coordinate < lax.broadcast_in_dim(sizes.evaluate(dim, lengths, jnp), shape, (0,))
+        return self._write(slabs, position, addresses, kept, values)
+
+
+def records_at(
+    slabs: list[Slabs],
+    starts: Sequence[dict[str, Any]],
+    inputs: Sequence[tuple[Leaf, ...]],
+    outputs: Sequence[tuple[Leaf, ...]],
+    buckets: Sequence[Shape],
+    dense: bool,
+) -> _Records:
+    """For cells with these `buckets`, whose records begin at `starts`. Only inputs can be `dense`."""
+    read, written = _places(inputs, buckets, dense), _places(outputs, buckets, False)
+    at = [starts[p.set][p.slab] for p in read] + [starts[len(slabs) + p.set][p.slab] for p in written]
+    return _Records(slabs, [jnp.asarray(start, np.int32) for start in at], read, written)

@@ -1,0 +1,34 @@
+"""From the sums that launches give to the reduced result."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from raggedshard._core.leaves import Structure
+from raggedshard._trace.results import split_result
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """A reduced pytree, in a form that can leave `jit` whatever its leaves are."""
+
+    arrays: list[Any]
+    structure: Structure = dataclasses.field(metadata={"static": True})
+
+    def value(self) -> Any:
+        return self.structure.build(self.arrays)
+
+
+def finish(structure: Structure, totals: list[Any], count: Any) -> Finished:
+    """`structure` is that of a tuple of terms, each with a `finish` method."""
+    done, arrays = split_result(tuple(part.finish(count) for part in structure.build(totals)))
+    return Finished(arrays, done)
+
+
+@jax.jit(static_argnums=0)
+def combine(structure: Structure, launches: list[tuple[list[Any], Any]]) -> Finished:
+    """`finish`, for the totals and the counts of several launches."""
+    totals, count = jax.tree.map(lambda *values: sum(values[1:], values[0]), *launches)
+    return finish(structure, totals, count)

@@ -1,0 +1,43 @@
+"""Notice a lambda or closure that is made anew for every call, and so is traced and compiled every time."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from raggedshard._core import errors
+from raggedshard._core.cache import Cache
+from raggedshard._core.leaves import StaticLeaf, Structure, split
+
+_PATIENCE = 4
+_seen: Cache[set[int]] = Cache(256)
+
+
+def _essence(fn: Any) -> tuple[Any, Hashable] | None:
+    """A function's code, and what it holds apart from arrays. Twins agree in both."""
+    held: Any = None
+    if isinstance(fn, functools.partial):
+        fn, held = fn.func, (fn.args, fn.keywords)
+    code = getattr(fn, "__code__", None)
+    if code is None:
+        return None
+    try:
+        cells = [cell.cell_contents for cell in fn.__closure__ or ()]
+        return code, split((held, cells, fn.__defaults__), "")[0]
+    except ValueError:  # An empty cell, or a value that cannot be hashed.
+        return None
+
+
+def note_new_function(structure: Structure, context: Hashable) -> None:
+    """Called when a call finds no engine. Warns once if that keeps happening to twins of one function."""
+    for slot in structure.slots:
+        if isinstance(slot, StaticLeaf) and (essence := _essence(slot.value)):
+            twins = _seen.get((essence, context), set)
+            if len(twins) < _PATIENCE:
+                twins.add(id(slot.value))
+                if len(twins) == _PATIENCE:
+                    code = essence[0]
+                    errors.warn(
+                        f"The function {code.co_name} at {code.co_filename}:{code.co_firstlineno} is made anew for "
+                        "every call, so every call traces and compiles again. Define it once, and pass the arrays "
+                        "that it closes over as shared arguments (in_axes=None, or by keyword)."
+                    )

@@ -1,0 +1,169 @@
+"""A task: what a mapping does with each item, and how it is traced."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._core.backend import Backend
+from raggedshard._core.cache import Cache
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Leaf
+from raggedshard._core.options import Options
+from raggedshard._lower.across.axis import binding
+from raggedshard._lower.across.collectives import OpenTrace
+from raggedshard._lower.across.phases import PhasedTrace
+from raggedshard._lower.packed.attention.recognise import recognised
+from raggedshard._lower.packed.cutting import stage
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._lower.padded.rules.linear_algebra import FACTORISATIONS
+from raggedshard._plan.signature import Signature
+from raggedshard._run import manual
+from raggedshard._run.out_axes import OutAxes
+from raggedshard._run.program.item_trace import ItemTrace
+from raggedshard._run.reduce import Once, term
+from raggedshard._run.variables import Changed
+from raggedshard._trace import blame
+from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.fingerprint import fingerprint, hides_rules
+from raggedshard._trace.results import split_result
+from raggedshard._trace.trace import PendingTrace
+from raggedshard._trace.walk import equations, is_ragged
+
+_INT = np.dtype(np.int32)
+
+
+class Task(NamedTuple):
+    """A mapping. Once it has arguments, `fn` is their static `Function`, and equal tasks share an engine."""
+
+    fn: Any
+    options: Options
+    reduce: str | None = None
+    divided: bool = False  # Whether `fn` itself gives a tuple of terms to add up, and a part per item.
+    in_axes: tuple[int | None, ...] = (0,)
+    keeps_items: bool = True  # Whether there is a per-item part.
+    fills: bool = False  # Whether `fn` reads only its item's type, and gives what takes the item's place.
+    axis_name: Hashable = None
+    out_axes: OutAxes | None = None  # Its shared parts are a term, after those that are reduced.
+    losses: int = 0  # How many of the terms' first arrays `fn` has differentiated.
+    joined: bool = False  # Whether the items come end to end, as packed rows do.
+    edition: Hashable = None  # Any other value gives the task traces of its own.
+
+    @property
+    def manual(self) -> bool:
+        return self.options.padding == "manual"
+
+    @property
+    def fixed(self) -> bool:
+        """Whether the per-item part must have one shape, to be stacked."""
+        return self.options.out == "stack"
+
+
+def terms_and_part(task: Task, result: Any, index: Any) -> tuple[tuple[Any, ...], Any, list[Once]]:
+    """From the function's result: what is added up over items, the item's own part, and what all items share."""
+    result, *changed = result if type(result) is Changed else [result]
+    if task.divided:
+        terms, each = result
+    else:
+        each, common = task.out_axes.divide(result) if task.out_axes else (result, None)
+        terms, each = ((term(each, task.reduce),), None) if task.reduce else ((), each)
+        terms += () if common is None else (shared_parts(common),)
+    terms = (*terms, *changed)
+    once = [one for one in terms if isinstance(one, Once)]
+    return tuple(one.of_item(index) if isinstance(one, Once) else one for one in terms), each, once
+
+
+def shared_parts(parts: list[Any]) -> Once:
+    return Once.of(parts, lambda path: f"The part {path} of those that out_axes marks with None")
+
+
+def trace_item(
+    task: Task,
+    pending: PendingTrace,
+    signature: Signature,
+    leaves: Sequence[Leaf],
+    backend: Backend,
+    usual: Any,
+    pinned: Cache[ItemTrace],
+) -> ItemTrace:
+    """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`.
+
+    Given their `usual` lengths, it is cut into stages if that pays. `pinned` holds the traces in which Python
+    looked up a length, so that lengths for which it found the same share one.
+    """
+    shared = len(task.fn.types)
+    seen: dict[str, Any] = {}
+
+    def flat(*args: Any) -> list[Any]:
+        index, lengths, *arrays = args[shared:]
+        if task.manual:
+            arrays = manual.wrap(signature.leaves, arrays, lengths)
+        result = task.fn(args[:shared], signature.structure.build(arrays), index)
+        terms, each, once = terms_and_part(task, result, index)
+        seen["names"] = [name for one in once for name in one.names]
+        each, shapes = manual.unwrap(each) if task.manual else (each, {})
+        seen["terms"], summed = split_result(terms)
+        seen["each"], results = split_result(each)
+        seen["counts"], seen["cut"] = (len(summed), len(results)), [id(result) in shapes for result in results]
+        slot = [index, *(length + 1 for result in results for length in shapes.get(id(result), ()))]
+        return [*summed, *results, *([jnp.stack(slot)] if task.manual else []), *jax.tree.leaves(once)]
+
+    inputs = [*task.fn.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
+    try:
+        make = functools.partial(pending.trace, flat, inputs, shared, binding(task.axis_name))
+        fuses = backend.straight and usual is not None and pending.witness
+        trace, notes = recognised(make, differentiates=bool(task.losses)) if fuses else (make(), [])
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        bound = "" if task.axis_name is None else f" The mapping's axis_name is {task.axis_name!r}."
+        raise RaggedError(
+            f"The function uses a collective over an axis that nothing binds ({str(error).split('.')[0]})"
+            f"{blame.place(blame.lines_of(error), None)}.{bound} To combine items, give the mapping that name as "
+            "axis_name=. For BatchNorm without batch statistics, use eqx.nn.inference_mode or the like."
+        ) from error
+    if any(isinstance(const, jax.Ref) for const in trace.consts):
+        raise RaggedError(
+            "The function uses a shared jax.Ref, but items do not see each other, so a write would be lost. "
+            "Pass ref[...] instead, and return the new value."
+        )
+    opened = common = None
+    if (count := len(seen["names"])) or task.axis_name is not None:
+        opened, kept = OpenTrace(trace, shared, task.axis_name), len(trace.outputs) - count
+        common, opened.results = opened.check_shared(opened.results[kept:], seen["names"]), opened.results[:kept]
+        if task.losses and opened.collectives:
+            opened.note_roles(opened.results[: task.losses], trace.jaxpr.invars[:shared])
+        jaxpr = trace.jaxpr.replace(outvars=trace.jaxpr.outvars[:kept])
+        trace = dataclasses.replace(trace, jaxpr=jaxpr, outputs=trace.outputs[:kept])
+    summed, results = seen["counts"]
+    each = trace.outputs[summed : summed + results]
+    cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
+    if task.fills:
+        trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
+    forms: dict[str, Any] = {"terms": seen["terms"], "summed": trace.outputs[:summed], "common": common}
+    forms |= {"structure": seen["each"], "results": each, "cut": cut}
+
+    def finish() -> ItemTrace:
+        if opened is not None and opened.uses_axis:
+            phased = PhasedTrace(trace, opened, summed, backend, usual)
+            of_phases = (note for phase in phased.phases if phase.staged for note in phase.staged.notes)
+            return ItemTrace(phased, notes=(*notes, *of_phases), **forms)
+        code = PaddedTrace(trace)
+        if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
+            raise UnmaskableError("a factorisation rounds differently at each padded size")
+        if usual is None or task.fills:
+            return ItemTrace(code, **forms)
+        staged, reason = stage(code, shared, summed, backend, usual, task.joined)
+        padded = [f"The function runs padded, as {reason}."] if reason else []
+        return ItemTrace(code, staged=staged, notes=(*notes, *(staged.notes if staged else padded)), **forms)
+
+    if not pending.pins or hides_rules(trace.jaxpr):
+        return finish()
+    key = signature, pending.guards, seen["terms"], seen["each"], fingerprint(trace.jaxpr, trace.consts)
+    twin = pinned.get(key, finish)
+    expanded = twin.code.jaxpr is not twin.code.trace.jaxpr  # The key does not read what an expansion asks.
+    return finish() if expanded and twin.code.trace.origin is not pending else twin

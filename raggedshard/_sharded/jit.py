@@ -1,0 +1,229 @@
+"""`jit`: a function of plain arrays, compiled for sharded ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from raggedshard._batch.batch import Batch
+from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure, is_array, is_array_or_struct, split
+from raggedshard._core.mesh import default_mesh, entered, with_auto_axes
+from raggedshard._core.sizes import Shape
+from raggedshard._interop import flax
+from raggedshard._jax import compat
+from raggedshard._sharded.array import ShardedArray
+from raggedshard._sharded.in_place import Updated, call_in_place, with_traced_steps
+from raggedshard._sharded.matching import matching_splits
+from raggedshard._sharded.notices import Notices
+from raggedshard._sharded.shard import UNITS, is_unit, sharded_leaves, true_arrays
+from raggedshard._sharded.split import Split, pin
+from raggedshard._trace.strides import without_idle_strides
+from raggedshard._trace.walk import rewritten
+
+T = TypeVar("T")
+
+
+def _mesh_of(unit: Any) -> Mesh:
+    return unit._frame.data_mesh.mesh if isinstance(unit, Batch) else unit._split.mesh
+
+
+def _common_mesh(tree: Any) -> Mesh | None:
+    meshes = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, is_unit):
+        if is_unit(leaf):
+            meshes.setdefault(_mesh_of(leaf), path)
+    if len(meshes) > 1:
+        first, second = (f"{jax.tree_util.keystr(path[1:])} is on {mesh}" for mesh, path in list(meshes.items())[:2])
+        raise RaggedError(
+            f"Of the arguments, {first}, but {second}. Give rs.shard and rs.pack the same mesh=, "
+            "or call both under jax.set_mesh."
+        )
+    return next(iter(meshes), None)
+
+
+def _keep_layouts(arguments: Any, result: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(result, is_unit)
+    splits = iter(matching_splits(arguments, result))
+    for position, leaf in enumerate(leaves):
+        if is_array(leaf) or (isinstance(leaf, ShardedArray) and leaf.data is not None):
+            if (kept := next(splits)) is not None and is_array(leaf):
+                leaves[position] = ShardedArray(kept.pad(leaf), kept)
+    return treedef.unflatten(leaves)
+
+
+def _shardings(result: Any, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
+    """Where each array of the result is to lie. Left to itself, the compiler picks what JAX cannot express.
+
+    A plain array is split along an axis as long as one that an argument splits evenly, so that a mean over
+    another axis needs no gather. On an Explicit mesh it is whole, or ordinary operations would refuse it.
+    """
+    even = {n: entry for split in splits for n, entry in zip(split.shape, split.even_spec) if entry}
+
+    def plain(shape: Shape) -> NamedSharding:
+        axis = next((axis for axis, n in enumerate(shape) if n in even), None)
+        if axis is None or AxisType.Explicit in mesh.axis_types:
+            return NamedSharding(mesh, PartitionSpec())
+        return NamedSharding(mesh, PartitionSpec(*[None] * axis, even[shape[axis]]))
+
+    found = []
+    for leaf in jax.tree.leaves(result, is_unit):
+        if isinstance(leaf, Batch):
+            found += [leaf._frame.data_mesh.by_device] * len(jax.tree.leaves(leaf))
+        elif isinstance(leaf, ShardedArray):
+            found += [leaf._split.sharding] * is_array(leaf.data)
+        elif is_array(leaf):
+            found.append(plain(leaf.shape))
+    return found
+
+
+def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notices) -> Any:
+    """Under `jit`: call the function, on Auto axes, with the true arrays."""
+    call = structure.build(arrays)
+    notices.note_numbers(call, arrays)
+    mesh = _common_mesh(call)
+    if mesh is None:
+        return call_in_place(call, call, donated, notices)
+    specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
+    traced = []
+
+    def body(arrays: list[Any]) -> list[Any]:
+        fn, args, kwargs = structure.build(arrays)
+        plain = true_arrays((fn, args, kwargs))
+        try:
+            with default_mesh(mesh):
+                result = call_in_place(plain, (fn, args, kwargs), donated, notices)
+        except ValueError as error:
+            if "mesh" in str(error) and "Explicit" in str(error):
+                error.add_note("raggedshard: pass arrays on an Explicit mesh to rs.jit as arguments, not by closure.")
+            raise
+        keep = functools.partial(_keep_layouts, (fn, *args, *kwargs.values()))
+        result = result._replace(result=keep(result.result)) if type(result) is Updated else keep(result)
+        form, results = split(result, "The function's result")
+        traced.extend((form, _shardings(result, mesh, sharded_leaves(call)[2].values())))
+        specs.extend(sharding.spec for sharding in traced[1])
+        return jax.lax.with_sharding_constraint(results, specs)
+
+    is_debugged = not compat.tracing() or jax.config.values["jax_disable_jit"]  # `debug_nans` reruns eagerly.
+    results = with_auto_axes(body if is_debugged else rewritten(body, without_idle_strides), mesh, specs)(arrays)
+    form, shardings = traced
+    return form.build(map(pin, results, shardings))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Call:
+    """The arrays of a call that are never donated, and the structure of the whole."""
+
+    structure: Structure = dataclasses.field(metadata={"static": True})
+    is_kept: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    kept: list[Any]
+    donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
+
+
+class _Jitted(eqx.Module):
+    """A pytree, so that it binds as a method and the arrays of a module that it wraps stay traced."""
+
+    fn: Callable[..., Any]
+    _compiled: Any = eqx.field(static=True)
+    _refused: RefusedLayouts = eqx.field(static=True)
+    _notices: Notices = eqx.field(static=True)
+    _donate: bool = eqx.field(static=True)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.fn
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return self if instance is None else eqx.Partial(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        graph = flax.Graph()
+        result = self._apply(self._compiled, graph, args, kwargs, is_array)
+        if type(result) is Updated:
+            result = result.deliver(graph)
+        self._notices.issue()
+        return result
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program of a call, as `jax.jit`'s `.lower` gives it. Arrays may be `jax.ShapeDtypeStruct`s."""
+
+        def sharded_call(call: _Call, rest: list[Any]) -> list[jax.Array]:
+            return [leaf for leaf in jax.tree.leaves(self._compiled(call, rest)) if is_array(leaf)]
+
+        jitted = jax.jit(sharded_call, donate_argnums=1 if self._donate else ())
+        return self._apply(jitted.lower, flax.Graph(), args, kwargs, is_array_or_struct)
+
+    def _apply(
+        self,
+        program: Callable[[_Call, list[Any]], T],
+        graph: flax.Graph,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        is_traced: Callable[[object], bool],
+    ) -> T:
+        """Give `program` the call's arrays, again if a `Batch` has to be packed anew."""
+        leaves, treedef = graph.flatten((self.fn, args, kwargs), UNITS)
+        if graph.has_train_state:
+            leaves = with_traced_steps(leaves, treedef)
+        if any(isinstance(leaf, ShardedArray) for leaf in leaves):
+            sharded_leaves((args, kwargs), "The call")
+        mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
+        own, donated = treedef.children()[0].num_leaves, self._donate and not compat.tracing()
+        while True:
+            checked = [self._refused.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
+            structure, arrays = split(treedef.unflatten(checked), "The call", is_traced)
+            is_kept = tuple(
+                position < own or isinstance(leaf, Batch)
+                for position, leaf in enumerate(checked)
+                for array in (jax.tree.leaves(leaf) if is_unit(leaf) else [leaf])
+                if is_traced(array)
+            )
+            call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept], donated)
+            try:
+                with self._refused.listening(), entered(mesh):
+                    return program(call, [array for array, kept in zip(arrays, is_kept) if not kept])
+            except UnsuitableBatchError as error:
+                if not self._refused.learn(error, [leaf for leaf in checked if isinstance(leaf, Batch)]):
+                    raise
+
+
+def jit(fn: Callable[..., Any], *, donate: bool = False) -> _Jitted:
+    """Compile `fn`, which sees each `ShardedArray` as a plain array of its true shape, still distributed.
+
+    >>> x = rs.shard(np.arange(15.0).reshape(3, 5))
+    >>> doubled, mean = rs.jit(lambda x: (2 * x, x.mean()))(x)
+    >>> type(doubled).__name__, round(float(mean), 3)
+    ('ShardedArray', 7.0)
+
+    As with `eqx.filter_jit`, arrays are traced and all else is static. A result with the form of a sharded
+    argument (a model, its gradients, an optimiser's state) keeps that layout. A `Batch` that does not suit
+    a mapping inside `fn` is packed again at exact shapes.
+
+    Flax NNX objects that `fn` changes in place are changed for the caller, as under `nnx.jit`. Any other change
+    to an argument is lost, with a warning. A Python number that forces compile after compile also warns.
+    The result has `.lower(*args)`, as that of `jax.jit` does.
+
+    Args:
+        fn: Any function or module.
+        donate: Whether the results may take over the arguments' memory, which deletes the arguments.
+            A `Batch` is never donated.
+    """
+    if not callable(fn):
+        raise RaggedError(f"rs.jit takes a function; got a {type(fn).__name__}.")
+
+    def sharded_call(call: _Call, rest: list[Any]) -> Any:
+        kept, others = iter(call.kept), iter(rest)
+        arrays = [next(kept if is_kept else others) for is_kept in call.is_kept]
+        return _run(call.structure, arrays, call.donated, notices)
+
+    notices = Notices()
+    compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")
+    jitted = eqx.module_update_wrapper(_Jitted(fn, functools.partial(compiled), RefusedLayouts(), notices, donate))
+    object.__setattr__(jitted, "fn", fn)  # Equinox has copied it, and a copy of an NNX module is another module.
+    return cast(_Jitted, jitted)

@@ -1,0 +1,142 @@
+"""`Split`, and the conversions between a true array and the padded data that a split describes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from raggedshard._core.leaves import is_key, stored_data
+from raggedshard._core.mesh import anchor, axes_of, with_auto_axes
+from raggedshard._core.sizes import Shape
+from raggedshard._hosts import processes
+from raggedshard._jax import compat
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How an array of a true shape is divided over a mesh. `spec` has an entry per axis."""
+
+    shape: Shape
+    mesh: Mesh
+    spec: PartitionSpec
+    room: Shape | None = None  # The padded shape, where it is more than `spec` needs.
+
+    @functools.cached_property
+    def pieces(self) -> Shape:
+        return tuple(math.prod(self.mesh.shape[axis] for axis in axes_of(entry)) for entry in self.spec)
+
+    @functools.cached_property
+    def padded(self) -> Shape:
+        return self.room or tuple(-(-size // pieces) * pieces for size, pieces in zip(self.shape, self.pieces))
+
+    @property
+    def block(self) -> Shape:
+        """What one device holds, padding included."""
+        return tuple(size // pieces for size, pieces in zip(self.padded, self.pieces))
+
+    @property
+    def even_spec(self) -> PartitionSpec:
+        """The part of `spec` that an array of the true shape can have outside `jit`."""
+        return PartitionSpec(*(e if n % k == 0 else None for e, n, k in zip(self.spec, self.shape, self.pieces)))
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec)
+
+    def transposed(self) -> "Split":
+        return Split(self.shape[::-1], self.mesh, PartitionSpec(*self.spec[::-1]))
+
+    def holdings(self) -> dict[str, list[int]]:
+        """The ids of the devices that hold each part of the true array, which is spelled as an index."""
+        found: dict[str, list[int]] = {}
+        for device, index in self.sharding.devices_indices_map(self.padded).items():
+            spans = [range(size)[part] for size, part in zip(self.shape, index)]
+            parts = [f"{span.start}:{span.stop}" if k > 1 else ":" for span, k in zip(spans, self.pieces)]
+            found.setdefault(f"[{', '.join(parts)}]" if all(spans) else "nothing", []).append(device.id)
+        return found
+
+    def cut(self, data: Any) -> Any:
+        """Under `jit`, on Auto axes: the true array, still distributed, so that nothing is gathered."""
+        return lax.with_sharding_constraint(lax.slice(data, [0] * len(self.shape), self.shape), self.spec)
+
+    def pad(self, array: Any) -> Any:
+        """The inverse of `cut`."""
+        if self.padded != self.shape:
+            data = stored_data(array)
+            widths = [(0, padded - size) for padded, size in zip(self.padded, self.shape)]
+            data = jnp.pad(data, widths + [(0, 0)] * (data.ndim - len(widths)))
+            array = compat.wrap_keys(data, array.dtype) if is_key(array.dtype) else data
+        return lax.with_sharding_constraint(array, self.spec)
+
+
+@functools.lru_cache(maxsize=256)
+def _identity(sharding: NamedSharding) -> Any:
+    return jax.jit(lambda data: data, out_shardings=sharding)
+
+
+def pin(data: Any, sharding: NamedSharding) -> Any:
+    """As `anchor`, but with no change of type. Under `vmap`, the spec of that one's `device_put` misses its axes."""
+    if jax.sharding.get_abstract_mesh().auto_axes or AxisType.Explicit not in sharding.mesh.axis_types:
+        return anchor(data, sharding)
+    return _identity(sharding)(data)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def pad_all(arrays: Sequence[Any], splits: tuple[Split, ...]) -> list[Any]:
+    """The data for each of the plain `arrays`. The splits share one mesh."""
+    if not splits:
+        return []
+    pad = with_auto_axes(
+        lambda arrays: [split.pad(array) for split, array in zip(splits, arrays)],
+        splits[0].mesh,
+        [split.spec for split in splits],
+    )
+    return [pin(data, split.sharding) for data, split in zip(pad(list(arrays)), splits)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def cut_all(data: Sequence[Any], splits: tuple[Split, ...], specs: tuple[PartitionSpec, ...], final: bool) -> list[Any]:
+    """The true arrays, with the even `specs` as their types on Explicit axes, and on all axes if `final`."""
+
+    def cut(data: list[Any]) -> list[Any]:
+        arrays = [split.cut(array) for split, array in zip(splits, data)]
+        return lax.with_sharding_constraint(arrays, list(specs)) if final else arrays
+
+    pinned = [pin(array, split.sharding) for array, split in zip(data, splits)]
+    return with_auto_axes(cut, splits[0].mesh, list(specs))(pinned)
+
+
+def from_host(array: np.ndarray, split: Split, dtype: Any = None) -> jax.Array:
+    """Copy each device's block straight to it. Axes beyond those of `split`, a key's, stay whole."""
+    shape = split.padded + array.shape[len(split.shape) :]
+
+    def block(index: Any) -> np.ndarray:
+        padded = np.zeros([len(range(*part.indices(size))) for part, size in zip(index, shape)], dtype or array.dtype)
+        real = array[index]
+        padded[tuple(map(slice, real.shape))] = real
+        return padded
+
+    return jax.make_array_from_callback(shape, split.sharding, block)
+
+
+def to_host(data: Any, shape: Shape) -> np.ndarray:
+    """The true array. A key comes as its data."""
+    return processes.to_host(data)[(*map(slice, shape), ...)]
+
+
+def is_weak_scalar(data: Any) -> bool:
+    return not data.ndim and getattr(data, "weak_type", False)
+
+
+def plain_copy(data: Any, shape: Shape) -> jax.Array:
+    """The true array, tied to no mesh."""
+    host = to_host(data, shape)
+    copy = jax.device_put(host.item() if is_weak_scalar(data) else host.copy())
+    return compat.wrap_keys(copy, data.dtype) if is_key(data.dtype) else copy

@@ -1,0 +1,178 @@
+"""Formulas: numbers that Python computes from sizes and that are no sizes, such as `0.6 * n` and `2**n`.
+
+A formula is `(kind, operation, *operands)`, where the kind is `bool`, `int` or `float`. It is evaluated step by step in
+float64, on the host and on the devices alike. That is Python's own result wherever it is *exact*: no step overflows or
+divides by zero, and no integer is too large for a float.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from raggedshard._core import sizes
+from raggedshard._core.sizes import Shape, Size
+from raggedshard._jax import compat
+
+Formula: TypeAlias = tuple[Any, ...]  # Operations have NumPy's names.
+
+INEXACT, ZERO, NONZERO = range(3)
+COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
+ROUNDINGS = {"floor", "ceil", "trunc", "rint"}
+_STEPS = {*ROUNDINGS, "floor_divide", "remainder", *COMPARISONS}
+_APPROXIMATE = {"power", "exp", "log", "log2", "log10"}  # Libraries differ in their last bits.
+_MARGIN = 1e-9
+_LARGEST_INTEGER = 2.0**50  # Up to here a power that is off by a few bits still rounds to the right one.
+_OF_SIZES = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_OF_SIZES |= {"floordiv": "floor_divide", "mod": "remainder"}
+
+
+def constant(value: Any) -> Formula:
+    return (int if isinstance(value, (int, np.integer, np.bool_)) else float, "constant", float(value).hex())
+
+
+def of_size(size: Size) -> Formula:
+    if isinstance(size, int):
+        return constant(size)
+    return (int, *size) if size[0] == "sym" else (int, _OF_SIZES[size[0]], *map(of_size, size[1:]))
+
+
+def parts(formula: Formula) -> list[Formula]:
+    found = [formula]
+    for part in found:
+        found += [operand for operand in part[2:] if isinstance(operand, tuple)]
+    return found
+
+
+def symbols_in(formula: Formula) -> list[int]:
+    return sorted({part[2] for part in parts(formula) if part[1] == "sym"})
+
+
+def _operate(kind: type, operation: str, operands: Sequence[Any], xp: Any) -> tuple[Any, Any]:
+    """One step's value, and whether it is exact."""
+    if operation == "int32":
+        return operands[0], abs(operands[0]) <= sizes.INT32_MAX
+    value = xp.asarray(getattr(xp, operation)(*operands), np.float64)
+    if kind is float:  # Devices flush subnormal numbers to zero.
+        return value, xp.isfinite(value) & ((value == 0) | (abs(value) >= np.finfo(np.float64).tiny))
+    return xp.where(value == 0, 0.0, xp.rint(value)), abs(value) <= _LARGEST_INTEGER
+
+
+def _evaluate(formula: Formula, lengths: Any, xp: Any, one: Any) -> tuple[Any, Any, Any]:
+    """The value, whether it is exact, and whether its last bits are in doubt."""
+    kind, operation, *operands = formula
+    if operation == "sym":
+        return xp.asarray(lengths[operands[0]], np.float64), np.True_, False
+    if operation == "constant":
+        value = float.fromhex(operands[0])
+        return one * value, np.bool_(kind is float or abs(value) <= _LARGEST_INTEGER), False
+    values, exacts, doubts = zip(*(_evaluate(operand, lengths, xp, one) for operand in operands))
+    value, exact = _operate(kind, operation, values, xp)
+    for other in exacts:
+        exact = exact & other
+    doubt = functools.reduce(operator.or_, doubts)  # `False` itself where no lengths could raise one.
+    if operation in _STEPS and doubt is not False:  # It must not lie so near an edge that those bits decide.
+        for nudge in (1 - _MARGIN, 1 + _MARGIN):
+            near = _operate(kind, operation, [values[0] * nudge, *values[1:]], xp)[0]
+            clear = abs(near - value) < 0.5 * (abs(values[1]) if operation == "remainder" else 1)
+            exact = exact & (clear | xp.logical_not(doubt))
+    if operation == "log2":  # All agree on that of a power of two.
+        fraction, exponent = xp.frexp(values[0])
+        value, doubt = xp.where(fraction == 0.5, exponent - 1, value), doubt | (fraction != 0.5)
+    elif operation in _APPROXIMATE:
+        doubt = True
+    return value * one, exact, kind is float and operation not in ROUNDINGS and doubt
+
+
+def _outcome(formula: Formula, lengths: Any, xp: Any, one: Any) -> Any:
+    value, exact, _ = _evaluate(formula, lengths, xp, one)
+    return xp.where(exact, xp.where(value == 0, ZERO, NONZERO), INEXACT)
+
+
+def outcome(formula: Formula, lengths: Any) -> Any:
+    """`INEXACT`, `ZERO` or `NONZERO`, where `lengths[i]` is symbol `i`."""
+    with np.errstate(all="ignore"):
+        return _outcome(formula, lengths, np, 1.0)
+
+
+def value(formula: Formula, lengths: Any) -> Any:
+    """In float64. It is Python's wherever the outcome is not `INEXACT`."""
+    with np.errstate(all="ignore"):
+        return _evaluate(formula, lengths, np, 1.0)[0]
+
+
+def _on_device(*lengths: Any, formula: Formula, dtype: Any, weak_type: bool, judges: bool) -> Any:
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+        # A factor that the compiler cannot know keeps it from fusing steps, and from dividing by a reciprocal.
+        one = (lengths[0] >= 0).astype(np.float64)
+        by_symbol = dict(zip(symbols_in(formula), lengths))
+        value = _outcome(formula, by_symbol, jnp, one) if judges else _evaluate(formula, by_symbol, jnp, one)[0]
+        return value.astype(dtype)
+
+
+# One primitive, since a trace would otherwise narrow float64 to float32. Its operands are the formula's symbols.
+formula_p = compat.elementwise_primitive("formula", _on_device)
+
+
+def _bounds(formula: Formula, bucket: Shape) -> tuple[float, float]:
+    """Over all lengths from 1 up to `bucket`. They are NaN unless the formula is sure to be exact there."""
+    kind, operation, *operands = formula
+    if operation == "sym":
+        return 1.0, float(bucket[operands[0]])
+    if operation == "constant":
+        return (value := float.fromhex(operands[0])), value
+    spans = [_bounds(operand, bucket) for operand in operands]
+    has_zero = [low <= 0 <= high for low, high in spans]
+    doubtful = operation in _STEPS and any(part[0] is float and part[1] in _APPROXIMATE for part in parts(formula))
+    divides_by_zero = operation in ("divide", "floor_divide", "remainder") and has_zero[1]
+    if doubtful or divides_by_zero or (operation == "power" and not spans[0][0] > 0) or np.isnan(spans).any():
+        return math.nan, math.nan
+    if operation == "remainder":
+        return min(0, spans[1][0]), max(0, spans[1][1])
+    if operation in ("equal", "not_equal") and max(spans)[0] <= min(spans[0][1], spans[1][1]):
+        return 0, 1
+    corners = np.transpose([*itertools.product(*spans), *[(0,)] * (operation == "absolute" and has_zero[0])])
+    values, exact = _operate(kind, operation, list(corners), np)  # Each of the rest is monotonic in each operand.
+    return (values.min(), values.max()) if exact.all() else (math.nan, math.nan)
+
+
+class FormulaCondition(NamedTuple):
+    """The claim that a formula has one of these outcomes. It serves wherever a `Condition` does."""
+
+    formula: Formula
+    outcomes: tuple[int, ...]
+    relation: str = "in"
+
+    def holds(self, lengths: Any) -> Any:
+        return np.isin(outcome(self.formula, lengths), self.outcomes)
+
+    def holds_on_device(self, lengths: Any, bucket: Shape) -> Any:
+        used = [lengths[symbol] for symbol in symbols_in(self.formula)]
+        found = formula_p.bind(*used, formula=self.formula, dtype=np.dtype(np.int32), weak_type=False, judges=True)
+        return (found[..., None] == np.array(self.outcomes, np.int32)).any(axis=-1)
+
+    def proven(self, bucket: Shape) -> bool:
+        with np.errstate(all="ignore"):
+            low, high = _bounds(self.formula, bucket)
+        possible = [INEXACT] * math.isnan(low) + [ZERO] * bool(low <= 0 <= high) + [NONZERO] * bool(low or high)
+        return set(possible) <= set(self.outcomes)
+
+    def __str__(self) -> str:
+        first, *others = self.outcomes
+        claim = "in range" if others else ("out of range", "false", "true")[first]
+        return f"{spell(self.formula)} is {claim}"
+
+
+def spell(formula: Formula) -> str:
+    kind, operation, *operands = formula
+    if operation == "sym":
+        return sizes.spell(sizes.symbol(operands[0]))
+    if operation == "constant":
+        return str(kind(float.fromhex(operands[0])))
+    return f"{operation}({', '.join(map(spell, operands))})"

@@ -1,0 +1,127 @@
+"""Every item once an epoch, however a run is stopped and resumed."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import raggedshard as rs
+from tests.feed.common import Stream, numbered, positions
+from tests.helpers import mesh_of
+
+# Version 1 of the format. It must resume to the same batches in every later release.
+RELEASED = """{"format": "raggedshard.Loader", "version": 1, "epoch": 1, "processes": [{"batch_size": 3,
+"budget": null, "shuffle": true, "seed": 7, "drop_last": false, "shard": true,
+"source": {"type": "sequence", "length": 10, "sample": 1612970215},
+"place": 3, "mark": {"place": 0, "state": null}}]}"""
+
+
+def released_loader(items=None, **changes):
+    items = items or [np.full(1 + i % 4, i, np.float32) for i in range(10)]
+    return rs.Loader(items, **{"batch_size": 3, "shuffle": True, "seed": 7, **changes})
+
+
+def two_epochs(loader):
+    while loader.state()["epoch"] < 2:
+        yield from loader
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_resumed_run_equals_an_unbroken_one(seed):
+    rng = np.random.default_rng(seed)
+    items, indexed = numbered(rng.integers(0, 30), seed, rng.integers(1, 40)), rng.random() < 0.7
+    limit = {"batch_size": int(rng.integers(1, 12))} if rng.random() < 0.5 else {"budget": int(rng.integers(1, 99))}
+    options = {**limit, "shuffle": indexed and rng.random() < 0.7, "seed": seed}
+
+    def make(prefetch):
+        shapes = [x.shape for x in items] if rng.random() < 0.5 else None
+        mesh = mesh_of(int(rng.integers(1, 9)))
+        return rs.Loader(items if indexed else Stream(items), prefetch=prefetch, shapes=shapes, mesh=mesh, **options)
+
+    unbroken = positions(two_epochs(make(0)))
+    seen = list(itertools.chain(*unbroken))
+    assert sorted(seen[: len(items)]) == sorted(seen[len(items) :]) == list(range(len(items)))
+    for batch in unbroken:
+        assert len(batch) <= limit.get("batch_size", 99)
+        assert len(batch) == 1 or sum(items[i].size for i in batch) <= limit.get("budget", np.inf)
+
+    resumed, state = [], make(0).state()
+    for count in (*rng.integers(0, len(unbroken) + 1, 2).tolist(), None):
+        loader = make(int(rng.integers(1, 4)))
+        loader.restore(json.loads(json.dumps(state)))
+        resumed += positions(itertools.islice(two_epochs(loader), count))
+        state = loader.state()
+    assert resumed == unbroken
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        RELEASED,
+        "\ufeff" + RELEASED,
+        ("\r\n\r\n" + RELEASED.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
+        RELEASED.encode("utf-16"),
+    ],
+    ids=["plain", "byte-order mark", "Windows", "UTF-16"],
+)
+def test_a_released_state_still_opens(text):
+    loader = released_loader()
+    loader.restore(text)
+    assert loader.state() == json.loads(RELEASED)
+    assert positions(loader) == [[1, 8, 4], [0, 9, 2], [7]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 8}, "seed=7"),
+        ({"batch_size": 4}, "batch_size=3"),
+        ({"batch_size": None, "budget": 9}, "batch_size=3"),
+        ({"shuffle": False}, "shuffle=True"),
+        ({"items": numbered(11)}, "another source"),
+        ({"items": numbered(10)}, "another source"),
+    ],
+)
+def test_the_state_of_another_loader_is_refused(changes, message):
+    loader = released_loader(**changes)
+    before = loader.state()
+    with pytest.raises(rs.RaggedError, match=message):
+        loader.restore(RELEASED)
+    assert loader.state() == before
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RELEASED.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (RELEASED[:-20], "cannot be read"),
+        ("Saved state\n" + RELEASED, "cannot be read.*line 1"),
+        (RELEASED.replace(",", ";"), "cannot be read"),
+        (RELEASED.replace('"place": 3, ', ""), 'cut short: it has no "place"'),
+        (RELEASED.replace('"place": 3', '"place": -3'), '"place" is -3'),
+        (RELEASED.replace('"place": 3', '"place": 11'), "has only 10"),
+        (rs.Buckets([(3,)]).to_json(), "format"),
+        (None, "cannot be read"),
+    ],
+    ids=range(9),
+)
+def test_a_damaged_state_is_refused_with_the_cause(text, message):
+    with pytest.raises(rs.RaggedError, match=message):
+        released_loader().restore(text)
+
+
+def test_a_stream_that_is_shorter_than_the_state_is_refused():
+    loader, shorter = (rs.Loader(Stream(numbered(count)), batch_size=4) for count in (9, 3))
+    next(iter(loader))
+    shorter.restore(loader.state())
+    with pytest.raises(rs.RaggedError, match="ends after 3"):
+        list(shorter)
+
+
+def test_a_stream_that_does_not_repeat_itself_is_refused():
+    loader, reordered = (rs.Loader(Stream(items), batch_size=4) for items in (numbered(9), numbered(9)[::-1]))
+    next(iter(loader))
+    reordered.restore(loader.state())
+    with pytest.raises(rs.RaggedError, match="item 3 has changed"):
+        list(reordered)

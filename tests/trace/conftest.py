@@ -1,0 +1,1 @@
+from tests.lower.padded.conftest import padded_convolutions  # noqa: F401
