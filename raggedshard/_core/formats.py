@@ -13,13 +13,13 @@ class Format(NamedTuple):
     noun: str  # What errors call it.
     fix: str
 
-    def wrap(self, **fields: Any) -> dict[str, Any]:
+    def wrap(self, **fields: object) -> dict[str, Any]:
         return {"format": self.name, "version": self.version, **fields}
 
     def error(self, fault: str) -> RaggedError:
         return RaggedError(f"{self.noun} {fault}. {self.fix}")
 
-    def unwrap(self, stored: Any) -> Mapping[str, Any]:
+    def unwrap(self, stored: Mapping[str, object] | str | bytes | bytearray) -> Mapping[str, Any]:
         """From the mapping itself, or from its JSON in any Unicode encoding."""
         if not isinstance(stored, Mapping):
             try:

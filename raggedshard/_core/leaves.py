@@ -3,20 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.sizes import Shape, Size
 from raggedshard._jax import compat
+from raggedshard._jax.types import PyTreeDef
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, (np.ndarray, np.generic, jax.Array)) and not isinstance(value, (str, bytes))
 
 
@@ -24,8 +27,8 @@ def is_array_or_struct(value: object) -> bool:
     return is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
-def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+def is_key(dtype: DTypeLike | None) -> bool:
+    return not isinstance(dtype, np.dtype) and dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def stored_data(x: Any) -> Any:
@@ -33,19 +36,19 @@ def stored_data(x: Any) -> Any:
     return jax.random.key_data(x) if is_key(x.dtype) else x
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, np.inexact)
 
 
-def widened(dtype: Any, divided: bool = False) -> np.dtype:
+def widened(dtype: DTypeLike, divided: bool = False) -> np.dtype:
     """The dtype in which to accumulate."""
     if is_inexact(dtype):
         return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)
-    wide = float if divided else np.uint64 if np.dtype(dtype).kind == "u" else int
-    return np.dtype(jax.dtypes.canonicalize_dtype(wide))
+    whole = np.uint64 if np.dtype(dtype).kind == "u" else int
+    return np.dtype(jax.dtypes.canonicalize_dtype(float if divided else whole))
 
 
-def jax_dtype(dtype: Any, where: Callable[[], str]) -> Any:
+def jax_dtype(dtype: np.dtype, where: Callable[[], str]) -> np.dtype:
     """The dtype that JAX gives an array of this one."""
     if is_key(dtype):
         return dtype
@@ -58,7 +61,7 @@ def jax_dtype(dtype: Any, where: Callable[[], str]) -> Any:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("=")))
 
 
-def check_fits(values: Any, dtype: np.dtype, where: Callable[[], str]) -> None:
+def check_fits(values: ArrayLike, dtype: np.dtype, where: Callable[[], str]) -> None:
     """Refuse integers that a conversion to `dtype` would change."""
     values = np.asarray(values)
     if values.size and dtype.kind in "iu" and values.dtype != dtype:
@@ -74,7 +77,7 @@ class Leaf(NamedTuple):
     """The type of an array whose shape may depend on an item's ragged lengths."""
 
     dims: tuple[Size, ...]
-    dtype: Any
+    dtype: np.dtype  # Or the dtype of a key.
     weak: bool = False
 
     def padded(self, bucket: Shape) -> Shape:
@@ -112,9 +115,9 @@ def _spell_numbers(value: Any, found: list[str]) -> list[str]:
     return found
 
 
-def static_numbers(treedef: Any) -> tuple[str, ...]:
+def static_numbers(treedef: PyTreeDef) -> tuple[str, ...]:
     """Those in a tree's static fields and keys, spelled so that only like ones are equal."""
-    data: list[Any] = []
+    data: list[object] = []
     treedef.walk(lambda _, own: data.append(own), bool, range(treedef.num_leaves))
     return tuple(_spell_numbers(data, []))
 
@@ -135,11 +138,11 @@ class StaticLeaf:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StaticLeaf) and self._key == other._key
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["StaticLeaf"], tuple[object]]:
         return StaticLeaf, (self.value,)  # A function can be pickled, but not its type.
 
 
-def static(value: Any, where: Callable[[], str]) -> StaticLeaf:
+def static(value: object, where: Callable[[], str]) -> StaticLeaf:
     wrapped = StaticLeaf(value)
     try:
         hash(wrapped)
@@ -167,7 +170,7 @@ class UnreadableText:
     def __init__(self, text: TextLeaf) -> None:
         self._text = text
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise TextRead(
             "The function reads a string leaf, but a Batch keeps its strings on the host. "
             "Map over the list of items, or encode the string as a number."
@@ -177,7 +180,7 @@ class UnreadableText:
     __str__ = __repr__ = __format__ = __iter__ = __contains__ = __getitem__ = __add__ = __radd__ = _refuse
     __class__ = property(lambda _: str)  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if hasattr(str, name):
             self._refuse()
         raise AttributeError(name)
@@ -186,15 +189,15 @@ class UnreadableText:
 class Structure(NamedTuple):
     """A pytree without its arrays. `slots` has `None` where an array belongs."""
 
-    treedef: Any
+    treedef: PyTreeDef
     slots: tuple[StaticLeaf | TextLeaf | None, ...]
     numbers: tuple[str, ...]
 
     @classmethod
-    def of(cls, treedef: Any, slots: Iterable[StaticLeaf | TextLeaf | None]) -> "Structure":
+    def of(cls, treedef: PyTreeDef, slots: Iterable[StaticLeaf | TextLeaf | None]) -> "Structure":
         return cls(treedef, tuple(slots), static_numbers(treedef))
 
-    def build(self, arrays: Iterable[Any], texts: Sequence[str] | None = None) -> Any:
+    def build(self, arrays: Iterable[object], texts: Sequence[str] | None = None) -> Any:
         remaining = iter(arrays)
         leaves = []
         for slot in self.slots:
@@ -212,7 +215,7 @@ class Structure(NamedTuple):
         return [path for path, slot in zip(paths_of(self.treedef), self.slots) if slot is None]
 
 
-def paths_of(treedef: Any) -> list[str]:
+def paths_of(treedef: PyTreeDef) -> list[str]:
     """The path of each leaf, such as `['image']` or `.layers[0].weight`."""
     numbered = treedef.unflatten(range(treedef.num_leaves))
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(numbered)]
@@ -223,7 +226,7 @@ def locate(owner: str, path: str) -> str:
     return f"{owner}, leaf {path}," if path else owner
 
 
-def split(tree: Any, owner: str, traced: Callable[[Any], bool] = is_array) -> tuple[Structure, list[Any]]:
+def split(tree: Any, owner: str, traced: Callable[[object], bool] = is_array) -> tuple[Structure, list[Any]]:
     """Separate the leaves that are `traced` from the rest."""
     leaves, treedef = jax.tree.flatten(tree)
     slots: list[StaticLeaf | TextLeaf | None] = []
@@ -239,7 +242,7 @@ def split(tree: Any, owner: str, traced: Callable[[Any], bool] = is_array) -> tu
     return Structure.of(treedef, slots), arrays
 
 
-def outside_modules(treedef: Any) -> list[bool]:
+def outside_modules(treedef: PyTreeDef) -> list[bool]:
     """For each leaf, whether no Equinox module contains it. Only there is a Python number data."""
     node = treedef.node_data()
     if node is None:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from raggedshard._core.backend import CPU, Backend, is_compile_only, of_accelerator
 from raggedshard._core.errors import RaggedError
 from raggedshard._jax import compat
+
+Tree = TypeVar("Tree")
 
 _LOCAL_AXIS = "local device"
 
@@ -89,7 +91,9 @@ class DataMesh:
             )
         return tuple(self._ranks[:, 0].tolist())
 
-    def per_device(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, *, whole: bool = False) -> Any:
+    def per_device(
+        self, fn: Callable[..., Tree], in_specs: Any, out_specs: Any, *, whole: bool = False
+    ) -> Callable[..., Tree]:
         """`shard_map` over the data axes. Other axes stay with the compiler, unless `whole`.
 
         The first argument must have a row per device. Inside the caller's own `shard_map`, `fn` gets all the rows.
@@ -98,20 +102,22 @@ class DataMesh:
             return fn
         manual = set(self.axes if self.has_model_axes and not whole else self.mesh.axis_names)
 
-        def mapped(*args: Any) -> Any:
+        def mapped(*args: object) -> Tree:
             # Checking varying axes would reject ordinary scans and sum gradients behind our back.
             return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, axis_names=manual, check_vma=False)(*args)
 
-        def anchored(table: Any, *args: Any) -> Any:
+        def anchored(table: jax.Array, *args: object) -> Tree:
             return with_auto_axes(mapped, self.mesh, out_specs)(anchor(table, self.by_device), *args)
 
         return anchored
 
-    def gathered(self, each: Callable[..., Any], then: Callable[[Any], Any], *, whole: bool = False) -> Any:
+    def gathered(
+        self, each: Callable[..., object], then: Callable[[Any], Tree], *, whole: bool = False
+    ) -> Callable[..., Tree]:
         """Apply `each` to every device's row of the arguments. All devices apply `then` to the stacked results."""
         is_manual = compat.in_manual_region()
 
-        def on_device(*args: Any) -> Any:
+        def on_device(*args: object) -> Tree:
             found = jax.vmap(each)(*args)
             return then(found if is_manual else jax.lax.all_gather(found, self.axes, tiled=True))
 
@@ -129,7 +135,7 @@ def _switched_to_auto(mesh: Mesh) -> bool:
     return alike and AxisType.Explicit in mesh.axis_types and current.are_all_axes_auto
 
 
-def anchor(tree: Any, sharding: NamedSharding) -> Any:
+def anchor(tree: Tree, sharding: NamedSharding) -> Tree:
     """Under `jit`, pin arrays to real devices. An abstract mesh alone would not tell it which they are."""
     assert isinstance(sharding.mesh, Mesh)
     if compat.in_manual_region():
@@ -139,15 +145,15 @@ def anchor(tree: Any, sharding: NamedSharding) -> Any:
     return tree if _switched_to_auto(sharding.mesh) else jax.device_put(tree, sharding)
 
 
-def constrained(tree: Any, spec: PartitionSpec) -> Any:
+def constrained(tree: Tree, spec: PartitionSpec) -> Tree:
     """For use inside `with_auto_axes`."""
     return tree if compat.in_manual_region() else jax.lax.with_sharding_constraint(tree, spec)
 
 
-def with_auto_axes(fn: Callable[..., Any], mesh: Mesh, out_specs: Any) -> Callable[..., Any]:
+def with_auto_axes(fn: Callable[..., Tree], mesh: Mesh, out_specs: Any) -> Callable[..., Tree]:
     """`fn`, to be called under `jit`, run with `mesh` in scope and all of its axes left to the compiler."""
 
-    def wrapped(*args: Any) -> Any:
+    def wrapped(*args: object) -> Tree:
         if _switched_to_auto(mesh) or compat.in_manual_region():
             return fn(*args)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -156,7 +162,7 @@ def with_auto_axes(fn: Callable[..., Any], mesh: Mesh, out_specs: Any) -> Callab
             explicit = tuple(n for n, t in zip(mesh.axis_names, mesh.axis_types) if t == AxisType.Explicit)
             results = []  # `out_specs` may be filled in by `fn`, so the types are set after it has run.
 
-            def typed_later(*args: Any) -> list[Any]:
+            def typed_later(*args: object) -> list[jax.Array]:
                 result = fn(*args)
                 leaves, treedef = jax.tree.flatten(result)
                 results.append(treedef)
@@ -172,7 +178,9 @@ def with_auto_axes(fn: Callable[..., Any], mesh: Mesh, out_specs: Any) -> Callab
 
 def axes_of(entry: Any) -> tuple[str, ...]:
     """The mesh axes that one entry of a `PartitionSpec` names."""
-    return () if entry is None else tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
+    if entry is None:
+        return ()
+    return tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
 
 
 def only_axes(spec: PartitionSpec, kept: tuple[str, ...]) -> PartitionSpec:
@@ -184,7 +192,7 @@ def all_devices() -> Mesh:
     return Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
 
 
-def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+def entered(mesh: Mesh | None) -> contextlib.AbstractContextManager[object]:
     """Work on `mesh`, although `jax.set_mesh` may name another."""
     ambient = compat.current_mesh()
     if mesh is None or ambient is None or ambient == mesh or compat.in_manual_region():
@@ -224,7 +232,7 @@ def _data_mesh(mesh: Mesh, axes: tuple[str, ...]) -> DataMesh:
 
 
 def choose_data_mesh(mesh: Mesh | None, data_axis: str | tuple[str, ...] | None) -> DataMesh:
-    """Inside the caller's `shard_map` or `pmap`, one device stands for the one at hand."""
+    """Inside the caller's `shard_map` or `pmap`, one device stands for whichever runs the code."""
     mesh = choose_mesh(mesh)
     if compat.in_manual_region():
         return _data_mesh(Mesh(np.array(mesh.local_devices[:1]), (_LOCAL_AXIS,)), (_LOCAL_AXIS,))

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import jax
@@ -38,18 +38,18 @@ class RunOptions(LayoutOptions, total=False):
     progress: bool
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise RaggedError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
+def check_count(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise RaggedError(f"{name} must be an integer of at least {least}; got {value!r}.")
     return int(value)
 
 
-def _frozen_pattern(pattern: Any) -> Any:
+def _frozen_pattern(pattern: object) -> Hashable:
     entries = pattern if isinstance(pattern, tuple) else (pattern,)
     if all(entry is None or isinstance(entry, str) for entry in entries):
         return pattern
@@ -73,7 +73,7 @@ class Options:
     progress: bool = False
 
     @classmethod
-    def parse(cls, given: Any, allowed: Any) -> "Options":
+    def parse(cls, given: Mapping[str, Any], allowed: type[LayoutOptions]) -> "Options":
         """Check `given`, whose keys must be among those of the TypedDict `allowed`."""
         known = sorted(allowed.__optional_keys__)
         for name in given.keys() - known:

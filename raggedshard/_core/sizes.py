@@ -7,13 +7,21 @@ The same expression is evaluated on the host, on traced lengths and over a whole
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-Size: TypeAlias = int | tuple[Any, ...]
+from raggedshard._jax.compat import SymbolicMath
+from raggedshard._jax.types import Array
+
+Expression: TypeAlias = tuple[Any, ...]
+Size: TypeAlias = int | Expression
 Shape: TypeAlias = tuple[int, ...]
+Math: TypeAlias = ModuleType | type[SymbolicMath]  # `numpy`, `jax.numpy`, or their like for symbolic sizes.
+Relation: TypeAlias = Literal["==", "!=", ">=", "<"]
 
 INT32_MAX = 2**31 - 1
 _MOST_ENUMERATED = 2**18
@@ -26,21 +34,25 @@ def symbol(index: int) -> Size:
 def add(left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return left + right
-    return left if right == 0 else right if left == 0 else ("add", left, right)
+    if right == 0:
+        return left
+    return right if left == 0 else ("add", left, right)
 
 
 def mul(left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return left * right
-    return left if right == 1 else right if left == 1 else ("mul", left, right)
+    if right == 1:
+        return left
+    return right if left == 1 else ("mul", left, right)
 
 
 def sub(left: Size, right: Size) -> Size:
     return add(left, mul(-1, right))
 
 
-def evaluate(size: Size, lengths: Any, xp: Any = np) -> Any:
-    """The value of `size`, where `lengths[i]` is symbol `i` and `xp` is `numpy` or `jax.numpy`."""
+def evaluate(size: Size, lengths: Any, xp: Math = np) -> Any:
+    """The value of `size`, where `lengths[i]` is symbol `i`."""
     if isinstance(size, int):
         return size
     if size[0] == "sym":
@@ -48,10 +60,9 @@ def evaluate(size: Size, lengths: Any, xp: Any = np) -> Any:
     return _operate(size[0], evaluate(size[1], lengths, xp), evaluate(size[2], lengths, xp), xp)
 
 
-def evaluator(lengths: Any, xp: Any = np) -> Callable[[Size], Any]:
+def evaluator(lengths: Any, xp: Math = np) -> Callable[[Size], Any]:
     """`evaluate` for many sizes, whose common parts are computed once."""
-
-    known: dict[Size, Any] = {}
+    known = {}
 
     def value(size: Size) -> Any:
         if isinstance(size, int) or size[0] == "sym":
@@ -63,7 +74,7 @@ def evaluator(lengths: Any, xp: Any = np) -> Callable[[Size], Any]:
     return value
 
 
-def _operate(operation: str, left: Any, right: Any, xp: Any) -> Any:
+def _operate(operation: str, left: Any, right: Any, xp: Math) -> Any:
     match operation:
         case "add":
             return left + right
@@ -97,7 +108,7 @@ def tabulate(sizes: Sequence[Size], lengths: np.ndarray) -> np.ndarray:
     return table
 
 
-def parts(size: Size) -> Iterator[tuple[Any, ...]]:
+def parts(size: Size) -> Iterator[Expression]:
     """Every subexpression that is not a constant."""
     if not isinstance(size, int):
         yield size
@@ -142,7 +153,8 @@ def bounds(size: Size, bucket: Shape) -> tuple[int, int]:
         grid = np.ix_(*(np.arange(1.0, bucket[i] + 1) for i in used))  # Floats cannot wrap.
         values = evaluate(size, dict(zip(used, grid)))
         return int(np.min(values)), int(np.max(values))
-    (low, high), (least, most) = bounds(size[1], bucket), bounds(size[2], bucket)
+    low, high = bounds(size[1], bucket)
+    least, most = bounds(size[2], bucket)
     match size[0]:
         case "add":
             return low + least, high + most
@@ -189,15 +201,15 @@ class Condition(NamedTuple):
     """The claim that `size` stands in `relation` to zero."""
 
     size: Size
-    relation: Literal["==", "!=", ">=", "<"]
+    relation: Relation
 
-    def holds(self, lengths: Any, xp: Any = np) -> Any:
+    def holds(self, lengths: Any, xp: Math = np) -> Any:
         value = evaluate(self.size, lengths, xp)
         if self.relation in ("==", "!="):
             return value == 0 if self.relation == "==" else value != 0
         return value >= 0 if self.relation == ">=" else value < 0
 
-    def holds_on_device(self, lengths: Any, bucket: Shape) -> Any:
+    def holds_on_device(self, lengths: Array, bucket: Shape) -> jax.Array:
         """For int32 lengths that fit the bucket."""
         wide = any(max(map(abs, bounds(part, bucket))) > INT32_MAX for part in parts(self.size))
         return self.holds(lengths.astype(np.float32) if wide else lengths, jnp)

@@ -8,9 +8,9 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import Context, ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -18,13 +18,19 @@ from jax import core
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import backend, source_info_util
 from jax.extend import core as public
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.typing import ArrayLike, DTypeLike
 
 from raggedshard._jax import private
-from raggedshard._jax.types import Dim, Length
+from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Dim, JaxTrace, Length
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+T = TypeVar("T")
 
 Tracer = core.Tracer
 NO_MESH = jax.sharding.AbstractMesh((), ())
-Jaxpr, ClosedJaxpr = public.Jaxpr, vars(public).get("ClosedJaxpr", public.Jaxpr)
 
 _state_is_clean = private.find("core", "trace_state_clean")
 _trace_context = private.find("config", "trace_context")
@@ -32,19 +38,22 @@ _register_cache = private.find("util", "register_cache")
 _concrete_mesh = private.find("mesh", "get_concrete_mesh")
 _axis_env = private.find("core", "get_axis_env")
 _linearizes = private.find("config", "use_direct_linearize")
-_scan3, _vjp3 = private.find("config", "scan3"), private.find("config", "custom_vjp3")
+_scan3 = private.find("config", "scan3")
+_vjp3 = private.find("config", "custom_vjp3")
 _check_vma = private.find("config", "_check_vma")
 _put = private.find("interpreters.pxla", "batched_device_put")
 _dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
 _compute_on = private.find("compute_on", "extend_compute_type")
-_lowerings, _lower_fun = (private.find("interpreters.mlir", name) for name in ("_lowerings", "lower_fun"))
+_lowerings = private.find("interpreters.mlir", "_lowerings")
 _platform_lowerings = private.find("interpreters.mlir", "_platform_specific_lowerings")
-_ordered, _shardable = (private.find("effects", name) for name in ("ordered_effects", "shardable_ordered_effects"))
-_JVP_TRACE, _JVP_TRACER = (private.find("interpreters.ad", name) or () for name in ("JVPTrace", "JVPTracer"))
+_ordered = private.find("effects", "ordered_effects")
+_shardable = private.find("effects", "shardable_ordered_effects")
+_JVP_TRACE = private.find("interpreters.ad", "JVPTrace") or ()
+_JVP_TRACER = private.find("interpreters.ad", "JVPTracer") or ()
 _STAGED_TRACER = private.find("interpreters.partial_eval", "DynamicJaxprTracer") or ()
 
 
-def current_trace() -> Any:
+def current_trace() -> JaxTrace | None:
     with public.take_current_trace() as trace:
         return trace
 
@@ -58,7 +67,7 @@ def tracing() -> bool:
         return current is not current_trace()
 
 
-def trace_of(value: object) -> object:
+def trace_of(value: object) -> JaxTrace | None:
     """That of a tracer, as `current_trace` gives it; otherwise `None`."""
     return value._trace if isinstance(value, Tracer) else None
 
@@ -70,20 +79,21 @@ def in_forward_mode(tree: Any) -> bool:
     return any(isinstance(leaf, _JVP_TRACER) for leaf in jax.tree.leaves(tree))
 
 
-def uncommitted(x: Any) -> Any:
+def uncommitted(x: T) -> T | jax.Array:
     """A replicated array on the default device, from where JAX is free to move it beside any other."""
     if _put is None or not isinstance(x, jax.Array) or not x.is_fully_replicated:
         return x
     if jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):
         return wrap_keys(uncommitted(jax.random.key_data(x)), x.dtype)
     home = jax.default_device.value
-    home = jax.local_devices(backend=home)[0] if home is None or isinstance(home, str) else home
+    if home is None or isinstance(home, str):
+        home = jax.local_devices(backend=home)[0]
     own = jax.device_put(x.addressable_data(0), home)
     return _put(core.ShapedArray(x.shape, x.dtype), own.sharding, [own], [home], committed=False)
 
 
 def in_manual_region() -> bool:
-    """Whether the caller is inside a `shard_map` or a `pmap`, and so has one device at hand."""
+    """Whether the caller is inside a `shard_map` or a `pmap`, and so sees one device."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -92,17 +102,17 @@ def checks_variance() -> bool:
     axes = jax.sharding.get_abstract_mesh().manual_axes
     if not axes:
         return False
-    index: Any = jax.make_jaxpr(lambda: jax.lax.axis_index(axes))().out_avals[0]
-    return bool(index.manual_axis_type.varying)
+    index = jax.make_jaxpr(lambda: jax.lax.axis_index(axes))().out_avals[0]
+    return isinstance(index, core.ShapedArray) and bool(index.manual_axis_type.varying)
 
 
-def unchecked_variance() -> contextlib.AbstractContextManager[Any]:
+def unchecked_variance() -> contextlib.AbstractContextManager[None]:
     """As inside a `shard_map` without `check_vma`."""
     return _check_vma(False) if _check_vma is not None else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def scoped(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def scoped(variable: ContextVar[T], value: T) -> Iterator[None]:
     """Give the variable a value within a block, as JAX does with its settings."""
     token = variable.set(value)
     try:
@@ -111,25 +121,17 @@ def scoped(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def eagerly() -> contextlib.AbstractContextManager[Any]:
+def eagerly() -> contextlib.AbstractContextManager[None]:
     """Step out of every transformation."""
     return core.eval_context()
 
 
-def where_made(value: Any) -> contextlib.AbstractContextManager[Any]:
+def where_made(value: Array) -> contextlib.AbstractContextManager[None]:
     """Emit operations on `value` alone beside it, which may be outside the loop that is being traced."""
-    if isinstance(value, _STAGED_TRACER) and value._trace.is_valid():
-        return public.set_current_trace(value._trace)
+    trace = trace_of(value) if isinstance(value, _STAGED_TRACER) else None
+    if trace is not None and trace.is_valid():
+        return public.set_current_trace(trace)
     return contextlib.nullcontext()
-
-
-def maker_of(value: Any) -> tuple[Any, int, Sequence[Any]] | None:
-    """For a value in a running trace: the equation that gave it, its place among the results, and the operands."""
-    eqn: Any = getattr(value, "parent", None) if isinstance(value, _STAGED_TRACER) else None
-    if not hasattr(eqn, "in_tracers"):
-        return None
-    places = (place for place, var in enumerate(eqn.outvars) if var is getattr(value, "val", None))
-    return next(((eqn, place, eqn.in_tracers) for place in places), None)
 
 
 @jax.tree_util.register_static
@@ -146,7 +148,11 @@ def trace_settings() -> Hashable:
         return _trace_context() if _trace_context and _register_cache else _edition.eval_shape()
 
 
-def clear_with_jax(cache: Any) -> None:
+class _Clearable(Protocol):
+    def cache_clear(self) -> None: ...
+
+
+def clear_with_jax(cache: _Clearable) -> None:
     """Have `jax.clear_caches()` call its `cache_clear`."""
     if _register_cache is not None:
         _register_cache(cache, "raggedshard")
@@ -154,12 +160,16 @@ def clear_with_jax(cache: Any) -> None:
 
 def current_mesh() -> jax.sharding.Mesh | None:
     """The mesh of `jax.set_mesh`. The public getter refuses to answer under `jit`."""
-    mesh = _concrete_mesh() if _concrete_mesh else None if tracing() else jax.sharding.get_mesh()
+    if _concrete_mesh is not None:
+        mesh = _concrete_mesh()
+    else:
+        mesh = None if tracing() else jax.sharding.get_mesh()
     return None if mesh is None or mesh.empty else mesh
 
 
 @functools.cache
-def _generator(dtype: Any) -> tuple[Any, tuple[int, ...]]:
+def _generator(dtype: DTypeLike) -> tuple[str, tuple[int, ...]]:
+    """The generator of keys of this dtype, and the shape of one key's data."""
     found = []
     with eagerly(), jax.sharding.use_abstract_mesh(NO_MESH):
         jax.eval_shape(
@@ -169,40 +179,45 @@ def _generator(dtype: Any) -> tuple[Any, tuple[int, ...]]:
     return found[0]
 
 
-def key_shape(dtype: Any) -> tuple[int, ...]:
+def key_shape(dtype: DTypeLike) -> tuple[int, ...]:
     """The trailing shape of the `uint32` data behind keys of this dtype."""
     return _generator(dtype)[1]
 
 
-def wrap_keys(data: Any, dtype: Any) -> jax.Array:
+def wrap_keys(data: Any, dtype: DTypeLike) -> jax.Array:
     return jax.random.wrap_key_data(data, impl=_generator(dtype)[0])
 
 
-def _partitionable(eqn: Any) -> bool:
+def _partitionable(eqn: JaxprEqn) -> bool:
     """The setting under which the equation was traced, which the function itself may have changed."""
     with eqn.ctx.manager:
         return jax.threefry_partitionable.value
 
 
-def has_positional_bits(eqn: Any) -> bool:
+def has_positional_bits(eqn: JaxprEqn) -> bool:
     """Whether the equation's keys give bits that depend on an element's linear index alone."""
-    return _generator(eqn.invars[0].aval.dtype)[0] == "threefry2x32" and _partitionable(eqn)
+    return _generator(aval_of(eqn.invars[0]).dtype)[0] == "threefry2x32" and _partitionable(eqn)
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def aval_of(atom: Atom) -> core.ShapedArray:
+    """Its type. JAX declares only `AbstractValue`, which has no shape or dtype."""
+    return atom.aval  # pyright: ignore[reportReturnType]
+
+
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """A jaxpr and its constants. Newer JAX has no separate closed type."""
     return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, ())
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> "TypeIs[Jaxpr | ClosedJaxpr]":
     return isinstance(value, (Jaxpr, ClosedJaxpr))
 
 
-def eval_jaxpr(jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+def eval_jaxpr(jaxpr: Jaxpr, consts: Sequence[ArrayLike], args: Sequence[object]) -> list[jax.Array]:
     return core.eval_jaxpr(jaxpr, consts, *args)
 
 
-def inputs_of(jaxpr: Any, result: int) -> list[bool]:
+def inputs_of(jaxpr: Jaxpr, result: int) -> list[bool]:
     """For each constant and each argument, whether that result is known to be computed from it."""
     if _dce is None:
         return []
@@ -210,64 +225,67 @@ def inputs_of(jaxpr: Any, result: int) -> list[bool]:
     return [*consts, *args]
 
 
-def bind(eqn: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def bind(eqn: JaxprEqn, args: Sequence[ArrayLike], params: Mapping[str, object]) -> Any:
     """Apply an equation's primitive to new operands, keeping the user's line for profiles and errors."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     line = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
     with line, annotated(eqn), jax.threefry_partitionable(_partitionable(eqn)):
-        return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+        return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(dict(params)))
 
 
-def annotated(eqn: Any) -> contextlib.AbstractContextManager[Any]:
+def annotated(eqn: JaxprEqn) -> contextlib.AbstractContextManager[None]:
     """What is emitted within it has the equation's XLA metadata and its `compute_on`."""
-    metadata, where = getattr(eqn.ctx, "xla_metadata", None), getattr(eqn.ctx, "compute_type", None)
+    metadata = getattr(eqn.ctx, "xla_metadata", None)
+    where = getattr(eqn.ctx, "compute_type", None)
     return _annotated(metadata or {}, where) if metadata or where else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _annotated(metadata: dict[str, Any], where: Any) -> Iterator[None]:
+def _annotated(metadata: Mapping[str, object], where: str | None) -> Iterator[None]:
     with set_xla_metadata(**metadata), _compute_on(where) if _compute_on else contextlib.nullcontext():
         yield
 
 
-def plain_scans() -> contextlib.AbstractContextManager[Any]:
+def plain_scans() -> contextlib.AbstractContextManager[None]:
     """Turn `jax_scan3` off. That scan has no gradient and no rule for `vmap`, and ignores `reverse`."""
     return _scan3(False) if _scan3 is not None else contextlib.nullcontext()
 
 
-def plain_vjp(fn: Callable[..., Any], nondiff_argnums: Sequence[int]) -> Any:
+def plain_vjp(fn: Callable[..., T], nondiff_argnums: Sequence[int]) -> "jax.custom_vjp[T]":
     """`jax.custom_vjp` with `jax_custom_vjp3` off, under which JAX 0.10 cannot take a static argument."""
     with _vjp3(False) if _vjp3 is not None else contextlib.nullcontext():
         return jax.custom_vjp(fn, nondiff_argnums=nondiff_argnums)
 
 
-def struct_of(aval: Any) -> jax.ShapeDtypeStruct:
+def struct_of(aval: core.AbstractValue) -> jax.ShapeDtypeStruct:
     """What to trace with to get this type again."""
+    if not isinstance(aval, core.ShapedArray):
+        raise TypeError(f"{aval} is not the type of an array.")
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
-def expand(eqn: Any) -> Any:
+def expand(eqn: JaxprEqn) -> ClosedJaxpr:
     """The jaxpr of ordinary primitives that a high-level one, such as `searchsorted`, stands for."""
     avals = [struct_of(var.aval) for var in eqn.invars]
     return jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))(*avals)
 
 
-def lowerings(primitive: Any) -> dict[str | None, tuple[Any, bool]]:
+def lowerings(primitive: Primitive) -> dict[str | None, tuple[Callable[..., Any], bool]]:
     """By platform, or `None` for any: the function that lowers it, and whether `lower_fun` merely traces that."""
-    if _lowerings is None or _platform_lowerings is None or _lower_fun is None:
+    if _lowerings is None or _platform_lowerings is None:
         return {}
     found = {}
     for platform, table in [(None, _lowerings), *_platform_lowerings.items()]:
         if primitive in table:
             rule = getattr(table[primitive], "rule", None)
-            wraps = getattr(rule, "__code__", None) is _lower_fun(id).__code__
+            wraps = getattr(rule, "__code__", None) is private.mlir.lower_fun(id).__code__
             function = inspect.getclosurevars(rule).nonlocals.get("fun") if rule and wraps else None
             found[platform] = (rule, False) if function is None else (function, True)
     return found
 
 
-def ordered_effects(jaxpr: Any, *, on_one_device: bool = False) -> bool:
+def ordered_effects(jaxpr: Jaxpr | ClosedJaxpr, *, on_one_device: bool = False) -> bool:
     """Whether it has any. With `on_one_device`, only those count that no program for several devices may have."""
     if _ordered is None or _shardable is None:
         return any(type(effect).__name__.startswith("Ordered") for effect in jaxpr.effects)
@@ -275,13 +293,13 @@ def ordered_effects(jaxpr: Any, *, on_one_device: bool = False) -> bool:
     return bool(_shardable.filter_not_in(ordered) if on_one_device else ordered)
 
 
-def frames_of(eqn: Any) -> list[tuple[str, int]]:
+def frames_of(eqn: JaxprEqn) -> list[tuple[str, int]]:
     """The file and line of each call that led to an equation, innermost first."""
     traceback = eqn.source_info.traceback
     return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
 
 
-def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
@@ -289,12 +307,12 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def is_equinox_error(callback: Any) -> bool:
+def is_equinox_error(callback: object) -> bool:
     """Whether a `pure_callback` is the one with which `eqx.error_if` raises."""
     return getattr(getattr(callback, "callback_func", None), "__module__", None) == "equinox._errors"
 
 
-def is_symbolic(dim: Any) -> bool:
+def is_symbolic(dim: object) -> "TypeIs[Dim]":
     return isinstance(dim, Dim)
 
 
@@ -367,7 +385,7 @@ def terms_of(dim: Dim) -> Iterator[tuple[int, list[Factor]]]:
         yield int(coefficient), factors
 
 
-def _cancelled(numerator: Any, denominator: Any) -> tuple[Any, Any]:
+def _cancelled(numerator: Length, denominator: Length) -> tuple[Length, Length]:
     """`reshape(-1, 2, m)` gives `n*m // (2*m)`, whose bounds over a large bucket would grow with `m`."""
     if is_symbolic(denominator) and not denominator._is_constant:
         multiple = math.gcd(*(coefficient for _, coefficient in denominator._sorted_terms))
@@ -382,7 +400,7 @@ def bound_axes() -> tuple[Hashable, ...]:
     return tuple(_axis_env().axis_sizes if _axis_env else vars(public)["unsafe_get_axis_names_DO_NOT_USE"]())
 
 
-def runs_on_cpu(fn: Callable[[], Any]) -> bool:
+def runs_on_cpu(fn: Callable[[], object]) -> bool:
     """Whether a small program compiles and runs. It bypasses JAX's caches and counts of compiles."""
     try:
         with eagerly(), jax.sharding.use_abstract_mesh(NO_MESH):

@@ -1,44 +1,58 @@
-"""Whether a traced value is another one, which a call, a `cond` or a `scan` has merely passed on."""
+"""Whether a traced value is another one, which a call, a `cond` or a `scan` has merely returned unchanged."""
 
-from typing import Any
+from collections.abc import Sequence
+
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Atom, ClosedJaxpr
 
 
-def is_forwarded(value: Any, original: Any) -> bool:
+def is_forwarded(value: object, original: object) -> bool:
     """`False` where that cannot be told."""
     while value is not original:
-        if (maker := compat.maker_of(value)) is None or (position := _operand(*maker[:2])) is None:
+        # A tracer that is being staged knows its variable and the equation that made it.
+        eqn = getattr(value, "parent", None) if isinstance(value, compat.Tracer) else None
+        if eqn is None or not hasattr(eqn, "in_tracers"):
             return False
-        value = maker[2][position]
+        output = _position(getattr(value, "val", None), eqn.outvars)
+        position = None if output is None else _operand(eqn, output)
+        if position is None:
+            return False
+        value = eqn.in_tracers[position]
     return True
 
 
-def _input(closed: Any, output: int) -> int | None:
+def _input(closed: Jaxpr | ClosedJaxpr, output: int) -> int | None:
     """The position of the jaxpr's input that is this output."""
     jaxpr, _ = compat.open_jaxpr(closed)
     var = jaxpr.outvars[output]
     for eqn in reversed(jaxpr.eqns):
-        if (place := _position(var, eqn.outvars)) is not None:
-            if (position := _operand(eqn, place)) is None:
+        place = _position(var, eqn.outvars)
+        if place is not None:
+            position = _operand(eqn, place)
+            if position is None:
                 return None
             var = eqn.invars[position]
     return _position(var, jaxpr.invars)
 
 
-def _position(var: Any, among: Any) -> int | None:
+def _position(var: Atom | None, among: Sequence[Atom]) -> int | None:
     return next((position for position, other in enumerate(among) if other is var), None)
 
 
-def _operand(eqn: Any, output: int) -> int | None:
+def _operand(eqn: JaxprEqn, output: int) -> int | None:
     """The position of the equation's operand that is this output."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in ("jit", "remat2"):
-        return _input(params["jaxpr"], output)
-    if name == "cond":
-        first, *others = (_input(branch, output) for branch in params["branches"])
-        return first + 1 if first is not None and all(other == first for other in others) else None
-    if name == "scan" and (position := _input(params["jaxpr"], output)) is not None:
-        consts, carried = compat.scan_arity(params)
-        return position if (position == consts + output if output < carried else position >= consts + carried) else None
+    match eqn.primitive.name:
+        case "jit" | "remat2":
+            return _input(eqn.params["jaxpr"], output)
+        case "cond":
+            first, *others = (_input(branch, output) for branch in eqn.params["branches"])
+            return first + 1 if first is not None and all(other == first for other in others) else None
+        case "scan":
+            position = _input(eqn.params["jaxpr"], output)
+            consts, carried = compat.scan_arity(eqn.params)
+            if output < carried:
+                return position if position == consts + output else None
+            return position if position is not None and position >= consts + carried else None
     return None

@@ -4,18 +4,20 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import ClosedJaxpr, Literal, Var  # pyright: ignore[reportPrivateImportUsage]
 
 if TYPE_CHECKING:
+    from jax._src.core import Trace as JaxTrace
     from jax._src.export.shape_poly import _DimExpr as Dim
     from jaxlib._jax import Device
     from jaxlib._jax.pytree import PyTreeDef
 else:
     Dim = type(jax.export.symbolic_shape("n")[0])
     Device = jax.Device
+    JaxTrace = object
     PyTreeDef = jax.tree_util.PyTreeDef
 
-__all__ = ["Array", "Atom", "Device", "Dim", "Length", "PyTreeDef"]
+__all__ = ["Array", "Atom", "ClosedJaxpr", "Device", "Dim", "JaxTrace", "Length", "PyTreeDef"]
 
 Array: TypeAlias = jax.Array | np.ndarray  # On a device, traced, or on the host.
 Atom: TypeAlias = Var | Literal  # An operand of an equation.

@@ -1,17 +1,20 @@
 """Inside the caller's `shard_map`, a value's type may say along which axes it varies. Our programs say nothing."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import core
 
 from raggedshard._jax import compat
 from raggedshard._jax.private import ad, batching, mlir
 
+Tree = TypeVar("Tree")
 
-def _varying(value: Any) -> frozenset[Hashable]:
+
+def _varying(value: object) -> frozenset[Hashable]:
     return jax.typeof(value).manual_axis_type.varying if isinstance(value, compat.Tracer) else frozenset()
 
 
@@ -20,11 +23,12 @@ def varying_in(tree: Any) -> frozenset[Hashable]:
     return frozenset().union(*map(_varying, jax.tree.leaves(tree)))
 
 
-def varied(tree: Any, axes: frozenset[Hashable]) -> Any:
+def varied(tree: Tree, axes: frozenset[Hashable]) -> Tree:
+    """With every leaf marked as varying along `axes`."""
     return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - _varying(x)), to="varying"), tree) if axes else tree
 
 
-def call_untyped(fn: Callable[..., Any], *args: Any) -> Any:
+def call_untyped(fn: Callable[..., Tree], *args: Any) -> Tree:
     """Call a function of each device's own values. Its results vary along every axis that any argument does."""
     if not compat.in_manual_region():
         return fn(*args)
@@ -36,7 +40,7 @@ def call_untyped(fn: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.map(lambda x: _retype.bind(x, axes=axes), results) if axes else results
 
 
-def _retyped(aval: Any, *, axes: frozenset[Hashable]) -> Any:
+def _retyped(aval: ShapedArray, *, axes: frozenset[Hashable]) -> ShapedArray:
     mesh = jax.sharding.get_abstract_mesh()
     return aval.update(
         sharding=aval.sharding.update(mesh=mesh), manual_axis_type=jax.sharding.ManualAxisType(varying=axes)
