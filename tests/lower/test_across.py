@@ -227,6 +227,17 @@ def test_a_collective_in_a_backward_rule_alone(name):
         jax.grad(rs.map(fn, **options))(1.0, items)
 
 
+def test_a_name_error_of_a_backward_rule_is_not_taken_for_a_collective():
+    def backward(_, g):
+        raise NameError("unbound axis name, says the rule itself")
+
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), backward)
+    total = rs.map(lambda w, x: same(w * x.sum()), in_axes=(None, 0), reduce="sum", mesh=mesh_of(2))
+    with pytest.raises(NameError, match="says the rule itself"):
+        jax.grad(total)(1.0, [floats(1), floats(2, 3)])
+
+
 def test_collectives_that_differ_only_in_what_they_wait_for_are_told_apart():
     def fn(x):
         total = lax.psum(x.sum(), "b")

@@ -4,30 +4,33 @@ What a later phase needs is saved in slabs, unless it follows cheaply from what 
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import Leaf, widened
 from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
+from raggedshard._jax.types import Atom, Length
 from raggedshard._lower.across.collectives import Collective, OpenTrace
 from raggedshard._lower.packed.cutting import cut, packs_images, stage
 from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import ragged_axes
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._lower.padded.registry import RULES
+from raggedshard._lower.padded.registry import family_of
 from raggedshard._trace.trace import Trace, leaf_of
-from raggedshard._trace.walk import FlatTrace, equations, shape_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
 
 _CHEAP = {"Elementwise", "Layout", "Sizes", "Calls"}
-_MOST_REPEATED = 48  # Equations that may be computed again in place of one saved value,
-_MOST_READ = 2.5  # and the bytes that they may read, over its own.
+_MOST_REPEATED = 48  # Equations that may be computed again in place of one saved value.
+_MOST_READ = 2.5  # What those equations may read, as a multiple of the value's bytes.
 
 
 class Phase(NamedTuple):
@@ -45,11 +48,16 @@ class Phase(NamedTuple):
 
 
 class PhasedTrace:
-    """It serves for a `PaddedTrace` until the program is built. Of the trace's results, the first `summed` add up."""
+    """It stands in for a `PaddedTrace` until the program is built. The trace's first `summed` results add up."""
 
-    def __init__(self, trace: Trace, opened: OpenTrace, summed: int, backend: Backend, usual: Any) -> None:
-        self.trace, self.collectives, self.custom_rule = trace, opened.collectives, opened.custom_rule
-        self._opened, self._makers = opened, {var: eqn for eqn in opened.eqns for var in eqn.outvars}
+    def __init__(
+        self, trace: Trace, opened: OpenTrace, summed: int, backend: Backend, usual: Sequence[int] | None
+    ) -> None:
+        self.trace = trace
+        self.collectives = opened.collectives
+        self.custom_rule = opened.custom_rule
+        self._opened = opened
+        self._makers = {var: eqn for eqn in opened.eqns for var in eqn.outvars}
         terms, results = opened.results[:summed], opened.results[summed:]
         levels = range(1 + max((one.level + 1 for one in self.collectives), default=0))
         # A term is added as soon as it can be, so that a layer's cotangent need not be kept for its weights' gradient.
@@ -62,11 +70,12 @@ class PhasedTrace:
         effects = [
             [eqn for eqn in opened.eqns if eqn.effects and opened.level(eqn.invars) == level] for level in levels
         ]
-        self._homes: dict[Any, int] = {}  # By variable that differs between items, the first phase that needs it.
+        self._homes: dict[Var, int] = {}  # By variable that differs between items, the first phase that needs it.
         saved = self._choose_saved(self._crossing(wanted, effects))
-        extremes = [one for one in self.collectives if one.form[0] != "psum"]
+        extremes = [one for one in self.collectives if one.name != "psum"]
         self._saved = [*saved, *(one.operand for one in extremes)]
-        self.saved = [leaf._replace(dims=_rows_first(leaf.dims)) for leaf in (leaf_of(v.aval) for v in self._saved)]
+        self.saved = [_rows_first(leaf_of(var.aval)) for var in self._saved]
+        # For each `pmax` or `pmin` among the collectives, its operand among the saved values.
         self.extremes = {self.collectives.index(one): len(saved) + i for i, one in enumerate(extremes)}
         self.phases: list[Phase] = []
         images = packs_images(trace.jaxpr, backend)
@@ -82,24 +91,26 @@ class PhasedTrace:
             self.phases.append(Phase(code, staged, reads, loads, tuple(added[level]), tuple(saves)))
         codes = [phase.code for phase in self.phases]
         self.needs = {need: reason for code in codes for need, reason in code.needs.items()}
-        self.guards, self.calls_host = trace.origin.guards, any(code.calls_host for code in codes)
+        self.guards = trace.origin.guards
+        self.calls_host = any(code.calls_host for code in codes)
         self.jaxpr = FlatTrace.of([eqn for code in codes for eqn in code.jaxpr.eqns])
 
     def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
         """Each phase chooses its own."""
         return most
 
-    def _is_computed(self, var: Any) -> bool:
+    def _is_computed(self, var: Var) -> bool:
         return var in self._makers and var in self._opened.varying
 
-    def _crossing(self, wanted: Sequence[Sequence[Any]], effects: Sequence[Sequence[Any]]) -> set[Any]:
+    def _crossing(self, wanted: Sequence[Sequence[Atom]], effects: Sequence[Sequence[JaxprEqn]]) -> set[Var]:
         """Give each variable its home. Returns those that a later phase reads."""
         found = set()
         for level, (atoms, eqns) in enumerate(zip(wanted, effects)):
             self._homes |= {var: level for eqn in eqns for var in eqn.outvars}
             pending = variables([*atoms, *(var for eqn in eqns for var in eqn.invars)])
             while pending:
-                if not self._is_computed(var := pending.pop()):
+                var = pending.pop()
+                if not self._is_computed(var):
                     continue
                 if var not in self._homes:
                     self._homes |= dict.fromkeys(self._makers[var].outvars, level)
@@ -108,18 +119,22 @@ class PhasedTrace:
                     found.add(var)
         return found
 
-    def _choose_saved(self, crossing: set[Any]) -> list[Any]:
-        witness, saved = np.maximum(self.trace.origin.witness, 16), {}
+    def _choose_saved(self, crossing: set[Var]) -> list[Var]:
+        witness = np.maximum(self.trace.origin.witness, 16)
+        saved: dict[Var, None] = {}  # An ordered set.
 
-        def nbytes(some: Any) -> int:
+        def nbytes(some: Iterable[Var]) -> int:
             leaves = (leaf_of(var.aval).stored for var in some)
             return sum(math.prod(int(sizes.evaluate(d, witness)) for d in x.dims) * x.dtype.itemsize for x in leaves)
 
-        def sources(var: Any) -> dict[Any, None] | None:
+        def sources(var: Var) -> dict[Var, None] | None:
             """What it would be computed from, if that is cheap."""
-            pending, passed, found = [var], set(), {}
+            pending = [var]
+            passed: set[Var] = set()
+            found: dict[Var, None] = {}
             while pending and len(passed) <= _MOST_REPEATED:
-                if not self._is_computed(value := pending.pop()) or value in passed:
+                value = pending.pop()
+                if not self._is_computed(value) or value in passed:
                     continue
                 if value in saved or not _is_cheap(self._makers[value]):
                     found[value] = None
@@ -129,25 +144,31 @@ class PhasedTrace:
             return None if pending else found
 
         for var in (var for var in self._makers if var in crossing):
-            found, own = sources(var), nbytes([var])
-            again = found is not None and nbytes(found.keys() - saved) <= own and nbytes(found) <= _MOST_READ * own
-            saved |= found if found is not None and again else {var: None}
+            found = sources(var)
+            own = nbytes([var])
+            if found is not None and nbytes(found.keys() - saved) <= own and nbytes(found) <= _MOST_READ * own:
+                saved |= found
+            else:
+                saved[var] = None
         return list(saved)
 
     def _trace(
         self,
         sums: Sequence[Collective],
-        terms: Sequence[Any],
+        terms: Sequence[Atom],
         saves: Sequence[int],
-        results: Sequence[Any],
+        results: Sequence[Atom],
         *,
         loadable: Sequence[int],
-        effects: Sequence[Any],
+        effects: Sequence[JaxprEqn],
     ) -> tuple[PaddedTrace, tuple[int, ...], tuple[int, ...]]:
         """One phase, with what it reads and loads."""
-        opened, kept = self._opened, [self._saved[i] for i in saves]
+        opened = self._opened
+        kept = [self._saved[i] for i in saves]
         outputs = [*(one.operand for one in sums), *terms, *kept, *results]
-        live, stops, eqns = set(variables(outputs)), {self._saved[i] for i in loadable}, []
+        live = set(variables(outputs))
+        stops = {self._saved[i] for i in loadable}
+        eqns = []
         for eqn in reversed(opened.eqns):
             if any(var in live and var not in stops for var in eqn.outvars) or any(eqn is one for one in effects):
                 live.update(variables(eqn.invars))
@@ -156,18 +177,20 @@ class PhasedTrace:
         common = [*opened.given, *(one.result for one in self.collectives)]
         reads = tuple(i for i, var in enumerate(common) if var in live)
         loads = tuple(i for i in loadable if self._saved[i] in live - made)
-        loaded, consts = [self._saved[i] for i in loads], [var for var in opened.consts if var in live]
+        loaded = [self._saved[i] for i in loads]
+        consts = [var for var in opened.consts if var in live]
         plain = [*(common[i] for i in reads), *opened.own]
         jaxpr = self.trace.jaxpr.replace(
             constvars=[], invars=[*consts, *plain, *loaded], outvars=outputs, eqns=eqns[::-1], effects=frozenset()
         )
+        values = [opened.consts[var] for var in consts]
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: jax.Array) -> list[jax.Array]:
             rows = zip(args[len(plain) :], loaded)
             whole = [lax.transpose(x, np.argsort(_order(shape_of(var))).tolist()) for x, var in rows]
-            found = iter(compat.eval_jaxpr(jaxpr, (), [*map(opened.consts.get, consts), *args[: len(plain)], *whole]))
+            found = iter(compat.eval_jaxpr(jaxpr, (), [*values, *args[: len(plain)], *whole]))
             return [
-                *(lax.convert_element_type(next(found), widened(one.result.aval.dtype)) for one in sums),
+                *(lax.convert_element_type(next(found), widened(dtype_of(one.result))) for one in sums),
                 *(next(found) for _ in terms),
                 *(lax.transpose(next(found), _order(shape_of(var))) for var in kept),
                 *found,
@@ -177,21 +200,23 @@ class PhasedTrace:
         return PaddedTrace(self.trace.origin.trace(run, inputs, len(reads))), reads, loads
 
 
-def _staged(code: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Any, images: bool) -> Any:
+def _staged(
+    code: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], images: bool
+) -> StagedTrace | None:
     """Phases are many, so one that needs no buckets is packed even without products: it then compiles once."""
-    whole = cut(code, shared, summed, backend, usual, pixels=images and "leaves").staged
+    whole = cut(code, shared, summed, backend, usual, pixels="leaves" if images else False).staged
     return whole if whole is not None and not whole.item_stages else stage(code, shared, summed, backend, usual).staged
 
 
-def _is_cheap(eqn: Any) -> bool:
-    eqns = list(equations(FlatTrace.of([eqn])))
-    return all(not one.effects and getattr(RULES.get(one.primitive.name), "family", "") in _CHEAP for one in eqns)
+def _is_cheap(eqn: JaxprEqn) -> bool:
+    return all(not one.effects and family_of(one) in _CHEAP for one in equations(FlatTrace.of([eqn])))
 
 
-def _order(dims: Sequence[Any]) -> list[int]:
+def _order(dims: Sequence[Length]) -> list[int]:
     """The ragged axes first, so that a row's elements lie side by side in a slab."""
     return sorted(range(len(dims)), key=lambda axis: axis not in ragged_axes(dims))
 
 
-def _rows_first(dims: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(sorted(dims, key=lambda dim: isinstance(dim, int)))
+def _rows_first(leaf: Leaf) -> Leaf:
+    """The leaf with its axes in that order."""
+    return leaf._replace(dims=tuple(sorted(leaf.dims, key=lambda dim: isinstance(dim, int))))

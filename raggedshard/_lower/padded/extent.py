@@ -5,20 +5,27 @@ The invariant: real data is at the front of each axis, and the padding behind it
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_key
 from raggedshard._core.sizes import Condition, Shape, Size
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array, Length
 from raggedshard._trace.dims import to_size
 
-Dims = Sequence[Any]  # Integers and JAX's symbolic sizes.
+if TYPE_CHECKING:
+    from raggedshard._lower.padded.softmax import NotedValue
+
+Dims: TypeAlias = Sequence[Length]
+Scalar: TypeAlias = jax.Array | int  # A true length: a traced int32, unless it is the same for all items.
+_Arrays = TypeVar("_Arrays")
 
 # The compiler repeats a size's arithmetic in every fusion that masks, so it is kept to one instruction a step.
 _OPERATIONS = {"add": lax.add, "mul": lax.mul, "max": lax.max, "min": lax.min, "floordiv": lax.div, "mod": lax.rem}
@@ -26,20 +33,21 @@ _SIGNED = {"floordiv": jnp.floor_divide, "mod": jnp.mod}
 
 
 def ragged_axes(dims: Dims, among: Iterable[int] | None = None) -> list[int]:
-    return [axis for axis in (range(len(dims)) if among is None else among) if compat.is_symbolic(dims[axis])]
+    axes = range(len(dims)) if among is None else among
+    return [axis for axis in axes if compat.is_symbolic(dims[axis])]
 
 
-def lowest(dtype: Any) -> Any:
+def lowest(dtype: np.dtype) -> ArrayLike:
     """The identity of `max`."""
     return _limit(dtype, -1)
 
 
-def highest(dtype: Any) -> Any:
+def highest(dtype: np.dtype) -> ArrayLike:
     """The identity of `min`."""
     return _limit(dtype, 1)
 
 
-def _limit(dtype: Any, sign: int) -> Any:
+def _limit(dtype: np.dtype, sign: int) -> ArrayLike:
     if dtype == np.bool_:
         return sign > 0
     if jnp.issubdtype(dtype, np.complexfloating):
@@ -50,11 +58,11 @@ def _limit(dtype: Any, sign: int) -> Any:
     return info.max if sign > 0 else info.min
 
 
-def scalar(value: Any, dtype: Any) -> Any:
+def _as_array(value: ArrayLike, dtype: np.dtype) -> Array:
     return value if isinstance(value, jax.Array) else np.asarray(value, dtype)
 
 
-def pad(x: Any, widths: Sequence[tuple[int, int, int]], value: Any = 0) -> Any:
+def pad(x: jax.Array, widths: Sequence[tuple[int, int, int]], value: ArrayLike = 0) -> jax.Array:
     """`lax.pad`, which also takes keys, and does nothing where there is nothing to do."""
     if not any(any(width) for width in widths):
         return x
@@ -63,110 +71,124 @@ def pad(x: Any, widths: Sequence[tuple[int, int, int]], value: Any = 0) -> Any:
         return compat.wrap_keys(pad(data, [*widths, *[(0, 0, 0)] * (data.ndim - x.ndim)]), x.dtype)
     if all(low == 0 and high <= 0 and not interior for low, high, interior in widths):
         return lax.slice(x, [0] * x.ndim, [size + high for size, (_, high, _) in zip(x.shape, widths)])
-    return lax.pad(x, scalar(value, x.dtype), widths)
+    return lax.pad(x, _as_array(value, x.dtype), widths)
 
 
-def pad_axis(x: Any, axis: int, width: tuple[int, int, int], value: Any = 0) -> Any:
+def pad_axis(x: jax.Array, axis: int, width: tuple[int, int, int], value: ArrayLike = 0) -> jax.Array:
     return pad(x, [width if other == axis else (0, 0, 0) for other in range(x.ndim)], value)
 
 
-def resize(x: Any, shape: Sequence[int], value: Any = 0) -> Any:
+def resize(x: jax.Array, shape: Sequence[int], value: ArrayLike = 0) -> jax.Array:
     """Cut or extend each axis at its end."""
     return pad(x, [(0, new - old, 0) for new, old in zip(shape, np.shape(x))], value)
 
 
-def resize_axis(x: Any, axis: int, size: int, value: Any = 0) -> Any:
+def resize_axis(x: jax.Array, axis: int, size: int, value: ArrayLike = 0) -> jax.Array:
     return pad_axis(x, axis, (0, size - x.shape[axis], 0), value)
 
 
-def select(mask: Any, x: Any, other: Any) -> Any:
+def select(mask: ArrayLike, x: jax.Array, other: ArrayLike) -> jax.Array:
     """`x` where `mask`, and elsewhere `other`, which may be a scalar."""
     if np.shape(other) != x.shape:
-        other = lax.broadcast(scalar(other, x.dtype), x.shape)
+        other = lax.broadcast(_as_array(other, x.dtype), x.shape)
     return lax.select(mask, x, other)
 
 
-def fenced(x: Any) -> Any:
-    """For a slice at a traced offset, which the loop would not have.
+def fenced(x: _Arrays) -> _Arrays:
+    """Keep the compiler from fusing what makes these arrays with what reads them.
 
-    The XLA of JAX 0.10 merges a slice of it into one and loses the inner clamp, so that an index out of
-    range reads whatever lies beyond.
+    A slice at a traced offset needs it. The XLA of JAX 0.10 merges two slices into one and loses the inner clamp,
+    so that an index out of range reads whatever lies beyond.
     """
     return lax.optimization_barrier(x)
 
 
-def take(x: Any, axis: int, index: Any) -> Any:
+def take(x: jax.Array, axis: int, index: jax.Array) -> jax.Array:
     """Gather along an axis. An index out of range, as padding may compute, is clamped."""
     return jnp.take(x, index, axis=axis, mode="clip")
+
+
+class _Transposed(NamedTuple):
+    result: jax.Array  # Held, so that its `id` is not reused.
+    source: jax.Array
+    order: Sequence[int]
 
 
 class Extent:
     """Turns a symbolic size into its length in a bucket, and into an item's true, traced length."""
 
-    def __init__(self, bucket: Shape, lengths: Sequence[Any], on_cpu: bool) -> None:
-        self.bucket, self.on_cpu = bucket, on_cpu
-        self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
-        self.notes: dict[int, tuple[Any, ...]] = {}  # By a value's `id`: what is known of its padding.
-        self.transposed: dict[int, tuple[Any, Any, Sequence[int]]] = {}  # Likewise: its source, and the order.
+    def __init__(self, bucket: Shape, lengths: Sequence[jax.Array], on_cpu: bool) -> None:
+        self.bucket = bucket
         self.lengths = lengths
-        self._sizes: Callable[[Any], Size] = functools.cache(to_size)
-        self._true: dict[Size, Any] = {}
+        self.on_cpu = on_cpu
+        self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
+        self.softmax_values: dict[int, NotedValue] = {}  # By `id`.
+        self._transposed: dict[int, _Transposed] = {}  # By the result's `id`.
+        self._sizes: Callable[[Length], Size] = functools.cache(to_size)
+        self._true: dict[Size, Scalar] = {}
 
-    def nested(self, lengths: Sequence[Any] | None = None) -> "Extent":
+    def nested(self, lengths: Sequence[jax.Array] | None = None) -> "Extent":
         """For a body whose traced values must not escape it. Given `lengths`, it reads none from outside either."""
         inner = Extent(self.bucket, self.lengths if lengths is None else lengths, self.on_cpu)
-        inner.needs, inner._sizes, inner._true = self.needs, self._sizes, dict(self._true) if lengths is None else {}
+        inner.needs = self.needs
+        inner._sizes = self._sizes
+        if lengths is None:
+            inner._true = dict(self._true)
         return inner
 
-    def require(self, dim: Any, relation: Any, otherwise: str) -> None:
+    def note_transpose(self, result: jax.Array, source: jax.Array, order: Sequence[int]) -> None:
+        self._transposed[id(result)] = _Transposed(result, source, order)
+
+    def require(self, dim: Length, relation: Literal["==", ">="], otherwise: str) -> None:
         """Items for which `dim <relation> 0` is false are not to be run padded."""
         condition = Condition(self._sizes(dim), relation)
         if sizes.symbols_in(condition.size) or not condition.holds(()):
             self.needs[condition] = otherwise
 
-    def padded(self, dim: Any) -> int:
+    def padded(self, dim: Length) -> int:
         return sizes.padded(self._sizes(dim), self.bucket)
 
     def shape(self, dims: Dims) -> Shape:
         return tuple(map(self.padded, dims))
 
-    def bounds(self, dim: Any) -> tuple[int, int]:
+    def bounds(self, dim: Length) -> tuple[int, int]:
         return sizes.bounds(self._sizes(dim), self.bucket)
 
-    def true(self, dim: Any) -> Any:
+    def true(self, dim: Length) -> Scalar:
         """An int32 scalar, or a plain integer if `dim` is one."""
         return self._evaluate(self._sizes(dim))
 
-    def _evaluate(self, size: Size) -> Any:
+    def _evaluate(self, size: Size) -> Scalar:
         if isinstance(size, int) or size[0] == "sym":
             return sizes.evaluate(size, self.lengths)
         if size not in self._true:
-            operation, left, right = size[0], self._evaluate(size[1]), self._evaluate(size[2])
+            operation = size[0]
+            left, right = map(self._evaluate, size[1:])
             if operation == "mul":
-                self._fit(size)
+                self._require_int32(size)
             signed = operation in ("floordiv", "mod") and (self._least(size[1]) < 0 or self._least(size[2]) < 1)
             operands = (np.int32(value) if isinstance(value, int) else value for value in (left, right))
             self._true[size] = (_SIGNED if signed else _OPERATIONS)[operation](*operands)
         return self._true[size]
 
-    def _fit(self, size: Size) -> None:
+    def _require_int32(self, size: Size) -> None:
         room = sizes.sub(sizes.INT32_MAX, ("max", size, sizes.mul(-1, size)))
         self.needs[Condition(room, ">=")] = "a size computed from others overflows int32"
 
-    def number(self, dim: Any) -> Any:
-        """As `true`, for what need be no length of an array, and so may overflow in a sum too."""
+    def number(self, dim: Length) -> Scalar:
+        """As `true`, for a size used as a value. No array's length bounds it, so its sums may overflow too."""
         for part in sizes.parts(self._sizes(dim)):
             if part[0] == "add":
-                self._fit(part)
+                self._require_int32(part)
         return self.true(dim)
 
     def _least(self, size: Size) -> int:
         return sizes.bounds(size, self.bucket)[0]
 
-    def index(self, dim: Any) -> Any:
+    def index(self, dim: Length) -> jax.Array:
         return jnp.asarray(self.true(dim), np.int32)
 
-    def mask(self, shape: Shape, dims: Dims, axes: Iterable[int] | None = None) -> Any:
+    def mask(self, shape: Shape, dims: Dims, axes: Iterable[int] | None = None) -> jax.Array | None:
         """`True` where an array is real along `axes`; `None` if none of them is ragged."""
         ragged = sorted(ragged_axes(dims, axes))
         if not ragged:
@@ -179,24 +201,25 @@ class Extent:
             limit = select(lax.lt(lax.broadcasted_iota(np.int32, rows, position), self.true(dims[axis])), limit, 0)
         return lax.lt(lax.broadcasted_iota(np.int32, shape, inner), lax.broadcast_in_dim(limit, shape, outer))
 
-    def fill(self, x: Any, dims: Dims, value: Any, axes: Iterable[int] | None = None) -> Any:
+    def fill(self, x: jax.Array, dims: Dims, value: ArrayLike, axes: Iterable[int] | None = None) -> jax.Array:
         """Overwrite the padding along `axes`, by default all of them."""
-        if id(x) in self.transposed and ragged_axes(dims, axes):
+        if id(x) in self._transposed and ragged_axes(dims, axes):
             # Masked at its source, so that the compiler can still fold the transpose into what reads it.
-            _, source, order = self.transposed[id(x)]
+            _, source, order = self._transposed[id(x)]
             among = None if axes is None else [order[axis] for axis in axes]
             before = [dims[order.index(axis)] for axis in range(len(order))]
             return lax.transpose(self.fill(source, before, value, among), order)
         real = self.mask(np.shape(x), dims, axes)
         return x if real is None else select(real, x, value)
 
-    def shift(self, x: Any, axis: int, start: Any, size: int, value: Any = 0) -> Any:
+    def shift(self, x: jax.Array, axis: int, start: Length, size: int, value: ArrayLike = 0) -> jax.Array:
         """`size` elements from the symbolic `start` on, with `value` wherever that is outside `x`."""
         low, high = self.bounds(start)
         if low == high:
             return pad_axis(x, axis, (-low, low + size - x.shape[axis], 0), value)
-        low, high = max(low, -size), min(high, x.shape[axis])  # Further out, all is `value` anyway.
-        before = max(0, -low)
-        x = pad_axis(x, axis, (before, max(0, high + size - x.shape[axis]), 0), value)
+        # More than `size` elements beyond either end of `x`, all is `value` anyway.
+        before = max(0, min(-low, size))
+        after = max(0, min(high - x.shape[axis], 0) + size)
+        x = pad_axis(x, axis, (before, after, 0), value)
         offset = jnp.maximum(self.true(start) + before, 0)
         return fenced(lax.dynamic_slice_in_dim(x, offset, size, axis, allow_negative_indices=False))

@@ -6,25 +6,26 @@ may still describe the original ones. Derivatives are taken before masking, so i
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn, primitives
 
 from raggedshard._core.leaves import is_key
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._lower.padded.registry import RULES
 from raggedshard._trace.trace import PendingTrace
-from raggedshard._trace.walk import is_ragged, shape_of
+from raggedshard._trace.walk import dtype_of, is_ragged, shape_of
 
 
-def _is_foreign(function: Any) -> bool:
+def _is_foreign(function: object) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__module__", "")).partition(".")[0] not in ("jax", "raggedshard")
 
 
-def definition(eqn: Any) -> Callable[..., Any] | None:
+def definition(eqn: JaxprEqn) -> Callable[..., object] | None:
     """The function that stands for the equation on every platform, if it is another library's and has no rule."""
     if eqn.primitive.name in RULES or eqn.effects:
         return None
@@ -33,7 +34,7 @@ def definition(eqn: Any) -> Callable[..., Any] | None:
     return function if traced and len(lowerings) == 1 and _is_foreign(function) else None
 
 
-def lowers_by_foreign_code(eqn: Any) -> bool:
+def lowers_by_foreign_code(eqn: JaxprEqn) -> bool:
     """Whether code that we know nothing about runs when the equation is lowered."""
     if eqn.primitive.name in RULES:
         return False
@@ -41,19 +42,20 @@ def lowers_by_foreign_code(eqn: Any) -> bool:
     return eqn.primitive.name == "custom_partitioning" or any(map(_is_foreign, functions))
 
 
-def _unplaced(const: Any) -> Any:
+def _unplaced(const: Array) -> Array:
     """`shard_map` cannot close over an array on Explicit axes."""
     if not isinstance(const, jax.Array) or isinstance(const, compat.Tracer) or is_key(const.dtype):
         return const
     return np.asarray(const) if jax.typeof(const).sharding.mesh.explicit_axes else const
 
 
-def expansion(eqn: Any, origin: PendingTrace) -> Any:
-    """Its definition, traced in the scope of the function's own trace. `None` leaves it to be bound as it is."""
-    if (function := definition(eqn)) is None:
+def expansion(eqn: JaxprEqn, origin: PendingTrace) -> JaxprEqn | None:
+    """A call of its definition, traced in the scope of the function's own trace. `None` leaves it as it is."""
+    function = definition(eqn)
+    if function is None:
         return None
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: jax.Array) -> list[jax.Array]:
         with eqn.ctx.manager:
             return jax.tree.leaves(function(*args, **eqn.params))
 
@@ -63,5 +65,8 @@ def expansion(eqn: Any, origin: PendingTrace) -> Any:
         if is_ragged(eqn):
             raise
         return None
-    given, promised = ([(shape_of(var), var.aval.dtype) for var in one.outvars] for one in (trace.jaxpr, eqn))
-    return compat.ClosedJaxpr(trace.jaxpr, list(map(_unplaced, trace.consts))) if given == promised else None
+    given, promised = ([(shape_of(var), dtype_of(var)) for var in one.outvars] for one in (trace.jaxpr, eqn))
+    if given != promised:
+        return None
+    body = compat.ClosedJaxpr(trace.jaxpr, list(map(_unplaced, trace.consts)))
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})

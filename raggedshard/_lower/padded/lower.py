@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Var
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Condition, Shape, power_of_two_below
+from raggedshard._jax.types import Array
 from raggedshard._lower.padded.cpu.channels_last import channels_last
 from raggedshard._lower.padded.extent import Extent
 from raggedshard._lower.padded.interpret import interpret
 from raggedshard._lower.padded.prepare import prepare
 from raggedshard._lower.padded.tiling import calls_lapack, runs_alone
 from raggedshard._trace.trace import Trace, leaf_of
-from raggedshard._trace.walk import FlatTrace, equations
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations
 
 
 class PaddedTrace:
@@ -36,7 +37,8 @@ class PaddedTrace:
         """How many items to run at once. The layout's own tile was chosen without knowing this function."""
         if self.alone or most == 1:
             return 1
-        work, lengths = self.trace.work, np.array([bucket], np.int64)
+        work = self.trace.work
+        lengths = np.array([bucket], np.int64)
         fits = work.items_within(backend.tile_values, lengths[0])
         return power_of_two_below(min(most, fits, self.tile_work(backend) / work(lengths)[0]))
 
@@ -44,20 +46,27 @@ class PaddedTrace:
         return backend.lapack_tile_work if self._calls_lapack else backend.tile_work
 
     def run(
-        self, consts: Sequence[Any], args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend
-    ) -> list[Any]:
+        self,
+        consts: Sequence[Array],
+        args: Sequence[Array],
+        bucket: Shape,
+        lengths: Sequence[jax.Array],
+        backend: Backend,
+    ) -> list[jax.Array]:
         """The padded results for one item, whose padded `args` may hold anything in their padding."""
         extent = Extent(bucket if self.trace.origin.witness else (), lengths, backend.cpu_rewrites)
-        if extent.on_cpu and (flat := self._channels_last) is not None:
+        flat = self._channels_last if extent.on_cpu else None
+        if flat is not None:
             return interpret(flat, args, extent, [*consts, *flat.consts])
         return interpret(self.jaxpr, args, extent, consts)
 
     def run_part(
-        self, part: FlatTrace, args: Sequence[Any], bucket: Shape, lengths: Sequence[Any], backend: Backend
-    ) -> list[Any]:
+        self, part: FlatTrace, args: Sequence[Array], bucket: Shape, lengths: Sequence[jax.Array], backend: Backend
+    ) -> list[jax.Array]:
         """As `run`, for some of the trace's equations."""
         extent = Extent(bucket, lengths, backend.cpu_rewrites)
-        part = (extent.on_cpu and channels_last(part)) or part
+        if extent.on_cpu:
+            part = channels_last(part) or part
         return [jax.numpy.asarray(result) for result in interpret(part, args, extent, part.consts)]
 
     @functools.cached_property
@@ -66,17 +75,19 @@ class PaddedTrace:
 
     def _rehearse(self) -> dict[Condition, str]:
         """Interpret once without computing, so that a rule refuses now and not in the middle of a compile."""
-        jaxpr, origin = self.jaxpr, self.trace.origin
-        bucket, needs = tuple(length + 1 for length in origin.witness), {}
+        origin = self.trace.origin
+        bucket = tuple(length + 1 for length in origin.witness)
+        needs: dict[Condition, str] = {}
 
-        def run(lengths: list[Any], consts: list[Any], args: list[Any]) -> None:
-            interpret(jaxpr, args, extent := Extent(bucket, lengths, on_cpu=False), consts)
+        def run(lengths: list[jax.Array], consts: list[jax.Array], args: list[jax.Array]) -> None:
+            extent = Extent(bucket, lengths, on_cpu=False)
+            interpret(self.jaxpr, args, extent, consts)
             needs.update(extent.needs)
 
-        def padded(variables: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-            return [jax.ShapeDtypeStruct(leaf_of(var.aval).padded(bucket), var.aval.dtype) for var in variables]
+        def padded(variables: Sequence[Var]) -> list[jax.ShapeDtypeStruct]:
+            return [jax.ShapeDtypeStruct(leaf_of(var.aval).padded(bucket), dtype_of(var)) for var in variables]
 
         lengths = [jax.ShapeDtypeStruct((), np.int32)] * len(bucket)
         with origin.active():
-            jax.eval_shape(run, lengths, padded(jaxpr.constvars), padded(jaxpr.invars))
+            jax.eval_shape(run, lengths, padded(self.jaxpr.constvars), padded(self.jaxpr.invars))
         return needs

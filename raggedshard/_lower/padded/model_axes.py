@@ -6,26 +6,29 @@ wait only for their own group. So there, what might permute runs on whole values
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 from jax import lax
-from jax.extend.core import primitives
+from jax.extend.core import JaxprEqn, primitives
 from jax.sharding import PartitionSpec
 
 from raggedshard._jax import compat
-from raggedshard._lower.padded.registry import RULES
+from raggedshard._lower.padded.registry import family_of
 from raggedshard._trace.strides import without_idle_strides
 from raggedshard._trace.walk import rewritten, shape_of
 
 _NEVER_PERMUTE = {"dot_general", "transpose", "broadcast_in_dim", "squeeze", "psum", "reduce_sum", "reduce_max"}
 
 
-def safe_to_split(fn: Callable[..., Any]) -> Callable[..., Any]:
+_Result = TypeVar("_Result")
+
+
+def safe_to_split(fn: Callable[..., _Result]) -> Callable[..., _Result]:
     """`fn`, to be called inside a `shard_map`."""
 
-    def wrapped(*args: Any) -> Any:
+    def wrapped(*args: object) -> _Result:
         mesh = jax.sharding.get_abstract_mesh()
         splitting = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
         if not splitting:
@@ -37,26 +40,22 @@ def safe_to_split(fn: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _family(eqn: Any) -> str | None:
-    return rule.family if (rule := RULES.get(eqn.primitive.name)) else None
+def _is_call(eqn: JaxprEqn) -> bool:
+    return family_of(eqn) in ("Calls", "Control flow")
 
 
-def _is_call(eqn: Any) -> bool:
-    return _family(eqn) in ("Calls", "Control flow")
-
-
-def _without_permutes(eqn: Any, one_axis: bool) -> Any:
+def _without_permutes(eqn: JaxprEqn, one_axis: bool) -> JaxprEqn:
     """Over several axes, any operation may need a permute to bring its operands into line."""
-    stays_split = one_axis and (eqn.primitive.name in _NEVER_PERMUTE or _family(eqn) == "Elementwise")
+    stays_split = one_axis and (eqn.primitive.name in _NEVER_PERMUTE or family_of(eqn) == "Elementwise")
     if stays_split or _is_call(eqn) or eqn.effects or not any(map(shape_of, eqn.invars)):
         return eqn
 
-    def on_whole_values(*args: Any) -> Any:
+    def on_whole_values(*args: jax.Array) -> Sequence[jax.Array]:
         return _whole(compat.bind(eqn, _whole(args), eqn.params))
 
     body = jax.make_jaxpr(on_whole_values)(*(var.aval for var in eqn.invars))
     return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
 
 
-def _whole(values: Any) -> Any:
+def _whole(values: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return jax.tree.map(lambda x: lax.with_sharding_constraint(x, PartitionSpec()) if x.ndim else x, values)

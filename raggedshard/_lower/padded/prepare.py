@@ -1,8 +1,6 @@
 """Restate a trace for the masking rules, once for all buckets. The result is run, and never differentiated."""
 
-from typing import Any
-
-from jax.extend.core import primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from raggedshard._jax import compat
 from raggedshard._lower.padded import foreign
@@ -13,37 +11,36 @@ from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.walk import is_ragged, rewrite, rewrite_inside
 
 
-def prepare(jaxpr: Any, origin: PendingTrace | None = None) -> Any:
+def prepare(jaxpr: Jaxpr, origin: PendingTrace | None = None) -> Jaxpr:
     """Each high-level equation becomes a call of the ordinary ones that it stands for, which may add guards.
 
     Given the trace's `origin`, so does an equation of another library.
     A ragged `svd` whose vectors the user cannot see is marked as taking `ANY_SIGNS`.
     """
-    return _Preparer(origin, any_signs=False).restate(jaxpr)
+    preparer = _Preparer(origin, any_signs=False)
+    return rewrite(jaxpr, preparer.restate, preparer.done)
 
 
 class _Preparer:
     def __init__(self, origin: PendingTrace | None, any_signs: bool) -> None:
-        self._origin, self._any_signs = origin, any_signs
-        self._done: dict[Any, Any] = {}
+        self._origin = origin
+        self._any_signs = any_signs
+        self.done: dict[Jaxpr, Jaxpr] = {}
 
-    def restate(self, jaxpr: Any) -> Any:
-        return rewrite(jaxpr, self._equation, self._done)
-
-    def _equation(self, eqn: Any) -> Any:
+    def restate(self, eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name == "call_hi_primitive":
             eqn = _expanded(eqn)
-        elif self._origin and (body := foreign.expansion(eqn, self._origin)) is not None:
-            eqn = eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+        elif self._origin:
+            eqn = foreign.expansion(eqn, self._origin) or eqn
         if eqn.primitive.name not in RULES:
             return eqn
         if eqn.primitive.name == "svd" and self._any_signs and is_ragged(eqn):
             return eqn.replace(params=eqn.params | {ANY_SIGNS: True})
         inner = _Preparer(self._origin, any_signs=True) if hides_signs(eqn) else self
-        return rewrite_inside(eqn, inner._equation, inner._done)
+        return rewrite_inside(eqn, inner.restate, inner.done)
 
 
-def _expanded(eqn: Any) -> Any:
+def _expanded(eqn: JaxprEqn) -> JaxprEqn:
     try:
         with compat.annotated(eqn):
             return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": compat.expand(eqn)})

@@ -17,7 +17,7 @@ from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, run
 
 
 def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int, fitted: bool) -> Plan:
-    """Buckets that were `fitted` to the items are left out where nothing is padded to them. The user's are shown."""
+    """The user's buckets are always shown. Those that were `fitted` are shown only if items are padded to them."""
     by_executable: dict[Executable, list[Placement]] = {}
     for executable, placement in launches:
         by_executable.setdefault(executable, []).append(placement)
@@ -28,7 +28,7 @@ def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int,
 
 
 class _Account:
-    """Of one executable. Its arrays have an entry for each item of all its launches."""
+    """Counts the work of one executable. Its arrays have an entry for each item of all its launches."""
 
     def __init__(self, executable: Executable, placements: Sequence[Placement], fitted: bool) -> None:
         self.executable = executable
@@ -52,7 +52,8 @@ class _Account:
     def part(self) -> PartialPlan:
         traces = self.executable.traces
         for run in runs_of(self.layout, [trace and trace.staged for trace in traces]):
-            if (trace := traces[run.cells.start]) is not None:
+            trace = traces[run.cells.start]
+            if trace is not None:
                 self._add(run, trace)
         return PartialPlan(
             self.index,
@@ -79,8 +80,8 @@ class _Account:
         self.packed[rows] = run.staged.packed_work(lengths[rows])
         if run.staged.item_stages:
             self.cost[rows] = trace.work(lengths[rows])
-        else:
-            self.unpadded[rows] = self.lengths[rows] * (self.fitted and self.layout.dense)
+        elif self.fitted and self.layout.dense:
+            self.unpadded[rows] = self.lengths[rows]
         if isinstance(run.staged, StraightTrace):
             self._add_line(run, run.staged, rows, lengths)
         else:

@@ -14,12 +14,12 @@ def slab_bounds(
 ) -> dict[str, int]:
     """For results with these leaves by cell, lengths that suffice for whatever the input layout can hold."""
     tiles = np.array([cell.tile for cell in layout.cells])
-    budgets = [
-        (np.ones(len(tiles)), layout.slots),
-        *((layout.record_sizes[n], size) for n, size in layout.slabs if not layout.dense),
-    ]
+    # Each budget is a limit of the input layout: what an item of each cell uses of it, and how much there is.
+    by_slab = [(layout.record_sizes[name], size) for name, size in layout.slabs if not layout.dense]
+    budgets = [(np.ones(len(tiles)), layout.slots), *by_slab]
     budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
-    lengths, buckets = {}, buckets or [cell.bucket for cell in layout.cells]
+    buckets = buckets or [cell.bucket for cell in layout.cells]
+    lengths = {}
     for name, sizes in record_sizes(list(map(record_of, leaves, buckets))).items():
         some = sizes > 0
         limits = [size * (sizes[some] / used[some]).max(initial=0) for used, size in budgets if used[some].all()]

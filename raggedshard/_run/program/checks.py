@@ -1,7 +1,7 @@
 """What a bucket does not prove of a traced batch's items is checked on the devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,21 +15,23 @@ from raggedshard._lower.deferred import deferred
 from raggedshard._lower.padded.extent import highest
 from raggedshard._plan.layout import Layout, split_table
 
+_Result = TypeVar("_Result")
+
 
 def run_checked(
-    run: Callable[[Any], Any],
-    table: Any,
+    run: Callable[[jax.Array], _Result],
+    table: jax.Array,
     layout: Layout,
     data_mesh: DataMesh,
     checks: Sequence[tuple[int, Condition]],
     complaint: str,
-) -> Any:
+) -> _Result:
     """`run(table)`, unless an item of a cell fails its condition. Every device then raises, so that none waits.
 
     An exported program has no way to raise. It gives NaN instead, or the largest value of another dtype.
     """
 
-    def fails(row: Any) -> Any:
+    def fails(row: Any) -> jax.Array:
         counts, slots = split_table(layout, row)
         cell_of_slot = (jnp.arange(len(slots))[:, None] >= jnp.cumsum(counts)).sum(axis=1)
         failed = jnp.zeros((), bool)
@@ -38,14 +40,14 @@ def run_checked(
             failed |= ((cell_of_slot == position) & jnp.logical_not(holds)).any()
         return failed
 
-    def raise_if(failed: Any) -> list[Any]:
+    def raise_if(failed: jax.Array) -> list[jax.Array]:
         return [eqx.error_if(failed, failed, complaint, on_error="raise")]
 
-    def report(by_device: Any) -> Any:
+    def report(by_device: jax.Array) -> jax.Array:
         failed = by_device.any()
         return deferred("check", raise_if, (jax.typeof(failed),), exported=lambda failed: [failed])(failed)[0]
 
-    def spoiled(x: Any) -> Any:
+    def spoiled(x: jax.Array) -> jax.Array:
         return jnp.where(unreported, np.array(np.nan if is_inexact(x.dtype) else highest(x.dtype), x.dtype), x)
 
     unreported = data_mesh.gathered(fails, report, whole=True)(table)

@@ -6,11 +6,12 @@ differentiated symbolically, that is masked, and the forward pass is recomputed 
 Which mode is wanted shows only later, when JAX either transposes the tangent or lowers it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,14 @@ from raggedshard._core.leaves import Leaf, is_inexact, widened
 from raggedshard._core.mesh import anchor
 from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
+from raggedshard._jax.deferred import Cotangents
 from raggedshard._lower.deferred import deferred
 from raggedshard._lower.packed.cutting import cut
 from raggedshard._lower.packed.flatten import unless_unused
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._run.program.program import Program, Slabs, Step, choice, execute
+from raggedshard._run.program.active import Active, Side
+from raggedshard._run.program.program import Outputs, Program, Slabs, Step, choice, execute
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.disjunction import any_of
@@ -37,62 +40,38 @@ from raggedshard._trace.walk import equations
 
 _WAY_OUT = 'Pass padding="none" to run at exact shapes.'
 _MOST_PASSES = 8
-_Side = tuple[list[Any], list[Slabs]]  # The pool and the input sets, or the totals and the output sets.
+_Flat: TypeAlias = Callable[[list[jax.Array]], list[jax.Array]]
+_Operands: TypeAlias = tuple[list[jax.Array], jax.Array, list[Slabs]]  # The pool, the table and the input sets.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Active:
-    """On one side of a program, what takes part in the derivative."""
-
-    whole: tuple[int, ...]  # Positions in the pool, or among the totals.
-    sets: tuple[frozenset[str], ...]  # By set, the names of slabs.
-
-    @classmethod
-    def of(cls, side: _Side, test: Callable[[Any], bool]) -> "_Active":
-        names = tuple(frozenset(name for name, slab in slabs.items() if test(slab)) for slabs in side[1])
-        return cls(tuple(position for position, value in enumerate(side[0]) if test(value)), names)
-
-    def pick(self, side: _Side) -> _Side:
-        sets = [{name: slabs[name] for name in names} for slabs, names in zip(side[1], self.sets)]
-        return [side[0][position] for position in self.whole], sets
-
-    def spread(self, picked: _Side, others: _Side) -> _Side:
-        """The inverse of `pick`, with the rest from `others`."""
-        whole = dict(zip(self.whole, picked[0]))
-        sets = [rest | slabs for slabs, rest in zip(picked[1], others[1])]
-        return [whole.get(position, other) for position, other in enumerate(others[0])], sets
-
-    def leaves(self, sets: Sequence[Sequence[Leaf]]) -> tuple[tuple[Leaf, ...], ...]:
-        return tuple(tuple(x for x in leaves if x.stored.dtype.name in names) for leaves, names in zip(sets, self.sets))
-
-    def flags(self, sets: Sequence[Sequence[Leaf]]) -> list[bool]:
-        return [leaf.stored.dtype.name in names for leaves, names in zip(sets, self.sets) for leaf in leaves]
-
-
-def _jvp(program: Program, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Side, _Side]:
-    (pool, table, sets), tangent = primals, (tangents[0], tangents[2])
-    wanted = _Active.of(tangent, lambda x: not isinstance(x, SymbolicZero) and is_inexact(x.dtype))
+def _jvp(program: Program, primals: _Operands, tangents: _Operands) -> tuple[Outputs, Outputs]:
+    pool, table, sets = primals
+    tangent = tangents[0], tangents[2]
+    wanted = Active.of(tangent, lambda x: not isinstance(x, SymbolicZero) and is_inexact(x.dtype))
     results = run(dataclasses.replace(program, differentiated=(*program.differentiated, wanted)), *primals)
     zeros = zero_from_primal(results, symbolic_zeros=True)
-    moved = _Active.of(results, lambda x: is_inexact(x.dtype))
+    moved = Active.of(results, lambda x: is_inexact(x.dtype))
     # Where only tangents are used, nothing else would tell `jit` which devices the program needs.
     fixed, of_fixed = jax.tree.flatten((pool, anchor(table, program.data_mesh.by_device), sets))
     linear, of_linear = jax.tree.flatten(wanted.pick(tangent))
     types, of_types = jax.tree.flatten(jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), moved.pick(results)))
     if not (linear and types):
         return results, zeros
-    count, nothing = len(fixed), jax.tree.map(lambda _: None, results)
+    count = len(fixed)
+    nothing = jax.tree.map(lambda _: None, results)
 
-    def run_derived(forward: bool, given: _Active, fixed: Sequence[Any], extra: _Side) -> _Side:
+    def run_derived(
+        forward: bool, given: Active, fixed: Sequence[jax.Array], extra: Side[jax.Array, jax.Array]
+    ) -> Outputs:
         pool, table, sets = of_fixed.unflatten(fixed)
         return run(_derive(program, forward, wanted, given, pool, sets), [*pool, *extra[0]], table, [*sets, *extra[1]])
 
-    def push(*args: Any) -> list[Any]:
+    def push(*args: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(run_derived(True, moved, args[:count], of_linear.unflatten(args[count:])))
 
-    def pull(fixed: list[Any], flat: list[Any]) -> list[Any]:
+    def pull(fixed: list[jax.Array], flat: Cotangents) -> list[jax.Array]:
         cotangent = moved.spread(of_types.unflatten(flat), nothing)
-        given = _Active.of(cotangent, lambda x: x is not None)
+        given = Active.of(cotangent, lambda x: x is not None)
         totals, sets = run_derived(False, given, fixed, given.pick(cotangent))
         return jax.tree.leaves(([_typed_like(total, fixed[i]) for i, total in zip(wanted.whole, totals)], sets))
 
@@ -100,17 +79,19 @@ def _jvp(program: Program, primals: tuple[Any, ...], tangents: tuple[Any, ...]) 
     return results, moved.spread(of_types.unflatten(found), zeros)
 
 
-def _typed_like(total: Any, primal: Any) -> Any:
+def _typed_like(total: jax.Array, primal: jax.Array) -> jax.Array:
     """On Explicit axes, an array's sharding is part of its type."""
-    sharding, total = jax.typeof(primal).sharding, total.astype(primal.dtype)
+    sharding = jax.typeof(primal).sharding
+    total = total.astype(primal.dtype)
     return jax.sharding.reshard(total, sharding) if any(sharding.spec) else total
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def run(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> _Side:
+def run(program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]) -> Outputs:
     """As `execute`. Under `vmap` every result is batched, as every tangent is, since `custom_jvp` needs them alike."""
     results, treedef = jax.tree.flatten(execute(program, pool, table, sets))
-    count, types = len(results), tuple(map(jax.typeof, results))
+    count = len(results)
+    types = tuple(map(jax.typeof, results))
     tied = deferred("tie", lambda *args: args[:count], types)(*results, *jax.tree.leaves((pool, table, sets)))
     return treedef.unflatten(tied)
 
@@ -119,7 +100,7 @@ run.defjvp(_jvp, symbolic_zeros=True)
 
 
 def _derive(
-    program: Program, forward: bool, wanted: _Active, given: _Active, pool: list[Any], sets: list[Slabs]
+    program: Program, forward: bool, wanted: Active, given: Active, pool: list[jax.Array], sets: list[Slabs]
 ) -> Program:
     """It takes the operands, and then the tangents of the `wanted` ones or the cotangents of the `given` results."""
     differentiate = functools.cache(_differentiate)
@@ -132,15 +113,15 @@ def _derive(
             for active in (*program.differentiated, wanted)
         )
         known = (*(i in given.whole for i in step.adds), *given.flags(step.outputs))
-        backend, with_consts = program.data_mesh.backend, step.consts is not None
+        backend = program.data_mesh.backend
+        with_consts = step.consts is not None
         code, staged = differentiate(
             step.code.trace, staged, backend, forward, with_consts, len(reads), len(step.adds), asked, known
         )
-        sides = [
-            ([active.whole.index(i) for i in whole if i in active.whole], active.leaves(leaves))
-            for active, whole, leaves in [(wanted, reads, step.inputs), (given, step.adds, step.outputs)]
-        ]
-        (shared, inputs), (adds, outputs) = sides if forward else sides[::-1]
+        operands = wanted.places(reads), wanted.leaves(step.inputs)
+        results = given.places(step.adds), given.leaves(step.outputs)
+        shared, inputs = operands if forward else results
+        adds, outputs = results if forward else operands
         settled = {*step.code.guards, *step.code.needs}
         return Step(
             code=code,
@@ -168,7 +149,8 @@ def _derive(
         totals, lengths = given.pick((list(program.totals), [dict(slabs) for slabs in program.slabs]))
     else:
         whole, own = wanted.pick((pool, sets))
-        totals, lengths = [Leaf(x.shape, widened(x.dtype)) for x in whole], jax.tree.map(lambda x: x.shape[1], own)
+        totals = [Leaf(x.shape, widened(x.dtype)) for x in whole]
+        lengths = jax.tree.map(lambda x: x.shape[1], own)
     complaint = f"The function's derivative branches on a size in a way that one item fails. {_WAY_OUT}"
     return Program(
         program.layout,
@@ -197,51 +179,52 @@ def _differentiate(
 
     `orders` has the operands that move, for each earlier derivative and then for this one.
     """
-    jaxpr, (*earlier, asked) = trace.jaxpr, orders
+    jaxpr = trace.jaxpr
+    *earlier, asked = orders
     consts = len(jaxpr.constvars) if with_consts else 0
     operands = [var.aval for var in (*jaxpr.constvars[:consts], *jaxpr.invars)]
-    sides = [
-        (list(itertools.compress(operands, asked)), sum(asked[:reads])),
-        ([var.aval for var in itertools.compress(jaxpr.outvars, known)], sum(known[:summed])),
-    ]
-    (vector, whole), (_, totals) = sides if forward else sides[::-1]  # Each begins with what all items share.
+    # The vector of the product, and its result, each begin with what all items share: `whole` and `totals` arrays.
+    if forward:
+        vector = list(itertools.compress(operands, asked))
+        whole, totals = sum(asked[:reads]), sum(known[:summed])
+    else:
+        vector = [var.aval for var in itertools.compress(jaxpr.outvars, known)]
+        whole, totals = sum(known[:summed]), sum(asked[:reads])
 
-    def evaluate(values: list[Any]) -> list[Any]:
+    def evaluate(values: list[jax.Array]) -> list[jax.Array]:
         return compat.eval_jaxpr(jaxpr, values[:consts] if with_consts else trace.consts, values[consts:])
 
     has_rules = earlier and any(eqn.primitive.name.startswith("custom_") for eqn in equations(jaxpr))
     function = functools.reduce(_by_rules, earlier, evaluate) if has_rules else evaluate
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: jax.Array) -> list[jax.Array]:
         end = len(operands) + whole
         primals = [*args[:reads], *args[reads + whole : end]]
 
-        def moved(moving: list[Any]) -> list[Any]:
+        def moved(moving: list[jax.Array]) -> list[jax.Array]:
             return list(itertools.compress(function(_replaced(primals, asked, moving)), known))
 
         product = _push_forward if forward else _pull_back
-        found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
+        with _explaining_unbound_axes():
+            found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
         return [*(x.astype(widened(x.dtype)) for x in found[:totals]), *found[totals:]]
 
     avals = [*operands[:reads], *vector[:whole], *operands[reads:], *vector[whole:]]
     inputs = [compat.struct_of(aval) for aval in avals]
+    derived = None
     try:
-        code = PaddedTrace(trace.origin.again().trace(flat, inputs, reads + whole))
+        derived = trace.origin.again().trace(flat, inputs, reads + whole)
+        code = PaddedTrace(derived)
     except (UnmaskableError, InconclusiveDimensionOperation) as error:
-        cause = str(error).partition("\n")[0]
-        if "'custom_lin'" in cause:
+        if derived and any(eqn.primitive.name == "custom_lin" for eqn in equations(derived.jaxpr)):
             raise RaggedError(
                 "The function uses a custom_vjp, which has no forward mode in JAX. Use jax.grad or jax.jacrev around "
                 "the mapping, or give the function a custom_jvp."
             ) from error
+        cause = str(error).partition("\n")[0]
         raise RaggedError(f"The function's derivative cannot run padded: {cause}. {_WAY_OUT}") from error
     except Exception as error:
-        if isinstance(error, NameError) and "unbound axis name" in str(error):
-            raise RaggedError(
-                f"A custom derivative{blame.place(blame.lines_of(error), None)} holds a collective, so jax.grad cannot "
-                "go around the mapping. Use rs.value_and_grad, with that axis_name."
-            ) from error
-        if trace.origin.witness:
+        if trace.origin.witness and not isinstance(error, RaggedError):
             error.add_note(f"raggedshard: raised while differentiating over symbolic sizes. {_WAY_OUT}")
         raise
     if staged is None:
@@ -249,39 +232,59 @@ def _differentiate(
     return code, cut(code, reads + whole, totals, backend, staged.usual, pixels=staged.pixels).staged
 
 
-def _replaced(values: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+@contextlib.contextmanager
+def _explaining_unbound_axes() -> Iterator[None]:
+    """JAX itself raises a `NameError` only for an unbound axis. Inside a trace, its frames are not yet filtered out."""
+    try:
+        yield
+    except NameError as error:
+        lines = blame.lines_of(error)
+        if not lines[0][0].startswith(blame.JAX):
+            raise
+        raise RaggedError(
+            f"A custom derivative{blame.place(lines, None)} holds a collective, so jax.grad cannot go around the "
+            "mapping. Use rs.value_and_grad, with that axis_name."
+        ) from error
+
+
+def _replaced(values: Sequence[jax.Array], flags: Sequence[bool], new: Sequence[jax.Array]) -> list[jax.Array]:
     remaining = iter(new)
     return [next(remaining) if flag else value for value, flag in zip(values, flags)]
 
 
-def _by_rules(fn: Callable[..., Any], flags: Sequence[bool]) -> Callable[..., Any]:
-    """Under a derivative, the custom rules compute the results too. A further one differentiates those rules."""
+def _by_rules(fn: _Flat, flags: Sequence[bool]) -> _Flat:
+    """`fn` as it runs under a derivative, where custom rules give the results too. The next one goes through those."""
 
-    def results(values: list[Any]) -> list[Any]:
+    def results(values: list[jax.Array]) -> list[jax.Array]:
         return jax.vjp(lambda moving: fn(_replaced(values, flags, moving)), [*itertools.compress(values, flags)])[0]
 
     return results
 
 
-def _any_nonzero(arrays: Sequence[Any]) -> Any:
+def _any_nonzero(arrays: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.logical_or, [(array != 0).any() for array in arrays])
 
 
-def _pull_back(fn: Callable[..., Any], primals: list[Any], shared: Sequence[Any], own: Sequence[Any]) -> list[Any]:
+def _pull_back(
+    fn: _Flat, primals: list[jax.Array], shared: Sequence[jax.Array], own: Sequence[jax.Array]
+) -> list[jax.Array]:
     used = _any_nonzero(own) if own and not shared else None  # Found first, so that no stage has to wait for it.
     (gradients,) = jax.vjp(fn, primals)[1]([*shared, *own])
     return gradients if used is None else [unless_unused(gradient, used) for gradient in gradients]
 
 
-def _push_forward(fn: Callable[..., Any], primals: list[Any], shared: Sequence[Any], own: Sequence[Any]) -> list[Any]:
-    """A leaf that does not move may share a slab with one that does. Each gets a pass, so that it can add nothing."""
+def _push_forward(
+    fn: _Flat, primals: list[jax.Array], shared: Sequence[jax.Array], own: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """A leaf whose tangent is zero may share a slab with others. Each leaf gets a pass, in which it can add nothing."""
     if not primals:
         return [jnp.zeros(result.shape, result.dtype) for result in fn([])]
-    tangents, leaves = [*shared, *own], range(len(shared), len(primals))
+    tangents = [*shared, *own]
+    leaves = range(len(shared), len(primals))
     passes = [range(len(shared)), *([[leaf] for leaf in leaves] if len(own) <= _MOST_PASSES else [leaves])]
 
-    def along(moving: Sequence[int]) -> list[Any]:
-        def moved(*values: Any) -> list[Any]:
+    def along(moving: Sequence[int]) -> list[jax.Array]:
+        def moved(*values: jax.Array) -> list[jax.Array]:
             return fn([dict(zip(moving, values)).get(position, primal) for position, primal in enumerate(primals)])
 
         used = None if moving[0] < len(shared) else _any_nonzero([tangents[i] for i in moving])

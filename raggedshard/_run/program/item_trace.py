@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import Leaf, Structure
-from raggedshard._core.sizes import Shape
+from raggedshard._core.sizes import Condition, Shape, Size
+from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.staged import StagedTrace
+from raggedshard._trace.work import Work
+
+_Form: TypeAlias = tuple[Structure, list[tuple[tuple[Size, ...], np.dtype]]]  # With each array's dims and dtype.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +40,7 @@ class ItemTrace:
         return isinstance(self.code, PhasedTrace)
 
     @property
-    def collectives(self) -> list[Any]:
+    def collectives(self) -> list[Collective]:
         return self.code.collectives if self.phased else []
 
     @functools.cached_property
@@ -45,16 +49,16 @@ class ItemTrace:
         return tuple(one.form for one in self.collectives), self.phased, self.common
 
     @functools.cached_property
-    def terms_form(self) -> tuple[Structure, list[Any]]:
+    def terms_form(self) -> _Form:
         return self.terms, [(leaf.dims, leaf.dtype) for leaf in self.summed]
 
     @functools.cached_property
-    def results_form(self) -> tuple[Structure, list[Any]]:
+    def results_form(self) -> _Form:
         return self.structure, [(leaf.dims, leaf.dtype) for leaf in self.results]
 
     @property
-    def work(self) -> Any:
-        """What of an item's work depends on its bucket."""
+    def work(self) -> Work:
+        """The part of an item's work that depends on its bucket."""
         return self.code.trace.work if self.staged is None else self.staged.padded_work
 
     @property
@@ -82,5 +86,5 @@ class ItemTrace:
 class AlternativeTraces(NamedTuple):
     """The traces of one cell. An item runs the first whose conditions it meets."""
 
-    options: tuple[tuple[ItemTrace, tuple[Any, ...]], ...]
+    options: tuple[tuple[ItemTrace, tuple[Condition, ...]], ...]
     results: tuple[Leaf, ...]  # What each gives, under its conditions.

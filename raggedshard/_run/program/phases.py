@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +10,36 @@ from jax import lax
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Leaf, widened
+from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.padded.cpu import extremes
 from raggedshard._lower.padded.extent import highest, lowest
 from raggedshard._plan.layout import slab_length, split_table
+from raggedshard._run.program.active import Side
 from raggedshard._run.program.bounds import slab_bounds
 from raggedshard._run.program.derivative import run
-from raggedshard._run.program.program import Program, Slabs, Step
+from raggedshard._run.program.program import Outputs, Program, Slabs, Step
 from raggedshard._trace.trace import leaf_of
 
 _Key = tuple[PhasedTrace | None, int]  # A trace and one of its saved values; or `None`, and a `pmax` or `pmin`.
 
 
-def run_phases(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+def run_phases(program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]) -> Outputs:
     """As `run`. All the program's traces have like collectives."""
     codes = [step and cast(PhasedTrace, step.code) for step in program.steps]
     first = next(filter(None, codes))
     pool, marks = (pool[:-1], pool[-1:]) if program.progress else (list(pool), [])
-    if (line := next((code.custom_rule for code in codes if code and code.custom_rule is not None), None)) is not None:
-        pool, sets = _without_derivative((pool, sets), line)
-    start, saved, totals, outputs = len(pool), {}, {}, []
+    lost_rules = [code.custom_rule for code in codes if code and code.custom_rule is not None]
+    if lost_rules:
+        pool, sets = _without_derivative((pool, sets), lost_rules[0])
+    start = len(pool)  # The collectives' results follow, each a zero until its phase has run.
     pool += [jnp.zeros(())] * len(first.collectives)
+    saved: dict[_Key, Slabs] = {}
+    totals: dict[int, jax.Array] = {}
+    outputs: list[Slabs] = []
     for level in range(len(first.phases)):
-        last, phases = level == len(first.phases) - 1, [code and code.phases[level] for code in codes]
+        last = level == len(first.phases) - 1
+        phases = [code and code.phases[level] for code in codes]
         own = [(code, phase) for code, phase in zip(codes, phases) if code and phase]
         sums = [i for i, one in enumerate(first.collectives) if one.level == level and i not in first.extremes]
         terms = sorted({term for _, phase in own for term in phase.terms})
@@ -66,7 +73,7 @@ def run_phases(program: Program, pool: list[Any], table: Any, sets: list[Slabs])
             checks=() if level else program.checks,
             progress=program.progress and last,
         )
-        found, outputs = run(one, pool + marks * last, table, [*sets, *(saved[key] for key in loads)])
+        found, outputs = run(one, pool + marks if last else pool, table, [*sets, *(saved[key] for key in loads)])
         saved |= zip(saves, outputs)
         outputs = outputs[len(saves) :]
         for i, leaf, total in zip(sums, types, found):
@@ -74,7 +81,7 @@ def run_phases(program: Program, pool: list[Any], table: Any, sets: list[Slabs])
         for i, total in zip(terms, found[len(sums) :]):
             totals[i] = totals[i] + total if i in totals else total
         for i in (i for i in first.extremes if first.collectives[i].level == level):
-            pool[start + i] = _extreme(program, first.collectives[i].form, table, saved[None, i])
+            pool[start + i] = _extreme(program, first.collectives[i], table, saved[None, i])
     return [totals[i] for i in range(len(program.totals))], outputs
 
 
@@ -84,16 +91,17 @@ def _keys(code: PhasedTrace, values: Sequence[int]) -> list[_Key]:
 
 
 def _in_order(keys: Sequence[Sequence[_Key]]) -> list[_Key]:
-    """Each once, and each trace's in its own order, in which the common ones are last."""
+    """Without repeats, and in an order that agrees with each trace's own, where those of `pmax` and `pmin` are last."""
     return sorted(dict.fromkeys(key for own in keys for key in own), key=lambda key: key[0] is None)
 
 
 def _leaves(code: PhasedTrace | None, keys: Sequence[_Key]) -> list[tuple[Leaf, ...]]:
     """What this trace's items have in each of those sets."""
-    return [
-        (code.saved[value if owner else code.extremes[value]],) if code and owner in (code, None) else ()
-        for owner, value in keys
-    ]
+    if code is None:
+        return [()] * len(keys)
+    places: dict[_Key, int] = {(code, value): value for value in range(len(code.saved))}
+    places |= {(None, number): value for number, value in code.extremes.items()}
+    return [(code.saved[places[key]],) if key in places else () for key in keys]
 
 
 def _slabs(program: Program, codes: Sequence[PhasedTrace | None], key: _Key) -> tuple[tuple[str, int], ...]:
@@ -107,23 +115,26 @@ def _slabs(program: Program, codes: Sequence[PhasedTrace | None], key: _Key) -> 
         ) from None
 
 
-def _extreme(program: Program, form: tuple[Any, ...], table: Any, slabs: Slabs) -> Any:
+def _extreme(program: Program, collective: Collective, table: jax.Array, slabs: Slabs) -> jax.Array:
     """From a set that holds one value per item, in the order of their slots."""
-    (name, shape, dtype, *_), layout, data_mesh = form, program.layout, program.data_mesh
-    reduction, identity = ("reduce_max", lowest(dtype)) if name == "pmax" else ("reduce_min", highest(dtype))
+    leaf = leaf_of(collective.result.aval)
+    shape = leaf.padded(())
+    size = leaf.elements(())
+    if not size:
+        return jnp.zeros(shape, leaf.dtype)
+    reduction, identity = ("reduce_max", lowest) if collective.name == "pmax" else ("reduce_min", highest)
 
-    def on_device(table: Any, slab: Any) -> Any:
+    def on_device(table: Any, slab: jax.Array) -> jax.Array:
         values = slab[: len(slab) // size * size].reshape(-1, *shape)
-        real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(layout, table)[0].sum()
-        return extremes.reduce(reduction, jnp.where(real, values, identity), [0])
+        real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(program.layout, table)[0].sum()
+        return extremes.reduce(reduction, jnp.where(real, values, identity(leaf.dtype)), [0])
 
-    if not (size := Leaf(shape, dtype).elements(())):
-        return jnp.zeros(shape, dtype)
-    return data_mesh.gathered(on_device, lambda each: extremes.reduce(reduction, each, [0]))(table, *slabs.values())
+    combined = program.data_mesh.gathered(on_device, lambda each: extremes.reduce(reduction, each, [0]))
+    return combined(table, *slabs.values())
 
 
-def _without_derivative(values: Any, line: str) -> Any:
-    def refuse(*_: Any) -> Any:
+def _without_derivative(values: Side[jax.Array, jax.Array], line: str) -> Side[jax.Array, jax.Array]:
+    def refuse(*_: object) -> NoReturn:
         raise RaggedError(
             f"The custom derivative{line} holds a collective across items, so jax.grad cannot go around the mapping. "
             "Use rs.value_and_grad."

@@ -6,8 +6,8 @@ Sums are carried through the loops, and added across devices once at the end.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +31,15 @@ from raggedshard._lower.padded.extent import fenced, resize, select
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.model_axes import safe_to_split
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
+from raggedshard._run.program.active import Active
 from raggedshard._run.program.checks import run_checked
-from raggedshard._run.program.records import Slabs, records_at
+from raggedshard._run.program.records import Slabs, Starts, records_at
 from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, runs_of
 from raggedshard._trace.disjunction import AnyCondition
 from raggedshard.progress._items import item_counter
+
+Outputs: TypeAlias = tuple[list[jax.Array], list[Slabs]]  # The totals, and the output sets.
+Told: TypeAlias = jax.Array | tuple[()]  # What the device's progress bar has been told, if it has one.
 
 
 class Step(NamedTuple):
@@ -49,7 +53,7 @@ class Step(NamedTuple):
     outputs: tuple[tuple[Leaf, ...], ...]  # By set.
     tile: int
     staged: StagedTrace | None = None
-    when: tuple[Any, ...] = ()  # With `others`, the conditions under which an item runs this one.
+    when: tuple[Condition, ...] = ()  # With `others`, the conditions under which an item runs this one.
     others: tuple["Step", ...] = ()  # On the same records. An item runs the first whose conditions it meets.
 
     @property
@@ -79,21 +83,29 @@ class Program:
     complaint: str = ""  # The error if they fail.
     progress: bool = False  # If so, the pool ends with the bars' marks.
     merges: bool = False  # Whether item stages may run several cells at one bucket.
-    differentiated: tuple[Any, ...] = ()  # For each derivative whose primal result this gives, what moved.
+    differentiated: tuple[Active, ...] = ()  # For each derivative whose primal result this gives, what moved.
 
 
-def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
-    """The totals, and the output sets."""
+class _Carry(NamedTuple):
+    """What a device's loops hand on."""
+
+    totals: list[jax.Array]
+    outputs: list[Slabs]
+    told: Told
+
+
+def execute(program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]) -> Outputs:
     data_mesh, layout = program.data_mesh, program.layout
     axes = jax.sharding.get_abstract_mesh().manual_axes or data_mesh.axes
 
     @safe_to_split
-    def on_row(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+    def on_row(table: Any, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
         counts, slots = split_table(layout, table)
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
         outputs = _blank(program)
-        starts: list[dict[str, Any]] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
+        starts: list[Starts] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
         told, advance, flush = item_counter(axes, pool[-1] if program.progress else None, counts)
+        carry = _Carry(totals, outputs, told)
         first = 0
         for run in runs_of(layout, [step and step.staged for step in program.steps]):
             step = program.steps[run.cells.start]
@@ -101,18 +113,17 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
             if step is not None:
                 bucket = layout.cells[run.cells.start].bucket
                 loop = _Loop(step, bucket, data_mesh.backend, pool, sets, starts, slots, first, held, advance)
-                carry = totals, outputs, told
-                (totals, outputs, told), starts = loop.packed(program, run, carry) if run.staged else loop.padded(carry)
+                carry, starts = loop.packed(program, run, carry) if run.staged else loop.padded(carry)
             first = first + held.sum(dtype=np.int32)
-        flush(told)
-        return totals, outputs
+        flush(carry.told)
+        return carry.totals, carry.outputs
 
-    def on_device(table: Any, pool: list[Any], sets: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+    def on_device(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
         totals, outputs = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
         return lax.psum(totals, data_mesh.axes), jax.tree.map(lambda slab: slab[None], outputs)
 
-    def run(table: Any) -> tuple[list[Any], list[Slabs]]:
-        if compat.in_manual_region():  # The device at hand runs all the rows that it was given, in turn.
+    def run(table: jax.Array) -> Outputs:
+        if compat.in_manual_region():  # This one device runs all the rows that it was given, in turn.
             totals, outputs = lax.map(lambda row: on_row(row[0], pool, row[1]), (table, sets))
             return [lax.reduce_sum(total, [0]) for total in totals], outputs
         # Callbacks refuse a partial mesh.
@@ -120,9 +131,9 @@ def execute(program: Program, pool: list[Any], table: Any, sets: list[Slabs]) ->
         rows, shared = PartitionSpec(data_mesh.axes), PartitionSpec()
         return data_mesh.per_device(on_device, (rows, shared, rows), (shared, rows), whole=whole)(table, pool, sets)
 
-    return (
-        run_checked(run, table, layout, data_mesh, program.checks, program.complaint) if program.checks else run(table)
-    )
+    if program.checks:
+        return run_checked(run, table, layout, data_mesh, program.checks, program.complaint)
+    return run(table)
 
 
 def _blank(program: Program) -> list[Slabs]:
@@ -137,32 +148,33 @@ def _blank(program: Program) -> list[Slabs]:
 
 @dataclasses.dataclass(eq=False)
 class _Loop:
-    """One loop of a device. It carries the totals, the output sets and the bar's state, and moves the `starts` on."""
+    """One loop of a device. `packed` and `padded` run it, and give the new carry and the next cell's `starts`."""
 
     step: Step
     bucket: Shape
     backend: Backend
-    pool: list[Any]
+    pool: list[jax.Array]
     sets: list[Slabs]
-    starts: list[dict[str, Any]]
+    starts: list[Starts]  # Of the input sets, and then the output sets.
     slots: Any
-    first: Any
-    counts: Any  # By cell.
-    advance: Callable[..., Any]
+    first: Any  # The slot of the loop's first item: traced, or a plain 0 in the first loop.
+    counts: jax.Array  # By cell.
+    advance: Callable[[Told, jax.Array], Told]
 
     @property
     def records(self) -> list[RecordLayout]:
         return [record_of(leaves, self.bucket) for leaves in (*self.step.inputs, *self.step.outputs)]
 
     @property
-    def common(self) -> tuple[Sequence[Any], list[Any]]:
+    def common(self) -> tuple[Sequence[jax.Array], list[jax.Array]]:
         """The trace's constants, and its shared arguments."""
         step = self.step
         consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
         return consts, [self.pool[position] for position in step.shared]
 
-    def packed(self, program: Program, run: Run, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
-        step, layout, (totals, outputs, told) = self.step, program.layout, carry
+    def packed(self, program: Program, run: Run, carry: _Carry) -> tuple[_Carry, list[Starts]]:
+        step = self.step
+        layout = program.layout
         buckets = [layout.cells[cell].bucket for cell in run.cells]
         records = records_at(self.sets, self.starts, step.inputs, step.outputs, buckets, layout.dense)
         if isinstance(run.staged, StraightTrace):
@@ -178,32 +190,33 @@ class _Loop:
             first=self.first,
             counts=self.counts,
             advance=self.advance,
-            state=(records, outputs, told),
+            state=(records, carry.outputs, carry.told),
         )
-        return (_added(totals, step.adds, terms), outputs, told), records.moved(self.starts)
+        return _Carry(_added(carry.totals, step.adds, terms), outputs, told), records.moved(self.starts)
 
-    def padded(self, carry: Any) -> tuple[Any, list[dict[str, Any]]]:
+    def padded(self, carry: _Carry) -> tuple[_Carry, list[Starts]]:
         trips = lax.div(self.counts[0] + (self.step.tile - 1), np.int32(self.step.tile))
         return lax.fori_loop(0, trips, self.run_tile, carry), self.moved(self.counts[0])
 
-    def moved(self, items: Any) -> list[dict[str, Any]]:
+    def moved(self, items: jax.Array) -> list[Starts]:
         """By set and slab, the offset after this many of the cell's items."""
         return [
             {name: start + items * record.sizes[name] if name in record.sizes else start for name, start in at.items()}
             for at, record in zip(self.starts, self.records)
         ]
 
-    def run_tile(self, number: Any, carry: Any) -> tuple[list[Any], list[Slabs], Any]:
+    def run_tile(self, number: jax.Array, carry: _Carry) -> _Carry:
         """Read a tile, run it, add up and write back."""
-        tile, inputs = self.step.tile, len(self.sets)
+        tile = self.step.tile
         done = lax.convert_element_type(number, np.int32) * tile
-        starts, told = self.moved(done), self.advance(carry[2], self.first + done)
+        starts = self.moved(done)
+        told = self.advance(carry.told, self.first + done)
         slots = lax.dynamic_slice_in_dim(self.slots, self.first + done, tile, allow_negative_indices=False)
         # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
         slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
         if tile == 1:
             item = jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records))
-            terms, results = self.run_chosen(carry[0], *item) if self.step.others else self.run_item(*item)
+            terms, results = self.run_chosen(carry.totals, *item) if self.step.others else self.run_item(*item)
         else:
             # Past the cell's last item lie other cells' records. Their results are dropped.
             real = done + lax.iota(np.int32, tile) < self.counts[0]
@@ -212,19 +225,16 @@ class _Loop:
                 jax.vmap(self.run_item)(slots, records),
             )
             terms = [lax.reduce_sum(term, [0]) for term in terms]
-        totals, outputs = _added(carry[0], self.step.added, terms), [dict(slabs) for slabs in carry[1]]
-        for slabs, written, at in zip(outputs, results, starts[inputs:]):
-            for name, block in written.items():
-                slabs[name] = lax.dynamic_update_slice(
-                    slabs[name], block.ravel(), [at[name]], allow_negative_indices=False
-                )
-        return totals, outputs, told
+        totals = _added(carry.totals, self.step.added, terms)
+        outputs = [_written(*target) for target in zip(carry.outputs, results, starts[len(self.sets) :], strict=True)]
+        return _Carry(totals, outputs, told)
 
-    def run_chosen(self, totals: Sequence[Any], slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+    def run_chosen(self, totals: Sequence[jax.Array], slot: jax.Array, records: list[Slabs]) -> Outputs:
         """Run the item's alternative. The slabs stay outside the switch, as JAX 0.10 would copy them."""
-        steps, added = self.step.alternatives, self.step.added
+        steps = self.step.alternatives
+        added = self.step.added
 
-        def run(step: Step, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
+        def run(step: Step, slot: jax.Array, records: list[Slabs]) -> Outputs:
             terms, results = dataclasses.replace(self, step=step).run_item(slot, records)
             zeros = [jnp.zeros(totals[total].shape, totals[total].dtype) for total in added]
             return _added(zeros, [added.index(total) for total in step.adds], terms), results
@@ -234,8 +244,9 @@ class _Loop:
         chosen = jnp.argmax(jnp.stack([*meets, jnp.ones((), bool)]))
         return lax.switch(chosen, [functools.partial(run, step) for step in steps], slot, records)
 
-    def run_item(self, slot: Any, records: list[Slabs]) -> tuple[list[Any], list[Slabs]]:
-        step, (consts, args) = self.step, self.common
+    def run_item(self, slot: jax.Array, records: list[Slabs]) -> Outputs:
+        step = self.step
+        consts, args = self.common
         lengths = [lax.index_in_dim(slot, 1 + i, keepdims=False) for i in range(len(self.bucket))]
         args += [lax.index_in_dim(slot, 0, keepdims=False), lax.slice(slot, [1], [1 + len(self.bucket)])]
         for data, record in zip(records, self.records):
@@ -247,25 +258,32 @@ class _Loop:
         return terms, [_pack(record, results, lengths) for record in self.records[len(records) :]]
 
 
-def _added(totals: Sequence[Any], positions: Sequence[int], terms: Sequence[Any]) -> list[Any]:
+def _added(totals: Sequence[jax.Array], positions: Sequence[int], terms: Sequence[jax.Array]) -> list[jax.Array]:
     totals = list(totals)
     for position, term in zip(positions, terms):
         totals[position] = totals[position] + term
     return totals
 
 
-def _read(slabs: Slabs, record: RecordLayout, starts: dict[str, Any], tile: int) -> Slabs:
-    return {
-        name: lax.dynamic_slice(slabs[name], [starts[name]], [tile * size], allow_negative_indices=False).reshape(
-            tile, size
-        )
-        for name, size in record.sizes.items()
+def _read(slabs: Slabs, record: RecordLayout, starts: Starts, tile: int) -> Slabs:
+    """A tile's records, one a row."""
+    found = {}
+    for name, size in record.sizes.items():
+        flat = lax.dynamic_slice(slabs[name], [starts[name]], [tile * size], allow_negative_indices=False)
+        found[name] = flat.reshape(tile, size)
+    return found
+
+
+def _written(slabs: Slabs, records: Slabs, starts: Starts) -> Slabs:
+    return slabs | {
+        name: lax.dynamic_update_slice(slabs[name], block.ravel(), [starts[name]], allow_negative_indices=False)
+        for name, block in records.items()
     }
 
 
-def _pack(record: RecordLayout, results: Any, lengths: Sequence[Any]) -> Slabs:
+def _pack(record: RecordLayout, results: Iterator[jax.Array], lengths: Sequence[jax.Array]) -> Slabs:
     """One item's record, with zeros in its padding."""
-    pieces: dict[str, list[Any]] = {name: [] for name in record.sizes}
+    pieces: dict[str, list[jax.Array]] = {name: [] for name in record.sizes}
     for field, result in zip(record.fields, results):
         data = resize(stored_data(result), field.shape)
         for axis, dim in enumerate(field.leaf.dims):

@@ -8,18 +8,19 @@ value is axis `order[i]` of the old one. The masking rules then apply to it as t
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array, Atom, Length
 from raggedshard._lower.padded.registry import RULES
 from raggedshard._lower.padded.rules.control import body_of, is_call, is_tagged_call
 from raggedshard._lower.padded.rules.elementwise import unchanged
 from raggedshard._lower.padded.rules.indexing import dropped_axes
-from raggedshard._trace.walk import FlatTrace, equations, shape_of, var_like
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of, var_like
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -36,10 +37,10 @@ _AXIS_FOR_AXIS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 class _Value(NamedTuple):
     order: Order
-    forms: dict[Order, Any]  # The variable that holds it in its own order, and in each other that was asked for.
+    forms: dict[Order, Atom]  # The variable that holds it in its own order, and in each other that was asked for.
 
     @property
-    def var(self) -> Any:
+    def var(self) -> Atom:
         return self.forms[self.order]
 
     @property
@@ -47,16 +48,16 @@ class _Value(NamedTuple):
         return list(self.order) != sorted(self.order)
 
 
-def _plain(var: Any) -> _Value:
+def _plain(var: Atom) -> _Value:
     order = tuple(range(len(shape_of(var))))
     return _Value(order, {order: var})
 
 
-def _like(var: Any, axes: Sequence[int]) -> Var:
+def _like(var: Atom, axes: Sequence[int]) -> Var:
     return var_like(var, [shape_of(var)[axis] for axis in axes])
 
 
-def channels_last(jaxpr: Any) -> FlatTrace | None:
+def channels_last(jaxpr: Jaxpr | FlatTrace) -> FlatTrace | None:
     """`None` if there is no convolution."""
     if not any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr)):
         return None
@@ -71,21 +72,21 @@ def channels_last(jaxpr: Any) -> FlatTrace | None:
 
 class _Rewriter:
     def __init__(self) -> None:
-        self.eqns: list[Any] = []
-        self.consts: dict[Var, Any] = {}
-        self._current: Any = None  # The equation whose line in the user's code an added one takes.
+        self.eqns: list[JaxprEqn] = []
+        self.consts: dict[Var, Array] = {}
+        self._current: JaxprEqn  # An equation that is added takes this one's line in the user's code.
 
-    def inline(self, jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
+    def inline(self, jaxpr: Jaxpr | FlatTrace, inputs: Sequence[_Value]) -> list[_Value]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[_Value]:
+        def read(atoms: Sequence[Atom]) -> list[_Value]:
             return [_plain(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self._rewrite(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
-    def form(self, value: _Value, order: Sequence[int]) -> Any:
+    def form(self, value: _Value, order: Sequence[int]) -> Atom:
         """The variable that holds `value` in that order."""
         order = tuple(order)
         if order not in value.forms:
@@ -93,19 +94,20 @@ class _Rewriter:
             value.forms[order] = self._insert(lax.transpose_p, value.var, moves, permutation=moves)
         return value.forms[order]
 
-    def _insert(self, primitive: Any, var: Any, kept: Sequence[int], /, **params: Any) -> Var:
+    def _insert(self, primitive: Primitive, var: Atom, kept: Sequence[int], /, **params: object) -> Var:
         """Add an equation of our own, whose result has those axes of its operand."""
         result = _like(var, kept)
         self.eqns.append(self._current.replace(primitive=primitive, invars=[var], outvars=[result], params=params))
         return result
 
-    def _emit(self, eqn: Any, operands: Sequence[Any], order: Sequence[int], /, **changes: Any) -> _Value:
+    def _emit(self, eqn: JaxprEqn, operands: Sequence[Atom], order: Sequence[int], /, **changes: object) -> _Value:
         result = _like(eqn.outvars[0], order)
         self.eqns.append(eqn.replace(invars=list(operands), outvars=[result], params=eqn.params | changes))
         return _Value(tuple(order), {tuple(order): result})
 
-    def _rewrite(self, eqn: Any, args: list[_Value]) -> list[_Value]:
-        name, self._current = eqn.primitive.name, eqn
+    def _rewrite(self, eqn: JaxprEqn, args: list[_Value]) -> list[_Value]:
+        self._current = eqn
+        name = eqn.primitive.name
         apply = RULES[name].apply if name in RULES else None
         if is_call(eqn) and not is_tagged_call(eqn):
             body, consts = compat.open_jaxpr(body_of(eqn.params))
@@ -116,53 +118,60 @@ class _Rewriter:
         if name in _AXIS_FOR_AXIS or (apply is unchanged and not eqn.primitive.multiple_results):
             method = _Rewriter._axis_for_axis
         if method and (name == "conv_general_dilated" or any(arg.turned for arg in args)):
-            if (result := method(self, eqn, args)) is not None:
+            result = method(self, eqn, args)
+            if result is not None:
                 return [result]
         results = [Var(var.aval) for var in eqn.outvars]
         operands = [self.form(arg, sorted(arg.order)) for arg in args]
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
         return list(map(_plain, results))
 
-    def _convolution(self, eqn: Any, args: list[_Value]) -> _Value:
+    def _convolution(self, eqn: JaxprEqn, args: list[_Value]) -> _Value:
         *operands, (batch, channels, *spatial) = eqn.params["dimension_numbers"]
         order = (batch, *spatial, channels)
         image, kernel = (tuple(map(arg.order.index, spec)) for arg, spec in zip(args, operands))
         numbers = lax.ConvDimensionNumbers(image, kernel, (0, len(order) - 1, *range(1, len(order) - 1)))
         return self._emit(eqn, [arg.var for arg in args], order, dimension_numbers=numbers)
 
-    def _axis_for_axis(self, eqn: Any, args: list[_Value]) -> _Value | None:
+    def _axis_for_axis(self, eqn: JaxprEqn, args: list[_Value]) -> _Value | None:
         rank = len(shape_of(eqn.outvars[0]))
         if any(len(arg.order) not in (0, rank) for arg in args):
             return None
-        order = max((arg for arg in args if arg.turned), key=lambda arg: _spread(arg.var)).order
+        order = max((arg for arg in args if arg.turned), key=lambda arg: _long_axes(arg.var)).order
         listed, naming = _AXIS_FOR_AXIS.get(eqn.primitive.name, ((), ()))
-        changes: dict[str, Any] = {name: order.index(eqn.params[name]) for name in naming}
+        changes: dict[str, object] = {name: order.index(eqn.params[name]) for name in naming}
         changes |= {name: tuple(eqn.params[name][a] for a in order) for name in listed if eqn.params.get(name)}
         return self._emit(eqn, [self.form(arg, order if arg.order else ()) for arg in args], order, **changes)
 
-    def _transpose(self, eqn: Any, args: list[_Value]) -> _Value:
-        (x,), moves = args, [int(axis) for axis in eqn.params["permutation"]]
+    def _transpose(self, eqn: JaxprEqn, args: list[_Value]) -> _Value:
+        (x,) = args
+        moves = [int(axis) for axis in eqn.params["permutation"]]
         return _Value(tuple(map(moves.index, x.order)), {tuple(map(moves.index, o)): v for o, v in x.forms.items()})
 
-    def _reduction(self, eqn: Any, args: list[_Value]) -> _Value:
-        (x,), name = args, "dimensions" if eqn.primitive.name == "squeeze" else "axes"
+    def _reduction(self, eqn: JaxprEqn, args: list[_Value]) -> _Value:
+        (x,) = args
+        name = "dimensions" if eqn.primitive.name == "squeeze" else "axes"
         gone = [axis in eqn.params[name] for axis in x.order]
         kept = [axis for axis, lost in zip(x.order, gone) if not lost]
-        var, leading = x.var, gone.index(False) if kept else 0
-        if eqn.primitive.name == "reduce_sum" and leading and gone[-1] and var.aval.dtype == np.float32:
+        var = x.var
+        leading = gone.index(False) if kept else 0
+        if eqn.primitive.name == "reduce_sum" and leading and gone[-1] and dtype_of(var) == np.float32:
             # As for a group norm. Summing whole rows first is far faster; the barrier keeps the two sums apart.
             var = self._insert(eqn.primitive, var, range(leading, len(gone)), **eqn.params | {name: (*range(leading),)})
-            var, gone = self._insert(lax.optimization_barrier_p, var, range(len(gone) - leading)), gone[leading:]
+            gone = gone[leading:]
+            var = self._insert(lax.optimization_barrier_p, var, range(len(gone)))
         axes = tuple(np.flatnonzero(gone).tolist())
         return self._emit(eqn, [var], [sorted(kept).index(axis) for axis in kept], **{name: axes})
 
-    def _gather(self, eqn: Any, args: list[_Value]) -> _Value | None:
-        if not (dropped := dropped_axes(eqn)):
+    def _gather(self, eqn: JaxprEqn, args: list[_Value]) -> _Value | None:
+        dropped = dropped_axes(eqn)
+        if not dropped:
             return None
         return self._reduction(eqn.replace(primitive=lax.squeeze_p, params={"dimensions": dropped}), args[:1])
 
-    def _broadcast(self, eqn: Any, args: list[_Value]) -> _Value | None:
-        x, rank = args[0], len(shape_of(eqn.outvars[0]))
+    def _broadcast(self, eqn: JaxprEqn, args: list[_Value]) -> _Value | None:
+        x = args[0]
+        rank = len(shape_of(eqn.outvars[0]))
         old = [int(eqn.params["broadcast_dimensions"][axis]) for axis in x.order]
         order = [axis for axis in range(rank) if axis not in old and axis < min(old)] + old
         for axis in [axis for axis in range(rank) if axis not in order]:
@@ -171,9 +180,10 @@ class _Rewriter:
         shape = shape_of(_like(eqn.outvars[0], order))
         return self._emit(eqn, [x.var], order, broadcast_dimensions=places, shape=shape) if len(args) == 1 else None
 
-    def _reshape(self, eqn: Any, args: list[_Value]) -> _Value | None:
+    def _reshape(self, eqn: JaxprEqn, args: list[_Value]) -> _Value | None:
         """Possible where axes that merge still lie side by side, and no ragged one merges or splits."""
-        (x,), old, new = args, shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+        (x,) = args
+        old, new = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
         blocks = _blocks(old, new) if eqn.params["dimensions"] is None else None
         if blocks is None:
             return None
@@ -194,23 +204,30 @@ class _Rewriter:
     }
 
 
-def _is_one(dim: Any) -> bool:
+def _is_one(dim: Length) -> bool:
     return not compat.is_symbolic(dim) and dim == 1
 
 
-def _spread(var: Any) -> int:
+def _long_axes(var: Atom) -> int:
     return sum(not _is_one(dim) for dim in shape_of(var))
 
 
-def _blocks(old: Sequence[Any], new: Sequence[Any]) -> list[tuple[list[int], list[int]]] | None:
+def _blocks(old: Sequence[Length], new: Sequence[Length]) -> list[tuple[list[int], list[int]]] | None:
     """Runs of axes that hold the same elements before and after a reshape, leaving out those of length 1."""
     left, right = ([axis for axis, dim in enumerate(dims) if not _is_one(dim)] for dims in (old, new))
     blocks = []
     while left and right:
         before, after = [left.pop(0)], [right.pop(0)]
-        while (held := math.prod(old[a] for a in before)) != (holds := math.prod(new[a] for a in after)):
-            if compat.is_symbolic(held) or compat.is_symbolic(holds) or not (left if held < holds else right):
+        while True:
+            held = math.prod(old[axis] for axis in before)
+            holds = math.prod(new[axis] for axis in after)
+            if held == holds:
+                break
+            if compat.is_symbolic(held) or compat.is_symbolic(holds):
                 return None
-            (before if held < holds else after).append((left if held < holds else right).pop(0))
+            smaller, rest = (before, left) if held < holds else (after, right)
+            if not rest:
+                return None
+            smaller.append(rest.pop(0))
         blocks.append((before, after))
     return None if left or right else blocks

@@ -4,7 +4,6 @@ Before jaxlib 0.12.2 it may hand one of 4,096 elements or more to a library that
 many where one item has few, so the loop would keep a NaN that we lose.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -12,32 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jaxlib.version import __version_info__
+from jax.typing import ArrayLike
 
-from raggedshard._jax import compat
-from raggedshard._trace import blame
+from raggedshard._jax import origins, xla_bugs
 
-_SKIPS_NAN = __version_info__ < (0, 12, 2)
 _EXTREMES = {"reduce_max": (lax.max, -np.inf), "reduce_min": (lax.min, np.inf)}
-_SOFTMAXES = ("nn/functions.py", "ops/special.py")
 
 
-def _is_at_risk(name: str, x: jax.Array) -> bool:
-    return _SKIPS_NAN and name in _EXTREMES and jnp.result_type(x) in (np.float16, jnp.bfloat16, np.float32, np.float64)
+def _is_at_risk(name: str, x: ArrayLike) -> bool:
+    floats = (np.float16, jnp.bfloat16, np.float32, np.float64)
+    return xla_bugs.SKIPS_NAN and name in _EXTREMES and jnp.result_type(x) in floats
 
 
-def may_lose_nan(eqn: JaxprEqn, args: Sequence[jax.Array]) -> bool:
+def may_lose_nan(eqn: JaxprEqn, args: Sequence[ArrayLike]) -> bool:
     """JAX's softmax and `logsumexp` keep their fast maximum, since the NaN reaches their sum anyway."""
-    if not (args and _is_at_risk(eqn.primitive.name, args[0])):
-        return False
-    inside_jax = itertools.takewhile(lambda frame: frame[0].startswith(blame.JAX), compat.frames_of(eqn))
-    return not any(file.endswith(_SOFTMAXES) for file, _ in inside_jax)
+    return bool(args) and _is_at_risk(eqn.primitive.name, args[0]) and not origins.is_in_softmax(eqn)
 
 
-def reduce(name: str, x: jax.Array, axes: Sequence[int]) -> jax.Array:
+def reduce(name: str, x: ArrayLike, axes: Sequence[int]) -> jax.Array:
     """As the function of that name in `lax`."""
 
-    def plain(x: jax.Array) -> jax.Array:
+    def plain(x: ArrayLike) -> jax.Array:
         return getattr(lax, name)(x, axes)
 
     def unrecognisable(x: jax.Array) -> jax.Array:

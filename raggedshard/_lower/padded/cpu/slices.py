@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from raggedshard._lower.padded.extent import fenced, pad, select
 
@@ -20,17 +22,17 @@ _SMALL_POOL = 9
 _LANES = 8
 
 
-def _bordered(x: Any, widths: Sequence[tuple[int, int]], value: Any) -> Any:
+def _bordered(x: jax.Array, widths: Sequence[tuple[int, int]], value: ArrayLike) -> jax.Array:
     """Fenced, or whatever made `x` would be computed again for each slice. A fused `pad` is not vectorised."""
     if min(map(min, widths)) < 0 or not any(map(any, widths)):
         return fenced(pad(x, [(low, high, 0) for low, high in widths], value))
     # Tied to `x`, or the frame would be moved out of the loop, and be written even for a bucket that has no items.
-    x, value = fenced((x, lax.full((), value, x.dtype)))
-    frame = lax.broadcast(value, [size + low + high for size, (low, high) in zip(x.shape, widths)])
+    x, border = fenced((x, lax.full((), value, x.dtype)))
+    frame = lax.broadcast(border, [size + low + high for size, (low, high) in zip(x.shape, widths)])
     return fenced(lax.dynamic_update_slice(fenced(frame), x, [np.int32(low) for low, _ in widths]))
 
 
-def convolve(x: Any, kernel: Any, params: dict[str, Any]) -> Any:
+def convolve(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> jax.Array | None:
     """A channels-last convolution of few channels as one matrix product; `None` if that would be no faster."""
     plain = params["feature_group_count"] == params["batch_group_count"] == 1 and set(params["lhs_dilation"]) == {1}
     if not (plain and x.dtype == kernel.dtype == np.float32 and x.size and kernel.size):
@@ -46,11 +48,12 @@ def convolve(x: Any, kernel: Any, params: dict[str, Any]) -> Any:
         shifts = [lax.slice_in_dim(x, i * gap, i * gap + span, step, axis) for i in range(count)]
         x = lax.concatenate(shifts, x.ndim - 1)
     options = {name: params[name] for name in ("precision", "preferred_element_type")}
-    rows, columns = x.reshape(-1, x.shape[-1]), kernel.reshape(-1, features)
+    rows = x.reshape(-1, x.shape[-1])
+    columns = kernel.reshape(-1, features)
     return lax.dot_general(rows, columns, (((1,), (0,)), ((), ())), **options).reshape(*x.shape[:-1], features)
 
 
-def _windows(x: Any, identity: Any, params: dict[str, Any]) -> list[Any] | None:
+def _windows(x: jax.Array, identity: ArrayLike, params: dict[str, Any]) -> list[jax.Array] | None:
     """For each place in a small window, that element of every window. `None` unless the last axis fills the lanes."""
     window, strides = params["window_dimensions"], params["window_strides"]
     dilation = params.get("window_dilation", (1,) * x.ndim)
@@ -63,17 +66,22 @@ def _windows(x: Any, identity: Any, params: dict[str, Any]) -> list[Any] | None:
     return [lax.slice(x, c.tolist(), (c + spans).tolist(), strides) for c in corners] if min(spans) > 0 else None
 
 
-def pool(x: Any, combine: Callable[[Any, Any], Any], identity: Any, params: dict[str, Any]) -> Any:
+def pool(
+    x: jax.Array, combine: Callable[[jax.Array, jax.Array], jax.Array], identity: ArrayLike, params: dict[str, Any]
+) -> jax.Array | None:
     """A small window as elementwise work on strided slices, or `None`."""
     slices = _windows(x, identity, params)
-    return slices and functools.reduce(combine, slices)
+    return functools.reduce(combine, slices) if slices else None
 
 
-def unpool(source: Any, x: Any, identity: Any, params: dict[str, Any]) -> Any:
+def unpool(source: jax.Array, x: jax.Array, identity: ArrayLike, params: dict[str, Any]) -> jax.Array | None:
     """The cotangent of a small maximum or minimum pooling of `x` without a scatter, or `None`."""
-    if min(map(min, params["padding"]), default=-1) < 0 or not (slices := _windows(x, identity, params)):
+    crops = min(map(min, params["padding"]), default=-1) < 0
+    slices = None if crops else _windows(x, identity, params)
+    if not slices:
         return None
-    best, winner = slices[0], lax.full(source.shape, 0, np.int32)
+    best = slices[0]
+    winner = lax.full(source.shape, 0, np.int32)
     for place, candidate in enumerate(slices[1:], 1):
         stays = params["select_prim"].bind(best, candidate)
         best, winner = select(stays, best, candidate), select(stays, winner, place)
@@ -91,8 +99,8 @@ def unpool(source: Any, x: Any, identity: Any, params: dict[str, Any]) -> Any:
         won = select(lax.slice(winner, start, stop) == place, lax.slice(source, start, stop), 0)
         phases[tuple(phase.tolist())] += won
     parts = list(phases.values())
-    for axis in reversed(range(x.ndim)):
-        if (stride := strides[axis]) > 1:
+    for axis, stride in reversed(list(enumerate(strides))):
+        if stride > 1:
             shape = (*parts[0].shape[:axis], -1, *parts[0].shape[axis + 1 :])
             parts = [jnp.stack(parts[i : i + stride], axis + 1).reshape(shape) for i in range(0, len(parts), stride)]
     start = [low for low, _ in params["padding"]]

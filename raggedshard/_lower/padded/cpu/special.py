@@ -1,8 +1,8 @@
 """Special functions in fewer operations than the CPU compiler's own, and as accurately."""
 
 import functools
-from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -12,7 +12,7 @@ _ERFC = (-0.059129335, 0.28486672, -0.487798482, 0.278745949, -0.0270894915, 0.2
 _ERFC += (0.282086045,)
 
 
-def erfc(x: Any) -> Any:
+def erfc(x: jax.Array) -> jax.Array:
     """For float32. It is most of an exact GELU, and the compiler evaluates three polynomials for it."""
     z = lax.abs(x)
     t = 1 / (1 + z * np.float32(0.5))

@@ -11,6 +11,5 @@ from raggedshard._lower.padded.rules import (  # noqa: F401
     random,
     rearranging,
     reductions,
-    reflectors,
     windows,
 )

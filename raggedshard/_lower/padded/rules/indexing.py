@@ -1,15 +1,16 @@
 """Gathers, scatters and dynamic slices: indices are clamped, filled or dropped by the true bounds."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from raggedshard._core.leaves import is_key
 from raggedshard._core.sizes import INT32_MAX
+from raggedshard._jax.types import Array
 from raggedshard._lower.padded.extent import Dims, fenced, highest, lowest, ragged_axes, resize, select
 from raggedshard._lower.padded.registry import Op, rule
 from raggedshard._trace.walk import shape_of
@@ -19,14 +20,14 @@ _Mode = lax.GatherScatterMode
 NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}
 
 
-def as_int32(index: Any) -> Any:
+def as_int32(index: jax.Array) -> jax.Array:
     info = jnp.iinfo(index.dtype)
     if info.max > INT32_MAX:
         index = jnp.clip(index, np.array(max(info.min, -1), index.dtype), np.array(INT32_MAX, index.dtype))
     return lax.convert_element_type(index, np.int32)
 
 
-def _last_starts(op: Op, window: Dims, axes: Sequence[int]) -> Any:
+def _last_starts(op: Op, window: Dims, axes: Sequence[int]) -> Array:
     """Along each of `axes`, the last index at which a window lies inside the real operand."""
     dims = op.dims[0]
     for axis in axes:
@@ -34,33 +35,35 @@ def _last_starts(op: Op, window: Dims, axes: Sequence[int]) -> Any:
     return jnp.stack([op.extent.index(dims[axis] - window[axis]) for axis in axes]) if axes else np.zeros(0, "int32")
 
 
-def _with_room(op: Op, window: Dims, axes: Sequence[int]) -> Any:
+def _with_room(op: Op, window: Dims, axes: Sequence[int]) -> jax.Array:
     """The operand, extended so that a padded window fits at every start where a true one does."""
-    extent, dims = op.extent, op.dims[0]
-    reach = [
-        extent.padded(size) + (max(0, extent.bounds(dim - size)[1]) if axis in axes else 0)
-        for axis, (dim, size) in enumerate(zip(dims, window))
-    ]
+    reach = list(op.extent.shape(window))
+    for axis in axes:
+        _, last_start = op.extent.bounds(op.dims[0][axis] - window[axis])
+        reach[axis] += max(0, last_start)
     return resize(op.args[0], np.maximum(op.args[0].shape, reach).tolist())
 
 
-def _clamped_starts(op: Op, window: Dims, starts: Sequence[Any]) -> list[Any]:
+def _clamped_starts(op: Op, window: Dims, starts: Sequence[jax.Array]) -> list[jax.Array]:
     last = _last_starts(op, window, range(len(window)))
     return [jnp.clip(as_int32(jnp.asarray(start)), 0, last[axis]) for axis, start in enumerate(starts)]
 
 
 @rule("Indexing", "dynamic_slice")
-def dynamic_slice(op: Op) -> Any:
+def dynamic_slice(op: Op) -> jax.Array:
     window = op.params["slice_sizes"]
     x = _with_room(op, window, range(len(window)))
     return fenced(op.bind(x, *_clamped_starts(op, window, op.args[1:]), slice_sizes=op.out_shape))
 
 
 @rule("Indexing", "dynamic_update_slice")
-def dynamic_update_slice(op: Op) -> Any:
-    update, window = op.args[1], op.dims[1]
-    x, starts = _with_room(op, window, range(len(window))), _clamped_starts(op, window, op.args[2:])
-    if (real := op.extent.mask(update.shape, window, _partial_axes(op, window))) is not None:
+def dynamic_update_slice(op: Op) -> jax.Array:
+    _, update, *starts = op.args
+    window = op.dims[1]
+    x = _with_room(op, window, range(len(window)))
+    starts = _clamped_starts(op, window, starts)
+    real = op.extent.mask(update.shape, window, _partial_axes(op, window))
+    if real is not None:
         update = select(real, update, lax.dynamic_slice(x, starts, update.shape))
     return op.bind(x, update, *starts)
 
@@ -74,25 +77,29 @@ def _starts_at_zero(op: Op) -> bool:
     """Whether the gather is `x[:n]` or `x[0]`: one window, at a literal zero."""
     if len(op.dims[1]) != 1:
         return False
-    maker = next((eqn for eqn in op.jaxpr.eqns if eqn.outvars and eqn.outvars[0] is op.eqn.invars[1]), None)
+    maker = next((eqn for eqn in op.siblings if eqn.outvars and eqn.outvars[0] is op.eqn.invars[1]), None)
     if maker is None or maker.primitive.name != "broadcast_in_dim":
         return False
-    return isinstance(start := maker.invars[0], Literal) and not np.any(start.val)
+    start = maker.invars[0]
+    return isinstance(start, Literal) and not np.any(start.val)
 
 
-def dropped_axes(eqn: Any) -> tuple[int, ...]:
+def dropped_axes(eqn: JaxprEqn) -> tuple[int, ...]:
     """Those that a gather drops, if that is all it does, as for the `x[0]` that undoes `x[None]`."""
-    params, (x, index) = eqn.params, eqn.invars
+    params = eqn.params
+    x, index = eqn.invars
     whole = len(shape_of(index)) == 1 and tuple(params["slice_sizes"]) == shape_of(x)
     return params["dimension_numbers"].collapsed_slice_dims if whole and params["mode"] != _Mode.FILL_OR_DROP else ()
 
 
 @rule("Indexing", "gather")
-def gather(op: Op) -> Any:
-    numbers, window = op.params["dimension_numbers"], op.params["slice_sizes"]
+def gather(op: Op) -> jax.Array:
+    numbers = op.params["dimension_numbers"]
+    window = op.params["slice_sizes"]
     if not ragged_axes((*op.dims[0], *window)):  # A look-up in a table: any index is safe.
         return op.bind(*op.args, **NO_PROMISES)
-    axes, index = numbers.start_index_map, as_int32(op.args[1])
+    axes = numbers.start_index_map
+    index = as_int32(op.args[1])
     last = _last_starts(op, window, axes)
     if _starts_at_zero(op):  # It needs no room, which for a table of weights would be a copy per bucket in every call.
         return lax.squeeze(resize(op.args[0], op.extent.shape(window)), numbers.collapsed_slice_dims)
@@ -112,10 +119,12 @@ _IDENTITIES = {"add": lambda _: 0, "sub": lambda _: 0, "mul": lambda _: 1, "min"
 
 
 @rule("Indexing", "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-def scatter(op: Op) -> Any:
+def scatter(op: Op) -> jax.Array:
     """An index that is padding, or out of the true bounds, is sent out of range and dropped."""
-    numbers, (dims, index_dims, update_dims) = op.params["dimension_numbers"], op.dims
-    axes, updates = numbers.scatter_dims_to_operand_dims, op.args[2]
+    numbers = op.params["dimension_numbers"]
+    dims, index_dims, update_dims = op.dims
+    axes = numbers.scatter_dims_to_operand_dims
+    updates = op.args[2]
     unsliced = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     update_axis = dict(zip((axis for axis in range(len(dims)) if axis not in unsliced), numbers.update_window_dims))
     window = [update_dims[update_axis[axis]] if axis in update_axis else 1 for axis in range(len(dims))]
@@ -127,13 +136,13 @@ def scatter(op: Op) -> Any:
     kept = op.extent.fill(kept, index_dims[:-1], False, real_batch)
     x = _with_room(op, window, axes)
     partial = [update_axis[axis] for axis in _partial_axes(op, window)]
-    identity = _IDENTITIES.get(op.eqn.primitive.name.removeprefix("scatter-"))
+    identity = _IDENTITIES.get(op.name.removeprefix("scatter-"))
     changes = {"mode": _Mode.FILL_OR_DROP, **NO_PROMISES}
     if axes and (identity or not partial):
         updates = op.filled(2, identity(updates.dtype), partial) if identity else updates
         return op.bind(x, jnp.where(kept[..., None], clamped, -1), updates, **changes)
 
-    # No value leaves an element as it is, so every element of the update gets an index of its own.
+    # The update's padding cannot be made harmless by its value. So each element gets an index, and those are dropped.
     batch = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
     position = [lax.broadcasted_iota(np.int32, updates.shape, axis) for axis in range(updates.ndim)]
     coordinates = [

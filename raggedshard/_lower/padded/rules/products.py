@@ -1,8 +1,10 @@
 """Products, convolutions and Fourier transforms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,11 +18,11 @@ from raggedshard._lower.padded.softmax import unzeroed
 
 
 @rule("Products", "dot_general")
-def dot(op: Op) -> Any:
+def dot(op: Op) -> jax.Array:
     """Both operands are zeroed, since zero times NaN is NaN."""
     (left, right), _ = op.params["dimension_numbers"]
 
-    def zeroed(operand: int, contracted: Any) -> Any:
+    def zeroed(operand: int, contracted: Sequence[int]) -> jax.Array:
         # Along all axes, if along any: it costs no more, and products along other axes share the result.
         needed = ragged_axes(op.dims[operand], unzeroed(op, operand, contracted))
         return op.filled(operand, 0) if needed else op.args[operand]
@@ -29,16 +31,17 @@ def dot(op: Op) -> Any:
 
 
 @rule("Products", "ragged_dot_general")
-def grouped_dot(op: Op) -> Any:
+def grouped_dot(op: Op) -> jax.Array:
     """A group that reaches past the last real row adds zeros."""
-    return op.bind(*(op.filled(operand, 0) for operand in range(len(op.args))))
+    return op.bind(*op.all_filled(0))
 
 
 @rule("Convolution", "conv_general_dilated", always=True)
-def convolution(op: Op) -> Any:
+def convolution(op: Op) -> jax.Array:
     """Always emitted channels-last: inside a loop, the CPU compiler runs other layouts ten times slower."""
     params, extent = op.params, op.extent
-    (x_spec, kernel_spec, out_spec), (x_dims, kernel_dims) = params["dimension_numbers"], op.dims
+    x_spec, kernel_spec, out_spec = params["dimension_numbers"]
+    x_dims, kernel_dims = op.dims
     groups = params["feature_group_count"], params["batch_group_count"]
     fixed = (*groups, *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
     if ragged_axes(fixed) or (groups != (1, 1) and ragged_axes(kernel_dims, kernel_spec[:1])):
@@ -50,7 +53,8 @@ def convolution(op: Op) -> Any:
     kernel = op.filled(1, 0, kernel_spec[1:])
     with compat.where_made(kernel):  # For weights, that is outside the loop over items.
         kernel = lax.transpose(kernel, (*kernel_spec[2:], kernel_spec[1], kernel_spec[0]))
-    padding, dilation = list(params["padding"]), list(params["lhs_dilation"])
+    padding = list(params["padding"])
+    dilation = list(params["lhs_dilation"])
     for axis, (low, high) in enumerate(padding):
         if not ragged_axes((low, high, x_dims[x_spec[2 + axis]], kernel_dims[kernel_spec[2 + axis]])):
             continue
@@ -58,33 +62,38 @@ def convolution(op: Op) -> Any:
         span = (op.out_shape[out_spec[2 + axis]] - 1) * params["window_strides"][axis] + window
         if compat.is_symbolic(low):  # As with SAME and a stride, where it depends on the length.
             x = extent.shift(pad_axis(x, 1 + axis, (0, 0, dilation[axis] - 1)), 1 + axis, -low, span)
-            low, dilation[axis] = 0, 1
+            low = 0
+            dilation[axis] = 1
         padding[axis] = (low, max(0, span - low - (x.shape[1 + axis] - 1) * dilation[axis] - 1))
 
     spatial = tuple(range(1, x.ndim - 1))
     image = (0, x.ndim - 1, *spatial)
     numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image)
     changes = {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
-    if not extent.on_cpu or (out := slices.convolve(x, kernel, params | changes)) is None:
+    out = slices.convolve(x, kernel, params | changes) if extent.on_cpu else None
+    if out is None:
         out = op.bind(x, kernel, **changes)
     if is_inexact(x.dtype) and ragged_axes(kernel_dims, kernel_spec[2:]):
         out = _without_padded_taps(op, x, kernel, out, params | changes)
     return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
 
 
-def _without_padded_taps(op: Op, x: Any, kernel: Any, out: Any, params: dict[str, Any]) -> Any:
+def _without_padded_taps(op: Op, x: jax.Array, kernel: jax.Array, out: jax.Array, params: dict[str, Any]) -> jax.Array:
     """Under a ragged kernel's padding lies real data, and zero times infinity is NaN.
 
     So if there is a NaN, each position of the result is computed again, from a window that is masked like the kernel.
     """
-    taps, places, strides, gaps = kernel.shape[:-2], out.shape[1:-1], params["window_strides"], params["rhs_dilation"]
+    taps = kernel.shape[:-2]
+    places = out.shape[1:-1]
+    strides, gaps = params["window_strides"], params["rhs_dilation"]
     dims = [op.dims[1][axis] for axis in op.params["dimension_numbers"].rhs_spec[2:]]
     widths = [(low, high, spread - 1) for (low, high), spread in zip(params["padding"], params["lhs_dilation"])]
     plain = dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), (1,) * len(taps))
     plain |= {"padding": ((0, 0),) * len(taps), "dimension_numbers": params["dimension_numbers"]}
 
-    def again(position: Any, out: Any) -> Any:
-        place, zero = [at.astype(np.int32) for at in jnp.unravel_index(position, places)], np.int32(0)
+    def again(position: jax.Array, out: jax.Array) -> jax.Array:
+        place = [at.astype(np.int32) for at in jnp.unravel_index(position, places)]
+        zero = np.int32(0)
         window = lax.dynamic_slice(
             pad(x, [(0, 0, 0), *widths, (0, 0, 0)]),
             [zero, *(at * stride for at, stride in zip(place, strides)), zero],
@@ -98,11 +107,12 @@ def _without_padded_taps(op: Op, x: Any, kernel: Any, out: Any, params: dict[str
         return out
     batch, features, *spatial = (op.out_dims[axis] for axis in op.params["dimension_numbers"].out_spec)
     spoilt = op.extent.fill(jnp.isnan(out), [batch, *spatial, features], False).any()
-    return lax.fori_loop(np.int32(0), spoilt * np.int32(math.prod(places)), again, out)
+    trips = spoilt * np.int32(math.prod(places))
+    return lax.fori_loop(np.int32(0), trips, again, out)
 
 
 @rule("Batched only", "fft")
-def fft(op: Op) -> Any:
+def fft(op: Op) -> jax.Array:
     lengths = op.params["fft_lengths"]
     if ragged_axes((*lengths, *op.dims[0][-len(lengths) :])):
         op.refuse()

@@ -1,7 +1,6 @@
 """Random bits. Threefry's depend on the linear index alone, so they match the loop's bit for bit."""
 
 import math
-from typing import Any
 
 import jax
 
@@ -17,12 +16,12 @@ def _check_generator(op: Op) -> None:
 
 
 @rule("Random", "random_seed random_wrap random_unwrap random_clone random_fold_in")
-def per_key(op: Op) -> Any:
+def per_key(op: Op) -> jax.Array:
     return op.bind(*op.args)
 
 
 @rule("Random", "random_bits random_split")
-def draw(op: Op) -> Any:
+def draw(op: Op) -> jax.Array:
     _check_generator(op)
     shape = op.params["shape"]
     if not ragged_axes(shape[1:]):
@@ -33,7 +32,7 @@ def draw(op: Op) -> Any:
 
 
 @rule("Random", "random_gamma")
-def gamma(op: Op) -> Any:
+def gamma(op: Op) -> jax.Array:
     """The key is split by linear index. Each element has its own rejection loop, which must end."""
     _check_generator(op)
     keys, dims = op.dims

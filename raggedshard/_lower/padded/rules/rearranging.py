@@ -2,56 +2,58 @@
 
 import itertools
 import math
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Length
 from raggedshard._lower.padded.extent import Dims, Extent, pad_axis, ragged_axes, resize, resize_axis, take
-from raggedshard._lower.padded.registry import Op, rule
+from raggedshard._lower.padded.registry import Op, Results, rule
 
 
 @rule("Layout", "transpose")
-def transpose(op: Op) -> Any:
+def transpose(op: Op) -> jax.Array:
     result = op.bind(*op.args)
     if result is not op.args[0]:
-        op.extent.transposed[id(result)] = (result, op.args[0], op.params["permutation"])
+        op.extent.note_transpose(result, op.args[0], op.params["permutation"])
     return result
 
 
 @rule("Layout", "squeeze stack unstack")
-def whole_axes(op: Op) -> Any:
+def whole_axes(op: Op) -> Results:
     return op.bind(*op.args)
 
 
 @rule("Layout", "broadcast_in_dim iota empty")
-def at_padded_shape(op: Op) -> Any:
+def at_padded_shape(op: Op) -> jax.Array:
     return op.bind(*op.args, shape=op.out_shape)
 
 
 @rule("Layout", "rev")
-def reverse(op: Op) -> Any:
-    x, dims = op.bind(*op.args), op.out_dims
+def reverse(op: Op) -> jax.Array:
+    x = op.bind(*op.args)
+    dims = op.out_dims
     for axis in ragged_axes(dims, op.params["dimensions"]):
         x = op.extent.shift(x, axis, x.shape[axis] - dims[axis], x.shape[axis])
     return x
 
 
 @rule("Layout", "slice")
-def slice_(op: Op) -> Any:
-    (x,), shape = op.args, op.out_shape
+def slice_(op: Op) -> jax.Array:
+    (x,) = op.args
     strides = op.params["strides"] or (1,) * x.ndim
     if ragged_axes(strides):
         op.refuse("with a stride that depends on a size")
-    for axis, (start, stride) in enumerate(zip(op.params["start_indices"], strides)):
-        x = op.extent.shift(x, axis, start, max(0, (shape[axis] - 1) * stride + 1))
+    for axis, (start, stride, size) in enumerate(zip(op.params["start_indices"], strides, op.out_shape)):
+        x = op.extent.shift(x, axis, start, max(0, (size - 1) * stride + 1))
     return lax.slice(x, (0,) * x.ndim, x.shape, strides) if any(stride > 1 for stride in strides) else x
 
 
 @rule("Layout", "split")
-def split(op: Op) -> Any:
+def split(op: Op) -> list[jax.Array]:
     lengths = op.params["sizes"]
     return [
         op.extent.shift(op.args[0], op.params["axis"], start, op.extent.padded(length))
@@ -60,7 +62,7 @@ def split(op: Op) -> Any:
 
 
 @rule("Layout", "concatenate")
-def concatenate(op: Op) -> Any:
+def concatenate(op: Op) -> jax.Array:
     axis = op.params["dimension"]
     lengths = [dims[axis] for dims in op.dims]
     in_place = 1 + min(ragged_axes(lengths), default=len(lengths))
@@ -74,8 +76,9 @@ def concatenate(op: Op) -> Any:
 
 
 @rule("Layout", "pad")
-def pad_(op: Op) -> Any:
-    config, value = op.params["padding_config"], op.args[1]
+def pad_(op: Op) -> jax.Array:
+    config = op.params["padding_config"]
+    value = op.args[1]
     extended = [axis for axis, (_, high, _) in enumerate(config) if compat.is_symbolic(high) or high > 0]
     x = op.filled(0, value, extended)
     for axis, ((low, _, interior), size) in enumerate(zip(config, op.out_shape)):
@@ -86,23 +89,24 @@ def pad_(op: Op) -> Any:
 
 
 @rule("Layout", "tile")
-def tile(op: Op) -> Any:
-    (x,), (dims,) = op.args, op.dims
-    for axis, (repeats, size) in enumerate(zip(op.params["reps"], op.out_shape)):
+def tile(op: Op) -> jax.Array:
+    (x,) = op.args
+    for axis, (repeats, dim, size) in enumerate(zip(op.params["reps"], op.dims[0], op.out_shape)):
         if compat.is_symbolic(repeats) or repeats != 1:
-            x = take(x, axis, lax.iota(np.int32, size) % jnp.maximum(op.extent.true(dims[axis]), 1))
+            x = take(x, axis, lax.iota(np.int32, size) % jnp.maximum(op.extent.true(dim), 1))
     return x
 
 
 @rule("Layout", "reshape")
-def reshape(op: Op) -> Any:
-    (x,), (dims,) = op.args, op.dims
-    if (order := op.params["dimensions"]) is not None:
-        x, dims = lax.transpose(x, order), [dims[axis] for axis in order]
-    return regroup(op.extent, x, dims, op.out_dims)
+def reshape(op: Op) -> jax.Array:
+    (x,) = op.args
+    order = op.params["dimensions"]
+    if order is None:
+        return regroup(op.extent, x, op.dims[0], op.out_dims)
+    return regroup(op.extent, lax.transpose(x, order), [op.dims[0][axis] for axis in order], op.out_dims)
 
 
-def _peel(old: list[Any], new: list[Any]) -> list[tuple[list[Any], list[Any]]]:
+def _peel(old: list[Length], new: list[Length]) -> list[tuple[list[Length], list[Length]]]:
     """Remove, and return, leading runs of axes that provably hold equally many elements on both sides."""
     blocks = []
     while True:
@@ -114,14 +118,14 @@ def _peel(old: list[Any], new: list[Any]) -> list[tuple[list[Any], list[Any]]]:
         del old[: found[0]], new[: found[1]]
 
 
-def regroup(extent: Extent, x: Any, old_dims: Dims, new_dims: Dims) -> Any:
+def regroup(extent: Extent, x: jax.Array, old_dims: Dims, new_dims: Dims) -> jax.Array:
     """Reshape, block by block of axes. Only a block with padding between its real elements is gathered."""
     old, new = ([dim for dim in dims if compat.is_symbolic(dim) or dim != 1] for dims in (old_dims, new_dims))
     if any(not compat.is_symbolic(dim) and dim == 0 for dim in (*old, *new)):
         extent.require(math.prod(old) - math.prod(new), "==", "a reshape changes the number of elements")
         return lax.full(extent.shape(new_dims), 0, x.dtype)
     blocks = _peel(old, new)
-    old.reverse(), new.reverse()  # pyright: ignore[reportUnusedExpression]
+    old, new = old[::-1], new[::-1]
     tail = [(a[::-1], b[::-1]) for a, b in reversed(_peel(old, new))]
     if old or new:  # Symbolic tracing does not check this.
         extent.require(math.prod(old) - math.prod(new), "==", "a reshape changes the number of elements")
@@ -135,15 +139,17 @@ def regroup(extent: Extent, x: Any, old_dims: Dims, new_dims: Dims) -> Any:
     return lax.reshape(x, extent.shape(new_dims))
 
 
-def _sources(extent: Extent, before: Dims, after: Dims) -> Any:
+def _sources(extent: Extent, before: Dims, after: Dims) -> jax.Array:
     """For each position of the padded `after`, the position in the padded `before` of the same element."""
     shape = extent.shape(after)
-    linear: Any = lax.full(shape, 0, np.int32)
+    linear = lax.full(shape, 0, np.int32)
     for axis, dim in enumerate(after):
         linear = linear * extent.true(dim) + lax.broadcasted_iota(np.int32, shape, axis)
-    source, stride = 0, 1
+    source = 0
+    stride = 1
     for dim in before[:0:-1]:
         length = jnp.maximum(extent.index(dim), 1)
         linear, coordinate = lax.div(linear, length), lax.rem(linear, length)
-        source, stride = source + coordinate * stride, stride * extent.padded(dim)
+        source = source + coordinate * stride
+        stride *= extent.padded(dim)
     return (source + linear * stride).ravel()
