@@ -24,13 +24,13 @@ Transpose: TypeAlias = Callable[[list[jax.Array], Cotangents], Sequence[jax.Arra
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class DeferredFunction:
+class _Function:
     name: str
     apply: FlatFunction
-    types: tuple[AbstractValue, ...]  # Of its results.
-    exported: FlatFunction  # What `jax.export` gets in place of `apply`.
+    types: tuple[AbstractValue, ...]
+    exported: FlatFunction
     transpose: Transpose
-    fixed: int  # How many of the first arguments the transpose takes as constants.
+    fixed: int
 
     def __call__(self, *args: jax.Array) -> list[jax.Array]:
         return _deferred.bind(*args, fn=self)
@@ -39,14 +39,23 @@ class DeferredFunction:
         return self.name
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, fn: DeferredFunction) -> Sequence[mlir.ir.Value]:
+def defer(
+    name: str,
+    apply: FlatFunction,
+    types: Sequence[AbstractValue],
+    exported: FlatFunction,
+    transpose: Transpose,
+    fixed: int,
+) -> Callable[..., list[jax.Array]]:
+    return _Function(name, apply, tuple(types), exported, transpose, fixed)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, fn: _Function) -> Sequence[mlir.ir.Value]:
     for_export = ctx.module_context.lowering_parameters.for_export
     return mlir.lower_fun(fn.exported if for_export else fn.apply)(ctx, *args)
 
 
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, fn: DeferredFunction
-) -> tuple[list[jax.Array], ...]:
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, fn: _Function) -> tuple[list[jax.Array], ...]:
     moving = [position for position, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def moved(*values: jax.Array) -> list[jax.Array]:
@@ -56,14 +65,14 @@ def _jvp(
     return jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _transpose(cotangents: Sequence[jax.Array], *args: jax.Array, fn: DeferredFunction) -> Cotangents:
+def _transpose(cotangents: Sequence[jax.Array], *args: jax.Array, fn: _Function) -> Cotangents:
     found = fn.transpose(list(args[: fn.fixed]), [None if type(one) is ad.Zero else one for one in cotangents])
     linear = zip(args[fn.fixed :], found, strict=True)
     return [*[None] * fn.fixed, *(cotangent if ad.is_undefined_primal(arg) else None for arg, cotangent in linear)]
 
 
 def _batch(
-    axis: "AxisData", args: Sequence[jax.Array], dims: Sequence[int | None], *, fn: DeferredFunction
+    axis: "AxisData", args: Sequence[jax.Array], dims: Sequence[int | None], *, fn: _Function
 ) -> tuple[list[jax.Array], Sequence[int | None]]:
     if all(dim is None for dim in dims):
         return fn(*args), [None] * len(fn.types)

@@ -1,12 +1,13 @@
 """Put off tracing a function until it is lowered, run or differentiated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import jax
 from jax.core import AbstractValue
 
 from raggedshard._core.errors import RaggedError
-from raggedshard._jax.deferred import DeferredFunction, FlatFunction, Transpose
+from raggedshard._jax.deferred import FlatFunction, Transpose, defer
 
 
 def _refuse_transpose(*_: object) -> NoReturn:
@@ -24,6 +25,9 @@ def deferred(
     exported: FlatFunction | None = None,
     transpose: Transpose = _refuse_transpose,
     fixed: int = 0,
-) -> DeferredFunction:
-    """`apply`, which maps flat arrays to flat arrays of these `types`. For the options, see `DeferredFunction`."""
-    return DeferredFunction(name, apply, tuple(types), exported or apply, transpose, fixed)
+) -> Callable[..., list[jax.Array]]:
+    """`apply`, which maps flat arrays to flat arrays of these `types`. `jax.export` gets `exported` in its place.
+
+    With a `transpose`, it is linear in all but its first `fixed` arguments.
+    """
+    return defer(name, apply, types, exported or apply, transpose, fixed)

@@ -10,10 +10,8 @@ import numpy as np
 from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import Leaf, Structure
 from raggedshard._core.sizes import Condition, Shape, Size
-from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.staged import StagedTrace
-from raggedshard._trace.work import Work
 
 _Form: TypeAlias = tuple[Structure, list[tuple[tuple[Size, ...], np.dtype]]]  # With each array's dims and dtype.
 
@@ -40,7 +38,7 @@ class ItemTrace:
         return isinstance(self.code, PhasedTrace)
 
     @property
-    def collectives(self) -> list[Collective]:
+    def collectives(self) -> list[Any]:
         return self.code.collectives if self.phased else []
 
     @functools.cached_property
@@ -57,7 +55,7 @@ class ItemTrace:
         return self.structure, [(leaf.dims, leaf.dtype) for leaf in self.results]
 
     @property
-    def work(self) -> Work:
+    def work(self) -> Any:
         """The part of an item's work that depends on its bucket."""
         return self.code.trace.work if self.staged is None else self.staged.padded_work
 

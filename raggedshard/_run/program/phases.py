@@ -10,7 +10,6 @@ from jax import lax
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Leaf, widened
-from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.padded.cpu import extremes
 from raggedshard._lower.padded.extent import highest, lowest
@@ -81,7 +80,8 @@ def run_phases(program: Program, pool: list[jax.Array], table: jax.Array, sets: 
         for i, total in zip(terms, found[len(sums) :]):
             totals[i] = totals[i] + total if i in totals else total
         for i in (i for i in first.extremes if first.collectives[i].level == level):
-            pool[start + i] = _extreme(program, first.collectives[i], table, saved[None, i])
+            extreme = first.collectives[i]
+            pool[start + i] = _extreme(program, extreme.name, leaf_of(extreme.result.aval), table, saved[None, i])
     return [totals[i] for i in range(len(program.totals))], outputs
 
 
@@ -115,14 +115,13 @@ def _slabs(program: Program, codes: Sequence[PhasedTrace | None], key: _Key) -> 
         ) from None
 
 
-def _extreme(program: Program, collective: Collective, table: jax.Array, slabs: Slabs) -> jax.Array:
-    """From a set that holds one value per item, in the order of their slots."""
-    leaf = leaf_of(collective.result.aval)
+def _extreme(program: Program, name: str, leaf: Leaf, table: jax.Array, slabs: Slabs) -> jax.Array:
+    """A `pmax` or a `pmin`, from a set that holds one value per item, in the order of their slots."""
     shape = leaf.padded(())
     size = leaf.elements(())
     if not size:
         return jnp.zeros(shape, leaf.dtype)
-    reduction, identity = ("reduce_max", lowest) if collective.name == "pmax" else ("reduce_min", highest)
+    reduction, identity = ("reduce_max", lowest) if name == "pmax" else ("reduce_min", highest)
 
     def on_device(table: Any, slab: jax.Array) -> jax.Array:
         values = slab[: len(slab) // size * size].reshape(-1, *shape)
