@@ -1,19 +1,22 @@
-"""Write this folder's JSON files.
+"""Write a release's folder.
 
-Copy this folder and `tests/optional.py` into a checkout of the release, and there run
-`python -m tests.released.record`.
+Copy this folder, `tests/optional.py` and `tests/hosts/launch.py` into a checkout of the release, and there run
+`JAX_NUM_CPU_DEVICES=4 python -m tests.released.record COMMIT [PART ...]`. By default it writes all of `PARTS`.
 """
 
 import itertools
 import json
+import sys
 
+import raggedshard as rs
 from tests.hosts.launch import run_cluster
-from tests.released import FOLDER, stored, surface
+from tests.optional import require
+from tests.released import FOLDER, checkpoints, manual, stored, surface
 
 
-def write(name, record):
+def write(path, record):
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items()]
-    (FOLDER / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    path.with_suffix(".json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def unbroken_run(case):
@@ -50,8 +53,40 @@ def options():
         yield name, [option for option in surface.OPTION_DEFAULTS if surface.accepts(name, option)]
 
 
+def loaders():
+    yield from ((name, unbroken_run(case)) for name, case in stored.LOADERS.items())
+    yield from two_process_runs()
+
+
+def write_manual(folder):
+    folder.mkdir()
+    for page, code in manual.programs(FOLDER.parents[1]).items():
+        (folder / f"{page}.txt").write_text(code, encoding="utf-8")
+
+
+def save(folder, args):
+    with require("orbax.checkpoint").CheckpointManager(folder) as manager:
+        manager.save(0, args=args)
+    for marker in folder.rglob("commit_success.txt"):  # It names the absolute path. Only its presence matters.
+        marker.write_text("")
+
+
+def save_padded(folder):
+    save(folder, require("orbax.checkpoint").args.StandardSave(checkpoints.arrays(1, checkpoints.SAVED_ON)))
+
+
+PARTS = {
+    "names": lambda path: write(path, surface.surface()),
+    "options": lambda path: write(path, dict(options())),
+    "buckets": lambda path: write(path, dict(buckets())),
+    "loaders": lambda path: write(path, dict(loaders())),
+    "manual": write_manual,
+    "padded": save_padded,
+    "orbax_args": lambda path: save(path, rs.orbax_args(checkpoints.everything(1, checkpoints.SAVED_ON))),
+}
+
 if __name__ == "__main__":
-    write("names", surface.surface())
-    write("options", dict(options()))
-    write("buckets", dict(buckets()))
-    write("loaders", {name: unbroken_run(case) for name, case in stored.LOADERS.items()} | dict(two_process_runs()))
+    release, *parts = sys.argv[1:]
+    (FOLDER / release).mkdir(exist_ok=True)
+    for part in parts or PARTS:
+        PARTS[part](FOLDER / release / part)

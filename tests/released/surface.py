@@ -22,6 +22,7 @@ INSTANCES = {
     "Padded": lambda: rs.Padded(np.ones(3), (2,)),
     "PerItem": lambda: rs.PerItem(jax.random.key(0)),
     "Plan": lambda: rs.plan([(2,)], devices=1),
+    "Ragged": lambda: rs.Ragged(np.ones(5), np.array([0, 2, 5])),
     "ShardedArray": lambda: rs.shard(np.ones(3)),
     "map()": lambda: rs.map(jnp.sum),
 }

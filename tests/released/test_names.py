@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from tests.released import recorded
+from tests.released import distinct_records
 from tests.released.surface import INSTANCES, ITEMS, accepts, is_compatible, parameters, surface
 
-NAMES, OPTIONS = recorded("names"), recorded("options")
+NAMES = [(name, arguments) for _, name, arguments in distinct_records("names")]
+OPTIONS = [(name, options) for _, name, options in distinct_records("options")]
 
 
 @pytest.fixture(scope="module")
@@ -18,22 +19,23 @@ def current():
 
 
 def test_no_name_is_gone(current):
-    assert NAMES.keys() - current.keys() == set()
+    assert dict(NAMES).keys() - current.keys() == set()
 
 
 def test_no_attribute_has_become_a_method(current):
-    attributes = [name for name in NAMES if NAMES[name] is None and name.partition(".")[0] in INSTANCES.keys() - {name}]
+    uncalled = [name for name, arguments in NAMES if arguments is None]
+    attributes = [name for name in uncalled if name.partition(".")[0] in INSTANCES.keys() - {name}]
     assert [name for name in attributes if current[name] is not None] == []
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if NAMES[name] is not None])
-def test_the_arguments_are_kept(name, current):
-    assert is_compatible(NAMES[name], current[name]), f"Released: {NAMES[name]}\nNow: {current[name]}"
+@pytest.mark.parametrize(("name", "released"), [record for record in NAMES if record[1] is not None])
+def test_the_arguments_are_kept(name, released, current):
+    assert is_compatible(released, current[name]), f"Released: {released}\nNow: {current[name]}"
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_the_options_are_kept(name):
-    assert [option for option in OPTIONS[name] if not accepts(name, option)] == []
+@pytest.mark.parametrize(("name", "options"), OPTIONS)
+def test_the_options_are_kept(name, options):
+    assert [option for option in options if not accepts(name, option)] == []
 
 
 def test_the_default_of_buckets_is_kept():
