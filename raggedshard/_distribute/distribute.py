@@ -8,28 +8,30 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 
 from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh, axes_of, choose_data_mesh, choose_mesh, entered
 from raggedshard._distribute.lift import lift
-from raggedshard._distribute.program import Piece, Team, ThunkProgram, execute, run
+from raggedshard._distribute.program import Piece, Results, Team, ThunkProgram, execute, run
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._hosts.replicas import on_mesh
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._plan.balance import owners_of
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import is_tracing_item
 from raggedshard._trace.work import counted_cost
 
 _owners: Cache[tuple[int, ...]] = Cache(32)
-_programs: Cache[Callable[..., Any]] = Cache(32)
+_programs: Cache[Callable[..., Results]] = Cache(32)
 compat.clear_with_jax(_programs)
 
 
 def distribute(
-    thunks: Iterable[Callable[[], Any]],
+    thunks: Iterable[Callable[[], object]],
     *,
     cost: Sequence[float] | np.ndarray | None = None,
     mesh: Mesh | None = None,
@@ -69,7 +71,7 @@ def _name(index: int) -> str:
     return f"thunk {index}"
 
 
-def _checked_thunks(thunks: Any) -> list[Callable[[], Any]]:
+def _checked_thunks(thunks: object) -> list[Callable[[], object]]:
     if not isinstance(thunks, Iterable) or isinstance(thunks, (dict, str, set)):
         raise RaggedError(f"distribute takes a list of functions of no arguments; got a {type(thunks).__name__}.")
     thunks = list(thunks)
@@ -82,7 +84,7 @@ def _checked_thunks(thunks: Any) -> list[Callable[[], Any]]:
     return thunks
 
 
-def _checked_costs(cost: Any, count: int) -> tuple[float, ...]:
+def _checked_costs(cost: object, count: int) -> tuple[float, ...]:
     if any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(cost)):
         raise RaggedError("cost is traced, but the devices are chosen before anything runs. Pass Python numbers.")
     if not isinstance(cost, Iterable) or isinstance(cost, (dict, str, set)) or getattr(cost, "ndim", 1) != 1:
@@ -98,7 +100,7 @@ def _checked_costs(cost: Any, count: int) -> tuple[float, ...]:
     return tuple(map(float, values))
 
 
-def _team(mesh: Mesh | None, axis_name: Any) -> Team:
+def _team(mesh: Mesh | None, axis_name: Hashable) -> Team:
     if is_tracing_item():
         raise RaggedError("distribute cannot run inside a mapping, which has all the devices. Call the thunks there.")
     mapped = tuple(jax.sharding.get_abstract_mesh().manual_axes)
@@ -122,10 +124,11 @@ def _team(mesh: Mesh | None, axis_name: Any) -> Team:
     return Team(axes, sizes, None)
 
 
-def _deal(team: Team, jaxprs: Sequence[Any], costs: Sequence[float] | None) -> tuple[int, ...]:
+def _deal(team: Team, jaxprs: Sequence[Jaxpr], costs: Sequence[float] | None) -> tuple[int, ...]:
     """The device of each thunk, which must be able to run there alone."""
     for index, jaxpr in enumerate(jaxprs):
-        if primitive := collective_in(jaxpr, None if team.data_mesh else team.axes):
+        primitive = collective_in(jaxpr, None if team.data_mesh else team.axes)
+        if primitive:
             raise RaggedError(
                 f"Thunk {index} needs several devices, for '{primitive}', but each thunk runs on one. "
                 "Compute that part before distribute, and close over its result."
@@ -133,7 +136,7 @@ def _deal(team: Team, jaxprs: Sequence[Any], costs: Sequence[float] | None) -> t
     return owners_of(costs or [counted_cost(jaxpr) for jaxpr in jaxprs], team.devices)
 
 
-def _under_trace(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None) -> list[list[Any]]:
+def _under_trace(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None) -> Results:
     owners = _deal(team, [thunk.jaxpr for thunk in thunks], costs)
     program, pool = ThunkProgram.of(team, thunks, owners, [_name(index) for index in range(len(thunks))])
     if compat.in_forward_mode(pool):
@@ -144,12 +147,12 @@ def _under_trace(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | N
     return run(program, pool)
 
 
-def _eagerly(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None) -> list[list[Any]]:
+def _eagerly(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None) -> Results:
     """Every value is an argument of the program, so thunks that differ only in values share it."""
     assert team.data_mesh is not None
     jaxprs, operands = zip(*(lift(thunk.jaxpr, thunk.operands) for thunk in thunks))
-    arrays: list[Any] = []
-    scalars: dict[str, list[Any]] = {}  # They travel together, since a transfer takes as long as a small thunk.
+    arrays: list[Array] = []
+    scalars: dict[str, list[Array]] = {}  # They travel together, since a transfer takes as long as a small thunk.
     sources = []
     for jaxpr, values in zip(jaxprs, operands):
         for var, value in zip(jaxpr.invars, values):
@@ -165,20 +168,20 @@ def _eagerly(team: Team, thunks: Sequence[Thunk], costs: Sequence[float] | None)
 
 
 def _program(
-    team: Team, jaxprs: Sequence[Any], owners: Sequence[int], sources: Sequence[tuple[str | None, int]]
-) -> Callable[..., Any]:
+    team: Team, jaxprs: Sequence[Jaxpr], owners: Sequence[int], sources: Sequence[tuple[str | None, int]]
+) -> Callable[..., Results]:
     assert team.data_mesh is not None
     positions = iter(range(len(sources)))
     reads = [tuple(next(positions) for _ in jaxpr.invars) for jaxpr in jaxprs]
     program = ThunkProgram(team, tuple(map(Piece, jaxprs, reads, owners, map(_name, range(len(jaxprs))))))
 
-    def distributed(arrays: list[Any], scalars: dict[str, Any]) -> list[list[Any]]:
+    def distributed(arrays: list[jax.Array], scalars: dict[str, jax.Array]) -> Results:
         return execute(program, [arrays[i] if name is None else scalars[name][i] for name, i in sources])
 
     return jax.jit(distributed, out_shardings=team.data_mesh.replicated)
 
 
-def _replicated(arrays: Sequence[Any], data_mesh: DataMesh) -> list[Any]:
+def _replicated(arrays: Sequence[Array], data_mesh: DataMesh) -> list[Array]:
     """The arrays on all the devices. One that several thunks close over is sent once."""
     keys = [id(x) if isinstance(x, jax.Array) else (x.ctypes.data, x.shape, x.strides, x.dtype) for x in arrays]
     distinct = dict(zip(keys, arrays))

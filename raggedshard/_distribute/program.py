@@ -7,14 +7,16 @@ so no device waits for another before its own work is done.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.core import ShapedArray
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import Jaxpr
 from jax.sharding import PartitionSpec
 
 from raggedshard._core.errors import RaggedError
@@ -26,11 +28,15 @@ from raggedshard._jax import compat
 from raggedshard._lower.padded.interpret import evaluate
 from raggedshard._lower.padded.model_axes import safe_to_split
 
+Results: TypeAlias = list[list[jax.Array]]  # The arrays of each piece's result.
+_Buffer: TypeAlias = tuple[str, frozenset[Hashable]]  # Its dtype, and the other mapped axes that it varies over.
+_Saved: TypeAlias = tuple[list[jax.Array], dict[int, None]]  # The pool, and the positions that need gradients.
+
 
 class Team(NamedTuple):
     """The devices that share the work. Without a `data_mesh`, they are axes that the caller has mapped."""
 
-    axes: tuple[Any, ...]
+    axes: tuple[Hashable, ...]
     sizes: tuple[int, ...]
     data_mesh: DataMesh | None
 
@@ -40,10 +46,14 @@ class Team(NamedTuple):
 
 
 class Piece(NamedTuple):
-    jaxpr: Any
+    jaxpr: Jaxpr
     reads: tuple[int, ...]  # Positions in the pool of operands.
     owner: int
     name: str
+
+    @property
+    def result_types(self) -> list[ShapedArray]:
+        return list(map(compat.aval_of, self.jaxpr.outvars))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +64,7 @@ class ThunkProgram:
     @classmethod
     def of(
         cls, team: Team, thunks: Sequence[Thunk], owners: Sequence[int], names: Sequence[str]
-    ) -> tuple["ThunkProgram", list[Any]]:
+    ) -> tuple["ThunkProgram", list[jax.Array]]:
         """The program and its pool, which holds once an operand that several thunks close over."""
         pool = {id(operand): operand for thunk in thunks for operand in thunk.operands}
         position = {key: i for i, key in enumerate(pool)}
@@ -62,41 +72,42 @@ class ThunkProgram:
         return cls(team, tuple(map(Piece, (thunk.jaxpr for thunk in thunks), reads, owners, names))), [*pool.values()]
 
 
-def _varying(aval: Any) -> frozenset[Any]:
+def _varying(aval: ShapedArray) -> frozenset[Hashable]:
     """The mapped axes over which a value is known to vary. Always empty unless `check_vma` is on."""
     return aval.manual_axis_type.varying
 
 
-def _vary(x: Any, axes: frozenset[Any]) -> Any:
+def _vary(x: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     missing = axes - _varying(jax.typeof(x))
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
-def _evaluate(piece: Piece, pool: Sequence[Any]) -> list[Any]:
+def _evaluate(piece: Piece, pool: Sequence[jax.Array]) -> list[jax.Array]:
     return evaluate(piece.jaxpr, [pool[position] for position in piece.reads])
 
 
 @safe_to_split
-def _on_device(program: ThunkProgram, branch: Any, pool: Sequence[Any]) -> list[list[Any]]:
-    team, pieces = program.team, program.pieces
+def _on_device(program: ThunkProgram, branch: jax.Array, pool: Sequence[jax.Array]) -> Results:
+    team = program.team
+    pieces = program.pieces
     if team.devices == 1 and team.data_mesh is not None:
         return [list(map(jnp.asarray, _evaluate(piece, pool))) for piece in pieces]
     # One buffer per width, and per set of other axes that the results vary over. A device's part is contiguous.
-    lengths: dict[tuple[str, frozenset[Any]], int] = {}
-    places: list[list[tuple[Any, int, int]]] = [[] for _ in pieces]
+    lengths: dict[_Buffer, int] = {}
+    places: list[list[tuple[_Buffer, int, int]]] = [[] for _ in pieces]
     owned: dict[int, list[int]] = {}
     for index in sorted(range(len(pieces)), key=lambda index: pieces[index].owner):
         owned.setdefault(pieces[index].owner, []).append(index)
-        for var in pieces[index].jaxpr.outvars:
-            dtype, size = bits_type(var.aval)
-            buffer = dtype, _varying(var.aval) - set(team.axes)
+        for aval in pieces[index].result_types:
+            dtype, size = bits_type(aval)
+            buffer = dtype, _varying(aval) - set(team.axes)
             start = lengths.get(buffer, 0)
             lengths[buffer] = start + size
             places[index].append((buffer, start, start + size))
     ours = _varying(jax.typeof(branch))
 
-    def work(indices: Sequence[int]) -> list[Any]:
-        parts: dict[Any, list[tuple[int, int, Any]]] = {buffer: [] for buffer in lengths}
+    def work(indices: Sequence[int]) -> list[jax.Array]:
+        parts: dict[_Buffer, list[tuple[int, int, jax.Array]]] = {buffer: [] for buffer in lengths}
         for index in indices:
             for (buffer, start, stop), result in zip(places[index], _evaluate(pieces[index], pool)):
                 parts[buffer].append((start, stop, to_bits(result)))
@@ -110,12 +121,12 @@ def _on_device(program: ThunkProgram, branch: Any, pool: Sequence[Any]) -> list[
     branches = [functools.partial(work, indices) for indices in (*owned.values(), ())]
     shared = dict(zip(lengths, lax.psum(lax.switch(branch, branches), team.axes)))
     return [
-        [from_bits(shared[buffer][start:stop], var.aval) for (buffer, start, stop), var in zip(at, piece.jaxpr.outvars)]
+        [from_bits(shared[buffer][start:stop], aval) for (buffer, start, stop), aval in zip(at, piece.result_types)]
         for piece, at in zip(pieces, places)
     ]
 
 
-def execute(program: ThunkProgram, pool: list[Any]) -> list[list[Any]]:
+def execute(program: ThunkProgram, pool: list[jax.Array]) -> Results:
     """The arrays of each piece's result, on every device. To be called under `jit`."""
     team = program.team
     busy = sorted({piece.owner for piece in program.pieces})
@@ -131,26 +142,27 @@ def execute(program: ThunkProgram, pool: list[Any]) -> list[list[Any]]:
         )
         results = mapped(table, pool)
     return [
-        [as_weak_as(result, var.aval) for result, var in zip(arrays, piece.jaxpr.outvars)]
+        [as_weak_as(result, aval) for result, aval in zip(arrays, piece.result_types)]
         for piece, arrays in zip(program.pieces, results)
     ]
 
 
-def _launch(program: ThunkProgram, pool: list[Any]) -> list[list[Any]]:
+def _launch(program: ThunkProgram, pool: list[jax.Array]) -> Results:
     return jax.jit(functools.partial(execute, program))(pool)
 
 
-def _forward(program: ThunkProgram, pool: list[Any]) -> tuple[Any, Any]:
+def _forward(program: ThunkProgram, pool: list[CustomVJPPrimal]) -> tuple[Results, _Saved]:
     values = custom_vjp_primal_tree_values(pool)
     moving = {position: None for position, x in enumerate(pool) if x.perturbed and is_inexact(x.value.dtype)}
     return run(program, values), (values, moving)
 
 
-def _backward(program: ThunkProgram, saved: Any, cotangents: list[list[Any]]) -> tuple[list[Any]]:
+def _backward(program: ThunkProgram, saved: _Saved, cotangents: Results) -> tuple[list[jax.Array | None]]:
     """Another program, in which each device runs its own pieces again and pulls their cotangents back."""
-    team, (pool, moving) = program.team, saved
+    team = program.team
+    pool, moving = saved
     unchecked = team.data_mesh is None and not _varying(jax.typeof(lax.axis_index(team.axes)))
-    owned: dict[int, list[tuple[Piece, dict[int, Any]]]] = {}
+    owned: dict[int, list[tuple[Piece, dict[int, jax.Array]]]] = {}
     for piece, row in zip(program.pieces, cotangents):
         given = {i: x for i, x in enumerate(row) if not isinstance(x, SymbolicZero) and is_inexact(x.dtype)}
         if given and moving.keys() & piece.reads:
@@ -168,10 +180,9 @@ def _backward(program: ThunkProgram, saved: Any, cotangents: list[list[Any]]) ->
                 "value that is the same on all devices meets one that varies. Before the thunks close over the "
                 f'first, apply jax.lax.pcast(x, {team.axes}, to="varying") to it; or pass check_vma=False to shard_map.'
             )
-    totals: dict[int, Any] = {}
-    for owner, thunk, arrays in zip(
-        owned, thunks, run(*ThunkProgram.of(team, thunks, [*owned], names)) if thunks else ()
-    ):
+    totals: dict[int, jax.Array] = {}
+    results = run(*ThunkProgram.of(team, thunks, [*owned], names)) if thunks else []
+    for owner, thunk, arrays in zip(owned, thunks, results):
         for position, gradient in thunk.result(arrays).items():
             varying = _varying(jax.typeof(pool[position]))
             for axis, coordinate in zip(team.axes, np.unravel_index(owner, team.sizes)):
@@ -181,8 +192,10 @@ def _backward(program: ThunkProgram, saved: Any, cotangents: list[list[Any]]) ->
     return ([_typed_like(totals[i], primal) if i in totals else None for i, primal in enumerate(pool)],)
 
 
-def _pull_back(share: Sequence[tuple[Piece, dict[int, Any]]], pool: list[Any], moving: Any) -> dict[int, Any]:
-    def forward(primals: dict[int, Any]) -> list[dict[int, Any]]:
+def _pull_back(
+    share: Sequence[tuple[Piece, dict[int, jax.Array]]], pool: list[jax.Array], moving: Container[int]
+) -> dict[int, jax.Array]:
+    def forward(primals: dict[int, jax.Array]) -> list[dict[int, jax.Array]]:
         results = []
         for piece, given in share:
             operands = [primals.get(position, pool[position]) for position in piece.reads]
@@ -194,7 +207,7 @@ def _pull_back(share: Sequence[tuple[Piece, dict[int, Any]]], pool: list[Any], m
     return pull(jax.tree.map(_typed_like, [given for _, given in share], results))[0]
 
 
-def _typed_like(x: Any, primal: Any) -> Any:
+def _typed_like(x: jax.Array, primal: jax.Array) -> jax.Array:
     """A sharding on Explicit axes is part of an array's type, as are the mapped axes that it varies over."""
     aval = jax.typeof(primal)
     if any(aval.sharding.spec) or any(jax.typeof(x).sharding.spec):

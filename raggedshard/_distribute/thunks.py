@@ -1,35 +1,37 @@
 """Functions of no arguments, traced into programs whose arguments are the arrays that they close over."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Jaxpr
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array
 from raggedshard._core.mesh import axes_of
 from raggedshard._jax import compat
+from raggedshard._jax.types import PyTreeDef
 from raggedshard._trace.walk import equations
 
 _SILENT = {"axis_index", "pvary"}  # They name an axis, but talk to no other device.
 
 
 class Thunk(NamedTuple):
-    jaxpr: Any  # With no constants of its own.
-    operands: list[Any]
-    treedef: Any
-    leaves: list[Any]  # Of the result, with `None` where an array belongs.
+    jaxpr: Jaxpr  # With no constants of its own.
+    operands: list[jax.Array]
+    treedef: PyTreeDef
+    leaves: list[object]  # Of the result, with `None` where an array belongs.
 
-    def result(self, arrays: Iterable[Any]) -> Any:
+    def result(self, arrays: Iterable[jax.Array]) -> Any:
         remaining = iter(arrays)
         return self.treedef.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
 
 
-def trace_thunk(thunk: Callable[[], Any], name: str) -> Thunk:
+def trace_thunk(thunk: Callable[[], object], name: str) -> Thunk:
     """Always a new trace, since what the thunk closes over may have changed."""
     seen = []
 
-    def flat() -> list[Any]:
+    def flat() -> list[jax.Array]:
         leaves, treedef = jax.tree.flatten(thunk())
         traced = [is_array(leaf) and leaf.dtype != jax.dtypes.float0 for leaf in leaves]
         seen.extend([treedef, [None if flag else leaf for leaf, flag in zip(leaves, traced)]])
@@ -48,7 +50,7 @@ def trace_thunk(thunk: Callable[[], Any], name: str) -> Thunk:
     return Thunk(jaxpr.replace(constvars=[], invars=list(jaxpr.constvars)), list(consts), *seen)
 
 
-def collective_in(jaxpr: Any, axes: Sequence[Any] | None) -> str | None:
+def collective_in(jaxpr: Jaxpr, axes: Sequence[Hashable] | None) -> str | None:
     """The name of a primitive that needs other devices along `axes`. With `None`, all devices are taken."""
     for eqn in equations(jaxpr):
         name = eqn.primitive.name

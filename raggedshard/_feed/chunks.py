@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     items: Items
     positions: list[int]
     cursor: Cursor  # After them.
-    opening: int | None  # Processes that share a source must agree in it.
+    opening: int | None  # A digest of the first item, on which processes that share a source must agree.
 
 
 def cost_of(entry: Entry, cost: Callable[[Any], float] | None) -> float:
@@ -45,7 +45,7 @@ def cost_of(entry: Entry, cost: Callable[[Any], float] | None) -> float:
     return ask_cost(cost, treedef.unflatten(shapes), f"item {entry.position}")
 
 
-def _is_packed(leaf: Any, is_data: bool) -> bool:
+def _is_packed(leaf: object, is_data: bool) -> bool:
     return (is_data and type(leaf) in NUMBERS) or (hasattr(leaf, "__array__") and not isinstance(leaf, (str, type)))
 
 
@@ -59,16 +59,18 @@ def chunks(
 ) -> Generator[Chunk, None, None]:
     """The rest of an epoch, and then empty chunks for as long as other processes have more."""
     held: list[Entry] = []
-    spent, mark = 0.0, cursor.mark
+    spent = 0.0
+    mark = cursor.mark
 
     def chunk(entries: list[Entry], cursor: Cursor) -> Chunk:
         positions = [entry.position for entry in entries]
         items = read_items([entry.item for entry in entries], name=lambda row: f"Item {positions[row]}")
         return Chunk(items, positions, cursor, source.opening() if batching.shard else None)
 
-    def marked(place: int) -> None:
+    def update_mark(place: int) -> None:
         nonlocal mark
-        if (found := source.mark()).place <= place:  # Not so while items that were read ahead are replayed.
+        found = source.mark()
+        if found.place <= place:  # The source is further on while items that were read ahead are replayed.
             mark = found
 
     try:
@@ -78,18 +80,22 @@ def chunks(
             if batching.budget is not None:
                 price = cost_of(entry, cost)
                 if held and spent + price > batching.budget:
-                    yield chunk(held, cursor := Cursor(entry.place, mark))
-                    held, spent = [], 0.0
-                    marked(entry.place + 1)
+                    cursor = Cursor(entry.place, mark)
+                    yield chunk(held, cursor)
+                    held = []
+                    spent = 0.0
+                    update_mark(entry.place + 1)
                 spent += price
             held.append(entry)
             if len(held) == batching.batch_size:
-                marked(entry.place + 1)
-                yield chunk(held, cursor := Cursor(entry.place + 1, mark))
+                update_mark(entry.place + 1)
+                cursor = Cursor(entry.place + 1, mark)
+                yield chunk(held, cursor)
                 held = []
     finally:
         entries.close()
     if held and (not batching.drop_last or spent >= (batching.budget or np.inf)):
-        yield chunk(held, cursor := Cursor(held[-1].place + 1, mark))
+        cursor = Cursor(held[-1].place + 1, mark)
+        yield chunk(held, cursor)
     while True:
         yield chunk([], cursor)

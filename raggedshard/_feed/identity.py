@@ -6,13 +6,15 @@ import json
 import numbers
 import zlib
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from raggedshard._batch.containers import known_length
 from raggedshard._interop.sources.source_items import comes_from, digest, sampled
+
+Identity: TypeAlias = Mapping[str, int | str]
 
 IN_MEMORY = (list, tuple, range, np.ndarray, jax.Array)
 AUGMENTATION = "random_map"  # The entry in which processes that share out a source may differ.
@@ -30,23 +32,24 @@ _SETTINGS = (
 _NEUTRAL = ("Prefetch", "WithOptions", "WithSeed", "MpContext")  # In the names of steps that pass on what they get.
 
 
-def of_sequence(source: Any) -> dict[str, Any]:
+def of_sequence(source: Any) -> Identity:
     if isinstance(source, IN_MEMORY):
         return {"type": "sequence", "length": len(source), "sample": digest([source[i] for i in sampled(len(source))])}
     if comes_from(source, "datasets"):
         from raggedshard._interop.sources.hugging_face import sample_of
 
-        if (sample := sample_of(source)) is not None:
+        sample = sample_of(source)
+        if sample is not None:
             return {"type": "datasets", "length": len(source), "sample": sample}
     kind = "grain" if comes_from(source, "grain") else type(source).__name__
     return {"type": kind, "length": len(source), **_pipeline(source)}
 
 
-def of_iterable(source: Any) -> dict[str, Any]:
+def of_iterable(source: object) -> Identity:
     return {"type": source.__name__ if inspect.isgenerator(source) else type(source).__name__, **_pipeline(source)}
 
 
-def differences(stored: Mapping[str, Any], own: Mapping[str, Any], ignored: Collection[str] = ()) -> set[str]:
+def differences(stored: Identity, own: Identity, ignored: Collection[str] = ()) -> set[str]:
     names = (stored.keys() | (own.keys() - _ADDED)) - set(ignored)
     return {name for name in names if stored.get(name) != own.get(name)}
 
@@ -55,20 +58,21 @@ def is_another_pipeline(differing: set[str]) -> bool:
     return bool(differing) and differing <= _ADDED
 
 
-def _pipeline(source: Any) -> dict[str, int]:
+def _pipeline(source: object) -> dict[str, int]:
     if not comes_from(source, "grain"):
         return {}
-    seeds: list[Any] = []
+    seeds: list[object] = []
     facts = {"pipeline": _described(source, seeds), AUGMENTATION: seeds}
     return {name: zlib.crc32(json.dumps(value).encode()) for name, value in facts.items() if value}
 
 
-def _described(value: Any, seeds: list[Any]) -> Any:
+def _described(value: object, seeds: list[object]) -> Any:
     """A part of a Grain pipeline, in JSON's types. The seeds of random maps are set apart."""
     if value is None or isinstance(value, numbers.Real):
         return np.asarray(value).tolist()
     if comes_from(value, "grain") and not callable(value):
-        own, name = getattr(value, "__dict__", {}), type(value).__name__
+        own = getattr(value, "__dict__", {})
+        name = type(value).__name__
         inputs = [_described(own[key], seeds) for key in _INPUTS if key in own]
         if "RandomMap" in name:
             seeds.append(_described(getattr(own.get("_rng_pool", value), "_seed", None), seeds))

@@ -16,7 +16,7 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import LayoutOptions, check_count
 from raggedshard._feed.chunks import Batching, Chunk, chunks
 from raggedshard._feed.draws import Draw
-from raggedshard._feed.identity import AUGMENTATION
+from raggedshard._feed.identity import AUGMENTATION, Identity
 from raggedshard._feed.packer import Forecast, Packer
 from raggedshard._feed.passes import Pass
 from raggedshard._feed.sources import Cursor, open_source
@@ -67,7 +67,8 @@ class Loader:
         **options: Unpack[LayoutOptions],
     ) -> None:
         self._options = layout_options(options)
-        limits, seed = _limits(batch_size, budget), check_count("seed", seed, 0)
+        limits = _limits(batch_size, budget)
+        seed = check_count("seed", seed, 0)
         self._batching = Batching(*limits, bool(shuffle), seed, bool(drop_last), bool(shard))
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._source = open_source(source, bool(shuffle), seed)
@@ -78,7 +79,8 @@ class Loader:
             )
         if self._options.mesh or compat.current_mesh():
             self._data_mesh = self._options.data_mesh()
-        self._epoch, self._cursor = 0, Cursor()
+        self._epoch = 0
+        self._cursor = Cursor()
         self._members: list[Member | None] = []  # By process, once they have met.
         self._begun = False  # Whether a pass has taken batches from this epoch, so that the next starts another.
         self._packer: Packer | None = None
@@ -90,7 +92,7 @@ class Loader:
         return self._options.data_mesh()
 
     @functools.cached_property
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Identity:
         return self._source.identity()
 
     @property
@@ -103,7 +105,9 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of batches in an epoch, where that is known without loading."""
-        size, length, count = self._batching.batch_size, self._source.length, len(self._data_mesh.processes)
+        size = self._batching.batch_size
+        length = self._source.length
+        count = len(self._data_mesh.processes)
         if size is None or length is None or (count > 1 and not self._batching.shard):
             raise TypeError("Only a Loader with a batch_size, over a sequence that it shards itself, has a len().")
         # Until the processes have met, in the first pass, their batch sizes are taken to be equal.
@@ -125,7 +129,9 @@ class Loader:
                         f"The batch of items {batch.indices.tolist()[:8]} does not fit what shapes= foretold, so the "
                         "layout changes, with right results but a compile. Give each item's shape as it is loaded."
                     )
-                self._cursor, self._packer, self._begun = cursors[self._data_mesh.rank], packer, True
+                self._cursor = cursors[self._data_mesh.rank]
+                self._packer = packer
+                self._begun = True
                 self._members = [m and m._replace(cursor=cursor) for m, cursor in zip(self._members, cursors)]
                 self._source.delivered(self._cursor)
                 yield batch
@@ -165,7 +171,10 @@ class Loader:
         cursor = (members[data_mesh.rank] or self._own).cursor
         self._halt()
         self._source.seek(cursor)
-        self._epoch, self._cursor, self._members, self._begun = epoch, cursor, members, False
+        self._epoch = epoch
+        self._cursor = cursor
+        self._members = members
+        self._begun = False
 
     def _halt(self) -> None:
         if self._pass is not None:
@@ -173,18 +182,17 @@ class Loader:
             self._pass = None
 
     def _next_epoch(self) -> None:
-        self._epoch, self._cursor, self._begun = self._epoch + 1, Cursor(), False
+        self._epoch += 1
+        self._cursor = Cursor()
+        self._begun = False
         self._members = [member and member._replace(cursor=Cursor()) for member in self._members]
 
     def _start(self) -> Pass:
-        data_mesh, batching, source, epoch, cursor = (
-            self._data_mesh,
-            self._batching,
-            self._source,
-            self._epoch,
-            self._cursor,
-        )
-        epochs, members = zip(*processes.agree(data_mesh.mesh, lambda: (epoch, self._own)))
+        data_mesh = self._data_mesh
+        batching = self._batching
+        source = self._source
+        cursor = self._cursor
+        epochs, members = zip(*processes.agree(data_mesh.mesh, lambda: (self._epoch, self._own)))
         _check_agreement(data_mesh, epochs, members)
         self._members = list(members)
         batchings = [member.batching for member in members]
@@ -194,31 +202,31 @@ class Loader:
             self._packer = Packer(
                 Planner(self._options, data_mesh), data_mesh, capacity, budget, self._forecast(batchings)
             )
-        entries, cost = source.entries(epoch, cursor, turn_of(data_mesh.rank, batchings)), self._options.cost
+        entries = source.entries(self._epoch, cursor, turn_of(data_mesh.rank, batchings))
 
         def read(stopped: threading.Event) -> Generator[Chunk, None, None]:
-            return chunks(source, entries, cursor, batching, cost, stopped)
+            return chunks(source, entries, cursor, batching, self._options.cost, stopped)
 
         lockstep = batching.drop_last and batching.shard and batching.budget is None and not source.sparse
         return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep, forks=source.forks)
 
     def _forecast(self, batchings: Sequence[Batching]) -> Forecast | None:
-        own = self._batching.shard or len(batchings) == 1
-        groups, ends = self._shapes or [], [(0, self._stated)] * len(batchings)
-        if not own:
+        groups = self._shapes or []
+        ends = [(0, self._stated)] * len(batchings)
+        if len(batchings) > 1 and not self._batching.shard:  # Each process knows only its own shapes.
             outlines = processes.agree(self._data_mesh.mesh, lambda: RemoteItems.of(groups, self._stated))
             stops = [sum(outline.items for outline in outlines[: rank + 1]) for rank in range(len(outlines))]
-            groups, ends = merge(outlines), list(zip([0, *stops], stops))
+            groups = merge(outlines)
+            ends = list(zip([0, *stops], stops))
         draws = [Draw(slice(*end), one.batch_size, one.budget, one.shuffle) for end, one in zip(ends, batchings)]
         return Forecast(groups, draws) if groups else None
 
 
-def _limits(batch_size: Any, budget: Any) -> tuple[int | None, float | None]:
-    if (batch_size is None) == (budget is None):
-        raise RaggedError(
-            f"Give {'either' if budget is None else 'only one of'} batch_size, the number of items in a batch, "
-            f"{'or' if budget is None else 'and'} budget, their total cost."
-        )
+def _limits(batch_size: object, budget: object) -> tuple[int | None, float | None]:
+    if batch_size is None and budget is None:
+        raise RaggedError("Give either batch_size, the number of items in a batch, or budget, their total cost.")
+    if batch_size is not None and budget is not None:
+        raise RaggedError("Give only one of batch_size, the number of items in a batch, and budget, their total cost.")
     if budget is None:
         return check_count("batch_size", batch_size), None
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < float(budget) < math.inf:
@@ -227,7 +235,7 @@ def _limits(batch_size: Any, budget: Any) -> tuple[int | None, float | None]:
 
 
 def _check_agreement(data_mesh: DataMesh, epochs: Sequence[int], members: Sequence[Member]) -> None:
-    def facts(epoch: int, member: Member) -> dict[str, Any]:
+    def facts(epoch: int, member: Member) -> dict[str, object]:
         batching = member.batching
         common = {"epoch": epoch, "shard": batching.shard, "use of budget": batching.budget is not None}
         order = {"shuffle": batching.shuffle, "seed": batching.seed, "drop_last": batching.drop_last}
@@ -236,7 +244,8 @@ def _check_agreement(data_mesh: DataMesh, epochs: Sequence[int], members: Sequen
 
     first, *others = map(facts, epochs, members)
     for process, other in zip(data_mesh.processes[1:], others):
-        if name := next((name for name in first if first[name] != other.get(name)), None):
+        name = next((name for name in first if first[name] != other.get(name)), None)
+        if name is not None:
             fix = "Pass shard=False if each has its own items." if name == "source" else "Give all the same."
             raise RaggedError(
                 f"The Loader's {name} is {first[name]} in process {data_mesh.processes[0]} and {other[name]} in "

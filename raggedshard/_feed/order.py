@@ -36,7 +36,8 @@ def shuffled(places: list[int], length: int, seed: int, epoch: int) -> list[int]
     keys = np.frombuffer(hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * _ROUNDS), "<u8")
     half = np.uint64(max(3, ((length - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    values, pending = np.array(places, np.uint64), np.arange(len(places))
+    values = np.array(places, np.uint64)
+    pending = np.arange(len(places))
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask
         for key in keys:

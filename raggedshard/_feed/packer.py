@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +22,9 @@ from raggedshard._plan.signature import Group
 
 
 @contextlib.contextmanager
-def by_position(groups: Sequence[Group], positions: ArrayLike, check: Callable[[list[Group]], Any]) -> Iterator[None]:
+def by_position(
+    groups: Sequence[Group], positions: ArrayLike, check: Callable[[list[Group]], object]
+) -> Iterator[None]:
     """Errors name an item by its index in the batch. So `check` meets the fault again, with positions for indices."""
     try:
         yield

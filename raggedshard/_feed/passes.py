@@ -1,7 +1,7 @@
 """One pass over a source: a thread reads, a thread packs, and only the caller's talks to other processes."""
 
-import atexit
 import collections
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
@@ -10,14 +10,13 @@ from typing import NamedTuple
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
+from raggedshard._core import worker
 from raggedshard._core.errors import RaggedError
 from raggedshard._feed.chunks import Chunk
 from raggedshard._feed.packer import Packer, by_position
 from raggedshard._feed.sources import Cursor
-from raggedshard._feed.workers import Worker, run_here
 from raggedshard._hosts import processes
-
-_PATIENCE = 2.0  # Seconds to wait for a source that is in the middle of an item. The thread ends after that item.
+from raggedshard._jax.settings import current_precision
 
 
 class Delivery(NamedTuple):
@@ -45,26 +44,27 @@ class Pass:
     ) -> None:
         self.stopped = threading.Event()
         self._chunks = read(self.stopped)
-        self._packer, self._prefetch, self._refit, self._lockstep = packer.copy(), prefetch, refit, lockstep
-        self._first = [run_here(lambda: next(self._chunks))] if forks else []
-        self._reading = Worker("raggedshard-read", prefetch > 0, self.stopped)
-        self._packing = Worker("raggedshard-pack", prefetch > 0, self.stopped)
-        atexit.register(self.stop)
+        self._packer = packer.copy()
+        self._prefetch = prefetch
+        self._refit = refit
+        self._lockstep = lockstep
+        self._first = [worker.run_here(self._chunks.__next__)] if forks else []
+        # The threads do not get the caller's mesh, on which a source's own JAX operations would span processes.
+        settings = current_precision()
+        background = prefetch > 0
+        self._reading = worker.Worker("raggedshard-read", settings, self.stopped, background, last=self._chunks.close)
+        self._packing = worker.Worker("raggedshard-pack", settings, self.stopped, background)
 
     def deliveries(self) -> Iterator[Delivery]:
         return self._alone() if len(self._packer.data_mesh.processes) == 1 else self._in_step()
 
-    def stop(self, patience: float | None = _PATIENCE) -> None:
-        if not self.stopped.is_set():
-            self.stopped.set()
-            atexit.unregister(self.stop)
-            self._reading.finish(self._chunks.close)
-            self._packing.finish()
-        self._reading.join(patience)
-        self._packing.join(patience)
+    def stop(self, patience: float | None = worker.PATIENCE) -> None:
+        self._packing.stop(patience=0)  # Both are told before any wait, which Ctrl-C may cut short.
+        self._reading.stop(patience)
+        self._packing.stop(patience)
 
     def _read(self) -> Future[Chunk]:
-        return self._first.pop() if self._first else self._reading.submit(lambda: next(self._chunks))
+        return self._first.pop() if self._first else self._reading.submit(self._chunks.__next__)
 
     def _pack(self, items: Items, positions: Sequence[list[int]], cursors: Sequence[Cursor]) -> Delivery:
         return Delivery(self._packer.pack(items, positions, self._refit), list(cursors), self._packer.copy())
@@ -77,8 +77,9 @@ class Pass:
         coming: collections.deque[Future[Delivery | None]] = collections.deque()
         while True:
             while len(coming) <= self._prefetch:
-                coming.append(self._packing.submit(lambda read=self._read(): pack(read)))  # noqa: B008
-            if (delivery := coming.popleft().result()) is None:
+                coming.append(self._packing.submit(functools.partial(pack, self._read())))
+            delivery = coming.popleft().result()
+            if delivery is None:
                 return
             yield delivery
 
@@ -106,7 +107,9 @@ class Pass:
                     "The source starts with different items in different processes, so they cannot share it out. "
                     "Seed it alike in all, or split it yourself and pass shard=False."
                 )
-            if not (all if self._lockstep else any)(outline.items for outline in outlines):
+            counts = [outline.items for outline in outlines]
+            goes_on = all(counts) if self._lockstep else any(counts)
+            if not goes_on:
                 return None
             if self._prefetch:
                 reads.append(self._read())
@@ -118,5 +121,6 @@ class Pass:
             if isinstance(coming, Exception):
                 raise coming
             confirm(data_mesh, lambda packed=coming: [packed.result().batch._frame.layout])
-            delivery, coming = coming.result(), begin()
+            delivery = coming.result()
+            coming = begin()
             yield delivery

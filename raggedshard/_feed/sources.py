@@ -5,6 +5,7 @@ import collections
 import contextlib
 import inspect
 import json
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 from raggedshard._batch.containers import adopt
 from raggedshard._core.errors import RaggedError
 from raggedshard._feed import identity
+from raggedshard._feed.identity import Identity
 from raggedshard._feed.order import Turn, shuffled
-from raggedshard._feed.workers import has_workers
 from raggedshard._interop.sources.source_items import comes_from, copied, digest
 
 _BLOCK = 1024  # Places that are shuffled at a time.
@@ -28,7 +29,7 @@ class Mark(NamedTuple):
     """After an iterator had given `place` items: its own state, or else a digest of the last, in JSON's types."""
 
     place: int = 0
-    state: Any = None
+    state: dict[str, Any] | None = None
 
 
 class Cursor(NamedTuple):
@@ -41,7 +42,7 @@ class Cursor(NamedTuple):
 class Entry(NamedTuple):
     place: int
     position: int  # In the source.
-    item: Any
+    item: object
 
 
 Entries = Generator[Entry, None, None]
@@ -63,8 +64,9 @@ class Source(abc.ABC):
     once = False  # Whether it has only one epoch.
     sparse = False  # Whether it gives `None` for an item that was filtered out.
 
-    def __init__(self, source: Any) -> None:
-        self._given, self._source = source, adopt(source, "The source")
+    def __init__(self, source: object) -> None:
+        self._given = source
+        self._source = adopt(source, "The source")
         if comes_from(source, "datasets"):
             from raggedshard._interop.sources.hugging_face import items_of  # It imports Arrow.
 
@@ -72,8 +74,18 @@ class Source(abc.ABC):
 
     @property
     def forks(self) -> bool:
-        """Whether reading an epoch's first item may fork this process."""
-        return has_workers(self._given)
+        """Whether reading an epoch's first item may fork this process.
+
+        It may if the source is a PyTorch `DataLoader` with worker processes, or an object or generator that names one.
+        """
+        data = sys.modules.get("torch.utils.data")
+        if data is None:
+            return False
+        named = [self._given, *getattr(self._given, "__dict__", {}).values()]
+        frame = self._given.gi_frame if inspect.isgenerator(self._given) else None
+        if frame is not None:
+            named += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        return any(isinstance(value, data.DataLoader) and value.num_workers > 0 for value in named)
 
     @abc.abstractmethod
     def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
@@ -87,7 +99,7 @@ class Source(abc.ABC):
         """If the order is the source's own, a digest of this epoch's first item."""
         return None
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         """What tells this source from another without loading from it."""
         return identity.of_iterable(self._given)
 
@@ -103,7 +115,8 @@ class Source(abc.ABC):
 class Indexed(Source):
     def __init__(self, source: Any, shuffle: bool, seed: int) -> None:
         super().__init__(source)
-        self._shuffle, self._seed = shuffle, seed
+        self._shuffle = shuffle
+        self._seed = seed
         self._in_memory = isinstance(source, identity.IN_MEMORY)
         self.sparse = comes_from(source, "grain")
         self.places = len(source)
@@ -121,7 +134,7 @@ class Indexed(Source):
                 if item is not None or not self.sparse:
                     yield Entry(place, position, item if self._in_memory else copied(item))
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Identity:
         return identity.of_sequence(self._given)
 
     def seek(self, cursor: Cursor) -> None:
@@ -133,10 +146,11 @@ class _Tape:
     """An iterator, and how many items it has given."""
 
     def __init__(self, iterator: Any, released_digest: Callable[[int], int] | None = None) -> None:
-        self.iterator, self.place = iterator, 0
+        self.iterator = iterator
+        self.place = 0
         self._released_digest = released_digest or (lambda _: None)
         self.opening: int | None = None
-        self._last: Any = None
+        self._last: object = None
         self._stateful = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
 
     def mark(self) -> Mark:
@@ -157,7 +171,8 @@ class _Tape:
         return True
 
     def entries(self, cursor: Cursor, turn: Turn) -> Entries:
-        end, expected = object(), (cursor.mark.state or {}).get("digest")
+        end = object()
+        expected = (cursor.mark.state or {}).get("digest")
         while True:
             place = self.place
             with _reading(place):
@@ -168,7 +183,8 @@ class _Tape:
                         f"The loader state is {cursor.place} items into a source that ends after {place}."
                     )
                 return
-            self.place, self._last = place + 1, item
+            self.place = place + 1
+            self._last = item
             if place == 0:
                 self.opening = digest(item)
             changed = self.place == cursor.mark.place and expected not in (None, digest(item))
@@ -194,7 +210,9 @@ class _Iterated(Source):
 
 class Reiterable(_Iterated):
     _gave_items = False
-    _previous: Callable[[], Any] = staticmethod(lambda: None)  # The last pass's iterator, if the source holds on to it.
+    _previous: Callable[[], object] = staticmethod(
+        lambda: None
+    )  # The last pass's iterator, if the source holds on to it.
 
     def entries(self, epoch: int, cursor: Cursor, turn: Turn) -> Entries:
         tape = self._tape = _Tape(iter(self._source), getattr(self._source, "released_digest", None))
@@ -219,9 +237,10 @@ class OneShot(_Iterated):
 
     once = True
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Iterator[object]) -> None:
         super().__init__(source)
-        self._tape, self._delivered = _Tape(iter(source)), 0
+        self._tape = _Tape(iter(source))
+        self._delivered = 0
         self._ahead: collections.deque[Entry] = collections.deque()
         self._error: Exception | None = None
 
@@ -237,7 +256,7 @@ class OneShot(_Iterated):
                 yield entry
         except GeneratorExit:
             raise
-        except BaseException as error:  # After any, a generator would merely look exhausted.
+        except BaseException as error:  # A generator that has raised would look exhausted to the next pass.
             self._error = error if isinstance(error, Exception) else RaggedError("The source was interrupted.")
             self._error.add_note("raggedshard: to go on, restore this Loader's state() into one over a fresh iterator.")
             raise
@@ -245,7 +264,8 @@ class OneShot(_Iterated):
     def seek(self, cursor: Cursor) -> None:
         if self._tape.wind(cursor.mark):
             self._ahead.clear()
-            self._delivered, self._error = cursor.place, None
+            self._delivered = cursor.place
+            self._error = None
         elif cursor.place < self._delivered:
             raise RaggedError(
                 f"The loader state is {cursor.place} items into an iterator that has given {self._delivered} and "
@@ -260,7 +280,7 @@ class OneShot(_Iterated):
 
 def open_source(source: Any, shuffle: bool, seed: int) -> Source:
     indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-    # The streaming data sets of PyTorch and of Hugging Face inherit a `__getitem__` that gives no item.
+    # The iterable data sets of PyTorch and of Hugging Face inherit a `__getitem__` that gives no item.
     indexed &= not any(base.__name__ == "IterableDataset" for base in type(source).__mro__)
     if isinstance(source, (str, bytes, Mapping)) or not (indexed or isinstance(source, Iterable)):
         raise RaggedError(

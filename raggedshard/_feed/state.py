@@ -16,7 +16,7 @@ class Member(NamedTuple):
     """One process's loader."""
 
     batching: Batching
-    source: dict[str, Any]
+    source: identity.Identity
     cursor: Cursor
 
 
@@ -31,14 +31,14 @@ def turn_of(rank: int, batchings: Sequence[Batching]) -> Turn:
 def write_state(epoch: int, members: Sequence[Member | None]) -> dict[str, Any]:
     """Before the first pass a process has not heard from the others, which are then `None`."""
 
-    def record(member: Member) -> dict[str, Any]:
+    def record(member: Member) -> dict[str, object]:
         place, mark = member.cursor
         return {**member.batching._asdict(), "source": member.source, "place": place, "mark": mark._asdict()}
 
     return json.loads(json.dumps(formats.LOADER.wrap(epoch=epoch, processes=[m and record(m) for m in members])))
 
 
-def _field(record: Any, name: str, *types: type) -> Any:
+def _field(record: object, name: str, *types: type) -> Any:
     if not isinstance(record, Mapping) or name not in record:
         raise formats.LOADER.error(f'is cut short: it has no "{name}"')
     value = record[name]
@@ -47,7 +47,7 @@ def _field(record: Any, name: str, *types: type) -> Any:
     return value
 
 
-def _member(record: Any) -> Member:
+def _member(record: object) -> Member:
     nothing = type(None)
     batching = Batching(
         _field(record, "batch_size", int, nothing),
@@ -57,7 +57,8 @@ def _member(record: Any) -> Member:
         _field(record, "drop_last", bool),
         _field(record, "shard", bool),
     )
-    place, stored = _field(record, "place", int), _field(record, "mark", dict)
+    place = _field(record, "place", int)
+    stored = _field(record, "mark", dict)
     mark = Mark(_field(stored, "place", int), _field(stored, "state", dict, nothing))
     if mark.place > place or not (mark.state is None or mark.state.keys() & {"json", "hex", "digest"}):
         raise formats.LOADER.error(f'is damaged: its "mark" is {stored!r}')
@@ -86,7 +87,9 @@ def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
         )
 
 
-def read_state(state: Any, own: Member, rank: int, processes: int) -> tuple[int, list[Member | None]]:
+def read_state(
+    state: Mapping[str, object] | str | bytes, own: Member, rank: int, processes: int
+) -> tuple[int, list[Member | None]]:
     """The epoch, and each process's loader as far as the state tells. That of `rank` is always there."""
     stored = formats.LOADER.unwrap(state)
     epoch = _field(stored, "epoch", int)
@@ -95,8 +98,9 @@ def read_state(state: Any, own: Member, rank: int, processes: int) -> tuple[int,
     if not known:
         raise formats.LOADER.error('is cut short: its "processes" are empty')
     if len(members) == processes:
-        if (member := members[rank]) is not None:
-            _check(member, own, ["shard"] * (processes == 1))
+        member = members[rank]
+        if member is not None:
+            _check(member, own, ["shard"] if processes == 1 else [])
         members[rank] = own._replace(cursor=member.cursor if member else Cursor())
         return epoch, members
 
@@ -106,8 +110,10 @@ def read_state(state: Any, own: Member, rank: int, processes: int) -> tuple[int,
             "shard=False each has a source of its own. Resume on as many processes, or start afresh."
         )
     sizes = [(member or known[0]).batching.batch_size or 0 for member in members]
-    keeps_global_size = sum(sizes) == processes * (own.batching.batch_size or 0)
-    _check(known[0], own, ["shard", identity.AUGMENTATION, *["batch_size"] * keeps_global_size])
+    ignored = ["shard", identity.AUGMENTATION]
+    if sum(sizes) == processes * (own.batching.batch_size or 0):  # The global batch keeps its size.
+        ignored.append("batch_size")
+    _check(known[0], own, ignored)
     cursor = _common_cursor(known) if len(known) == len(members) else Cursor()
     return epoch, [own._replace(cursor=cursor)] * processes
 

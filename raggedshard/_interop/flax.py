@@ -3,6 +3,10 @@
 The caller's side *unties* a tree: each object's first appearance stays, and a later one becomes an `Alias`. The
 function's side *ties* it again, and sends back its `Changes`. Both number the objects in the order of flattening.
 Flax is never imported: none of its objects can exist before the user has done that.
+
+`nnx.split` and `nnx.merge` cannot do this job. An untied tree keeps the form of the user's, which gives gradients their
+type, results their layout and errors their paths, and it has the objects behind bound methods. `nnx.update` cannot
+take the place of `Graph.apply`: it deletes no attribute, sets no static one, and ties no new one to an old object.
 """
 
 import dataclasses
@@ -10,29 +14,47 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import jax
+from jax.tree_util import KeyPath
 
 from raggedshard._jax.forwarding import is_forwarded
+from raggedshard._jax.types import PyTreeDef
+
+Tree = TypeVar("Tree")
 
 
-def is_a(value: Any, name: str) -> bool:
-    """Whether `value` is of NNX's class of that name."""
+class Variable(Protocol):
+    """What is used of `nnx.Variable`."""
+
+    def get_raw_value(self) -> Any: ...
+    def set_raw_value(self, value: object, /) -> None: ...
+    def get_metadata(self) -> dict[str, object]: ...
+    def set_metadata(self, metadata: dict[str, object], /) -> None: ...
+
+
+def is_a(value: object, name: str) -> TypeGuard[Variable]:
+    """Whether `value` is of NNX's class of variables of that name."""
     return issubclass(type(value), getattr(sys.modules.get("flax.nnx"), name, ()))
 
 
-def is_train_state(value: Any) -> bool:
+def is_train_state(value: object) -> bool:
     return _role(type(value)) == "train state"
 
 
-def is_object(value: Any) -> bool:
+def is_variable(value: object) -> TypeGuard[Variable]:
+    return _role(type(value)) == "variable"
+
+
+def is_object(value: object) -> bool:
     return _role(type(value)) in ("variable", "module", "closed module")
 
 
 @functools.lru_cache(1024)
 def _role(cls: type) -> str | None:
-    nnx, linen = sys.modules.get("flax.nnx"), sys.modules.get("flax.training.train_state")
+    nnx = sys.modules.get("flax.nnx")
+    linen = sys.modules.get("flax.training.train_state")
     if issubclass(cls, getattr(nnx, "Variable", ())):
         return "variable"
     if issubclass(cls, getattr(nnx, "Pytree", ())):
@@ -42,7 +64,7 @@ def _role(cls: type) -> str | None:
     return "method" if cls is types.MethodType else None
 
 
-def with_owner(method: types.MethodType) -> Callable[..., Any]:
+def with_owner(method: types.MethodType) -> Callable[..., object]:
     """A bound method as a pytree, so that its object is an argument like any other."""
     return jax.tree_util.Partial(method.__func__, method.__self__)
 
@@ -59,19 +81,19 @@ class Alias:
 class _Opened:
     """Stands for a module that is declared with `pytree=False`."""
 
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     cls: type = dataclasses.field(metadata={"static": True})
 
 
-def _stands_for_object(value: Any) -> bool:
+def _stands_for_object(value: object) -> bool:
     return type(value) in (Alias, _Opened) or _role(type(value)) in ("variable", "module")
 
 
 class Changes(NamedTuple):
     """What a function did to the objects of a graph, by their numbers."""
 
-    values: dict[int, Any]  # Of variables.
-    edits: dict[int, dict[str, Any]]  # A module's attributes that were set, or all of a variable's metadata.
+    values: dict[int, object]  # Of variables.
+    edits: dict[int, dict[str, object]]  # A module's attributes that were set, or all of a variable's metadata.
     deleted: dict[int, tuple[str, ...]]
 
 
@@ -80,19 +102,24 @@ class Graph:
 
     def __init__(self) -> None:
         self.objects: list[Any] = []
-        self.paths: list[tuple[Any, ...]] = []  # Known only for those that were tied.
-        self.has_stand_ins = self.has_train_state = False  # The first: whether untying replaced anything.
+        self.paths: list[KeyPath] = []  # Known only for those that were tied.
+        self.has_stand_ins = False  # Whether untying replaced anything.
+        self.has_train_state = False
         self._numbers: dict[int, int] = {}
 
-    def flatten(self, tree: Any, whole: tuple[type, ...] = (), *, opens: bool = True) -> tuple[list[Any], Any]:
+    def flatten(self, tree: object, whole: tuple[type, ...] = (), *, opens: bool = True) -> tuple[list[Any], PyTreeDef]:
         """The leaves and the structure of the untied tree. Nodes of the types in `whole` are leaves.
 
         With `opens`, the objects in bound methods and the modules that are no pytrees count too.
         """
-        objects, numbers, stand_ins = self.objects, self._numbers, []
+        objects = self.objects
+        numbers = self._numbers
+        stand_ins: list[tuple[object, object]] = []  # Each node that is to be replaced, and by what.
 
         def visit(node: Any) -> bool:
-            if (role := _role(cls := type(node))) is None:
+            cls = type(node)
+            role = _role(cls)
+            if role is None:
                 return cls in whole
             if role == "train state":
                 self.has_train_state = True
@@ -117,27 +144,26 @@ class Graph:
         leaves = [stand_ins.pop()[1] if stand_ins and leaf is stand_ins[-1][0] else leaf for leaf in leaves]
         return jax.tree.flatten(treedef.unflatten(leaves), lambda node: isinstance(node, whole))
 
-    def untie(self, tree: Any, whole: tuple[type, ...] = (), *, opens: bool = True) -> Any:
+    def untie(self, tree: Tree, whole: tuple[type, ...] = (), *, opens: bool = True) -> Tree:
         leaves, treedef = self.flatten(tree, whole, opens=opens)
         return treedef.unflatten(leaves)
 
-    def tie(self, tree: Any, whole: tuple[type, ...] = (), path: tuple[Any, ...] = ()) -> Any:
+    def tie(self, tree: Tree, whole: tuple[type, ...] = (), path: KeyPath = ()) -> Tree:
         """The inverse of `untie`. Its new objects belong to the current trace, which may therefore change them."""
 
-        def rebuild(where: tuple[Any, ...], node: Any) -> Any:
+        def rebuild(where: KeyPath, node: object) -> object:
             if type(node) is Alias:
                 return self.objects[node.number]
             if not _stands_for_object(node):
                 return node
-            is_variable = _role(type(node)) == "variable"
             cls = node.cls if type(node) is _Opened else type(node)
-            made = jax.tree.map(lambda leaf: leaf, node) if is_variable else object.__new__(cls)
+            made = jax.tree.map(lambda leaf: leaf, node) if is_variable(node) else object.__new__(cls)
             self._numbers[id(made)] = len(self.objects)
             self.objects.append(made)
             self.paths.append((*path, *where))
             if type(node) is _Opened:
                 vars(made).update(self.tie(node.attributes, whole, (*path, *where)))
-            elif not is_variable:
+            elif not is_variable(node):
                 keyed, treedef = jax.tree.flatten_with_path(node, lambda child: child is not node)
                 children = [self.tie(child, whole, (*path, *where, *key)) for key, child in keyed]
                 vars(made).update(vars(treedef.unflatten(children)))
@@ -156,7 +182,7 @@ class Graph:
             self.objects[number].set_raw_value(value)
         for number, edits in changes.edits.items():
             target = self.objects[number]
-            if _role(type(target)) == "variable":
+            if is_variable(target):
                 target.set_metadata(edits)
                 continue
             target._check_valid_context(lambda: "Cannot mutate a module from a different trace level")
@@ -165,57 +191,70 @@ class Graph:
                 del vars(target)[name]
 
 
-def _held(value: Any) -> tuple[list[Any], Any]:
-    """As far as the next objects."""
-    return jax.tree.flatten(value, is_object)
+class _Snapshot(NamedTuple):
+    """What a value holds, with any NNX object in it as a leaf."""
+
+    leaves: list[object]
+    treedef: PyTreeDef
+
+    @classmethod
+    def of(cls, value: object) -> "_Snapshot":
+        return cls(*jax.tree.flatten(value, is_object))
+
+    def matches(self, value: object) -> bool:
+        """NNX's own transformations assign to every variable, so a value that they only passed on is unchanged."""
+        now = _Snapshot.of(value)
+        return now.treedef == self.treedef and all(map(is_forwarded, now.leaves, self.leaves))
+
+    def has_arrays(self) -> bool:
+        return any(isinstance(leaf, jax.Array) for leaf in self.leaves)
 
 
-def _is_same(value: Any, held: tuple[list[Any], Any] | None) -> bool:
-    """NNX's own transformations assign to every variable, changed or not."""
-    leaves, treedef = _held(value)
-    return held is not None and treedef == held[1] and all(map(is_forwarded, leaves, held[0]))
+def _parts(one: object) -> dict[str, object]:
+    return {"value": one.get_raw_value(), "metadata": one.get_metadata()} if is_variable(one) else vars(one)
 
 
 class Watch:
     """Remembers what a graph's objects hold now."""
 
     def __init__(self, graph: Graph) -> None:
-        self._before = [
-            (one, (_held(one.get_raw_value()), _held(one.get_metadata())))
-            if _role(type(one)) == "variable"
-            else (one, {name: _held(value) for name, value in vars(one).items()})
-            for one in graph.objects
-        ]
+        self._objects = list(graph.objects)
+        self._before = [{name: _Snapshot.of(part) for name, part in _parts(one).items()} for one in self._objects]
 
     def changes(self, replaced: Container[int] = ()) -> Changes:
         """Since then. The arrays of the objects whose numbers are in `replaced` all count as changed."""
         found = Changes({}, {}, {})
-        for number, (one, before) in enumerate(self._before):
-            if isinstance(before, tuple):
-                if number in replaced or not _is_same(one.get_raw_value(), before[0]):
+        for number, (one, before) in enumerate(zip(self._objects, self._before)):
+            now = _parts(one)
+            changed = {name for name in now if name not in before or not before[name].matches(now[name])}
+            if is_variable(one):
+                if "value" in changed or number in replaced:
                     found.values[number] = one.get_raw_value()
-                if not _is_same(one.get_metadata(), before[1]):
+                if "metadata" in changed:
                     found.edits[number] = one.get_metadata()
                 continue
-            edits = {
-                name: value
-                for name, value in vars(one).items()
-                if not _is_same(value, before.get(name))
-                or (number in replaced and any(isinstance(leaf, jax.Array) for leaf in before[name][0]))
-            }
-            if deleted := tuple(name for name in before if name not in vars(one)):
+            if number in replaced:
+                changed |= {name for name in before if before[name].has_arrays()}
+            edits = {name: value for name, value in now.items() if name in changed}
+            deleted = tuple(name for name in before if name not in now)
+            if deleted:
                 found.deleted[number] = deleted
             if edits or deleted:
                 found.edits[number] = edits
         return found
 
 
-def tied(tree: Any) -> Any:
+def copied(tree: Tree, whole: tuple[type, ...]) -> Tree:
+    """With new objects that hold the same arrays. Unlike `nnx.clone`, it copies the objects of bound methods too."""
+    return Graph().tie(Graph().untie(tree, whole), whole)
+
+
+def tied(tree: Tree) -> Tree:
     """For a tree that was untied alone."""
     return Graph().tie(tree) if "flax.nnx" in sys.modules and Alias in map(type, jax.tree.leaves(tree)) else tree
 
 
-def tied_like(model: Any, tree: Any, whole: tuple[type, ...] = ()) -> Any:
+def tied_like(model: object, tree: Tree, whole: tuple[type, ...] = ()) -> Tree:
     """`tree`, which has the structure of `model`, with one object wherever `model` has the same one twice."""
     if "flax.nnx" not in sys.modules:
         return tree

@@ -1,6 +1,7 @@
 """`.stream`: a call for each batch of an iterable. The next is read and packed while one runs."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import operator
@@ -20,23 +21,27 @@ from raggedshard._core.options import check_count
 from raggedshard._core.sizes import power_of_two_below
 from raggedshard._interop import flax
 from raggedshard._jax import compat
+from raggedshard._jax.settings import current_settings
 from raggedshard._map.stream_reader import Reader, side_by_side, weigh
-from raggedshard._map.stream_settings import current_settings
 from raggedshard._run.function import Continued, PerItem, Shared
 from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS
 from raggedshard.progress._stream import stream_bar
 
-_FIRST_ITEMS, _MOST_ITEMS = 128, 2**15
+_FIRST_ITEMS = 128
+_MOST_ITEMS = 2**15
 _DEVICE_BYTES = 2**25  # Of a batch's items, and of its results.
-_SHORT, _LONG = 0.05, 4.0  # Seconds: a batch that is worth enlarging, and the most that it may then take.
+_SHORT = 0.05  # Seconds. A batch that takes less is worth enlarging.
+_LONG = 4.0  # Seconds that the enlarged batch may take.
 _LEAST_GROWTH = 4  # A larger batch costs a compile.
 _TIMED = 3  # Batches, before the size grows.
 _KEYS = 2**32
 
 
-def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: Any) -> Generator[Any, None, None]:
+def stream(
+    task: Task, args: Sequence[object], kwargs: dict[str, object], batch_size: int | None
+) -> Generator[Any, None, None]:
     """Whatever can be refused without an item is refused before the generator is made."""
     _check(task)
     size = None if batch_size is None else check_count("batch_size", batch_size)
@@ -49,7 +54,8 @@ def stream(task: Task, args: Sequence[Any], kwargs: dict[str, Any], batch_size: 
             "an rs.Loader."
         )
     source = side_by_side({i: _iterator(args[i], i) for i in positions})
-    total = min((n for i in positions if (n := known_length(args[i])) is not None), default=None)
+    lengths = [known_length(args[i]) for i in positions]
+    total = min((length for length in lengths if length is not None), default=None)
     calls = _Calls(task, Shared.of(task.fn, args, kwargs, positions), positions)
     return _results(calls, source, _Sizes(size, data_mesh.devices), stream_bar(total, task.options.progress))
 
@@ -70,7 +76,7 @@ def _check(task: Task) -> None:
         )
 
 
-def _iterator(arg: Any, position: int) -> Iterator[Any]:
+def _iterator(arg: Any, position: int) -> Iterator[object]:
     arg = adopt(arg, f"Argument {position}")
     if isinstance(arg, (Batch, jax.Array, *UNITS)) or is_columnar(arg):
         return iter(item_lists([arg] * (position + 1), [position])[0])
@@ -85,8 +91,8 @@ def _iterator(arg: Any, position: int) -> Iterator[Any]:
 
 class _Started(NamedTuple):
     first: int  # The position of its first item in the stream.
-    items: list[Any]
-    finish: Callable[[], list[Any]]  # Waits for the results, or raises.
+    items: list[object]
+    finish: Callable[[], list[object]]  # Waits for the results, or raises.
 
 
 class _Calls:
@@ -94,40 +100,45 @@ class _Calls:
 
     def __init__(self, task: Task, shared: Shared, positions: list[int]) -> None:
         self._task = task._replace(options=dataclasses.replace(task.options, progress=False))
-        self._shared, self._positions, self._begun = shared, positions, False
+        self._shared = shared
+        self._positions = positions
+        self._begun = False
         self.settings = current_settings()
-        leaves, _ = (graph := flax.Graph()).flatten(shared, (PerItem, *UNITS))
-        self._counts = bool(graph.objects) or any(isinstance(leaf, PerItem) for leaf in leaves)
+        graph = flax.Graph()
+        leaves, _ = graph.flatten(shared, (PerItem, *UNITS))
+        self._draws_keys = bool(graph.objects) or any(isinstance(leaf, PerItem) for leaf in leaves)
 
-    def start(self, first: int, items: list[Any]) -> _Started:
+    def start(self, first: int, items: list[object]) -> _Started:
         """Pack and launch. An error waits until the results are asked for."""
         try:
             with self.settings():
                 return _Started(first, items, self._launch(first, items))
         except Exception as error:
 
-            def fail(error: Exception = error) -> list[Any]:
+            def fail(error: Exception = error) -> list[object]:
                 raise error
 
             return _Started(first, items, fail)
 
-    def _launch(self, first: int, items: list[Any]) -> Callable[[], list[Any]]:
+    def _launch(self, first: int, items: list[Any]) -> Callable[[], list[object]]:
         """The first call changes the caller's NNX objects. The others see a copy from before that."""
         shared = self._shared
-        kept = shared if self._begun else flax.Graph().tie(flax.Graph().untie(shared, UNITS), UNITS)
-        if self._counts and first + len(items) > _KEYS:
+        kept = shared if self._begun else flax.copied(shared, UNITS)
+        if self._draws_keys and first + len(items) > _KEYS:
             raise RaggedError(f"Item 0 can have no random key of its own: there are {_KEYS:,}. Start another stream.")
-        fn, args = Continued(shared.fn, np.uint32(first)) if self._counts else shared.fn, list(shared.args)
+        fn = Continued(shared.fn, np.uint32(first)) if self._draws_keys else shared.fn
+        args = list(shared.args)
         for column, position in enumerate(self._positions):
             args[position] = items if len(self._positions) == 1 else list(map(operator.itemgetter(column), items))
         call = Invocation(self._task._replace(fn=fn), args, shared.kwargs)
         if self._begun:
             return call.start()
         _, results = call.run()
-        self._shared, self._begun = kept, True
+        self._shared = kept
+        self._begun = True
         return lambda: results
 
-    def finish(self, started: _Started) -> Iterator[list[Any]]:
+    def finish(self, started: _Started) -> Iterator[list[object]]:
         """The results, in runs. A batch that fails is run again in parts, down to the first item that fails alone."""
         first, items, finish = started
         try:
@@ -167,34 +178,47 @@ class _Sizes:
     """Unless the size is given, batches start small. They grow if they pass so fast that a call's overhead counts."""
 
     def __init__(self, given: int | None, devices: int) -> None:
-        self._given, self.fewest = given, 2 * devices
+        self._given = given
+        self.fewest = 2 * devices
         self.size = given or max(_FIRST_ITEMS, 16 * devices)
         self.most_bytes = math.inf if given else _DEVICE_BYTES * devices
         self._paces: collections.deque[float] = collections.deque(maxlen=_TIMED)  # Items a second.
         self._last = time.perf_counter()
 
-    def after(self, results: list[Any]) -> int:
-        """The next size. The clock includes the source and the consumer, beside which an overhead may be nothing."""
+    def after(self, results: list[object]) -> int:
+        """The next size. The time includes the source and the consumer: if they are slow, growth gains nothing."""
         if self._given:
             return self._given
-        previous, self._last = self._last, time.perf_counter()
+        previous = self._last
+        self._last = time.perf_counter()
         self._paces.append(len(results) / max(self._last - previous, 1e-9))
         sample = results[:: 1 + len(results) // 8]
         room = max(self.fewest, int(self.most_bytes * len(sample) / (1 + weigh(sample))))
-        if len(self._paces) == _TIMED and self.size < _SHORT * (pace := statistics.median(self._paces)):
+        pace = statistics.median(self._paces)
+        if len(self._paces) == _TIMED and self.size < _SHORT * pace:
             wanted = power_of_two_below(min(_MOST_ITEMS, room, _LONG * pace))
             self.size = wanted if wanted >= _LEAST_GROWTH * self.size else self.size
         self.size = min(self.size, room)
         return self.size
 
 
-def _results(calls: _Calls, source: Iterator[Any], sizes: _Sizes, bar: Any) -> Generator[Any, None, None]:
+def _results(
+    calls: _Calls,
+    source: Iterator[object],
+    sizes: _Sizes,
+    bar: contextlib.AbstractContextManager[Callable[[int], object]],
+) -> Generator[object, None, None]:
     reader = Reader(source, calls.settings, size=sizes.size, most_bytes=sizes.most_bytes, fewest=sizes.fewest)
     try:
         with bar as advance:
-            running, count = None, 0
-            while (items := reader.take(wait=running is None)) or running:
-                previous, running = running, calls.start(count, items) if items else None
+            running: _Started | None = None
+            count = 0
+            while True:
+                previous = running
+                items = reader.take(wait=previous is None)
+                if not items and previous is None:
+                    break
+                running = calls.start(count, items) if items else None
                 count += len(items)
                 for results in calls.finish(previous) if previous else ():
                     reader.resize(sizes.after(results))

@@ -1,26 +1,28 @@
-"""The thread that reads a stream's items, one batch ahead. What it has read can be taken while the source blocks."""
+"""Reads a stream's items, one batch ahead. What it has read can be taken while the source blocks."""
 
-import atexit
 import contextlib
-import contextvars
 import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from concurrent import futures
 
 import jax
 import numpy as np
 
+from raggedshard._core import worker
 from raggedshard._core.errors import RaggedError
+from raggedshard._jax.settings import SettingsScope
 
-_STRIDE, _STRIDE_BYTES = 127, 2**20  # One item in a stride is weighed. A prime falls in with no pattern of sizes.
-_SILENCE, _LONGEST_WAIT = 0.1, 1.0  # Seconds: without an item, and in all, before a batch leaves unfilled.
-_PATIENCE = 1.0  # Seconds to wait for a source that is in the middle of an item. The thread ends after that item.
+_STRIDE = 127  # One item in this many is weighed. It is prime, so that it does not follow a pattern in their sizes.
+_STRIDE_BYTES = 2**20  # Large items are weighed at least once in this many bytes.
+_SILENCE = 0.1  # Seconds without an item, after which a batch leaves unfilled.
+_LONGEST_WAIT = 1.0  # Seconds in all, after which it does so too.
+_PATIENCE = 1.0  # Seconds for which closing a stream waits for its source.
 
 
-def weigh(tree: Any) -> int:
+def weigh(tree: object) -> int:
     """About how many bytes it holds."""
     if type(tree) is np.ndarray:
         return tree.nbytes
@@ -33,13 +35,13 @@ class _UnequalError(Exception):
     """Its arguments are the position of an argument that has ended, and of one that has not."""
 
 
-def side_by_side(sources: dict[int, Iterator[Any]]) -> Iterator[Any]:
+def side_by_side(sources: dict[int, Iterator[object]]) -> Iterator[object]:
     """The items of the mapped arguments, which are given by position. With several, an item is the tuple of theirs."""
     leader, *others = sources
     if not others:
         return sources[leader]
 
-    def ended(position: int) -> Iterator[Any]:
+    def ended(position: int) -> Iterator[object]:
         if position != leader:
             raise _UnequalError(position, leader)
         for other in others:
@@ -51,48 +53,49 @@ def side_by_side(sources: dict[int, Iterator[Any]]) -> Iterator[Any]:
 
 
 class Reader:
-    """A batch is full at `size` items, or at `most_bytes` once it has `fewest`. The source is read `within()`."""
+    """A batch is full at `size` items, or at `most_bytes` once it has `fewest`. Each job of the worker fills one."""
 
     def __init__(
-        self, source: Iterator[Any], within: Callable[[], Any], *, size: int, most_bytes: float, fewest: int
+        self, source: Iterator[object], settings: SettingsScope, *, size: int, most_bytes: float, fewest: int
     ) -> None:
-        self.size, self._most_bytes, self._fewest = size, most_bytes, fewest
-        self._items: list[Any] = []  # The thread appends without the lock.
-        self._bytes = self._taken = 0
-        self._ended = self._stopped = False
-        self._error: BaseException | None = None
-        self._changed = threading.Condition()
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=(self._serve, source, within),
-            name="raggedshard-stream",
-            daemon=True,
-        )
-        self._thread.start()
-        atexit.register(self.stop)
+        self._source = source
+        self._size = size
+        self._most_bytes = most_bytes
+        self._fewest = fewest
+        self._items: list[object] = []  # The worker appends without the lock.
+        self._bytes = 0
+        self._taken = 0
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._worker = worker.Worker("raggedshard-stream", settings, self._stopped)
+        self._filling = self._worker.submit(self._fill)
 
-    def take(self, *, wait: bool) -> list[Any]:
-        """A batch, if one is full or is the last. With `wait`, a slow source gives less, and only its end nothing."""
-        with self._changed:
-            if wait:
-                self._wait()
-            elif not self._is_ready():
-                return []
-            batch = self._items[: self.size]
+    def take(self, *, wait: bool) -> list[object]:
+        """A batch that is full or is the last, or else nothing.
+
+        With `wait`, a slow source gives a batch that is not full, and nothing means that the source has ended.
+        """
+        self._read_on()
+        if wait:
+            self._wait()
+        elif not self._is_ready():
+            return []
+        with self._lock:
+            batch = self._items[: self._size]
             del self._items[: len(batch)]
             self._bytes = self._bytes * len(self._items) // max(1, len(self._items) + len(batch))
-            self._taken += len(batch)
-            self._changed.notify()
+        self._taken += len(batch)
+        self._read_on()
         return batch
 
     def resize(self, size: int) -> None:
-        with self._changed:
-            self.size = size
-            self._changed.notify()
+        with self._lock:
+            self._size = size
+        self._read_on()
 
     def raise_error(self) -> None:
-        """The one that ended the source, if any, once all its items have been taken."""
-        error, self._error = self._error, None
+        """The one that ended the source, if any. Call it once all the items have been taken."""
+        error = self._filling.exception()
         if isinstance(error, _UnequalError):
             short, long = error.args
             raise RaggedError(
@@ -105,49 +108,50 @@ class Reader:
             raise error
 
     def stop(self) -> None:
-        atexit.unregister(self.stop)
-        with self._changed:
-            self._stopped = True
-            self._changed.notify()
-        if self._thread is not threading.current_thread():  # The garbage collector may run on any.
-            self._thread.join(_PATIENCE)
+        self._worker.stop(_PATIENCE)
+
+    def _is_full(self) -> bool:
+        count = len(self._items)
+        return count >= self._size or (self._bytes >= self._most_bytes and count >= self._fewest)
+
+    def _has_ended(self) -> bool:
+        return self._filling.done() and (self._filling.exception() is not None or self._filling.result())
 
     def _is_ready(self) -> bool:
-        count = len(self._items)
-        return self._ended or count >= self.size or (self._bytes >= self._most_bytes and count >= self._fewest)
+        return self._has_ended() or self._is_full()
+
+    def _read_on(self) -> None:
+        if self._filling.done() and not self._is_ready():
+            self._filling = self._worker.submit(self._fill)
 
     def _wait(self) -> None:
-        count, deadline = len(self._items), time.monotonic() + _LONGEST_WAIT
-        while not self._changed.wait_for(self._is_ready, _SILENCE):
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not self._is_ready():
+            self._read_on()
+            count = len(self._items)
+            if futures.wait([self._filling], _SILENCE).done:
+                continue
             if not count:
                 deadline = time.monotonic() + _LONGEST_WAIT
             elif count == len(self._items) or time.monotonic() > deadline:
                 return
-            count = len(self._items)
 
-    def _serve(self, source: Iterator[Any], within: Callable[[], Any]) -> None:
-        try:
-            with within():
-                self._read(source)
-        except BaseException as error:
-            self._error = error
-        with self._changed:
-            self._ended = True
-            self._changed.notify()
-
-    def _read(self, source: Iterator[Any]) -> None:
-        items, stride, left = self._items, 1, 1
-        for item in source:
+    def _fill(self) -> bool:
+        """On the worker's thread: read until a batch is full. Returns whether there is no more to read."""
+        items = self._items
+        is_stopped = self._stopped.is_set
+        stride = left = 1
+        for item in self._source:
             items.append(item)
+            if is_stopped():
+                break
             left -= 1
-            if left and not self._stopped:
+            if left:
                 continue
             each = weigh(item)
-            with self._changed:
+            with self._lock:
                 self._bytes += each * stride
-                while self._is_ready() and not self._stopped:
-                    self._changed.notify()
-                    self._changed.wait()
-                stride = left = min(_STRIDE, self.size - len(items), 1 + _STRIDE_BYTES // (each + 1))
-            if self._stopped:
-                return
+                if self._is_full():
+                    return False
+                stride = left = min(_STRIDE, self._size - len(items), 1 + _STRIDE_BYTES // (each + 1))
+        return True

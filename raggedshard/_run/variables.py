@@ -1,25 +1,28 @@
 """Flax NNX in a mapping: each item has random streams of its own, and what all items set is set for the caller."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from raggedshard._core.errors import RaggedError
+from raggedshard._core.sizes import Shape
 from raggedshard._interop import flax
 from raggedshard._jax import compat
+from raggedshard._jax.types import PyTreeDef
 from raggedshard._run.reduce import Once
 from raggedshard._sharded.shard import UNITS, shard_like, true_arrays
 
 
 class Drawn:
-    """The counts, by their numbers in the graph, of the streams that a function's traces have drawn from.
+    """The random streams that a function's traces have drawn from, by the numbers of their counts in the graph.
 
-    Any two are equal, since this is what tracing finds out and no part of what is traced.
+    Any two are equal, since tracing fills this in, and it must not change the key under which traces are kept.
     """
 
     def __init__(self) -> None:
@@ -40,23 +43,25 @@ class Changed(NamedTuple):
 
 
 class _Values(NamedTuple):
-    values: dict[int, Any]  # By the variables' numbers.
-    has_items: Any  # With none, a `Once` is all zeros.
+    values: dict[int, object]  # By the variables' numbers.
+    has_items: jax.Array  # False in a call with no items, where a `Once` is all zeros.
 
 
-def _form(tree: Any) -> tuple[Any, list[Any]]:
+def _form(tree: object) -> tuple[PyTreeDef, list[Shape | None]]:
     leaves, treedef = jax.tree.flatten(tree, lambda node: isinstance(node, UNITS))
     return treedef, [getattr(leaf, "shape", None) for leaf in leaves]
 
 
-def write_back(graph: flax.Graph, drawn: Drawn, terms: Any, *, may_be_empty: bool) -> None:
-    """After a call, advance the caller's streams, and set the variables that its finished `terms` hold."""
-    values, has_items = terms[-1] if terms and type(terms[-1]) is _Values else ({}, True)
+def write_back(graph: flax.Graph, drawn: Drawn, terms: Sequence[object] | None, *, may_be_empty: bool) -> None:
+    """After a call, advance the caller's random streams, and set the variables that its finished `terms` hold."""
+    last = terms[-1] if terms else None
+    values, has_items = last if isinstance(last, _Values) else ({}, True)
     is_unknown = may_be_empty and isinstance(has_items, compat.Tracer)
     if may_be_empty and not is_unknown and not np.asarray(has_items):
         return
     for number, new in values.items():
-        if _form(old := graph.objects[number].get_raw_value()) == _form(new):
+        old = graph.objects[number].get_raw_value()
+        if _form(old) == _form(new):
             if is_unknown:
                 new = jax.tree.map(lambda a, b: jnp.where(has_items, a, b), new, true_arrays(old))
             new = shard_like(new, old)
@@ -66,9 +71,9 @@ def write_back(graph: flax.Graph, drawn: Drawn, terms: Any, *, may_be_empty: boo
         graph.objects[number].set_raw_value(shard_like(true_arrays(count) + 1, count))
 
 
-def _fold(key: Any, data: Any) -> Any:
-    """A stream may hold a key for each of several layers."""
-    fold: Callable[..., Any] = jax.random.fold_in
+def _fold(key: jax.Array, data: ArrayLike) -> jax.Array:
+    """A random stream may hold a key for each of several layers."""
+    fold: Callable[..., jax.Array] = jax.random.fold_in
     for _ in key.shape:
         fold = jax.vmap(fold)
     return fold(key, jnp.broadcast_to(data, key.shape))
@@ -77,14 +82,19 @@ def _fold(key: Any, data: Any) -> Any:
 class ItemVariables:
     """The shared arguments while one item runs, tied as `tree`."""
 
-    def __init__(self, untied: Any, index: Any, drawn: Drawn) -> None:
+    def __init__(self, untied: Any, index: ArrayLike, drawn: Drawn) -> None:
         graph = self._graph = flax.Graph()
-        self.tree, self._drawn, self._counts, self._keys = graph.tie(untied), drawn, set(), set()
+        self.tree = graph.tie(untied)
+        self._drawn = drawn
+        self._counts: set[int] = set()
+        self._keys: set[int] = set()
         counts = {graph.paths[n][:-1]: n for n, one in enumerate(graph.objects) if flax.is_a(one, "RngCount")}
         for number, variable in enumerate(graph.objects):
-            if not (flax.is_a(variable, "RngKey") and isinstance(key := variable.get_raw_value(), jax.Array)):
+            key = variable.get_raw_value() if flax.is_a(variable, "RngKey") else None
+            if not isinstance(key, jax.Array):
                 continue
-            if (beside := counts.get(graph.paths[number][:-1])) is not None:
+            beside = counts.get(graph.paths[number][:-1])
+            if beside is not None:
                 count = graph.objects[beside]
                 key = _fold(key, count.get_raw_value())
                 count.set_raw_value(jnp.zeros_like(count.get_raw_value()))
@@ -93,8 +103,8 @@ class ItemVariables:
             self._keys.add(number)
         self._watch = flax.Watch(graph)
 
-    def finish(self, result: Any) -> Any:
-        """Note the streams that were drawn from. With other variables that were set, the result is a `Changed`."""
+    def finish(self, result: object) -> object:
+        """Note the random streams that were drawn from. If other variables were set, the result is a `Changed`."""
         values, edits, _ = self._watch.changes()
         self._drawn.numbers |= self._counts & values.keys()
         names = [jax.tree_util.keystr(path) for path in self._graph.paths]
@@ -121,17 +131,19 @@ class Crossing:
     """
 
     def __init__(self, params: Any, others: Any) -> None:
-        self._outer, self._watch = flax.Graph(), flax.Watch(flax.Graph())
+        self._outer = flax.Graph()
+        self._watch = flax.Watch(flax.Graph())
         untied = self._outer.untie(params, opens=False)
         self._outer.part_from_parameters()
         untied = untied, self._outer.untie(others)
         self.params, self._others = untied if self._outer.objects else (params, others)
 
-    def enter(self, params: Any) -> tuple[Any, Any]:
+    def enter(self, params: object) -> tuple[Any, Any]:
         """Inside: both, with objects that may be changed there."""
         if not self._outer.objects:
             return params, self._others
-        tied = (inner := flax.Graph()).tie((params, self._others))
+        inner = flax.Graph()
+        tied = inner.tie((params, self._others))
         self._watch = flax.Watch(inner)
         return tied
 
@@ -142,7 +154,7 @@ class Crossing:
     def leave(self, changes: flax.Changes) -> None:
         self._outer.apply(changes)
 
-    def with_aliases(self, grads: Any) -> Any:
+    def with_aliases(self, grads: object) -> Any:
         """A gradient with respect to `params`, in a form that can be tied like them."""
         if not self._outer.has_stand_ins:
             return grads

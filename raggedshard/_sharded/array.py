@@ -4,20 +4,22 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
+from numpy.typing import DTypeLike
 
 from raggedshard._core import leaves
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_array, jax_dtype
 from raggedshard._core.mesh import entered, with_auto_axes
 from raggedshard._core.sizes import Shape
-from raggedshard._jax import compat, private
+from raggedshard._jax import callers, compat
+from raggedshard._jax.types import Array
 from raggedshard._sharded import indexing, moving
 from raggedshard._sharded.results import plain_spec, result_split
 from raggedshard._sharded.split import Split, cut_all, from_host, pin, plain_copy, to_host
@@ -26,17 +28,19 @@ from raggedshard._trace.strides import without_idle_strides
 from raggedshard._trace.trace import is_tracing_item
 from raggedshard._trace.walk import rewritten
 
-_JAX_METHODS = getattr(private.find("numpy.array_methods"), "__dict__", None)
 _MOST_IN_REPR = 8
 
+_Operation: TypeAlias = Callable[..., object]
 
-def _unary(op: Callable[..., Any]) -> Callable[..., Any]:
+
+def _unary(op: _Operation) -> Callable[..., Any]:
     return lambda self: _compute(op, (self,))
 
 
-def _binary(op: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "ShardedArray", other: Any) -> Any:
-        if (other := _operand(other, self)) is None:
+def _binary(op: _Operation, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "ShardedArray", other: object) -> object:
+        other = _operand(other, self)
+        if other is None:
             return NotImplemented
         if op is operator.pow and type(other) is int and not reflected:  # Products are exact, and faster.
             return _compute(op, (self,), other)
@@ -45,19 +49,21 @@ def _binary(op: Callable[..., Any], *, reflected: bool = False) -> Callable[...,
     return method
 
 
-def _both_ways(op: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _both_ways(op: _Operation) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _binary(op), _binary(op, reflected=True)
 
 
-def _for_caller(array: "ShardedArray") -> Any:
+def _for_caller(array: "ShardedArray") -> "Array | ShardedArray":
     """NumPy and `jax.numpy` pass some functions on to an array's method, and are to give their own kind of array."""
-    package = sys._getframe(2).f_globals.get("__name__", "").split(".")
-    if package[0] == "numpy":
+    caller = sys._getframe(2)
+    if caller.f_globals.get("__name__", "").partition(".")[0] == "numpy":
         return np.asarray(array)
-    return array.__jax_array__() if package[0] == "jax" and "numpy" in package else array
+    return array.__jax_array__() if callers.is_jax_numpy(caller) else array
 
 
-def _call(x: jax.Array, arrays: list[Any], name: str, structure: leaves.Structure, split: Split | None) -> Any:
+def _call(
+    x: jax.Array, arrays: list[jax.Array], name: str, structure: leaves.Structure, split: Split | None
+) -> jax.Array:
     args, kwargs = structure.build(arrays)
     if name in ("argmin", "argmax") and (args[0] if args else kwargs.get("axis")) is None:  # They would ravel it.
         position = getattr(moving.reshape(x, (x.size,), "C", split), name)(*args, **kwargs)
@@ -66,13 +72,15 @@ def _call(x: jax.Array, arrays: list[Any], name: str, structure: leaves.Structur
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(self: "ShardedArray", *_: Any, **__: Any) -> Any:
-        if (plain := _for_caller(self)) is not self:
+    def method(self: "ShardedArray", *_: object, **__: object) -> object:
+        plain = _for_caller(self)
+        if plain is not self:
             return getattr(plain, name)(*_, **__)
         structure, arrays = leaves.split((_, __), f"The call of {name}", lambda x: is_array(x) and not np.isscalar(x))
         return _compute(_call, (self, arrays), name, structure, self._split_in_use)
 
-    method.__name__, method.__qualname__ = name, f"ShardedArray.{name}"
+    method.__name__ = name
+    method.__qualname__ = f"ShardedArray.{name}"
     method.__doc__ = f"As `jax.Array.{name}`, of the true array."
     return method
 
@@ -94,13 +102,14 @@ class ShardedArray:
     __module__ = "raggedshard"
 
     def __init__(self, data: Any, split: Split) -> None:
-        self._child, self._own = data, split
+        self._child = data
+        self._own = split
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Split]:
+    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[Hashable, object]], Split]:
         return ((jax.tree_util.GetAttrKey("data"), self._child),), self._own
 
     @classmethod
-    def tree_unflatten(cls, split: Split, children: Any) -> "ShardedArray":
+    def tree_unflatten(cls, split: Split, children: Sequence[object]) -> "ShardedArray":
         return cls(children[0], split)
 
     @property
@@ -109,7 +118,7 @@ class ShardedArray:
         return self._child.data if isinstance(self._child, ShardedArray) else self._child
 
     @data.setter
-    def data(self, value: Any) -> None:
+    def data(self, value: object) -> None:
         if isinstance(self._child, ShardedArray):
             value = jax.tree.map(lambda _: value, self._child)
         self._child = value
@@ -150,7 +159,7 @@ class ShardedArray:
         return math.prod(self.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.data.dtype
 
     @property
@@ -163,9 +172,10 @@ class ShardedArray:
     def T(self) -> Any:
         return _compute(jnp.transpose, (self,), like=self._split.transposed())
 
-    def reshape(self, *shape: Any, order: Any = "C") -> Any:
+    def reshape(self, *shape: Any, order: Literal["C", "F"] = "C") -> Any:
         """As `jax.Array.reshape`, of the true array."""
-        if (plain := _for_caller(self)) is not self:
+        plain = _for_caller(self)
+        if plain is not self:
             return plain.reshape(*shape, order=order)
         new = np.empty(self.shape, dtype=[]).reshape(*shape, order=order).shape  # Its elements take no bytes.
         return _compute(moving.reshape, (self,), new, order, self._split_in_use)
@@ -197,12 +207,9 @@ class ShardedArray:
     __eq__, __ne__ = map(_binary, (operator.eq, operator.ne))
     __hash__ = object.__hash__
 
-    def __getitem__(self, index: Any) -> Any:
-        parts = [
-            part if not is_sharded(part) else np.asarray(part) if _is_known_mask(part) else part.__jax_array__()
-            for part in (index if isinstance(index, tuple) else (index,))
-        ]
-        form, arrays = indexing.take_apart(tuple(parts), self.shape)
+    def __getitem__(self, index: object) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        form, arrays = indexing.take_apart(tuple(map(_as_index, parts)), self.shape)
         return _compute(indexing.select, (self, arrays), form, self._split_in_use)
 
     def __len__(self) -> int:
@@ -218,13 +225,12 @@ class ShardedArray:
             raise RaggedError(f"The truth of a ShardedArray of shape {self.shape} is ambiguous. Use .any() or .all().")
         return bool(self.any())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         _check_values(self)
         return np.array(to_host(self.data, self.shape), dtype, copy=copy)
 
     def __jax_array__(self) -> Any:
-        caller = sys._getframe(1)
-        if caller.f_globals is _JAX_METHODS and caller.f_code.co_name.startswith("_operator_"):
+        if callers.is_array_operator(sys._getframe(1)):
             return self  # `array + self` then gives way to `__radd__`, which gathers nothing.
         _check_values(self)
         split = self._split
@@ -234,10 +240,11 @@ class ShardedArray:
             return cut_all([self.data], (split,), (plain_spec(split),), not compat.tracing())[0]
 
     def _describe(self, holdings: Callable[[list[str]], str]) -> str:
-        kind, found = getattr(self.data, "dtype", self.data), self._candidates()
+        kind = getattr(self.data, "dtype", self.data)
+        found = self._candidates()
         if len(found) != 1 or found[0] is None:
             return f"ShardedArray(data of shape {self.data.shape}, which does not fit shape {self._own.shape})"
-        held = [f"device{'s' * (len(ids) > 1)} {_spelled(ids)}: {part}" for part, ids in found[0].holdings().items()]
+        held = [f"{_spelled(ids)}: {part}" for part, ids in found[0].holdings().items()]
         return f"ShardedArray({kind}{list(found[0].shape)}, {found[0].spec}{holdings(held)}"
 
     def __repr__(self) -> str:
@@ -251,17 +258,26 @@ class ShardedArray:
         return self._describe(lambda held: "\n  ".join([")", *held]))
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> TypeGuard[ShardedArray]:
     return isinstance(value, ShardedArray)
 
 
+def split_of(array: ShardedArray) -> Split:
+    """How its data is divided now."""
+    return array._split
+
+
 def _spelled(ids: list[int]) -> str:
-    is_run = len(ids) > 2 and ids == list(range(ids[0], ids[0] + len(ids)))
-    return f"{ids[0]} to {ids[-1]}" if is_run else ", ".join(map(str, ids))
+    if len(ids) == 1:
+        return f"device {ids[0]}"
+    if len(ids) > 2 and ids == list(range(ids[0], ids[0] + len(ids))):
+        return f"devices {ids[0]} to {ids[-1]}"
+    return f"devices {', '.join(map(str, ids))}"
 
 
 def _misshapen(array: ShardedArray, where: str) -> RaggedError:
-    shape, shapes = getattr(array.data, "shape", None), [split.shape for split in array._candidates() if split]
+    shape = getattr(array.data, "shape", None)
+    shapes = [split.shape for split in array._candidates() if split]
     start = f"{where} stands for shape {array._own.shape}, padded to {array._own.padded}, but its data"
     if shape is None:
         problem = f"is {array.data!r}."
@@ -294,8 +310,11 @@ def _check_values(array: ShardedArray) -> None:
         )
 
 
-def _is_known_mask(array: ShardedArray) -> bool:
-    return array.dtype == bool and not isinstance(array.data, compat.Tracer)
+def _as_index(part: object) -> object:
+    if not is_sharded(part):
+        return part
+    is_known_mask = part.dtype == bool and not isinstance(part.data, compat.Tracer)
+    return np.asarray(part) if is_known_mask else part.__jax_array__()
 
 
 def _on_one_device() -> bool:
@@ -303,7 +322,7 @@ def _on_one_device() -> bool:
     return is_tracing_item() or bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _whole(data: Any, shape: Shape) -> jax.Array:
+def _whole(data: Array, shape: Shape) -> jax.Array:
     if not isinstance(data, compat.Tracer):
         with compat.eagerly():
             return plain_copy(data, shape)
@@ -315,7 +334,7 @@ def _whole(data: Any, shape: Shape) -> jax.Array:
     return jax.lax.slice(data, [0] * len(shape), shape)
 
 
-def _operand(value: Any, beside: ShardedArray) -> Any:
+def _operand(value: object, beside: ShardedArray) -> object:
     """What an operator is to compute with, or `None` for what is no array."""
     if isinstance(value, np.ma.MaskedArray):
         raise RaggedError("The other operand is a masked array, whose mask JAX would ignore. Pass x.filled(...).")
@@ -331,7 +350,7 @@ def _operand(value: Any, beside: ShardedArray) -> Any:
     return getattr(value, "__jax_array__", lambda: None)()
 
 
-def _compute(op: Callable[..., Any], operands: tuple[Any, ...], *static: Hashable, like: Split | None = None) -> Any:
+def _compute(op: _Operation, operands: tuple[object, ...], *static: Hashable, like: Split | None = None) -> Any:
     """`op(*operands, *static)` on the true arrays. The result is laid out after the operands, or else `like`."""
     sharded = list(filter(is_sharded, operands))
     for array in sharded:
@@ -346,12 +365,12 @@ def _compute(op: Callable[..., Any], operands: tuple[Any, ...], *static: Hashabl
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _compiled(op: Callable[..., Any], operands: tuple[Any, ...], static: tuple[Any, ...], like: Split | None) -> Any:
+def _compiled(op: _Operation, operands: tuple[object, ...], static: tuple[Hashable, ...], like: Split | None) -> object:
     models = [like] if like else [x._split for x in operands if is_sharded(x)]
     splits: list[Split] = []  # These are filled in during the trace, before `with_auto_axes` reads `specs`.
     specs: list[PartitionSpec] = []
 
-    def body(operands: list[Any]) -> list[Any]:
+    def body(operands: list[object]) -> list[jax.Array]:
         results = jax.tree.leaves(op(*(x._split.cut(x.data) if is_sharded(x) else x for x in operands), *static))
         splits.extend(result_split(result.shape, models) for result in results)
         specs.extend(split.spec for split in splits)

@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -20,13 +20,15 @@ _MOST_ENTRIES = 10_000  # Of a container in a plain object, which may be a whole
 _MOST_DEPTH = 3  # Of plain objects in each other.
 _LIBRARIES = sys.stdlib_module_names | {"raggedshard", "jax", "jaxlib", "numpy"}
 
+Call: TypeAlias = tuple[Callable[..., object], tuple[object, ...], dict[str, object]]  # A function and its arguments.
+
 
 class Entry(NamedTuple):
-    value: Any  # For a container, its type and static data.
+    value: object  # For a container, its type and static data.
     is_private: bool  # Whether it lies in an attribute that may be a cache.
 
 
-def _named(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _named(fn: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
@@ -36,7 +38,7 @@ def _named(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, 
     return {"fn": fn, **dict(zip(names, args)), **kwargs}
 
 
-def _attributes(node: Any) -> dict[str, Any]:
+def _attributes(node: object) -> dict[str, object]:
     if type(node) is not types.SimpleNamespace and type(node).__module__.partition(".")[0] in _LIBRARIES:
         return {}
     if isinstance(node, type) or is_array(node):
@@ -46,12 +48,12 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if isinstance(name, str) and not name.startswith("__")}
 
 
-def _keeps_changes(node: Any) -> bool:
-    """NNX's reach the caller, and Equinox uses a state up in making the next."""
+def _keeps_changes(node: object) -> bool:
+    """Changes to NNX objects reach the caller. Equinox marks a state as used when it makes the next one."""
     return flax.is_object(node) or isinstance(node, eqx.nn.State)
 
 
-def contents(call: tuple[Callable[..., Any], Any, Any], *, mutable: bool) -> dict[str, Entry]:
+def contents(call: Call, *, mutable: bool) -> dict[str, Entry]:
     """The leaves, containers and static fields of a function and its arguments, by path.
 
     With `mutable`, it enters plain objects, and leaves out those whose changes are not lost.
@@ -59,7 +61,7 @@ def contents(call: tuple[Callable[..., Any], Any, Any], *, mutable: bool) -> dic
     found: dict[str, Entry] = {}
     inside: set[int] = set()  # A plain object may hold cycles.
 
-    def visit(node: Any, path: str, depth: int, is_private: bool) -> None:
+    def visit(node: object, path: str, depth: int, is_private: bool) -> None:
         found[path] = Entry(node, is_private)
         if is_unit(node) or id(node) in inside or (mutable and _keeps_changes(node)):
             return
@@ -67,11 +69,12 @@ def contents(call: tuple[Callable[..., Any], Any, Any], *, mutable: bool) -> dic
             found[path] = Entry((type(node), len(node)), is_private)
             return
         if depth and isinstance(node, (set, collections.deque, np.ndarray)):  # These change with no sign outside.
-            is_numpy = isinstance(node, np.ndarray)
-            found[path] = Entry((id(node), node.flat[:_MOST_ENTRIES].tobytes() if is_numpy else len(node)), is_private)
+            sign = node.flat[:_MOST_ENTRIES].tobytes() if isinstance(node, np.ndarray) else len(node)
+            found[path] = Entry((id(node), sign), is_private)
             return
         if isinstance(node, dict) and depth:  # Its keys need not be sortable.
-            children, data = [(f"[{key!r}]", child) for key, child in node.items()], dict
+            data = dict
+            children = [(f"[{key!r}]", child) for key, child in node.items()]
         else:
             keyed, treedef = jax.tree.flatten_with_path(node, lambda child: child is not node)
             data = treedef.node_data()

@@ -1,6 +1,8 @@
 """An index, as a static form and the arrays that fill it, so that other positions reuse the program."""
 
-from typing import Any
+import dataclasses
+from types import EllipsisType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,36 @@ import numpy as np
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._sharded.moving import look_up
 from raggedshard._sharded.split import Split
 
-Form = tuple[tuple[Any, ...], ...]  # For each part of the index: its kind, and what is static of it.
+
+class _Fixed(NamedTuple):
+    """A part of an index that uses no axis: `None`, `...` or a boolean."""
+
+    value: EllipsisType | bool | None
 
 
-def _as_array(part: Any) -> Any:
+class _Slice(NamedTuple):
+    """Unlike a `slice`, it can be hashed on every version of Python."""
+
+    start: int
+    stop: int | None
+    step: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Positions:
+    """The place of an array of positions along an axis."""
+
+    axis: int
+
+
+Form = tuple[_Fixed | _Slice | _Positions, ...]
+
+
+def _as_array(part: Any) -> Array:
     """A mask comes to the host, since the result's shape depends on it."""
     if isinstance(part, jax.Array) and part.ndim and part.dtype != bool:
         return part
@@ -27,7 +52,7 @@ def _as_array(part: Any) -> Any:
     return array.astype(int) if isinstance(part, (list, tuple, range)) and not array.size else array
 
 
-def _within(positions: Any, axis: int, size: int) -> Any:
+def _within(positions: Array, axis: int, size: int) -> Array:
     """Positions on the host are checked, as by NumPy. Those on a device are clamped, as by JAX."""
     if not jnp.issubdtype(positions.dtype, np.integer):
         raise IndexError(f"An index must be an integer, a slice, None, ... or a mask; got one of {positions.dtype}.")
@@ -39,55 +64,70 @@ def _within(positions: Any, axis: int, size: int) -> Any:
     return positions
 
 
-def _bounds(part: slice, size: int) -> tuple[int | None, ...]:
+def _bounds(part: slice, size: int) -> _Slice:
     span = range(size)[part]
-    return (span.start, None if span.stop < 0 else span.stop, span.step) if span else (0, 0)
+    if not span:
+        return _Slice(0, 0, None)
+    return _Slice(span.start, None if span.stop < 0 else span.stop, span.step)
 
 
-def take_apart(index: tuple[Any, ...], shape: Shape) -> tuple[Form, list[Any]]:
-    parts: list[Any] = [
-        part if part is None or part is ... or isinstance(part, slice) else _as_array(part) for part in index
-    ]
-    is_mask = [getattr(part, "dtype", None) == np.dtype(bool) for part in parts]
-    widths = [part.ndim if mask else int(part is not None and part is not ...) for part, mask in zip(parts, is_mask)]
+def _width(part: Array | slice | EllipsisType | None) -> int:
+    """How many axes it uses up. An ellipsis takes those that are left."""
+    if part is None or part is ...:
+        return 0
+    return part.ndim if not isinstance(part, slice) and part.dtype == bool else 1
+
+
+def take_apart(index: tuple[object, ...], shape: Shape) -> tuple[Form, list[Array]]:
+    parts = [part if part is None or isinstance(part, (slice, EllipsisType)) else _as_array(part) for part in index]
+    widths = list(map(_width, parts))
     if sum(widths) > len(shape) or sum(part is ... for part in parts) > 1:
         raise IndexError(f"Too many indices, or more than one ellipsis, for an array of shape {shape}.")
-    form, arrays, axis = [], [], 0
-    for part, mask, width in zip(parts, is_mask, widths):
-        if part is None or part is ...:
-            form.append(("fixed", part))
-            axis += (len(shape) - sum(widths)) * (part is ...)
+    form: list[_Fixed | _Slice | _Positions] = []
+    arrays: list[Array] = []
+    axis = 0
+    for part, width in zip(parts, widths):
+        if part is None:
+            form.append(_Fixed(None))
+        elif part is ...:
+            form.append(_Fixed(...))
+            axis += len(shape) - sum(widths)
         elif isinstance(part, slice):
-            form.append(("slice", *_bounds(part, shape[axis])))
-        elif mask and not width:
-            form.append(("fixed", bool(part)))
-        elif mask:
+            form.append(_bounds(part, shape[axis]))
+        elif part.dtype != bool:
+            form.append(_Positions(axis))
+            arrays.append(_within(part, axis, shape[axis]))
+        elif not width:
+            form.append(_Fixed(bool(part)))
+        else:
             if part.shape != shape[axis : axis + width]:
                 raise IndexError(f"A mask of shape {part.shape} does not fit shape {shape} at axis {axis}.")
-            form += [("array", axis + offset) for offset in range(width)]
+            form += [_Positions(axis + offset) for offset in range(width)]
             arrays += np.nonzero(part)
-        else:
-            form.append(("array", axis))
-            arrays.append(_within(part, axis, shape[axis]))
         axis += width
     return tuple(form), arrays
 
 
-def select(x: jax.Array, arrays: list[Any], form: Form, split: Split | None) -> jax.Array:
+def select(x: jax.Array, arrays: list[jax.Array], form: Form, split: Split | None) -> jax.Array:
     """`x[index]`, for the index that was taken apart. `split` is that of `x`, unless it is on one device."""
-    index, remaining, listed, crosses_devices = [], iter(arrays), {}, False
-    for kind, *static in form:
-        if kind != "array":
-            index.append(slice(*static) if kind == "slice" else static[0])
-        elif (positions := next(remaining)).ndim:
+    index: list[int | slice | EllipsisType | None] = []
+    listed: dict[int, jax.Array] = {}  # By their places in `index`.
+    remaining = iter(arrays)
+    crosses_devices = False
+    for part in form:
+        if not isinstance(part, _Positions):
+            index.append(slice(*part) if isinstance(part, _Slice) else part.value)
+            continue
+        positions = next(remaining)
+        if positions.ndim:
             listed[len(index)] = positions
-            crosses_devices |= split is not None and split.pieces[static[0]] > 1
+            crosses_devices |= split is not None and split.pieces[part.axis] > 1
             index.append(None)
         else:  # As a dynamic slice, it would bring the whole axis to every device.
-            x = x.at[(*[slice(None)] * static[0], positions[None])].get(mode="clip")
+            x = x.at[(*[slice(None)] * part.axis, positions[None])].get(mode="clip")
             index.append(0)
 
-    def read(positions: list[Any]) -> jax.Array:
+    def read(positions: list[jax.Array]) -> jax.Array:
         filled = dict(zip(listed, positions))
         return x.at[tuple(filled.get(place, part) for place, part in enumerate(index))].get(mode="clip")
 

@@ -28,12 +28,14 @@ from raggedshard._trace.walk import rewritten
 
 T = TypeVar("T")
 
+_CLOSURE_NOTE = "raggedshard: if the function closes over an array on the Explicit mesh, make that an argument."
 
-def _mesh_of(unit: Any) -> Mesh:
+
+def _mesh_of(unit: ShardedArray | Batch) -> Mesh:
     return unit._frame.data_mesh.mesh if isinstance(unit, Batch) else unit._split.mesh
 
 
-def _common_mesh(tree: Any) -> Mesh | None:
+def _common_mesh(tree: object) -> Mesh | None:
     meshes = {}
     for path, leaf in jax.tree.leaves_with_path(tree, is_unit):
         if is_unit(leaf):
@@ -47,17 +49,18 @@ def _common_mesh(tree: Any) -> Mesh | None:
     return next(iter(meshes), None)
 
 
-def _keep_layouts(arguments: Any, result: Any) -> Any:
+def _keep_layouts(arguments: Iterable[object], result: object) -> object:
     leaves, treedef = jax.tree.flatten(result, is_unit)
     splits = iter(matching_splits(arguments, result))
     for position, leaf in enumerate(leaves):
         if is_array(leaf) or (isinstance(leaf, ShardedArray) and leaf.data is not None):
-            if (kept := next(splits)) is not None and is_array(leaf):
+            kept = next(splits)
+            if kept is not None and not isinstance(leaf, ShardedArray):
                 leaves[position] = ShardedArray(kept.pad(leaf), kept)
     return treedef.unflatten(leaves)
 
 
-def _shardings(result: Any, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
+def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
     """Where each array of the result is to lie. Left to itself, the compiler picks what JAX cannot express.
 
     A plain array is split along an axis as long as one that an argument splits evenly, so that a mean over
@@ -75,14 +78,14 @@ def _shardings(result: Any, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSh
     for leaf in jax.tree.leaves(result, is_unit):
         if isinstance(leaf, Batch):
             found += [leaf._frame.data_mesh.by_device] * len(jax.tree.leaves(leaf))
-        elif isinstance(leaf, ShardedArray):
-            found += [leaf._split.sharding] * is_array(leaf.data)
+        elif isinstance(leaf, ShardedArray) and is_array(leaf.data):
+            found.append(leaf._split.sharding)
         elif is_array(leaf):
             found.append(plain(leaf.shape))
     return found
 
 
-def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notices) -> Any:
+def _run(structure: Structure, arrays: list[jax.Array], donated: bool, notices: Notices) -> object:
     """Under `jit`: call the function, on Auto axes, with the true arrays."""
     call = structure.build(arrays)
     notices.note_numbers(call, arrays)
@@ -92,15 +95,15 @@ def _run(structure: Structure, arrays: list[Any], donated: bool, notices: Notice
     specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
     traced = []
 
-    def body(arrays: list[Any]) -> list[Any]:
+    def body(arrays: list[jax.Array]) -> list[jax.Array]:
         fn, args, kwargs = structure.build(arrays)
         plain = true_arrays((fn, args, kwargs))
         try:
             with default_mesh(mesh):
                 result = call_in_place(plain, (fn, args, kwargs), donated, notices)
         except ValueError as error:
-            if "mesh" in str(error) and "Explicit" in str(error):
-                error.add_note("raggedshard: pass arrays on an Explicit mesh to rs.jit as arguments, not by closure.")
+            if AxisType.Explicit in mesh.axis_types and not isinstance(error, RaggedError):
+                error.add_note(_CLOSURE_NOTE)
             raise
         keep = functools.partial(_keep_layouts, (fn, *args, *kwargs.values()))
         result = result._replace(result=keep(result.result)) if type(result) is Updated else keep(result)
@@ -122,27 +125,27 @@ class _Call:
 
     structure: Structure = dataclasses.field(metadata={"static": True})
     is_kept: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
-    kept: list[Any]
+    kept: list[jax.Array]
     donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
 
 
 class _Jitted(eqx.Module):
     """A pytree, so that it binds as a method and the arrays of a module that it wraps stay traced."""
 
-    fn: Callable[..., Any]
-    _compiled: Any = eqx.field(static=True)
+    fn: Callable[..., object]
+    _compiled: Callable[[_Call, list[jax.Array]], object] = eqx.field(static=True)
     _refused: RefusedLayouts = eqx.field(static=True)
     _notices: Notices = eqx.field(static=True)
     _donate: bool = eqx.field(static=True)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Callable[..., object]:
         return self.fn
 
-    def __get__(self, instance: Any, _: Any = None) -> Any:
+    def __get__(self, instance: object, _: type | None = None) -> Any:
         return self if instance is None else eqx.Partial(self, instance)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         graph = flax.Graph()
         result = self._apply(self._compiled, graph, args, kwargs, is_array)
         if type(result) is Updated:
@@ -150,10 +153,10 @@ class _Jitted(eqx.Module):
         self._notices.issue()
         return result
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program of a call, as `jax.jit`'s `.lower` gives it. Arrays may be `jax.ShapeDtypeStruct`s."""
 
-        def sharded_call(call: _Call, rest: list[Any]) -> list[jax.Array]:
+        def sharded_call(call: _Call, rest: list[jax.Array]) -> list[jax.Array]:
             return [leaf for leaf in jax.tree.leaves(self._compiled(call, rest)) if is_array(leaf)]
 
         jitted = jax.jit(sharded_call, donate_argnums=1 if self._donate else ())
@@ -161,10 +164,10 @@ class _Jitted(eqx.Module):
 
     def _apply(
         self,
-        program: Callable[[_Call, list[Any]], T],
+        program: Callable[[_Call, list[jax.Array]], T],
         graph: flax.Graph,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
         is_traced: Callable[[object], bool],
     ) -> T:
         """Give `program` the call's arrays, again if a `Batch` has to be packed anew."""
@@ -174,7 +177,8 @@ class _Jitted(eqx.Module):
         if any(isinstance(leaf, ShardedArray) for leaf in leaves):
             sharded_leaves((args, kwargs), "The call")
         mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
-        own, donated = treedef.children()[0].num_leaves, self._donate and not compat.tracing()
+        own = treedef.children()[0].num_leaves  # The function's leaves come first.
+        donated = self._donate and not compat.tracing()
         while True:
             checked = [self._refused.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
             structure, arrays = split(treedef.unflatten(checked), "The call", is_traced)
@@ -193,7 +197,7 @@ class _Jitted(eqx.Module):
                     raise
 
 
-def jit(fn: Callable[..., Any], *, donate: bool = False) -> _Jitted:
+def jit(fn: Callable[..., object], *, donate: bool = False) -> _Jitted:
     """Compile `fn`, which sees each `ShardedArray` as a plain array of its true shape, still distributed.
 
     >>> x = rs.shard(np.arange(15.0).reshape(3, 5))
@@ -217,7 +221,7 @@ def jit(fn: Callable[..., Any], *, donate: bool = False) -> _Jitted:
     if not callable(fn):
         raise RaggedError(f"rs.jit takes a function; got a {type(fn).__name__}.")
 
-    def sharded_call(call: _Call, rest: list[Any]) -> Any:
+    def sharded_call(call: _Call, rest: list[jax.Array]) -> object:
         kept, others = iter(call.kept), iter(rest)
         arrays = [next(kept if is_kept else others) for is_kept in call.is_kept]
         return _run(call.structure, arrays, call.donated, notices)

@@ -28,14 +28,15 @@ def _describe(tree: Any, inexact_only: bool = False) -> _Node | None:
     if is_unit(tree) or jax.tree_util.all_leaves([tree]):
         return None
     keyed = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
-    children = {path: node for path, child in keyed if (node := _describe(child, inexact_only))}
+    described = {path: _describe(child, inexact_only) for path, child in keyed}
+    children = {path: node for path, node in described.items() if node}
     if not children:
         return None
     form = (type(tree), *((path, node.form) for path, node in children.items()))
     return _Node(form, sum((node.splits for node in children.values()), ()), tuple(children.values()))
 
 
-def matching_splits(arguments: Iterable[Any], result: Any) -> list[Split | None]:
+def matching_splits(arguments: Iterable[object], result: object) -> list[Split | None]:
     """For each array and `ShardedArray` of `result`, in order, the split that it is to keep.
 
     A lone array matches only a whole argument: logits that happen to have a bias's shape stay plain.
@@ -51,7 +52,8 @@ def matching_splits(arguments: Iterable[Any], result: Any) -> list[Split | None]
                     learn(child)
 
     def match(node: _Node) -> tuple[Split | None, ...]:
-        if candidates := known.get(node.form):
+        candidates = known.get(node.form)
+        if candidates:
             return candidates.pop(0) if len(candidates) > 1 else candidates[0]
         return sum(map(match, node.children), ()) if node.children else (None,)
 

@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +37,10 @@ def reshape(x: jax.Array, shape: Shape, order: str, split: Split | None) -> jax.
     return _by_rows(_by_rows(_by_rows(x, split).ravel(), split).reshape(shape), split)
 
 
-def look_up(read: Callable[[list[Any]], jax.Array], positions: list[Any], split: Split) -> jax.Array:
+def look_up(read: Callable[[list[jax.Array]], jax.Array], positions: list[jax.Array], split: Split) -> jax.Array:
     """`read(positions)`, which indexes an array with them. A large result is read one device's share at a time."""
-    result, count = jax.eval_shape(read, positions), math.prod(split.pieces)
+    result = jax.eval_shape(read, positions)
+    count = math.prod(split.pieces)
     if result.size <= math.prod(split.block) or jnp.issubdtype(result.dtype, jax.dtypes.prng_key):
         return read(positions)
     shape = jnp.broadcast_shapes(*(array.shape for array in positions))
@@ -50,7 +50,7 @@ def look_up(read: Callable[[list[Any]], jax.Array], positions: list[Any], split:
     rest = result.shape[:axis] + result.shape[axis + len(shape) :]
     owners = jnp.arange(count).reshape(-1, 1, *[1] * len(rest))
 
-    def step(shares: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
+    def step(shares: jax.Array, inputs: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, None]:
         owner, own = inputs
         share = jnp.moveaxis(lax.with_sharding_constraint(read(own), PartitionSpec()), axis, 0)
         return _by_rows(jnp.where(owners == owner, share, shares), split), None

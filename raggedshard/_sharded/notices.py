@@ -2,26 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+import jax
 
 from raggedshard._core import errors
 from raggedshard._core.cache import Cache
 from raggedshard._core.leaves import is_array
 from raggedshard._jax import compat
 from raggedshard._sharded.array import is_sharded
-from raggedshard._sharded.contents import Entry, contents
+from raggedshard._sharded.contents import Call, Entry, contents
 
 _PATIENCE = 4
 _MOST_NAMED = 5
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if type(value) is tuple:
         return bool(value) and all(map(_is_number, value))
     return isinstance(value, (int, float, complex))
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     if old is new or type(old) is not type(new) or is_array(old) or is_sharded(old):
         return old is new
     try:
@@ -57,18 +58,24 @@ class Notices:
             errors.warn(self._pending.pop(0))
 
     def _note(self, paths: Sequence[str], message: str) -> None:
-        if new := [path for path in paths if (message, path) not in self._named]:
+        new = [path for path in paths if (message, path) not in self._named]
+        if new:
             self._named.update((message, path) for path in new)
             more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
             self._pending.append(message.format(", ".join(new[:_MOST_NAMED]) + more))
 
-    def note_numbers(self, call: Any, arrays: Sequence[Any]) -> None:
+    def note_numbers(self, call: Call, arrays: Sequence[jax.Array]) -> None:
         """Called for each trace. Numbers that change along with the shapes cost no compile of their own."""
-        seen, restless = self._numbers.get(tuple((array.shape, array.dtype) for array in arrays), dict), []
+        seen = self._numbers.get(tuple((array.shape, array.dtype) for array in arrays), dict)
+        restless = []
         for path, entry in contents(call, mutable=False).items():
-            if _is_number(entry.value) and len(values := seen.setdefault(path, set())) < _PATIENCE:
+            if not _is_number(entry.value):
+                continue
+            values = seen.setdefault(path, set())
+            if len(values) < _PATIENCE:
                 values.add(repr(entry.value))
-                restless += [path] * (len(values) == _PATIENCE)
+                if len(values) == _PATIENCE:
+                    restless.append(path)
         self._note(
             restless,
             "rs.jit compiles again for each new value of {}, since Python numbers are static. Make it an array, "
@@ -76,7 +83,7 @@ class Notices:
         )
 
     @contextlib.contextmanager
-    def watching(self, call: Any) -> Iterator[None]:
+    def watching(self, call: Call) -> Iterator[None]:
         before = contents(call, mutable=True)
         fresh = set(_changed(before, contents(call, mutable=True)))  # Some pytrees make their leaves as they flatten.
         yield

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jax.sharding import AxisType, PartitionSpec
 
 from raggedshard._core.mesh import axes_of
 from raggedshard._core.sizes import Shape
-from raggedshard._sharded.split import Split
+from raggedshard._sharded.split import SpecEntry, Split
 
 _SMALL = 2**12  # Elements. Sharing out fewer saves nothing.
 _TOLERATED_PADDING = 1 / 8
@@ -24,13 +23,14 @@ def result_split(shape: Shape, operands: Sequence[Split]) -> Split:
     operands = sorted(operands, key=lambda split: (-math.prod(split.pieces), split.shape != shape))
     if operands[0].shape == shape:
         return operands[0]
-    mesh, homeless = operands[0].mesh, []
+    mesh = operands[0].mesh
+    homeless: list[tuple[int, SpecEntry]] = []  # The operands' axes that have no like in the result.
     names: list[tuple[str, ...]] = [()] * len(shape)
 
     def current() -> Split:
         return Split(shape, mesh, PartitionSpec(*(entry or None for entry in names)))
 
-    def unused(entry: Any) -> tuple[str, ...]:
+    def unused(entry: SpecEntry) -> tuple[str, ...]:
         return tuple(name for name in axes_of(entry) if not any(name in taken for taken in names))
 
     for split in operands:
@@ -43,7 +43,8 @@ def result_split(shape: Shape, operands: Sequence[Split]) -> Split:
                 homeless.append((axis, entry))
     most = min(_SMALL, max(math.prod(split.block) for split in operands))
     for axis, entry in homeless:
-        if shape and (free := unused(entry)) and math.prod(current().block) > most:
+        free = unused(entry)
+        if shape and free and math.prod(current().block) > most:
             pieces = math.prod(mesh.shape[name] for name in free)
             waste = [max(-size % pieces / size, _TOLERATED_PADDING) for size in current().block]
             names[min(range(len(shape)), key=lambda place: (waste[place], place != axis))] += free

@@ -1,10 +1,11 @@
 """`shard` and `unshard`."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
 from raggedshard._batch.batch import Batch
 from raggedshard._core.errors import RaggedError
@@ -14,27 +15,28 @@ from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._interop import flax
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._sharded.array import ShardedArray, check_data, is_sound
 from raggedshard._sharded.split import Split, cut_all, from_host, is_weak_scalar, pad_all, plain_copy, to_host
 
 UNITS = (ShardedArray, Batch)
 
 
-def is_unit(value: Any) -> bool:
+def is_unit(value: object) -> TypeGuard[ShardedArray | Batch]:
     """Whether a node is handled whole."""
     return isinstance(value, UNITS)
 
 
-def is_abstract(value: Any) -> bool:
+def is_abstract(value: object) -> bool:
     """Whether it stands for an array, sharded or not, and holds no values."""
     return isinstance(value.data if isinstance(value, ShardedArray) else value, jax.ShapeDtypeStruct)
 
 
-def _has_shape(value: Any) -> bool:
+def _has_shape(value: object) -> bool:
     return is_array(value) or is_abstract(value)
 
 
-def _name(path: Any) -> str:
+def _name(path: KeyPath) -> str:
     return locate("The tree", jax.tree_util.keystr(path)) if path else "The array"
 
 
@@ -44,7 +46,7 @@ def _least_padding(shape: Shape, mesh: Mesh) -> PartitionSpec:
     return PartitionSpec(*(mesh.axis_names if other == axis else None for other in range(len(shape))))
 
 
-def _split(shape: Shape, spec: Any, mesh: Mesh, path: Any) -> Split:
+def _split(shape: Shape, spec: PartitionSpec | None, mesh: Mesh, path: KeyPath) -> Split:
     if not shape:
         return Split((), mesh, PartitionSpec())
     if spec is None:
@@ -63,11 +65,11 @@ def _split(shape: Shape, spec: Any, mesh: Mesh, path: Any) -> Split:
     return Split(shape, mesh, PartitionSpec(*spec, *[None] * (len(shape) - len(spec))))
 
 
-def _specs(tree: Any, spec: Any) -> list[Any]:
+def _specs(tree: object, spec: object) -> list[PartitionSpec | None]:
     """A spec for each leaf, from a tree of specs that is a prefix of `tree`."""
     specs = []
 
-    def spread(path: Any, spec: Any, subtree: Any) -> None:
+    def spread(path: KeyPath, spec: object, subtree: object) -> None:
         if not (spec is None or isinstance(spec, PartitionSpec)) and any(map(_has_shape, jax.tree.leaves(subtree))):
             raise RaggedError(f"{_name(path)} has the spec {spec!r}. Give a jax.sharding.PartitionSpec, or None.")
         specs.extend([spec] * len(jax.tree.leaves(subtree, is_unit)))
@@ -84,7 +86,7 @@ def _specs(tree: Any, spec: Any) -> list[Any]:
     return specs
 
 
-def _place(leaf: Any, split: Split, path: Any) -> jax.Array:
+def _place(leaf: Array | ShardedArray, split: Split, path: KeyPath) -> jax.Array:
     data = leaf.data if isinstance(leaf, ShardedArray) else leaf
     dtype = jax_dtype(data.dtype, lambda: _name(path))
     host = to_host(data, split.shape)
@@ -96,7 +98,7 @@ def _place(leaf: Any, split: Split, path: Any) -> jax.Array:
     return from_host(host, split, dtype)
 
 
-def _describe(leaf: Any, split: Split, path: Any) -> Any:
+def _describe(leaf: Any, split: Split, path: KeyPath) -> ShardedArray | jax.ShapeDtypeStruct:
     """What `shard` would make of an array like the abstract `leaf`."""
     dtype = jax_dtype(leaf.dtype, lambda: _name(path))
     weak = not split.shape and leaf.weak_type
@@ -122,7 +124,8 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
     """
     mesh = choose_mesh(mesh)
     keyed, treedef = jax.tree.flatten_with_path(tree, is_unit)
-    leaves, splits = [leaf for _, leaf in keyed], {}
+    leaves = [leaf for _, leaf in keyed]
+    splits: dict[int, Split] = {}
     for position, ((path, leaf), own) in enumerate(zip(keyed, _specs(tree, spec), strict=True)):
         if isinstance(leaf, ShardedArray) and leaf.data is not None:
             check_data(leaf, _name(path))
@@ -144,7 +147,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
     return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
 
 
-def sharded_leaves(tree: Any, owner: str = "The tree") -> tuple[list[Any], Any, dict[int, Split]]:
+def sharded_leaves(tree: object, owner: str = "The tree") -> tuple[list[Any], PyTreeDef, dict[int, Split]]:
     """The leaves, the structure, and by position the split of each `ShardedArray` that has data."""
     leaves, treedef = jax.tree.flatten(tree, is_unit)
     splits = {}
@@ -160,7 +163,7 @@ def sharded_leaves(tree: Any, owner: str = "The tree") -> tuple[list[Any], Any, 
     return leaves, treedef, splits
 
 
-def has_sharded(treedef: Any) -> bool:
+def has_sharded(treedef: PyTreeDef) -> bool:
     node = treedef.node_data()
     return node is not None and (node[0] is ShardedArray or any(map(has_sharded, treedef.children())))
 
@@ -208,12 +211,10 @@ def true_arrays(tree: Any, whole: bool = False) -> Any:
     return treedef.unflatten(leaves)
 
 
-def shard_like(tree: Any, model: Any) -> Any:
+def shard_like(tree: Any, model: object) -> Any:
     """Shard the arrays of `tree`, such as gradients, that stand where `model` has a `ShardedArray`."""
     models, treedef, splits = sharded_leaves(model)
-    if not splits:
-        return tree
-    if compat.in_manual_region():  # The device at hand has whole arrays.
+    if not splits or compat.in_manual_region():  # Inside a `shard_map`, each device has whole arrays.
         return tree
     leaves = treedef.flatten_up_to(tree)
     present = {position: split for position, split in splits.items() if leaves[position] is not None}

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ from raggedshard._core.mesh import anchor, axes_of, with_auto_axes
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
+
+SpecEntry: TypeAlias = str | tuple[str, ...] | None  # The mesh axes that a `PartitionSpec` names for one axis.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +65,11 @@ class Split:
             found.setdefault(f"[{', '.join(parts)}]" if all(spans) else "nothing", []).append(device.id)
         return found
 
-    def cut(self, data: Any) -> Any:
+    def cut(self, data: jax.Array) -> jax.Array:
         """Under `jit`, on Auto axes: the true array, still distributed, so that nothing is gathered."""
         return lax.with_sharding_constraint(lax.slice(data, [0] * len(self.shape), self.shape), self.spec)
 
-    def pad(self, array: Any) -> Any:
+    def pad(self, array: Array) -> jax.Array:
         """The inverse of `cut`."""
         if self.padded != self.shape:
             data = stored_data(array)
@@ -77,19 +80,19 @@ class Split:
 
 
 @functools.lru_cache(maxsize=256)
-def _identity(sharding: NamedSharding) -> Any:
+def _identity(sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda data: data, out_shardings=sharding)
 
 
-def pin(data: Any, sharding: NamedSharding) -> Any:
-    """As `anchor`, but with no change of type. Under `vmap`, the spec of that one's `device_put` misses its axes."""
+def pin(data: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """As `anchor`, but with no change of type. Under `vmap`, `anchor`'s `device_put` would split the wrong axes."""
     if jax.sharding.get_abstract_mesh().auto_axes or AxisType.Explicit not in sharding.mesh.axis_types:
         return anchor(data, sharding)
     return _identity(sharding)(data)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def pad_all(arrays: Sequence[Any], splits: tuple[Split, ...]) -> list[Any]:
+def pad_all(arrays: Sequence[jax.Array], splits: tuple[Split, ...]) -> list[jax.Array]:
     """The data for each of the plain `arrays`. The splits share one mesh."""
     if not splits:
         return []
@@ -102,10 +105,12 @@ def pad_all(arrays: Sequence[Any], splits: tuple[Split, ...]) -> list[Any]:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def cut_all(data: Sequence[Any], splits: tuple[Split, ...], specs: tuple[PartitionSpec, ...], final: bool) -> list[Any]:
+def cut_all(
+    data: Sequence[jax.Array], splits: tuple[Split, ...], specs: tuple[PartitionSpec, ...], final: bool
+) -> list[jax.Array]:
     """The true arrays, with the even `specs` as their types on Explicit axes, and on all axes if `final`."""
 
-    def cut(data: list[Any]) -> list[Any]:
+    def cut(data: list[jax.Array]) -> list[jax.Array]:
         arrays = [split.cut(array) for split, array in zip(splits, data)]
         return lax.with_sharding_constraint(arrays, list(specs)) if final else arrays
 
@@ -113,11 +118,12 @@ def cut_all(data: Sequence[Any], splits: tuple[Split, ...], specs: tuple[Partiti
     return with_auto_axes(cut, splits[0].mesh, list(specs))(pinned)
 
 
-def from_host(array: np.ndarray, split: Split, dtype: Any = None) -> jax.Array:
+def from_host(array: np.ndarray, split: Split, dtype: np.dtype | None = None) -> jax.Array:
     """Copy each device's block straight to it. Axes beyond those of `split`, a key's, stay whole."""
     shape = split.padded + array.shape[len(split.shape) :]
 
-    def block(index: Any) -> np.ndarray:
+    def block(index: tuple[slice, ...] | None) -> np.ndarray:
+        assert index is not None
         padded = np.zeros([len(range(*part.indices(size))) for part, size in zip(index, shape)], dtype or array.dtype)
         real = array[index]
         padded[tuple(map(slice, real.shape))] = real
@@ -126,16 +132,16 @@ def from_host(array: np.ndarray, split: Split, dtype: Any = None) -> jax.Array:
     return jax.make_array_from_callback(shape, split.sharding, block)
 
 
-def to_host(data: Any, shape: Shape) -> np.ndarray:
+def to_host(data: Array, shape: Shape) -> np.ndarray:
     """The true array. A key comes as its data."""
     return processes.to_host(data)[(*map(slice, shape), ...)]
 
 
-def is_weak_scalar(data: Any) -> bool:
+def is_weak_scalar(data: Array) -> bool:
     return not data.ndim and getattr(data, "weak_type", False)
 
 
-def plain_copy(data: Any, shape: Shape) -> jax.Array:
+def plain_copy(data: Array, shape: Shape) -> jax.Array:
     """The true array, tied to no mesh."""
     host = to_host(data, shape)
     copy = jax.device_put(host.item() if is_weak_scalar(data) else host.copy())

@@ -6,19 +6,19 @@ JAX puts the stacked or sliced leaf back into the old pytree structure, and goes
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
 
 from raggedshard._core.mesh import axes_of
 from raggedshard._core.sizes import Shape
-from raggedshard._sharded.split import Split
+from raggedshard._sharded.split import SpecEntry, Split
 
 
 class _Axis(NamedTuple):
     size: int
     padded: int
-    entry: Any
+    entry: SpecEntry
 
 
 def _readings(axes: list[_Axis], shape: Shape) -> list[list[_Axis] | None]:
@@ -52,7 +52,7 @@ def splits_for(nested: tuple[Split, ...], shape: Shape) -> tuple[Split | None, .
         if reading is None:
             found[None] = None
             continue
-        spec: list[Any] = []
+        spec: list[SpecEntry] = []
         for axis in reading:  # A mesh axis can split only one.
             is_free = set(axes_of(axis.entry)).isdisjoint(name for entry in spec for name in axes_of(entry))
             spec.append(axis.entry if is_free else None)

@@ -4,7 +4,7 @@ Every function of a tree works on its arrays, and on its Python numbers outside 
 back untouched.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -21,6 +21,7 @@ from raggedshard._core.mesh import all_devices
 from raggedshard._core.options import check_count
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._sharded.array import check_data, is_sharded
 from raggedshard._sharded.shard import unshard
 from raggedshard.parallel import _rows
@@ -39,7 +40,7 @@ __all__ = [
 ]
 
 
-def _data(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
+def _data(tree: object) -> tuple[list[tuple[str, Any]], Callable[[Sequence[object]], object]]:
     """Each array or number with its name for errors, and a function that puts others in their places.
 
     A `ShardedArray` counts as one array.
@@ -54,14 +55,14 @@ def _data(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]
         if is_sharded(leaf):
             check_data(leaf, where)
 
-    def rebuild(values: list[Any]) -> Any:
+    def rebuild(values: Sequence[object]) -> object:
         new = dict(zip(chosen, values))
         return treedef.unflatten(new.get(position, leaf) for position, (_, leaf) in enumerate(pairs))
 
     return list(chosen.values()), rebuild
 
 
-def _plain(leaf: Any) -> Any:
+def _plain(leaf: Any) -> Array:
     return unshard(leaf) if is_sharded(leaf) else leaf
 
 
@@ -90,7 +91,7 @@ def replicate(tree: Any, *, mesh: Mesh | None = None) -> Any:
     return rebuild(_rows.repeat([leaf for _, leaf in data], _rows.mesh_for_rows(mesh)))
 
 
-def _row(leaf: Any, index: int, where: str) -> Any:
+def _row(leaf: Any, index: int, where: str) -> Array:
     if not getattr(leaf, "ndim", 0):
         return _plain(leaf)
     return _rows.row(leaf.data if is_sharded(leaf) else leaf, leaf.shape, index, where)
@@ -116,7 +117,7 @@ def on_device(tree: Any, index: int = 0) -> Any:
     return rebuild([_row(leaf, index, where) for where, leaf in data])
 
 
-def split_key(key: Any, *, mesh: Mesh | None = None) -> jax.Array:
+def split_key(key: Array, *, mesh: Mesh | None = None) -> jax.Array:
     """A different key for each device, laid out as by `replicate`.
 
     >>> noise = jax.pmap(jax.random.normal)(rs.parallel.split_key(jax.random.key(0)))
@@ -129,8 +130,9 @@ def split_key(key: Any, *, mesh: Mesh | None = None) -> jax.Array:
         key: One key, typed or raw.
         mesh: As for `replicate`.
     """
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
-    if not is_array(key) or not (shape == () if is_key(dtype) else dtype == np.uint32 and len(shape) == 1):
+    is_typed = is_array(key) and is_key(key.dtype) and key.ndim == 0
+    is_raw = is_array(key) and not is_key(key.dtype) and key.dtype == np.uint32 and key.ndim == 1
+    if not (is_typed or is_raw):
         raise RaggedError(f"split_key takes a single random key, such as jax.random.key(0); got {key!r}.")
     return _rows.split(key, _rows.mesh_for_rows(mesh))
 
@@ -148,8 +150,9 @@ def in_axis(axis_name: AxisName) -> bool:
     return bool(mapped_axes(axis_name))
 
 
-def _across(collective: Callable[..., Any], tree: Any, axis_name: AxisName) -> Any:
-    if not (axes := mapped_axes(axis_name)):
+def _across(collective: Callable[..., list[jax.Array]], tree: object, axis_name: AxisName) -> object:
+    axes = mapped_axes(axis_name)
+    if not axes:
         return tree
     data, rebuild = _data(tree)
     return rebuild(collective([leaf for _, leaf in data], axes))  # Padding meets only padding.
@@ -188,7 +191,7 @@ def _on_host(leaf: Any, where: str) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array
 
 
-def _over_processes(name: str, tree: Any, combine: Callable[[Any, str], Any]) -> Any:
+def _over_processes(name: str, tree: object, combine: Callable[[Array, str], Array]) -> object:
     _refuse_traces(name, "Call it on the results, or use rs.parallel.psum inside.")
     data, rebuild = _data(tree)
     shares = processes.agree(all_devices(), lambda: [(where, _on_host(leaf, where)) for where, leaf in data])
@@ -207,7 +210,7 @@ def _over_processes(name: str, tree: Any, combine: Callable[[Any, str], Any]) ->
     return rebuild(results)
 
 
-def _wide_sum(stack: Any, where: str) -> np.ndarray:
+def _wide_sum(stack: Array, where: str) -> np.ndarray:
     """In process order, so that every process gets the same bits. Integers become Python's, which cannot wrap."""
     if is_key(stack.dtype):
         raise RaggedError(f"{where} is a random key, which cannot be added up. Leave it out, or use host_gather.")
@@ -215,7 +218,7 @@ def _wide_sum(stack: Any, where: str) -> np.ndarray:
     return np.asarray(stack.astype(wide).sum(axis=0), wide)
 
 
-def _sum(stack: Any, where: str) -> np.ndarray:
+def _sum(stack: Array, where: str) -> np.ndarray:
     total = _wide_sum(stack, where)
     try:
         return total.astype(stack.dtype if is_inexact(stack.dtype) or stack.dtype == np.uint64 else np.int64)
@@ -223,7 +226,7 @@ def _sum(stack: Any, where: str) -> np.ndarray:
         raise RaggedError(f"{where} has a sum that does not fit in 64 bits. Convert it to floats.") from None
 
 
-def _mean(stack: Any, where: str) -> np.ndarray:
+def _mean(stack: Array, where: str) -> np.ndarray:
     return np.asarray(_wide_sum(stack, where) / len(stack), stack.dtype if is_inexact(stack.dtype) else np.float64)
 
 

@@ -1,13 +1,14 @@
 """Arrays with a leading device axis, as `pmap` takes and returns them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_key
@@ -15,6 +16,9 @@ from raggedshard._core.mesh import choose_mesh, entered
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
+
+T = TypeVar("T")
 
 
 def mesh_for_rows(mesh: Mesh | None) -> Mesh:
@@ -24,44 +28,44 @@ def mesh_for_rows(mesh: Mesh | None) -> Mesh:
     return choose_mesh(mesh)
 
 
-def _repeated(arrays: list[Any], count: int) -> list[Any]:
+def _repeated(arrays: list[jax.Array], count: int) -> list[jax.Array]:
     return [jnp.broadcast_to(array, (count, *array.shape)) for array in arrays]
 
 
-def _split(key: Any, rows: tuple[int, ...], count: int) -> Any:
+def _split(key: jax.Array, rows: tuple[int, ...], count: int) -> jax.Array:
     return jax.random.split(key, count)[np.array(rows)]
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted(fn: Callable[..., Any], mesh: Mesh, static: tuple[Any, ...]) -> Any:
+def _jitted(fn: Callable[..., T], mesh: Mesh, static: tuple[Hashable, ...]) -> Callable[[object], T]:
     return jax.jit(lambda x: fn(x, *static), out_shardings=NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
 
 
-def _everywhere(x: Any, mesh: Mesh) -> Any:
+def _everywhere(x: Array, mesh: Mesh) -> jax.Array:
     """`device_put`, also between one process's devices and those of all."""
     if isinstance(x, compat.Tracer) or (getattr(x, "is_fully_addressable", True) and not mesh.is_multi_process):
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
     return processes.replicate(x, mesh)
 
 
-def _by_device(fn: Callable[..., Any], mesh: Mesh, operand: Any, *static: Any) -> Any:
+def _by_device(fn: Callable[..., T], mesh: Mesh, operand: object, *static: Hashable) -> T:
     """`fn(operand, *static)`, whose results have a row per device. Each device computes its own."""
     with entered(mesh):
         return _jitted(fn, mesh, static)(jax.tree.map(lambda x: _everywhere(x, mesh), operand))
 
 
-def repeat(arrays: list[Any], mesh: Mesh) -> list[jax.Array]:
+def repeat(arrays: Sequence[ArrayLike], mesh: Mesh) -> list[jax.Array]:
     return _by_device(_repeated, mesh, arrays, mesh.size) if arrays else []
 
 
-def split(key: Any, mesh: Mesh) -> jax.Array:
+def split(key: Array, mesh: Mesh) -> jax.Array:
     """A key per device. Processes that each have a mesh of their own take different parts of one split."""
     count, process = (1, 0) if mesh.is_multi_process else (jax.process_count(), jax.process_index())
     rows = tuple(range(process * mesh.size, (process + 1) * mesh.size))
     return _by_device(_split, mesh, key, rows, count * mesh.size)
 
 
-def row(array: Any, shape: Shape, index: int, where: str) -> Any:
+def row(array: Array, shape: Shape, index: int, where: str) -> Array:
     """The `index`-th of the rows that this process holds, left on its device. Beyond `shape`, the array is padding."""
     if is_key(array.dtype):
         data = jax.random.key_data(array)
@@ -86,7 +90,7 @@ def _blocks(array: jax.Array, where: str) -> list[tuple[jax.Array, int]]:
     return [(shards[start], start) for start in sorted(shards)]
 
 
-def _cut(block: Any, offset: int, shape: Shape) -> Any:
+def _cut(block: Array, offset: int, shape: Shape) -> Array:
     index = (offset, *map(slice, shape), ...)
     if not isinstance(block, jax.Array):
         return block[index]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from raggedshard._core.axes import AxisName, mapped_axes
 from raggedshard._core.errors import RaggedError
@@ -19,18 +20,18 @@ from raggedshard.progress._meter import UNTOLD, Meter, device_axes
 __all__ = ["fori_loop", "scan"]
 
 _nested = contextvars.ContextVar("nested", default=False)
-_loops: weakref.WeakKeyDictionary[Any, dict[Hashable, "_Loop"]] = weakref.WeakKeyDictionary()
+_loops: weakref.WeakKeyDictionary[Callable[..., object], dict[Hashable, "_Loop"]] = weakref.WeakKeyDictionary()
 
 
 class _Count(NamedTuple):
     """Carried beside the caller's own state."""
 
-    told: Any
-    done: Any
-    total: Any
+    told: jax.Array
+    done: jax.Array
+    total: jax.Array
 
     @classmethod
-    def of(cls, total: Any) -> "_Count":
+    def of(cls, total: ArrayLike) -> "_Count":
         total = jnp.asarray(total, int)
         zero = total * 0  # Inside `shard_map`, it varies over the same axes as the total.
         return cls(zero + UNTOLD, zero, total)
@@ -40,9 +41,11 @@ class _Loop:
     """A body that counts its steps. A step is reported when the next begins, and the last when the loop ends."""
 
     def __init__(self, body: Callable[[], Any], meter: Meter) -> None:
-        self.body, self._meter, self._inner = body, meter, _nested.get()
+        self.body = body  # Gives the caller's function, to which it may refer weakly.
+        self._meter = meter
+        self._inner = _nested.get()
 
-        def scan_step(carry: tuple[_Count, Any], x: Any) -> tuple[tuple[_Count, Any], Any]:
+        def scan_step(carry: tuple[_Count, object], x: object) -> tuple[tuple[_Count, object], object]:
             count, result = self._step(carry[0], carry[1], x)
             if not (isinstance(result, (tuple, list)) and len(result) == 2):
                 raise TypeError(f"scan body output must be a pair, got {result!r}.")
@@ -52,7 +55,7 @@ class _Loop:
         self.fori_step = lambda i, carry: self._step(carry[0], i, carry[1])
         self.end = jax.jit(lambda count: meter.flush(*count))
 
-    def _step(self, count: _Count, *args: Any) -> tuple[_Count, Any]:
+    def _step(self, count: _Count, *args: object) -> tuple[_Count, object]:
         # Only an inner loop is tied to its state: a loop over tangents could not be transposed if it were.
         told = self._meter.advance(*count, args if self._inner else None)
         token = _nested.set(True)
@@ -62,7 +65,7 @@ class _Loop:
             _nested.reset(token)
 
 
-def _loop_for(body: Any, desc: str | None, axis_name: AxisName) -> _Loop:
+def _loop_for(body: Callable[..., object], desc: str | None, axis_name: AxisName) -> _Loop:
     """The same for as long as `body` lives, so that `lax` compiles no more often than it would for `body`."""
     if not callable(body):
         raise TypeError(f"The loop's body must be callable; got a {type(body).__name__}.")
@@ -77,9 +80,11 @@ def _loop_for(body: Any, desc: str | None, axis_name: AxisName) -> _Loop:
     return _Loop(lambda: body, meter)
 
 
-def _length(xs: Any, length: Any) -> Any:
+def _length(xs: object, length: int | None) -> int | None:
     """`None` if the arguments give none, or disagree."""
-    lengths = [np.shape(x)[0] if np.ndim(x) else None for x in jax.tree.leaves(xs)] + [length] * (length is not None)
+    lengths = [np.shape(x)[0] if np.ndim(x) else None for x in jax.tree.leaves(xs)]
+    if length is not None:
+        lengths.append(length)
     return lengths[0] if lengths and all(other == lengths[0] for other in lengths[1:]) else None
 
 
@@ -108,7 +113,8 @@ def scan(
         axis_name: A mapped axis, or a tuple of them, along which each position gets a bar. By default, all the
             axes of the enclosing `shard_map` or `pmap`.
     """
-    loop, total = _loop_for(f, desc, axis_name), _length(xs, length)
+    loop = _loop_for(f, desc, axis_name)
+    total = _length(xs, length)
     if total is None:  # Let `lax` say what is wrong.
         return lax.scan(f, init, xs, length, reverse, unroll, _split_transpose)
     (count, last), ys = lax.scan(
@@ -119,8 +125,8 @@ def scan(
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
+    lower: ArrayLike,
+    upper: ArrayLike,
     body_fun: Callable[[Any, Any], Any],
     init_val: Any,
     *,

@@ -7,9 +7,13 @@ But each step is reported once, so a call is over when all are in, and a step th
 
 import dataclasses
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _lock = threading.Lock()  # Each device reports from a thread of its own.
 
@@ -21,7 +25,7 @@ class _Run:
     device: int
     total: int
     spans: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    bar: Any = None
+    bar: "tqdm[NoReturn] | None" = None
     done: int = 0
     begun: bool = False
     rivals: list[tuple["_Run", int]] = dataclasses.field(default_factory=list)  # Open before it, and how far along.
@@ -43,10 +47,13 @@ class Bars:
     """The bars of one loop. Call it with a report: an array of `device, start, stop, total`."""
 
     def __init__(self, desc: str | None, unit: str, *, numbered: bool, leave: bool = True) -> None:
-        self._desc, self._unit, self._numbered, self._leave = desc, unit, numbered, leave
+        self._desc = desc
+        self._unit = unit
+        self._numbered = numbered
+        self._leave = leave
         self._runs: list[_Run] = []  # Oldest first.
 
-    def __call__(self, report: Any) -> None:
+    def __call__(self, report: ArrayLike) -> None:
         device, start, stop, total = np.asarray(report).tolist()
         with _lock:
             run = self._run_for(device, start, stop, total)
@@ -54,9 +61,11 @@ class Bars:
                 run.bar = self._open(run)
             steps = stop - max(start, 0)
             run.spans.append((start, stop))
-            run.begun, run.done = run.begun or start < 0, run.done + steps
+            run.begun |= start < 0
+            run.done += steps
             run.bar.update(steps)
             if run.finished:
+                run.bar.refresh()
                 self._finish(run)
 
     def _run_for(self, device: int, start: int, stop: int, total: int) -> _Run:
@@ -68,14 +77,14 @@ class Bars:
         self._runs.append(_Run(device, total, rivals=[(run, len(run.spans)) for run in going]))
         return self._runs[-1]
 
-    def _open(self, run: _Run) -> Any:
+    def _open(self, run: _Run) -> "tqdm[NoReturn]":
         from tqdm.auto import tqdm  # On import it looks for notebook widgets, and warns if they are missing.
 
-        label = " ".join(filter(None, [self._desc, self._numbered and f"device {run.device}"]))  # pyright: ignore
+        device = f"device {run.device}" if self._numbered else None
+        label = " ".join(filter(None, [self._desc, device]))
         return tqdm(desc=label, total=run.total, initial=run.done, unit=self._unit, leave=self._leave, miniters=1)
 
     def _finish(self, run: _Run) -> None:
-        run.bar.refresh()
         for rival, heard in run.rivals:
             if len(rival.spans) == heard:  # Silent for a whole call, so probably interrupted. If not, it reopens.
                 rival.hide()

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from raggedshard._jax.types import Array
 from raggedshard.progress._bars import Bars
 from raggedshard.progress._meter import UNTOLD, Meter
 
@@ -25,17 +28,20 @@ def call_marks(launches: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
         yield np.stack([told, end - own, total - end], axis=-1).astype(np.int32)
 
 
-def item_counter(axes: tuple[str, ...], marks: Any, counts: Any) -> tuple[Any, Callable[..., Any], Callable[..., None]]:
+def item_counter(
+    axes: tuple[str, ...], marks: ArrayLike | None, counts: Array
+) -> tuple[Any, Callable[..., jax.Array], Callable[..., None]]:
     """For a device with `counts` items by cell: what its loops start carrying, how a step advances that, and the end.
 
     Without `marks`, they add nothing to the program.
     """
     if marks is None:
         return (), lambda told, _: told, lambda _: None
-    meter, (start, before, after) = Meter(_bars, axes), jnp.asarray(marks)[lax.axis_index(axes)]
+    meter = Meter(_bars, axes)
+    start, before, after = jnp.asarray(marks)[lax.axis_index(axes)]
     end = before + counts.sum(dtype=np.int32)
 
-    def advance(told: Any, done: Any) -> Any:
+    def advance(told: jax.Array, done: jax.Array) -> jax.Array:
         return meter.advance(told, before + done, end + after)
 
     return start, advance, lambda told: meter.flush(told, end, end + after)

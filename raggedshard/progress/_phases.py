@@ -1,10 +1,9 @@
 """`progress=True`, before any item runs: a line that says what a first call is waiting for."""
 
 import contextlib
-from typing import Any
 
 
-def phase(label: str, shown: bool) -> contextlib.AbstractContextManager[Any]:
+def phase(label: str, shown: bool) -> contextlib.AbstractContextManager[object]:
     """The line is cleared when the block ends."""
     if not shown:
         return contextlib.nullcontext()

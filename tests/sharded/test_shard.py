@@ -249,3 +249,10 @@ def test_a_constraint_on_the_model_axis_inside_a_mapped_function():
     fn = lambda x: jax.lax.with_sharding_constraint(x.T @ x, P(None, "model"))
     items = randoms((3, 4), (5, 4))
     assert_same(rs.map(fn, mesh=grid(), buckets=1, fallback="error")(items), [x.T @ x for x in items])
+
+
+def test_a_closure_on_an_explicit_mesh_is_told_to_be_an_argument():
+    x = rs.shard(np.ones(8), mesh=grid())
+    with pytest.raises(ValueError) as caught:
+        rs.jit(lambda y: y + x)(x)
+    assert any("make that an argument" in note for note in caught.value.__notes__)

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
-from orbax.checkpoint.future import CommitFutureAwaitingContractedSignals
+from orbax.checkpoint.future import CommitFutureAwaitingContractedSignals, Future
+from orbax.checkpoint.type_handlers import ParamInfo
 
 from raggedshard._core.leaves import is_key
 from raggedshard._core.mesh import entered
 from raggedshard._core.sizes import Shape
-from raggedshard._sharded.array import ShardedArray
+from raggedshard._sharded.array import ShardedArray, split_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _Blocks:
     parts: list[tuple[tuple[slice, ...], np.ndarray]]
 
 
-def real_index(shard: Any, shape: Shape) -> tuple[slice, ...]:
+def real_index(shard: jax.Shard, shape: Shape) -> tuple[slice, ...]:
     """Where a shard's real elements lie in an array of the true shape. They are at the shard's front."""
     return tuple(slice(*part.indices(size)[:2]) for part, size in zip(shard.index, shape))
 
@@ -44,25 +45,26 @@ def front(index: tuple[slice, ...]) -> tuple[slice, ...]:
 
 
 def _fetch(array: ShardedArray) -> _Blocks:
-    with entered(array._split.mesh):
+    with entered(split_of(array).mesh):
         data = jax.random.key_data(array.data) if is_key(array.dtype) else array.data
     shape = array.shape + data.shape[len(array.shape) :]
     if not isinstance(data, jax.Array):  # After `jax.device_get`.
         index = tuple(slice(0, size) for size in shape)
-        return _Blocks(shape, shape, data.dtype, [(index, data[index].copy())] * (jax.process_index() == 0))
+        return _Blocks(shape, shape, data.dtype, [(index, data[index].copy())] if jax.process_index() == 0 else [])
     shards = [shard for shard in data.addressable_shards if shard.replica_id == 0]
     for shard in shards:
         shard.data.copy_to_host_async()
-    parts = [(index := real_index(shard, shape), np.asarray(shard.data)[front(index)]) for shard in shards]
+    indices = [real_index(shard, shape) for shard in shards]
+    parts = [(index, np.asarray(shard.data)[front(index)]) for index, shard in zip(indices, shards)]
     return _Blocks(shape, data.sharding.shard_shape(data.shape), data.dtype, [part for part in parts if part[1].size])
 
 
-async def _write(blocks: _Blocks, info: Any) -> None:
+async def _write(blocks: _Blocks, info: ParamInfo) -> None:
     await info.await_path_creation()
     process = ocp.multihost.process_index()
     # Chunks tile a shard, so no two processes write to the same one. Zarr lets the last ones overhang.
     spec = ocp.type_handlers.get_json_tspec_write(
-        info, info.is_ocdbt_checkpoint, blocks.shape, blocks.shard_shape, blocks.dtype, process_index=process
+        info, bool(info.is_ocdbt_checkpoint), blocks.shape, blocks.shard_shape, blocks.dtype, process_index=process
     )
     first = process == 0  # It alone writes the array's description.
     store = await tensorstore.open(spec, open=True, create=first, assume_metadata=not first, context=info.ts_context)
@@ -74,7 +76,9 @@ async def _write(blocks: _Blocks, info: Any) -> None:
 class WholeHandler(ocp.type_handlers.NumpyHandler):
     """What it writes is to Orbax a NumPy array, which names no devices and can be read with any sharding."""
 
-    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
+    async def serialize(
+        self, values: Sequence[Any], infos: Sequence[ParamInfo], args: Sequence[ocp.SaveArgs] | None = None
+    ) -> Sequence[Future]:
         fetched = [_fetch(value.array) for value in values]  # Before returning, as the next step may donate them.
 
         async def write_all() -> None:

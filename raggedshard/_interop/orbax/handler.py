@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.tree_util import KeyPath
+from orbax.checkpoint.future import Future
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array
@@ -16,13 +18,15 @@ from raggedshard._sharded.array import ShardedArray
 from raggedshard._sharded.shard import is_abstract
 
 
-def _storable(path: Any, leaf: Any) -> Any:
+def _storable(path: KeyPath, leaf: Any) -> object:
     if is_abstract(leaf):
         raise RaggedError(f"{name(path)} is abstract, so it has no values to save. Pass the arrays themselves.")
     if isinstance(leaf, ShardedArray) or is_array(leaf):
         if 0 in leaf.shape:
             raise RaggedError(f"{name(path)} has shape {leaf.shape}, and Orbax stores no empty array. Leave it out.")
-        return Whole(leaf) if isinstance(leaf, ShardedArray) else np.asarray(leaf) if np.isscalar(leaf) else leaf
+        if isinstance(leaf, ShardedArray):
+            return Whole(leaf)
+        return np.asarray(leaf) if np.isscalar(leaf) else leaf
     if not is_plain(leaf):
         return None
     return np.asarray(leaf) if isinstance(leaf, complex) else leaf
@@ -36,13 +40,13 @@ class TreeHandler(ocp.PyTreeCheckpointHandler):
         # A checkpoint names the handler that can read it, while the class must register under a name of its own.
         vars(self)["typestr"] = ocp.StandardCheckpointHandler.typestr
 
-    async def async_save(self, directory: Any, *_: Any, args: Any = None, **__: Any) -> Any:
+    async def async_save(self, directory: Any, *_: object, args: Any = None, **__: object) -> list[Future] | None:
         return await super().async_save(directory, args=ocp.args.PyTreeSave(args.storable()))
 
-    def restore(self, directory: Any, *_: Any, args: Any = None, **__: Any) -> Any:
+    def restore(self, directory: Any, *_: object, args: Any = None, **__: object) -> object:
         plain = super().restore
 
-        def read(item: Any, restore_args: Any) -> Any:
+        def read(item: object, restore_args: object) -> object:
             return plain(directory, args=ocp.args.PyTreeRestore(item, restore_args))
 
         if args is None or args.tree is None:
@@ -53,12 +57,12 @@ class TreeHandler(ocp.PyTreeCheckpointHandler):
 @ocp.args.register_with_handler(TreeHandler, for_save=True, for_restore=True)
 @dataclasses.dataclass
 class TreeArgs(ocp.args.CheckpointArgs):
-    tree: Any = None
+    tree: object = None
 
     def __post_init__(self) -> None:
         leaves_of(self.tree)
 
-    def storable(self) -> Any:
+    def storable(self) -> object:
         keyed, treedef = leaves_of(self.tree)
         if jax.tree_util.treedef_is_leaf(treedef):
             raise RaggedError("Orbax saves a tree, and not a lone value. Put it in a dict.")

@@ -1,33 +1,34 @@
 """Which leaves of a tree a checkpoint holds, and under which names."""
 
 import enum
-from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
 from raggedshard._batch.batch import Batch
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import locate
+from raggedshard._jax.types import PyTreeDef
 from raggedshard._sharded.array import ShardedArray, check_data
 from raggedshard._sharded.shard import is_unit
 
 
-def name(path: Any) -> str:
+def name(path: KeyPath) -> str:
     return locate("The tree", jax.tree_util.keystr(path))
 
 
-def address(path: Any) -> tuple[str, ...]:
+def address(path: KeyPath) -> tuple[str, ...]:
     """A path as Orbax stores it, which does not tell an attribute from a key."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def is_plain(leaf: Any) -> bool:
+def is_plain(leaf: object) -> bool:
     """Whether it is a Python value that is stored."""
     return isinstance(leaf, (int, float, complex, str)) and not isinstance(leaf, (enum.Enum, np.number))
 
 
-def leaves_of(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
+def leaves_of(tree: object) -> tuple[list[tuple[KeyPath, object]], PyTreeDef]:
     """The leaves with their paths, and the structure. A `ShardedArray` is one leaf."""
     keyed, treedef = jax.tree.flatten_with_path(tree, is_unit)
     for position, (path, leaf) in enumerate(keyed):

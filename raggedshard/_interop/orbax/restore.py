@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+from jax.tree_util import KeyPath
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, stored_data
@@ -18,12 +19,12 @@ from raggedshard._hosts import processes
 from raggedshard._interop.orbax.blocks import front, real_index
 from raggedshard._interop.orbax.leaves import address, is_plain, leaves_of, name
 from raggedshard._jax import compat
-from raggedshard._sharded.array import ShardedArray
+from raggedshard._sharded.array import ShardedArray, split_of
 from raggedshard._sharded.shard import is_abstract
 from raggedshard._sharded.split import Split
 
 
-def _holds(target: Any, stored: Any) -> bool:
+def _holds(target: np.dtype, stored: np.dtype) -> bool:
     """Whether every value of one dtype is one of the other."""
     if jnp.issubdtype(stored, np.floating) and jnp.issubdtype(target, np.floating):
         old, new = jnp.finfo(stored), jnp.finfo(target)
@@ -31,7 +32,7 @@ def _holds(target: Any, stored: Any) -> bool:
     return is_inexact(stored) == is_inexact(target) and np.can_cast(stored, target)
 
 
-def _pieces(stored: Any) -> Shape | None:
+def _pieces(stored: ocp.metadata.ArrayMetadata) -> Shape | None:
     """Into how many pieces each axis was split, if the checkpoint says."""
     sharding = getattr(stored, "sharding", None)
     if not isinstance(sharding, ocp.metadata.NamedShardingMetadata):
@@ -43,7 +44,10 @@ def _pieces(stored: Any) -> Shape | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Pair:
-    """A leaf of the target, and Orbax's record of what is stored for it: the `.data` of one if `padded`."""
+    """A leaf of the target, and Orbax's record of what is stored for it.
+
+    If `padded`, what is stored is the `.data` of a `ShardedArray`.
+    """
 
     name: str
     target: Any
@@ -69,7 +73,7 @@ class _Pair:
         return self.target.dtype if on_host else jax_dtype(self.target.dtype, lambda: self.name)
 
     @property
-    def sharding(self) -> Any:
+    def sharding(self) -> jax.sharding.Sharding | None:
         """`None` for an array that is tied to no device, and so can meet those of any mesh."""
         return getattr(self.target, "sharding", None) if getattr(self.target, "committed", True) else None
 
@@ -84,9 +88,11 @@ class _Pair:
             pieces = _pieces(self.stored) or tuple(size + 1 for size in found)
             fits = all(0 <= size - true < count for size, true, count in zip(found, self.shape, pieces))
         if not fits:
+            as_keys = " as key data" if self.key_shape else ""
+            with_padding = ", with padding" if self.padded else ""
             raise RaggedError(
-                f"{self.name} has shape {self.shape}{' as key data' * bool(self.key_shape)}, but the checkpoint has "
-                f"{found}{', with padding' * self.padded}. Give a target with the shapes that were saved."
+                f"{self.name} has shape {self.shape}{as_keys}, but the checkpoint has {found}{with_padding}. "
+                "Give a target with the shapes that were saved."
             )
         if is_plain(self.target):
             return
@@ -100,16 +106,16 @@ class _Pair:
                 "it may change. Restore with the stored dtype, and convert afterwards."
             )
 
-    def _spread(self, split: Split) -> Any:
+    def _spread(self, split: Split) -> ocp.RestoreArgs:
         # Not being strict, Orbax fills what lies beyond the stored shape with zeros, and cuts what does not fit.
         shape = split.padded + self.key_shape
         return ocp.ArrayRestoreArgs(
             restore_type=jax.Array, sharding=split.sharding, global_shape=shape, dtype=self.dtype, strict=False
         )
 
-    def request(self) -> Any:
+    def request(self) -> ocp.RestoreArgs:
         if isinstance(self.target, ShardedArray):
-            return self._spread(self.target._split)
+            return self._spread(split_of(self.target))
         if isinstance(self.target, str):
             return ocp.RestoreArgs()
         if self.sharding is None or not self.shape:
@@ -118,13 +124,13 @@ class _Pair:
             restore_type=jax.Array, sharding=self.sharding, global_shape=self.shape, dtype=self.dtype
         )
 
-    def request_with_padding(self) -> Any:
+    def request_with_padding(self) -> ocp.RestoreArgs:
         shape = tuple(self.stored.shape[: len(self.target.shape)])
-        return self._spread(dataclasses.replace(self.target._split, shape=shape))
+        return self._spread(dataclasses.replace(split_of(self.target), shape=shape))
 
-    def has_more(self, value: Any) -> bool:
+    def has_more(self, value: jax.Array) -> bool:
         """Whether this process's shards of `value` hold anything beyond the target's shape."""
-        with entered(value.sharding.mesh):
+        with entered(split_of(self.target).mesh):
             data = stored_data(value)
         for shard in data.addressable_shards:
             outside = np.asarray(shard.data) != 0
@@ -133,7 +139,7 @@ class _Pair:
                 return True
         return False
 
-    def finish(self, value: Any) -> Any:
+    def finish(self, value: Any) -> object:
         if is_plain(self.target):
             return value if isinstance(value, str) else value.item()
         if isinstance(value, np.ndarray):
@@ -150,7 +156,7 @@ class _Pair:
                 f"{self.name} has dtype {self.target.dtype}, but the checkpoint has {value.dtype}. "
                 "Give a target with keys of that kind."
             )
-        return ShardedArray(value, self.target._split) if isinstance(self.target, ShardedArray) else value
+        return ShardedArray(value, split_of(self.target)) if isinstance(self.target, ShardedArray) else value
 
     def _place(self, host: np.ndarray) -> jax.Array:
         if not host.ndim and self.target.weak_type:
@@ -160,7 +166,7 @@ class _Pair:
         return jax.make_array_from_callback(host.shape, self.sharding, lambda _: host)
 
 
-def _match(keyed: list[tuple[Any, Any]], stored: Any) -> dict[int, tuple[tuple[str, ...], _Pair]]:
+def _match(keyed: list[tuple[KeyPath, object]], stored: object) -> dict[int, tuple[tuple[str, ...], _Pair]]:
     """By position in the target, the address of each stored leaf, and what is known of it."""
     left = {address(path): record for path, record in jax.tree.leaves_with_path(stored, lambda node: node is None)}
     matches = {}
@@ -169,7 +175,8 @@ def _match(keyed: list[tuple[Any, Any]], stored: Any) -> dict[int, tuple[tuple[s
             continue
         where = address(path)
         padded = isinstance(leaf, ShardedArray) and (*where, "data") in left
-        where += ("data",) * padded
+        if padded:
+            where += ("data",)
         if left.get(where) is not None:
             matches[position] = where, _Pair(name(path), leaf, left.pop(where), padded)
         elif not (is_plain(leaf) and where in left):
@@ -183,7 +190,7 @@ def _match(keyed: list[tuple[Any, Any]], stored: Any) -> dict[int, tuple[tuple[s
     return matches
 
 
-def restore(target: Any, stored: Any, read: Callable[[Any, Any], Any]) -> Any:
+def restore(target: object, stored: object, read: Callable[[object, object], object]) -> object:
     """`stored` is Orbax's metadata. `read` takes an item and restore arguments of that structure."""
     keyed, treedef = leaves_of(target)
     matches = _match(keyed, stored)
@@ -191,7 +198,7 @@ def restore(target: Any, stored: Any, read: Callable[[Any, Any], Any]) -> Any:
     for pair in pairs.values():
         pair.check()
 
-    def fetch(requests: dict[tuple[str, ...], Any]) -> dict[tuple[str, ...], Any]:
+    def fetch(requests: dict[tuple[str, ...], ocp.RestoreArgs]) -> dict[tuple[str, ...], Any]:
         item = jax.tree.map_with_path(lambda path, _: 0 if address(path) in requests else ocp.PLACEHOLDER, stored)
         args = jax.tree.map_with_path(lambda path, _: requests.get(address(path), ocp.RestoreArgs()), stored)
         return {address(path): value for path, value in jax.tree.leaves_with_path(read(item, args))}
@@ -206,7 +213,7 @@ def restore(target: Any, stored: Any, read: Callable[[Any, Any], Any]) -> Any:
     return treedef.unflatten(leaves)
 
 
-def _check_padding(pairs: dict[tuple[str, ...], _Pair], values: dict[tuple[str, ...], Any]) -> None:
+def _check_padding(pairs: dict[tuple[str, ...], _Pair], values: dict[tuple[str, ...], jax.Array]) -> None:
     """A padded checkpoint has no true shapes, but what the target takes for padding must be zeros."""
 
     def check() -> None:
@@ -218,5 +225,5 @@ def _check_padding(pairs: dict[tuple[str, ...], _Pair], values: dict[tuple[str, 
                     "padding was changed outside rs.jit: restore with plain Orbax on as many devices, and save anew."
                 )
 
-    for mesh in dict.fromkeys(pair.target._split.mesh for pair in pairs.values()):
+    for mesh in dict.fromkeys(split_of(pair.target).mesh for pair in pairs.values()):
         processes.agree(mesh, check)

@@ -3,10 +3,10 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from raggedshard._interop.sources.rows import Converter, from_arrow
+from raggedshard._interop.sources.rows import ArrowType, Converter, from_arrow
 from raggedshard._interop.sources.source_items import comes_from, copied, digest, sampled
 
 _NEARBY = 100  # Rows in which a filled list is sought, to tell what an empty one is a list of.
@@ -22,7 +22,8 @@ class _Part(NamedTuple):
     def of(cls, source: Any) -> "_Part":
         keys: tuple[str, ...] = ()
         while comes_from(source, "datasets") and hasattr(source, "column_name"):
-            source, keys = source.source, (source.column_name, *keys)
+            keys = (source.column_name, *keys)
+            source = source.source
         return cls(source, keys)
 
     @property
@@ -31,20 +32,20 @@ class _Part(NamedTuple):
         return list(self.keys[:1]) or (self.dataset.column_names if form["output_all_columns"] else form["columns"])
 
     @property
-    def kind(self) -> Any:
+    def kind(self) -> ArrowType:
         """Its Arrow type, if that is known."""
         if not self.dataset.features:
             return None
         return functools.reduce(lambda kind, key: kind.field(key).type, self.keys, self.dataset.features.type)
 
-    def pick(self, row: Any) -> Any:
+    def pick(self, row: Any) -> object:
         if not isinstance(row, dict):  # An Arrow table.
             row = {name: from_arrow(row[name][0]) for name in self.keys[:1] or row.column_names}
         return functools.reduce(lambda value, key: value and value[key], self.keys, row)
 
 
 def _is_encoded(feature: Any) -> bool:
-    """As an image is. Arrow's rows are much faster to read than Python's, but are not decoded."""
+    """Whether it needs decoding, as an image does. Arrow's rows are much faster to read, but are not decoded."""
     if isinstance(feature, (dict, list, tuple)):
         return any(map(_is_encoded, feature.values() if isinstance(feature, dict) else feature))
     return _is_encoded(feature.feature) if hasattr(feature, "feature") else hasattr(feature, "decode_example")
@@ -55,31 +56,32 @@ class Rows:
 
     def __init__(self, part: _Part) -> None:
         is_encoded = _is_encoded([part.dataset.features[name] for name in part.columns])
-        self._part, self._rows = part, part.dataset.with_format(None if is_encoded else "arrow", part.columns)
+        self._part = part
+        self._rows = part.dataset.with_format(None if is_encoded else "arrow", part.columns)
         self._converter = Converter(part.kind, lambda: [self._row(i) for i in range(min(len(self), _NEARBY))])
 
-    def _row(self, position: int) -> Any:
+    def _row(self, position: int) -> object:
         return self._part.pick(self._rows[position])
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, position: int) -> Any:
+    def __getitem__(self, position: int) -> object:
         return self._converter.item(self._row(position), position)
 
 
-class StreamedRows:
+class IterableRows:
     """The items of an `IterableDataset` or an `IterableColumn`, in the epoch that it is set to when a pass begins."""
 
     def __init__(self, part: _Part) -> None:
         self._part = part
 
-    def _formatted(self, form: str) -> Any:
+    def _formatted(self, form: str) -> Iterable[object]:
         formatted = self._part.dataset.with_format(form)
         formatted.set_epoch(self._part.dataset.epoch)
         return formatted
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         dataset = self._part.dataset
         is_arrow = dataset.features and getattr(getattr(dataset, "_ex_iterable", None), "iter_arrow", None)
         is_resumed = getattr(dataset, "_starting_state_dict", True)  # A formatted copy would start afresh.
@@ -97,14 +99,15 @@ class StreamedRows:
         return digest(next(itertools.islice(rows, position, None), None))
 
 
-class _Lookahead(Iterator[Any]):
+class _Lookahead(Iterator[object]):
     """An error that is met ahead is raised in its turn."""
 
-    def __init__(self, rows: Iterator[Any]) -> None:
-        self._rows, self._ahead = rows, collections.deque[Any]()
+    def __init__(self, rows: Iterator[object]) -> None:
+        self._rows = rows
+        self._ahead: collections.deque[object] = collections.deque()
         self._error: Exception | None = None
 
-    def nearby(self) -> list[Any]:
+    def nearby(self) -> list[object]:
         try:
             while self._error is None and len(self._ahead) < _NEARBY:
                 self._ahead.append(copied(next(self._rows)))
@@ -112,7 +115,7 @@ class _Lookahead(Iterator[Any]):
             self._error = error
         return list(self._ahead)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self._ahead:
             return self._ahead.popleft()
         if self._error is not None:
@@ -120,7 +123,7 @@ class _Lookahead(Iterator[Any]):
         return next(self._rows)
 
 
-def items_of(source: Any) -> Any:
+def items_of(source: object) -> Any:
     """A source whose format the user has chosen gives items as it is."""
     part = _Part.of(source)
     if hasattr(part.dataset, "format"):
@@ -128,10 +131,10 @@ def items_of(source: Any) -> Any:
     is_plain = hasattr(part.dataset, "set_epoch") and not getattr(
         getattr(part.dataset, "_formatting", None), "format_type", None
     )
-    return StreamedRows(part) if is_plain else source
+    return IterableRows(part) if is_plain else source
 
 
-def sample_of(source: Any) -> int | None:
+def sample_of(source: object) -> int | None:
     """A digest of some rows, unless they come through a transform, which may be random."""
     dataset, keys = _Part.of(source)
     if not hasattr(dataset, "format") or dataset.format["type"] == "custom":

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,31 +13,30 @@ from raggedshard._core.leaves import locate
 from raggedshard._interop.sources.source_items import Words
 
 Path = tuple[str | int, ...]
+ArrowType: TypeAlias = pa.DataType | None  # `None` if it is not known.
+_Empty: TypeAlias = np.ndarray | Words | list[object]  # What an empty list becomes.
 
 _NUMBERS = {bool, int, float}
 _STRINGS = pa.string(), pa.large_string()
 
 
-def _storage(kind: Any) -> Any:
-    return getattr(kind, "storage_type", kind)
+def _element(kind: ArrowType) -> ArrowType:
+    """The type of a list's elements."""
+    return getattr(getattr(kind, "storage_type", kind), "value_type", None)
 
 
-def _element(kind: Any) -> Any:
-    """The type of a list's elements. Here and below, `None` is a type that is not known."""
-    return getattr(_storage(kind), "value_type", None)
+def _field(kind: ArrowType, name: object) -> ArrowType:
+    if kind is None or not pa.types.is_struct(kind) or not isinstance(name, str):
+        return None
+    return kind.field(name).type if kind.get_field_index(name) >= 0 else None
 
 
-def _field(kind: Any, name: Any) -> Any:
-    is_known = isinstance(kind, pa.StructType) and isinstance(name, str) and kind.get_field_index(name) >= 0
-    return kind.field(name).type if is_known else None
-
-
-def _dtype(kind: Any) -> np.dtype | None:
+def _dtype(kind: ArrowType) -> np.dtype | None:
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
     return np.dtype(kind.to_pandas_dtype()) if kind is not None and any(test(kind) for test in tests) else None
 
 
-def _dense(values: Any) -> np.ndarray | None:
+def _dense(values: pa.Array) -> np.ndarray | None:
     """An Arrow array as one of NumPy's, if it holds numbers in lists of equal lengths, and no null."""
     shape = [len(values)]
     while len(values) and not values.null_count:
@@ -46,33 +45,34 @@ def _dense(values: Any) -> np.ndarray | None:
             return values.to_numpy(zero_copy_only=False).reshape(shape)
         if not hasattr(values, "value_lengths") or pa.types.is_map(values.type):
             return None
-        if len(lengths := np.unique(values.value_lengths().to_numpy())) > 1:
+        lengths = np.unique(values.value_lengths().to_numpy())
+        if len(lengths) > 1:
             return None
         shape.append(int(lengths[0]))
         values = values.flatten()
     return None
 
 
-def from_arrow(scalar: Any) -> Any:
+def from_arrow(scalar: pa.Scalar) -> object:
     """As `scalar.as_py()`, but with no Python object for each number of a list."""
     if scalar.is_valid and isinstance(scalar, pa.ExtensionScalar):
         return from_arrow(scalar.value)
     if scalar.is_valid and isinstance(scalar, pa.StructScalar):
         return {name: from_arrow(value) for name, value in scalar.items()}
-    if scalar.is_valid and isinstance(scalar, pa.ListScalar) and (dense := _dense(scalar.values)) is not None:
-        return dense
-    return scalar.as_py()
+    dense = _dense(scalar.values) if scalar.is_valid and isinstance(scalar, pa.ListScalar) else None
+    return scalar.as_py() if dense is None else dense
 
 
 def _column(path: Path) -> Path:
     return tuple(0 if isinstance(key, int) else key for key in path)
 
 
-def _emptied(values: Sequence[Any]) -> Any:
+def _emptied(values: Sequence[object]) -> _Empty | None:
     """What an empty list becomes beside this one, if that tells."""
     for value in values:
         if isinstance(value, (list, tuple)):
-            if isinstance(inner := _emptied(value), np.ndarray):
+            inner = _emptied(value)
+            if isinstance(inner, np.ndarray):
                 return np.empty((0, len(value), *inner.shape[1:]), inner.dtype)
             if inner is not None:
                 return inner
@@ -92,15 +92,16 @@ class Converter:
     row: in one that the converter was told to `learn` from, or failing that, in one of `nearby()`.
     """
 
-    def __init__(self, kind: Any, nearby: Callable[[], Sequence[Any]]) -> None:
-        self._kind, self._nearby = kind, nearby
+    def __init__(self, kind: ArrowType, nearby: Callable[[], Sequence[object]]) -> None:
+        self._kind = kind
+        self._nearby = nearby
         self._empties: dict[Path, Any] = {}
         self._sought: set[Path] = set()
 
-    def item(self, row: Any, position: int) -> Any:
+    def item(self, row: object, position: int) -> object:
         return self._convert(row, self._kind, (), position)
 
-    def learn(self, value: Any, path: Path = ()) -> None:
+    def learn(self, value: object, path: Path = ()) -> None:
         """From a row, or from its part at `path`."""
         if isinstance(value, Mapping):
             for name, inner in value.items():
@@ -108,15 +109,18 @@ class Converter:
         elif isinstance(value, np.ndarray) and value.ndim:
             self._empties.setdefault(path, np.empty((0, *value.shape[1:]), value.dtype))
         elif isinstance(value, (list, tuple)):
-            if path not in self._empties and (empty := _emptied(value)) is not None:
+            empty = None if path in self._empties else _emptied(value)
+            if empty is not None:
                 self._empties[path] = empty
             for inner in itertools.takewhile(lambda inner: not isinstance(inner, (str, numbers.Number)), value):
                 self.learn(inner, (*path, 0))
 
-    def _empty(self, kind: Any, path: Path) -> Any:
-        rank, element = 1, _element(kind)
-        while (inner := _element(element)) is not None:
-            rank, element = rank + 1, inner
+    def _empty(self, kind: ArrowType, path: Path) -> _Empty:
+        rank = 1
+        element = _element(kind)
+        while _element(element) is not None:
+            rank += 1
+            element = _element(element)
         dtype = _dtype(element)
         if isinstance(element, pa.StructType):
             return []
@@ -127,11 +131,12 @@ class Converter:
                 self._sought.add(path)
                 for row in self._nearby():
                     self.learn(row)
-            if (known := self._empties.get(path)) is not None:
+            known = self._empties.get(path)
+            if known is not None:
                 return known if dtype is None else known.astype(dtype)
         return np.empty((0,) * rank, dtype)
 
-    def _convert(self, value: Any, kind: Any, path: Path, position: int) -> Any:
+    def _convert(self, value: object, kind: ArrowType, path: Path, position: int) -> Any:
         if isinstance(value, Mapping):
             return {key: self._convert(x, _field(kind, key), (*path, key), position) for key, x in value.items()}
         if isinstance(value, (list, tuple)):
@@ -144,8 +149,9 @@ class Converter:
             return np.asarray(value)
         return value
 
-    def _list(self, values: Sequence[Any], kind: Any, path: Path, position: int) -> Any:
-        types, element = set(map(type, values)), _element(kind)
+    def _list(self, values: Sequence[object], kind: ArrowType, path: Path, position: int) -> object:
+        types = set(map(type, values))
+        element = _element(kind)
         if types <= _NUMBERS:
             return np.array(values, _dtype(element))
         if type(None) in types and (_dtype(element) is not None or any(issubclass(t, numbers.Number) for t in types)):

@@ -13,55 +13,57 @@ from raggedshard._core.leaves import is_inexact
 _SAMPLED = 16
 
 
-def comes_from(value: Any, package: str) -> bool:
+def comes_from(value: object, package: str) -> bool:
     """Without importing the package."""
     return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
 
 
 @jax.tree_util.register_pytree_node_class
-class Words(Sequence[Any]):
+class Words(Sequence[object]):
     """A list of strings as one string leaf, so that its length makes no new kind. It is unpacked as a plain list."""
 
     def __init__(self, text: Any) -> None:
         self._text = text  # Their JSON, or whatever stands in a leaf's place.
 
     @classmethod
-    def of(cls, words: Sequence[Any]) -> "Words":
+    def of(cls, words: Sequence[object]) -> "Words":
         return cls(json.dumps(words, default=list))
 
     def __len__(self) -> int:
         return len(json.loads(self._text))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return json.loads(self._text)[index]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(json.loads(self._text))
 
     def __eq__(self, other: object) -> bool:
         return list(self) == other
 
-    def tree_flatten(self) -> tuple[tuple[Any], None]:
+    def tree_flatten(self) -> tuple[tuple[object], None]:
         return (self._text,), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Any:
+    def tree_unflatten(cls, _: None, children: Sequence[object]) -> "Words | list[object]":
         (text,) = children
         return json.loads(text) if type(text) is str else cls(text)
 
 
-def copied(item: Any) -> Any:
+def copied(item: object) -> object:
     """A source may fill one buffer again for its next item, before this one is packed."""
     if type(item) is np.ndarray:
         return item.copy()
     leaves, treedef = jax.tree.flatten(item, is_leaf=lambda node: type(node) is Words)
-    return treedef.unflatten(
-        leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if comes_from(leaf, "torch") else leaf
-        for leaf in leaves
-    )
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray):
+            leaves[position] = leaf.copy()
+        elif comes_from(leaf, "torch"):
+            leaves[position] = leaf.clone()
+    return treedef.unflatten(leaves)
 
 
-def digest(items: Any) -> int:
+def digest(items: object) -> int:
     """Of shapes, strings and leading values. Floats count roughly, as another machine may round them otherwise."""
     facts = []
     for leaf in jax.tree.leaves(items):
