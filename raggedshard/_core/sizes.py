@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._jax.compat import SymbolicMath
+from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 
 Expression: TypeAlias = tuple[Any, ...]
 Size: TypeAlias = int | Expression
 Shape: TypeAlias = tuple[int, ...]
-Math: TypeAlias = ModuleType | type[SymbolicMath]  # `numpy`, `jax.numpy`, or their like for symbolic sizes.
+Math: TypeAlias = ModuleType | type[compat.SymbolicMath]  # The module is `numpy` or `jax.numpy`.
 Relation: TypeAlias = Literal["==", "!=", ">=", "<"]
 
 INT32_MAX = 2**31 - 1

@@ -18,12 +18,14 @@ from typing import Any, TypeVar
 import jax
 
 from raggedshard._core.errors import RaggedError
-from raggedshard._jax import private
+from raggedshard._jax import coordination
 
 T = TypeVar("T")
 
 _FOLDER = "raggedshard/notices/"
-_LOOK_EVERY, _LAST_WAIT = 0.5, 30.0  # Seconds.
+_LOOK_EVERY = 0.5  # Seconds.
+_LAST_WAIT = 30.0
+# XLA raises one type of error for every failure, so only its text tells that a connection broke.
 _TRANSPORT = re.compile(
     r"(gloo|nccl).*(by peer|broken pipe|connection refused|socket.*closed|timed out|timeout|remote process exited)",
     re.IGNORECASE | re.DOTALL,
@@ -51,10 +53,11 @@ class _Line:
     """Runs the exchanges of one set of processes. Nothing can interrupt one, so a thread does the waiting."""
 
     def __init__(self, processes: tuple[int, ...]) -> None:
-        self.processes, self.joined = processes, 0
+        self.processes = processes
+        self.joined = 0  # How many exchanges this process has begun.
         self.latest: futures.Future[Any] = futures.Future()
         self._loss: tuple[str, Exception | None] | None = None  # How, and its cause.
-        self._jobs: queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[futures.Future[object], Callable[[], object]]] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="exchanges of raggedshard", daemon=True).start()
 
     def _serve(self) -> None:
@@ -67,11 +70,13 @@ class _Line:
 
     def run(self, job: Callable[[], T]) -> T:
         if self._loss is None:
-            self.latest, self.joined = futures.Future(), self.joined + 1
+            self.latest = futures.Future()
+            self.joined += 1
             self._jobs.put((self.latest, job))
         while self._loss is None:
             if futures.wait([self.latest], _LOOK_EVERY).done:
-                if isinstance(error := self.latest.exception(), RaggedError):
+                error = self.latest.exception()
+                if isinstance(error, RaggedError):
                     _post(f"failed {self.processes} {self.joined}", str(error.__cause__))
                 return self.latest.result()
             self._loss = self._reported_loss()
@@ -79,12 +84,13 @@ class _Line:
         raise _lost(how) from cause
 
     def _reported_loss(self) -> tuple[str, Exception | None] | None:
-        notices = _notices()
+        notices = {key.rpartition("/")[2]: json.loads(text) for key, text in coordination.posted(_FOLDER)}
         for process in self.processes:
             joined = notices.get(f"exited {process}")
             if joined is not None and joined.get(str(self.processes), 0) < self.joined:
                 return f"process {process} has exited", None
-        if (text := notices.get(f"failed {self.processes} {self.joined}")) is not None:
+        text = notices.get(f"failed {self.processes} {self.joined}")
+        if text is not None:
             return "one has been killed or no longer answers its neighbours", jax.errors.JaxRuntimeError(text)
         return None
 
@@ -99,23 +105,15 @@ def exchange(processes: tuple[int, ...], collective: Callable[[], T]) -> T:
     return _lines[processes].run(collective)
 
 
-def _post(subject: str, content: Any) -> None:
-    with contextlib.suppress(Exception):  # Another process may have been first, or the service may have gone.
-        private.find("distributed", "global_state.client").key_value_set(_FOLDER + subject, json.dumps(content))
-
-
-def _notices() -> dict[str, Any]:
-    with contextlib.suppress(Exception):
-        found = private.find("distributed", "global_state.client").key_value_dir_get(_FOLDER)
-        return {key.rpartition("/")[2]: json.loads(text) for key, text in found}
-    return {}
+def _post(subject: str, content: object) -> None:
+    coordination.post(_FOLDER + subject, json.dumps(content))
 
 
 @atexit.register  # After JAX's own, and so it runs first.
 def _leave() -> None:
     if not jax.distributed.is_initialized():
         return
-    own = private.find("distributed", "global_state.process_id")
+    own = coordination.process_id()
     _post(f"exited {own}", {str(processes): line.joined for processes, line in _lines.items()})
     # An exchange that was left waiting ends when the other process does. In a dying interpreter, that would abort.
     if waiting := [line.latest for line in _lines.values() if not line.latest.done()]:

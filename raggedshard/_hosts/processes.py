@@ -4,8 +4,8 @@ import contextlib
 import functools
 import pickle
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -23,11 +23,11 @@ _FIRST_ROUND = 2**13  # Bytes. A longer message takes a second round.
 
 
 @functools.lru_cache(maxsize=64)
-def _replicator(mesh: Mesh) -> Callable[[Any], Any]:
+def _replicator(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
-def to_host(array: Any) -> np.ndarray:
+def to_host(array: object) -> np.ndarray:
     """All of an array, even if other processes hold parts of it. A key comes as its data."""
     if not isinstance(array, jax.Array):
         return np.asarray(array)
@@ -39,7 +39,7 @@ def to_host(array: Any) -> np.ndarray:
         return jax.device_get(stored_data(array))
 
 
-def replicate(array: Any, mesh: Mesh) -> jax.Array:
+def replicate(array: object, mesh: Mesh) -> jax.Array:
     """This process's value, on its own devices of the mesh. Unlike `device_put`, it sends nothing to others."""
     host = to_host(array).copy()
     placed = jax.make_array_from_callback(host.shape, NamedSharding(mesh, PartitionSpec()), lambda _: host)
@@ -59,7 +59,8 @@ def _all_rows(sharding: NamedSharding, row: np.ndarray) -> np.ndarray:
 
 
 def _gather(mesh: Mesh, message: bytes) -> list[bytes]:
-    sharding, room = _one_device_each(mesh), _FIRST_ROUND
+    sharding = _one_device_each(mesh)
+    room = _FIRST_ROUND
     framed = len(message).to_bytes(8, "little") + message
     while True:
         row = np.frombuffer(framed[:room].ljust(room, b"\0"), np.uint8)
@@ -106,16 +107,17 @@ def agree(mesh: Mesh, make: Callable[[], T]) -> list[T]:
     return values
 
 
-def require_same(mesh: Mesh, named: Iterable[tuple[str, Any]], fix: str) -> None:
+def require_same(mesh: Mesh, named: Iterable[tuple[str, object]], fix: str) -> None:
     """Refuse arrays that differ between processes. `named` is not read if there is only one."""
 
-    def fingerprint(array: Any) -> Any:
+    def fingerprint(array: object) -> Hashable:
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             return array.shape
         host = to_host(array)
         return host.shape, zlib.crc32(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data)
 
-    if len(processes := processes_of(mesh)) > 1:
+    processes = processes_of(mesh)
+    if len(processes) > 1:
         first, *others = agree(mesh, lambda: [(name, fingerprint(array)) for name, array in named])
         for process, other in zip(processes[1:], others):
             if other != first:

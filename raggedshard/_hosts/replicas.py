@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.sharding import NamedSharding
@@ -11,16 +11,20 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
 
-_copies: dict[tuple[int, DataMesh], tuple[Any, jax.Array]] = {}
+T = TypeVar("T")
+
+_copies: dict[tuple[int, DataMesh], tuple[weakref.ref[object], jax.Array]] = {}
 
 
-def on_mesh(arrays: Sequence[Any], data_mesh: DataMesh) -> list[Any]:
+def on_mesh(arrays: Sequence[T], data_mesh: DataMesh) -> list[T | jax.Array]:
     """The shared arrays, on the mesh's devices. A copy is kept for as long as its original lives."""
-    placed, missing, several = list(arrays), [], len(data_mesh.processes) > 1
+    placed: list[T | jax.Array] = list(arrays)
+    several = len(data_mesh.processes) > 1
     if compat.in_manual_region() or (several and compat.tracing()):  # A trace cannot close over others' shards.
         return placed
     if data_mesh.is_compile_only:
         return placed
+    missing = []
     for position, array in enumerate(arrays):
         if isinstance(array, compat.Tracer):
             continue
@@ -42,7 +46,8 @@ def on_mesh(arrays: Sequence[Any], data_mesh: DataMesh) -> list[Any]:
             else jax.device_put(wanted, data_mesh.replicated)
         )
     for position, copy in zip(missing, copies):
-        placed[position], key = copy, (id(arrays[position]), data_mesh)
+        placed[position] = copy
+        key = (id(arrays[position]), data_mesh)
         if isinstance(arrays[position], jax.Array) and copy is not arrays[position]:  # NumPy's may change.
             _copies[key] = (weakref.ref(arrays[position], lambda _, key=key: _copies.pop(key, None)), copy)
     return placed

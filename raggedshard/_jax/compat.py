@@ -41,6 +41,7 @@ _linearizes = private.find("config", "use_direct_linearize")
 _scan3 = private.find("config", "scan3")
 _vjp3 = private.find("config", "custom_vjp3")
 _check_vma = private.find("config", "_check_vma")
+_filtering = private.find("config", "traceback_filtering")
 _put = private.find("interpreters.pxla", "batched_device_put")
 _dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
 _compute_on = private.find("compute_on", "extend_compute_type")
@@ -251,10 +252,15 @@ def plain_scans() -> contextlib.AbstractContextManager[None]:
     return _scan3(False) if _scan3 is not None else contextlib.nullcontext()
 
 
+def whole_tracebacks() -> contextlib.AbstractContextManager[None]:
+    """Errors keep JAX's own frames, and so tell where they were raised."""
+    return _filtering("off") if _filtering is not None else contextlib.nullcontext()
+
+
 def plain_vjp(fn: Callable[..., T], nondiff_argnums: Sequence[int]) -> "jax.custom_vjp[T]":
     """`jax.custom_vjp` with `jax_custom_vjp3` off, under which JAX 0.10 cannot take a static argument."""
     with _vjp3(False) if _vjp3 is not None else contextlib.nullcontext():
-        return jax.custom_vjp(fn, nondiff_argnums=nondiff_argnums)
+        return jax.custom_vjp(fn, nondiff_argnums=nondiff_argnums)  # pyright: ignore[reportReturnType]
 
 
 def struct_of(aval: core.AbstractValue) -> jax.ShapeDtypeStruct:
@@ -316,16 +322,7 @@ def is_symbolic(dim: object) -> "TypeIs[Dim]":
     return isinstance(dim, Dim)
 
 
-def symbolic_lengths(count: int) -> tuple[Any, ...]:
-    """Fresh symbolic sizes, in a scope of their own."""
-    return tuple(jax.export.symbolic_shape(",".join(f"n{i}" for i in range(count)))) if count else ()
-
-
-def length_of(symbol: int, scope: Any) -> Any:
-    return jax.export.symbolic_shape(f"n{symbol}", scope=scope)[0]
-
-
-def scalar_type(dtype: Any, weak_type: bool) -> Any:
+def scalar_type(dtype: np.dtype, weak_type: bool) -> core.ShapedArray:
     return core.ShapedArray((), dtype, weak_type)
 
 
@@ -337,24 +334,26 @@ def register_scalar_type(kind: type) -> None:
         add_handler(kind, None)
 
 
-def elementwise_primitive(name: str, lower: Callable[..., Any]) -> Any:
-    """Of integer operands of one shape. Its parameters include the result's `dtype` and `weak_type`."""
-    primitive = public.Primitive(name)
-    register = private.find("interpreters.mlir", "register_lowering", for_guards=True)
-    lower_fun = private.find("interpreters.mlir", "lower_fun", for_guards=True)
-    to_front = private.find("interpreters.batching", "bdim_at_front", for_guards=True)
-    batchers = private.find("interpreters.batching", "fancy_primitive_batchers", for_guards=True)
+class _MappedAxis(Protocol):
+    size: int
 
-    def batched(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, int | None]:
+
+def elementwise_primitive(name: str, lower: Callable[..., jax.Array]) -> Primitive:
+    """Of integer operands of one shape. Its parameters include the result's `dtype` and `weak_type`."""
+    primitive = Primitive(name)
+
+    def batched(
+        axis: _MappedAxis, args: Sequence[jax.Array], dims: Sequence[int | None], **params: object
+    ) -> tuple[jax.Array, int | None]:
         if all(dim is None for dim in dims):
             return primitive.bind(*args, **params), None
-        return primitive.bind(*(to_front(x, dim, axis.size) for x, dim in zip(args, dims)), **params), 0
+        fronted = [private.batching.bdim_at_front(x, dim, axis.size) for x, dim in zip(args, dims)]
+        return primitive.bind(*fronted, **params), 0
 
     primitive.def_impl(lower)
     primitive.def_abstract_eval(lambda x, *_, dtype, weak_type, **__: x.update(dtype=dtype, weak_type=weak_type))
-    if not private.moved:
-        register(primitive, lower_fun(lower, multiple_results=False))
-        batchers[primitive] = batched
+    private.mlir.register_lowering(primitive, private.mlir.lower_fun(lower, multiple_results=False))
+    private.batching.fancy_primitive_batchers[primitive] = batched
     return primitive
 
 

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal, Var  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend import core
+from jax.extend.core import Literal, Var
 
 if TYPE_CHECKING:
     from jax._src.core import Trace as JaxTrace
@@ -21,4 +22,5 @@ __all__ = ["Array", "Atom", "ClosedJaxpr", "Device", "Dim", "JaxTrace", "Length"
 
 Array: TypeAlias = jax.Array | np.ndarray  # On a device, traced, or on the host.
 Atom: TypeAlias = Var | Literal  # An operand of an equation.
+ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]  # In newer JAX it is `Jaxpr` itself.
 Length: TypeAlias = int | Dim  # Of an axis, in a symbolic trace.

@@ -6,7 +6,7 @@ Only symbolic traces hold these primitives: a stage or a masking rule replaces t
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jax.extend.core import Primitive
 
 from raggedshard._core.leaves import widened
 from raggedshard._jax.private import ad
+
+Tangent: TypeAlias = "jax.Array | ad.Zero"
 
 
 class AttentionKind(NamedTuple):
@@ -33,7 +35,8 @@ class AttentionKind(NamedTuple):
 
 def attend(kind: AttentionKind, keys: jax.Array | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """In ordinary operations. If only the first `keys` are real, the padding of all three must hold zeros."""
-    (queries, heads, width), groups = q.shape, k.shape[1]
+    queries, heads, width = q.shape
+    groups = k.shape[1]
     grouped = lax.reshape(q, (queries, groups, heads // groups, width))
     logits = lax.dot_general(grouped, k, (((3,), (2,)), ((1,), (1,))), kind.precisions[0], kind.logits)
     logits = lax.transpose(logits, (0, 2, 1, 3)).astype(widened(kind.logits))
@@ -63,7 +66,7 @@ attention_p = Primitive("attention")
 attention_tangent_p = Primitive("attention_tangent")
 attention_gradient_p = Primitive("attention_gradient")
 attention_gradient_p.multiple_results = True
-PLAIN_FORMS: dict[Primitive, Callable[..., Any]] = {
+PLAIN_FORMS: dict[Primitive, Callable[..., jax.Array | list[jax.Array]]] = {
     attention_p: attend,
     attention_tangent_p: push_forward,
     attention_gradient_p: pull_back,
@@ -74,19 +77,21 @@ def _result(q: ShapedArray, k: ShapedArray, v: ShapedArray, *_: ShapedArray, kin
     return q.update(shape=(*q.shape[:2], v.shape[2]), dtype=kind.result, weak_type=False)
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, kind: AttentionKind) -> tuple[jax.Array, jax.Array]:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, kind: AttentionKind
+) -> tuple[jax.Array, jax.Array]:
     tangent = attention_tangent_p.bind(*primals, *map(ad.instantiate_zeros, tangents), kind=kind)
     return attention_p.bind(*primals, kind=kind), tangent
 
 
-def _transpose(cotangent: Any, *operands: Any, kind: AttentionKind) -> list[jax.Array | None]:
+def _transpose(cotangent: Tangent, *operands: object, kind: AttentionKind) -> list[jax.Array | None]:
     gradients = attention_gradient_p.bind(*operands[:3], ad.instantiate_zeros(cotangent), kind=kind)
     return [None, None, None, *(own if ad.is_undefined_primal(x) else None for x, own in zip(operands[3:], gradients))]
 
 
 def _further_jvp(
-    primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Any], *, kind: AttentionKind
-) -> Any:
+    primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, kind: AttentionKind
+) -> Sequence[object]:
     """A second derivative is that of the ordinary operations."""
     plain = functools.partial(PLAIN_FORMS[primitive], kind, None)
     return jax.jvp(plain, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))

@@ -11,8 +11,9 @@ from types import FrameType
 
 import einops
 import equinox
-import jax
 import numpy as np
+
+from raggedshard._jax.askers import JAX
 
 Line = tuple[str, int]
 
@@ -21,23 +22,14 @@ def _folder(module: object) -> str:
     return os.path.dirname(getattr(module, "__file__", "")) + os.sep
 
 
-JAX = _folder(jax)
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BENEATH = (JAX, OURS, _folder(np), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _STAND_INS = os.path.join(OURS, "_trace", "stand_ins.py")
 _IS_SCALAR = getattr(np.isscalar, "__code__", None)
-_PACKAGE = re.compile(r"(?:data_mesh|dist)-packages[/\\](\w+)")
+_PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 
-# For a part of an error's text and its line: what Python did, and what to write instead.
-_OPERATIONS = {
-    r"unstack requires|requires a constant.*\bfor .* in ": ("Python loops over a ragged axis", "jax.vmap or lax.scan"),
-    r"slice indices|valid indices|indices must be": ("a size indexes a list or a NumPy array", "a JAX array"),
-    r"interpreted as an integer|sequence of integers|requires a constant": (
-        "a size must be a plain integer (as for range or np.zeros)",
-        "jax.numpy, jax.vmap or lax.scan",
-    ),
-}
+# What a summary of JAX's error would not help a user with.
 _JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|Number|_Typed|_Boolean")
 
 
@@ -81,14 +73,15 @@ def place(lines: Iterable[Line], instead: str | None = "") -> str:
     foreign = [line for line in lines if not _is_beneath(line[0])]
     if not foreign:
         return ""
-    (file, number), own = foreign[0], [line for line in foreign if not _PACKAGE.search(line[0])]
+    file, number = foreign[0]
     text = linecache.getline(file, number).strip()
-    quoted = f"{file}:{number}" + f" (`{text[:100]}`)" * bool(text)
+    quoted = f"{file}:{number} (`{text[:100]}`)" if text else f"{file}:{number}"
     if package := _PACKAGE.search(file):
+        own = [line for line in foreign if not _PACKAGE.search(line[0])]
         return f" inside {package[1]}, at {quoted}" + "".join(f", called from {a}:{b}" for a, b in own[:1])
-    return (
-        f" at {quoted}" if instead is None else f" at {quoted}; rewrite that line" + f" with {instead}" * bool(instead)
-    )
+    if instead is None:
+        return f" at {quoted}"
+    return f" at {quoted}; rewrite that line with {instead}" if instead else f" at {quoted}; rewrite that line"
 
 
 def summary(error: BaseException) -> str:
@@ -127,9 +120,12 @@ def explain(error: Exception) -> str:
     if isinstance(error, UnmaskableError):
         return str(error)
     lines = lines_of(error)
-    text = f"{error} {linecache.getline(*next((line for line in lines if not _is_beneath(line[0])), ('', 0)))}"
-    for pattern, (what, instead) in _OPERATIONS.items():
-        if re.search(pattern, text, re.DOTALL):
-            return what + place(lines, instead)
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(code.co_name == "__iter__" and code.co_filename.startswith(JAX) for code in codes):
+        return "Python loops over a ragged axis" + place(lines, "jax.vmap or lax.scan")
+    by_python = isinstance(error, (TypeError, IndexError)) and not codes[-1].co_filename.startswith(JAX)
+    if by_python or codes[-1].co_name == "__int__":
+        what = "a size must be a plain integer (as for range or np.zeros, or where it indexes a list or a NumPy array)"
+        return what + place(lines, "a JAX array, jax.vmap or lax.scan")
     detail = "" if _JARGON.search(summary(error)) else f" ({summary(error)})"
     return f"the code needs to know the exact sizes{detail}{place(lines)}"

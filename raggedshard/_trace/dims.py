@@ -7,7 +7,7 @@ from raggedshard._jax.types import Dim, Length
 
 
 def to_size(dim: Length) -> Size:
-    """Translate an integer, or an expression over `compat.symbolic_lengths`."""
+    """Translate an integer, or an expression over `hooks.symbolic_lengths`."""
     if not isinstance(dim, Dim):
         return int(dim)
     total: Size = 0

@@ -4,20 +4,25 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._core import sizes
-from raggedshard._core.sizes import INT32_MAX, Condition, Shape, Size
+from raggedshard._core.sizes import INT32_MAX, Condition, Relation, Shape, Size
+from raggedshard._jax.types import Array
 from raggedshard._trace import formulas
 from raggedshard._trace.formulas import NONZERO, ZERO, FormulaCondition
 
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<": operator.lt}
 _MOST_SPELLED = 4
 
-_Form = tuple[Any, ...]  # By condition: its size less a constant, and its relation; or else the condition and `None`.
+Claim: TypeAlias = "Condition | FormulaCondition | AnyCondition"
+# By condition: its size less a constant, and its relation; or else the condition and `None`.
+_Form = tuple[tuple[Any, Relation | None], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +32,16 @@ class AnyCondition:
     Options that differ only in constants, such as `n == 5` and `n == 6`, are one comparison with an array.
     """
 
-    options: tuple[tuple[Any, ...], ...]
+    options: tuple[tuple[Claim, ...], ...]
 
     @functools.cached_property
     def _forms(self) -> dict[_Form, np.ndarray]:
         return _by_form(self.options)
 
-    def holds(self, lengths: Any) -> Any:
+    def holds(self, lengths: np.ndarray) -> np.ndarray:
         return _any_holds(self._forms, lengths, np, lambda condition: condition.holds(lengths))
 
-    def holds_on_device(self, lengths: Any, bucket: Shape) -> Any:
+    def holds_on_device(self, lengths: Array, bucket: Shape) -> jax.Array:
         forms = _by_form([_exact(condition, bucket) for condition in option] for option in self.options)
         return _any_holds(forms, lengths, jnp, lambda condition: condition.holds_on_device(lengths, bucket))
 
@@ -45,10 +50,12 @@ class AnyCondition:
 
     def __str__(self) -> str:
         spelled = [" and ".join(map(str, option)) for option in self.options[:_MOST_SPELLED]]
-        return f"({' or '.join(spelled + ['...'] * (len(self.options) > _MOST_SPELLED))})"
+        if len(self.options) > _MOST_SPELLED:
+            spelled.append("...")
+        return f"({' or '.join(spelled)})"
 
 
-def any_of(options: Iterable[Sequence[Any]]) -> tuple[Any, ...]:
+def any_of(options: Iterable[Sequence[Claim]]) -> tuple[Any, ...]:
     """Conditions that all hold just when those of some option do."""
     distinct = tuple(dict.fromkeys(map(tuple, options)))
     return distinct[0] if len(distinct) == 1 else (AnyCondition(distinct),)
@@ -60,11 +67,12 @@ def _offset(size: Size) -> tuple[Size, int]:
     return size, 0
 
 
-def _by_form(options: Iterable[Sequence[Any]]) -> dict[_Form, np.ndarray]:
+def _by_form(options: Iterable[Sequence[Claim]]) -> dict[_Form, np.ndarray]:
     """For each form, the constants of its options, with a row per condition."""
     found: dict[_Form, list[list[int]]] = {}
     for option in options:
-        form, constants = [], []
+        form = []
+        constants = []
         for condition in option:
             base, constant = _offset(condition.size) if isinstance(condition, Condition) else (condition, 0)
             form.append((base, condition.relation if isinstance(condition, Condition) else None))
@@ -73,7 +81,7 @@ def _by_form(options: Iterable[Sequence[Any]]) -> dict[_Form, np.ndarray]:
     return {form: np.array(constants, np.float64).T for form, constants in found.items()}
 
 
-def _any_holds(forms: dict[_Form, np.ndarray], lengths: Any, xp: Any, holds: Callable[[Any], Any]) -> Any:
+def _any_holds(forms: dict[_Form, np.ndarray], lengths: Array, xp: ModuleType, holds: Callable[[Claim], Array]) -> Any:
     shape = lengths.shape[1:]
     found = xp.zeros(shape, bool)
     for form, table in forms.items():
@@ -88,7 +96,7 @@ def _any_holds(forms: dict[_Form, np.ndarray], lengths: Any, xp: Any, holds: Cal
     return found
 
 
-def _exact(condition: Any, bucket: Shape) -> Any:
+def _exact(condition: Claim, bucket: Shape) -> Claim:
     """What may overflow int32 becomes a formula, since a rounded answer would choose the wrong code."""
     if not isinstance(condition, Condition):
         return condition

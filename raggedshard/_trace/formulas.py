@@ -9,7 +9,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,10 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._core import sizes
-from raggedshard._core.sizes import Shape, Size
+from raggedshard._core.sizes import Condition, Shape, Size
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 
 Formula: TypeAlias = tuple[Any, ...]  # Operations have NumPy's names.
+Lengths: TypeAlias = Array | Sequence[int] | Mapping[int, jax.Array]  # By symbol.
 
 INEXACT, ZERO, NONZERO = range(3)
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
@@ -33,7 +36,7 @@ _OF_SIZES = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"
 _OF_SIZES |= {"floordiv": "floor_divide", "mod": "remainder"}
 
 
-def constant(value: Any) -> Formula:
+def constant(value: float | np.integer | np.bool_) -> Formula:
     return (int if isinstance(value, (int, np.integer, np.bool_)) else float, "constant", float(value).hex())
 
 
@@ -54,7 +57,7 @@ def symbols_in(formula: Formula) -> list[int]:
     return sorted({part[2] for part in parts(formula) if part[1] == "sym"})
 
 
-def _operate(kind: type, operation: str, operands: Sequence[Any], xp: Any) -> tuple[Any, Any]:
+def _operate(kind: type, operation: str, operands: Sequence[Array], xp: ModuleType) -> tuple[Array, Array]:
     """One step's value, and whether it is exact."""
     if operation == "int32":
         return operands[0], abs(operands[0]) <= sizes.INT32_MAX
@@ -64,7 +67,9 @@ def _operate(kind: type, operation: str, operands: Sequence[Any], xp: Any) -> tu
     return xp.where(value == 0, 0.0, xp.rint(value)), abs(value) <= _LARGEST_INTEGER
 
 
-def _evaluate(formula: Formula, lengths: Any, xp: Any, one: Any) -> tuple[Any, Any, Any]:
+def _evaluate(
+    formula: Formula, lengths: Lengths, xp: ModuleType, one: jax.Array | float
+) -> tuple[Any, Array | np.bool_, Array | bool]:
     """The value, whether it is exact, and whether its last bits are in doubt."""
     kind, operation, *operands = formula
     if operation == "sym":
@@ -84,30 +89,31 @@ def _evaluate(formula: Formula, lengths: Any, xp: Any, one: Any) -> tuple[Any, A
             exact = exact & (clear | xp.logical_not(doubt))
     if operation == "log2":  # All agree on that of a power of two.
         fraction, exponent = xp.frexp(values[0])
-        value, doubt = xp.where(fraction == 0.5, exponent - 1, value), doubt | (fraction != 0.5)
+        value = xp.where(fraction == 0.5, exponent - 1, value)
+        doubt = doubt | (fraction != 0.5)
     elif operation in _APPROXIMATE:
         doubt = True
     return value * one, exact, kind is float and operation not in ROUNDINGS and doubt
 
 
-def _outcome(formula: Formula, lengths: Any, xp: Any, one: Any) -> Any:
+def _outcome(formula: Formula, lengths: Lengths, xp: ModuleType, one: jax.Array | float) -> Any:
     value, exact, _ = _evaluate(formula, lengths, xp, one)
     return xp.where(exact, xp.where(value == 0, ZERO, NONZERO), INEXACT)
 
 
-def outcome(formula: Formula, lengths: Any) -> Any:
+def outcome(formula: Formula, lengths: Lengths) -> np.ndarray:
     """`INEXACT`, `ZERO` or `NONZERO`, where `lengths[i]` is symbol `i`."""
     with np.errstate(all="ignore"):
         return _outcome(formula, lengths, np, 1.0)
 
 
-def value(formula: Formula, lengths: Any) -> Any:
+def value(formula: Formula, lengths: Lengths) -> np.ndarray:
     """In float64. It is Python's wherever the outcome is not `INEXACT`."""
     with np.errstate(all="ignore"):
         return _evaluate(formula, lengths, np, 1.0)[0]
 
 
-def _on_device(*lengths: Any, formula: Formula, dtype: Any, weak_type: bool, judges: bool) -> Any:
+def _on_device(*lengths: jax.Array, formula: Formula, dtype: np.dtype, weak_type: bool, judges: bool) -> jax.Array:
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         # A factor that the compiler cannot know keeps it from fusing steps, and from dividing by a reciprocal.
         one = (lengths[0] >= 0).astype(np.float64)
@@ -126,7 +132,8 @@ def _bounds(formula: Formula, bucket: Shape) -> tuple[float, float]:
     if operation == "sym":
         return 1.0, float(bucket[operands[0]])
     if operation == "constant":
-        return (value := float.fromhex(operands[0])), value
+        value = float.fromhex(operands[0])
+        return value, value
     spans = [_bounds(operand, bucket) for operand in operands]
     has_zero = [low <= 0 <= high for low, high in spans]
     doubtful = operation in _STEPS and any(part[0] is float and part[1] in _APPROXIMATE for part in parts(formula))
@@ -137,9 +144,11 @@ def _bounds(formula: Formula, bucket: Shape) -> tuple[float, float]:
         return min(0, spans[1][0]), max(0, spans[1][1])
     if operation in ("equal", "not_equal") and max(spans)[0] <= min(spans[0][1], spans[1][1]):
         return 0, 1
-    corners = np.transpose([*itertools.product(*spans), *[(0,)] * (operation == "absolute" and has_zero[0])])
-    values, exact = _operate(kind, operation, list(corners), np)  # Each of the rest is monotonic in each operand.
-    return (values.min(), values.max()) if exact.all() else (math.nan, math.nan)
+    corners = list(itertools.product(*spans))  # Each of the rest is monotonic in each operand, on either side of zero.
+    if operation == "absolute" and has_zero[0]:
+        corners.append((0,))
+    values, exact = _operate(kind, operation, list(np.transpose(corners)), np)
+    return (float(values.min()), float(values.max())) if exact.all() else (math.nan, math.nan)
 
 
 class FormulaCondition(NamedTuple):
@@ -149,10 +158,10 @@ class FormulaCondition(NamedTuple):
     outcomes: tuple[int, ...]
     relation: str = "in"
 
-    def holds(self, lengths: Any) -> Any:
+    def holds(self, lengths: Lengths) -> np.ndarray:
         return np.isin(outcome(self.formula, lengths), self.outcomes)
 
-    def holds_on_device(self, lengths: Any, bucket: Shape) -> Any:
+    def holds_on_device(self, lengths: Array, bucket: Shape) -> jax.Array:
         used = [lengths[symbol] for symbol in symbols_in(self.formula)]
         found = formula_p.bind(*used, formula=self.formula, dtype=np.dtype(np.int32), weak_type=False, judges=True)
         return (found[..., None] == np.array(self.outcomes, np.int32)).any(axis=-1)
@@ -160,13 +169,16 @@ class FormulaCondition(NamedTuple):
     def proven(self, bucket: Shape) -> bool:
         with np.errstate(all="ignore"):
             low, high = _bounds(self.formula, bucket)
-        possible = [INEXACT] * math.isnan(low) + [ZERO] * bool(low <= 0 <= high) + [NONZERO] * bool(low or high)
-        return set(possible) <= set(self.outcomes)
+        possible = {INEXACT: math.isnan(low), ZERO: low <= 0 <= high, NONZERO: bool(low or high)}
+        return all(outcome in self.outcomes for outcome, may_be in possible.items() if may_be)
 
     def __str__(self) -> str:
         first, *others = self.outcomes
         claim = "in range" if others else ("out of range", "false", "true")[first]
         return f"{spell(self.formula)} is {claim}"
+
+
+Guard: TypeAlias = Condition | FormulaCondition
 
 
 def spell(formula: Formula) -> str:

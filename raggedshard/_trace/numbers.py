@@ -5,14 +5,17 @@ import operator
 import sys
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
+from jax.export import SymbolicScope
 
 from raggedshard._core import sizes
-from raggedshard._jax import compat
-from raggedshard._trace import blame, formulas, hooks
+from raggedshard._jax import compat, hooks, patches
+from raggedshard._jax.types import Length
+from raggedshard._trace import blame, formulas
 from raggedshard._trace.dims import to_size
 from raggedshard._trace.formulas import COMPARISONS, ROUNDINGS, Formula
 
@@ -24,37 +27,42 @@ _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 _FOR_ARRAYS = hooks.OPERATORS | {"less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne"}
 
 
-def is_of_sizes(value: Any) -> bool:
+def is_of_sizes(value: object) -> bool:
     return compat.is_symbolic(value) or isinstance(value, Number)
 
 
-def formula_of(value: Any) -> Formula | None:
+def formula_of(value: object) -> Formula | None:
     if isinstance(value, Number):
         return value.formula
     if compat.is_symbolic(value):
         return formulas.of_size(to_size(value))
-    return formulas.constant(value) if isinstance(value, (int, float)) or type(value) in (np.int64, np.bool_) else None
+    if isinstance(value, (int, float)) or type(value) is np.int64 or type(value) is np.bool_:
+        return formulas.constant(value)
+    return None
 
 
-def _as_array(value: Any) -> Any:
-    return value.__jax_array__() if is_of_sizes(value) else value
+def _as_array(value: object) -> object:
+    return value.__jax_array__() if compat.is_symbolic(value) or isinstance(value, Number) else value
 
 
-def _is_boolean(value: Any) -> bool:
+def _is_boolean(value: object) -> bool:
     return isinstance(value, (bool, np.bool_)) or (isinstance(value, Number) and value.formula[0] is bool)
 
 
-def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
+def compute(observer: patches.SizeObserver, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
     """Python's result of the operation, where at least one operand is a size or a `Number`."""
     if operation in _MIRRORED:
-        operation, operands = _MIRRORED[operation], operands[::-1]
+        return compute(observer, _MIRRORED[operation], *reversed(operands), by_numpy=by_numpy)
     found = [formula for formula in map(formula_of, operands) if formula is not None]
     if len(found) < len(operands):
         return _with_array(observer, operation, operands)
     kind = float if operation in _GIVE_FLOATS or any(formula[0] is float for formula in found) else int
     if operation == "power" and kind is int and operands[1] < 0:
         kind = float
-    kind = bool if operation in COMPARISONS else int if operation in ROUNDINGS and not by_numpy else kind
+    if operation in COMPARISONS:
+        kind = bool
+    elif operation in ROUNDINGS and not by_numpy:
+        kind = int
     weak = not by_numpy and (operation in ROUNDINGS or not any(isinstance(x, (np.generic, _Typed)) for x in operands))
     if not weak and kind is not bool and all(map(_is_boolean, operands)):
         observer.refuse("NumPy computes with booleans made from sizes")  # Its `True + True` is `True`.
@@ -62,24 +70,19 @@ def compute(observer: Any, operation: str, *operands: Any, by_numpy: bool = Fals
     if len(formulas.parts(formula)) > _MOST_STEPS:
         observer.refuse(f"Python computes a number from a size in over {_MOST_STEPS} steps")
     observer.outcome(formula, tells_zero=False)
-    return (_Typed if not weak else _Boolean if kind is bool else Number)(formula, observer.scope)
+    if not weak:
+        return _Typed(formula, observer.scope)
+    return _Boolean(formula, observer.scope) if kind is bool else Number(formula, observer.scope)
 
 
-def python_float(operation: str, *operands: Any) -> "Number":
-    """As the `math` module computes it."""
-    first, *rest = operands
-    result = compute(hooks.observer(), operation, first * 1.0, *rest)
-    return Number(result.formula, result._scope)
-
-
-def _exactly(formula: Formula, scope: Any) -> tuple[Any, int] | None:
+def _exactly(formula: Formula, scope: SymbolicScope | None) -> tuple[Length, int] | None:
     """A numerator and a denominator, for a sum of sizes and binary fractions, which no float rounds."""
     _, operation, *operands = formula
     if operation == "constant":
         value = Fraction(float.fromhex(operands[0]))
         return value.as_integer_ratio() if value.denominator <= 2**10 and abs(value) < sizes.INT32_MAX else None
     if operation == "sym":
-        return compat.length_of(operands[0], scope), 1
+        return hooks.length_of(operands[0], scope), 1
     parts = [part for operand in operands if (part := _exactly(operand, scope))]
     if len(parts) != 2 or len(operands) != 2:
         return None
@@ -92,16 +95,19 @@ def _exactly(formula: Formula, scope: Any) -> tuple[Any, int] | None:
     return (whole[operation](a, c), 1) if b == d == 1 and operation in whole else None
 
 
-def steps_between(start: Any, stop: Any, step: Any) -> Any:
+def steps_between(start: float, stop: float, step: float, scope: SymbolicScope | None) -> Length | None:
     """The length of that range, as a size; `None` unless it is sure to be the one that floats give."""
-    span, stride = formula_of(stop - start), formula_of(step)
+    span = formula_of(stop - start)
+    stride = formula_of(step)
     if span is None or stride is None or stride[1] != "constant" or step <= 0:
         return None
-    span, stride = (_exactly(formula, hooks.observer().scope) for formula in (span, stride))
-    return span and stride and compat.SymbolicMath.maximum(0, -(-span[0] * stride[1] // (span[1] * stride[0])))
+    span, stride = (_exactly(formula, scope) for formula in (span, stride))
+    if span is None or stride is None:
+        return None
+    return compat.SymbolicMath.maximum(0, -(-span[0] * stride[1] // (span[1] * stride[0])))
 
 
-def _with_array(observer: Any, operation: str, operands: Any) -> Any:
+def _with_array(observer: patches.SizeObserver, operation: str, operands: tuple[object, ...]) -> object:
     if not all(isinstance(x, (Number, jax.Array, np.ndarray, np.generic, complex)) or formula_of(x) for x in operands):
         return NotImplemented
     for array in (x for x in operands if isinstance(x, (np.ndarray, np.generic))):
@@ -113,16 +119,16 @@ def _with_array(observer: Any, operation: str, operands: Any) -> Any:
 
 
 def _method(operation: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Number", *others: Any) -> Any:
+    def method(self: "Number", *others: object) -> object:
         return compute(self._observer, operation, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-def _of_arrays(getter: Callable[[Any], Any]) -> Any:
+def _of_arrays(getter: Callable[["Number"], object]) -> property:
     """A property that JAX needs, and that `hasattr` must not find on one of Python's numbers."""
 
-    def get(self: Any) -> Any:
+    def get(self: "Number") -> object:
         if type(self) is not _Typed and blame.expects_numbers(sys._getframe(1)):
             raise AttributeError(f"'{self.formula[0].__name__}' object is no array")
         return getter(self)
@@ -137,30 +143,32 @@ class Number:
     dtype = _of_arrays(lambda self: np.dtype(jax.dtypes.canonicalize_dtype(self.formula[0])))
     _weak = True
 
-    def __init__(self, formula: Formula, scope: Any) -> None:
-        self.formula, self._scope = formula, scope
+    def __init__(self, formula: Formula, scope: SymbolicScope | None) -> None:
+        self.formula = formula
+        self._scope = scope
 
     @property
-    def _observer(self) -> Any:
-        if not self._is_observed():
+    def _observer(self) -> patches.SizeObserver:
+        observer = patches.observer()
+        if observer is None or observer.scope is not self._scope:
             raise TypeError(f"{self} was computed from the sizes of another trace.")
-        return hooks.observer()
+        return observer
 
     @property
-    def aval(self) -> Any:
+    def aval(self) -> ShapedArray:
         return compat.scalar_type(self.dtype, self._weak)
 
-    def dimension_as_value(self) -> Any:
+    def dimension_as_value(self) -> jax.Array:
         """JAX calls it wherever this is an operand."""
         if self.dtype == np.int32:
             self._observer.outcome((int, "int32", self.formula), tells_zero=False)
-        lengths = [compat.length_of(i, self._scope).dimension_as_value() for i in formulas.symbols_in(self.formula)]
+        lengths = [hooks.length_of(i, self._scope).dimension_as_value() for i in formulas.symbols_in(self.formula)]
         params = {"formula": self.formula, "dtype": self.dtype, "weak_type": self._weak, "judges": False}
         return formulas.formula_p.bind(*lengths, **params)
 
     __jax_array__ = dimension_as_value
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> object:
         known = {*_GIVE_FLOATS, *ROUNDINGS, *_KEEP_KIND, *COMPARISONS, *_MIRRORED}
         if method != "__call__" or options or ufunc.__name__ not in known:
             return NotImplemented
@@ -172,15 +180,13 @@ class Number:
         return self._observer.outcome(formula, tells_zero=True) == formulas.NONZERO
 
     def __hash__(self) -> int:
-        observer = hooks.observer()
-        found = observer.hashed(self, sys._getframe(1)) if observer and observer.scope is self._scope else None
+        found = self._observer.hashed(self, sys._getframe(1)) if self._is_observed() else None
         return hash((id(self._scope), self.formula)) if found is None else found
 
     def __int__(self) -> int:
         return int(self._observer.value_of(math.trunc(self)))
 
     def __float__(self) -> float:
-        self._observer.misses("math", sys._getframe(1))
         return float(self._observer.value_of(self))
 
     @property
@@ -191,27 +197,28 @@ class Number:
             return type(self)
         return kind if self._weak or kind is bool else np.dtype(kind).type
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: object) -> bool:
         if isinstance(other, Number) and (other._scope is not self._scope or other.formula == self.formula):
             return other._scope is self._scope  # As a cache asks, perhaps after the trace.
         return compute(self._observer, "equal", self, other) if self._is_observed() else False
 
-    def __ne__(self, other: object) -> Any:
+    def __ne__(self, other: object) -> bool:
         return compute(self._observer, "not_equal", self, other) if self._is_observed() else not self == other
 
     def _is_observed(self) -> bool:
-        return (observer := hooks.observer()) is not None and observer.scope is self._scope
+        observer = patches.observer()
+        return observer is not None and observer.scope is self._scope
 
     def __repr__(self) -> str:
         return formulas.spell(self.formula)
 
-    def __deepcopy__(self, _: Any) -> "Number":
+    def __deepcopy__(self, _: object) -> Self:
         return self
 
-    def __pos__(self) -> "Number":
+    def __pos__(self) -> Self:
         return self
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: "Number") -> tuple["Number", "Number"]:
         return self // other, self % other
 
     __add__, __radd__ = _method("add"), _method("add", True)
@@ -226,28 +233,28 @@ class Number:
     __neg__, __abs__ = _method("negative"), _method("absolute")
     __floor__, __ceil__, __trunc__ = _method("floor"), _method("ceil"), _method("trunc")
 
-    def __round__(self, digits: Any = None) -> Any:
+    def __round__(self, digits: int | None = None) -> "Number":
         if digits is not None:
             self._observer.refuse("Python rounds a number made from a size to decimal places", "jnp.round")
         return compute(self._observer, "rint", self)
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: "Number") -> tuple["Number", "Number"]:
         return other // self, other % self
 
-    def is_integer(self) -> Any:
+    def is_integer(self) -> bool:
         return self % 1 == 0
 
-    def __and__(self, other: Any) -> Any:
+    def __and__(self, other: "jax.Array | bool") -> "jax.Array | Number":
         return 1 * self + other > 1 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() & other
 
-    def __or__(self, other: Any) -> Any:
+    def __or__(self, other: "jax.Array | bool") -> "jax.Array | Number":
         return 1 * self + other > 0 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() | other
 
     __rand__, __ror__ = __and__, __or__
 
 
-def _refusing(name: str) -> Callable[..., Any]:
-    def method(self: Number, *others: Any) -> Any:
+def _refusing(name: str) -> Callable[..., object]:
+    def method(self: Number, *others: object) -> object:
         if others and isinstance(others[0], jax.Array):
             return NotImplemented
         self._observer.refuse(f"Python takes `{name.strip('_')}` of a number made from a size")

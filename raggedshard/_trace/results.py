@@ -9,7 +9,7 @@ from raggedshard._core.leaves import Structure, is_array, outside_modules, split
 from raggedshard._trace.numbers import is_of_sizes
 
 
-def split_result(result: Any) -> tuple[Structure, list[Any]]:
+def split_result(result: Any) -> tuple[Structure, list[jax.Array]]:
     """As under `jit`, a Python number or a size becomes an array, except inside an Equinox module."""
     leaves, treedef = jax.tree.flatten(result)
     converted = [

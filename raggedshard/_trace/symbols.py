@@ -8,17 +8,17 @@ whose cached traces hold for all sizes, are handed on once their trace is droppe
 import collections
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
-from raggedshard._jax import compat
+from raggedshard._jax import hooks
+from raggedshard._jax.types import Dim
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.guards import Observer
 from raggedshard._trace.self_test import unknown_jax
 
-_free: dict[int, list[Sequence[Any]]] = collections.defaultdict(list)  # By their number.
+_free: dict[int, list[Sequence[Dim]]] = collections.defaultdict(list)  # By their number.
 
 
-def _hand_on(lengths: Sequence[Any], observers: list[Observer]) -> None:
+def _hand_on(lengths: Sequence[Dim], observers: list[Observer]) -> None:
     if lengths and not any(one.guards or one.pins or one.unseen or one.could_settle for one in observers):
         _free[len(lengths)].append(lengths)
 
@@ -30,10 +30,11 @@ class Symbols:
         try:
             self.lengths = _free[count].pop()
         except IndexError:
-            self.lengths = compat.symbolic_lengths(count)
+            self.lengths = hooks.symbolic_lengths(count)
         self._observers: list[Observer] = []
         weakref.finalize(self, _hand_on, self.lengths, self._observers)
 
     def observer(self, witness: Sequence[int], settle: bool) -> Observer:
-        self._observers.append(observer := Observer(self.lengths[0].scope if self.lengths else None, witness, settle))
+        observer = Observer(self.lengths[0].scope if self.lengths else None, witness, settle)
+        self._observers.append(observer)
         return observer

@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh
 
 from raggedshard._core import sizes
 from raggedshard._core.leaves import Leaf
-from raggedshard._core.sizes import Condition
-from raggedshard._jax import compat
+from raggedshard._jax import compat, patches
 from raggedshard._jax.compat import NO_MESH
-from raggedshard._trace import hooks, stand_ins
+from raggedshard._jax.types import ClosedJaxpr
+from raggedshard._trace import stand_ins
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.dims import to_size
+from raggedshard._trace.formulas import Guard
 from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
 from raggedshard._trace.work import Work
@@ -24,7 +26,11 @@ from raggedshard._trace.work import Work
 _LONG = 2**13
 _inside = ContextVar("inside", default=False)
 
-_MOST_RESTARTS = 32  # Each module that needs stand-ins takes one.
+_MOST_RESTARTS = 32  # Each module that needs the stand-in for `len` takes one.
+
+FlatFunction = Callable[..., Sequence[object]]
+Inputs = Sequence[Leaf | jax.ShapeDtypeStruct]
+Axes = Sequence[tuple[Hashable, int]]
 
 
 def is_tracing_item() -> bool:
@@ -38,8 +44,8 @@ def tracing_item() -> contextlib.AbstractContextManager[None]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
-    jaxpr: Any
-    consts: tuple[Any, ...]
+    jaxpr: Jaxpr
+    consts: tuple[jax.Array, ...]
     outputs: tuple[Leaf, ...]
     work: Work
     origin: "PendingTrace"
@@ -58,12 +64,14 @@ class PendingTrace:
         symbols: Symbols | None = None,
     ) -> None:
         self.witness = tuple(map(int, witness))
-        self._mesh, self._scope = mesh, NO_MESH
+        self._mesh = mesh
+        self._scope = NO_MESH  # The mesh in scope while it is traced.
         self._settle = settle
         self._symbols = symbols or Symbols(len(self.witness))
-        self._lengths, self._observer = self._symbols.lengths, self._symbols.observer(self.witness, settle)
+        self._lengths = self._symbols.lengths
+        self._observer = self._symbols.observer(self.witness, settle)
         self._observer.longest = longest or self.witness
-        self._derived_guards: dict[Condition, None] = {}
+        self._derived_guards: dict[Guard, None] = {}
 
     def again(self) -> "PendingTrace":
         """For a function made from this one's jaxpr, such as its derivative, which must serve all the same items.
@@ -77,11 +85,11 @@ class PendingTrace:
         return pending
 
     @property
-    def guards(self) -> tuple[Condition, ...]:
+    def guards(self) -> tuple[Any, ...]:
         return tuple(self._observer.guards)
 
     @property
-    def pins(self) -> tuple[Condition, ...]:
+    def pins(self) -> tuple[Any, ...]:
         """Further guards, which fix lengths that Python looked up. Other lengths may well give an equal trace."""
         return tuple(self._observer.pins)
 
@@ -92,16 +100,19 @@ class PendingTrace:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Questions about these sizes are answered by the witness, and become guards."""
-        with compat.scoped(_inside, True), hooks.observing(self._observer if self._lengths else None):
-            with jax.sharding.use_abstract_mesh(self._scope), stand_ins.in_place(), compat.plain_scans():
-                with compat.unchecked_variance():
+        with tracing_item(), jax.sharding.use_abstract_mesh(self._scope), compat.plain_scans():
+            with compat.unchecked_variance(), patches.observing(self._observer if self._lengths else None):
+                if not self._lengths:
+                    yield
+                    return
+                with stand_ins.in_place(), compat.whole_tracebacks():  # The latter is for `blame.explain`.
                     yield
 
     def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
         shape = [sizes.evaluate(dim, self._lengths, compat.SymbolicMath) for dim in leaf.dims]
         return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
 
-    def trace(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], shared: int, axes: Any = ()) -> Trace:
+    def trace(self, fn: FlatFunction, inputs: Inputs, shared: int, axes: Axes = ()) -> Trace:
         """`fn` maps flat arrays, of which the first `shared` are the same for all items, to flat arrays.
 
         `axes` are the names and sizes that it may use in collectives.
@@ -109,8 +120,8 @@ class PendingTrace:
         try:
             closed = self._make_jaxpr(fn, inputs, axes)
         except RuntimeError as error:
-            # With no mesh in scope, closed-over arrays may be on any. Only a sharding constraint needs one.
-            if "mesh" not in str(error):
+            # With no mesh in scope, closed-over arrays may be on any. A sharding constraint needs one, and raises this.
+            if type(error) is not RuntimeError or self._scope is self._mesh:
                 raise
             self._scope = self._mesh
             closed = self._make_jaxpr(fn, inputs, axes)
@@ -121,7 +132,7 @@ class PendingTrace:
         work = Work(jaxpr, [shape_of(var) for var in (*jaxpr.invars[shared:], *jaxpr.outvars)])
         return Trace(jaxpr=jaxpr, consts=tuple(consts), outputs=tuple(outputs), work=work, origin=self)
 
-    def _make_jaxpr(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Any], axes: Any) -> Any:
+    def _make_jaxpr(self, fn: FlatFunction, inputs: Inputs, axes: Axes) -> ClosedJaxpr:
         with self.active():
             types = [self.abstract(leaf) if isinstance(leaf, Leaf) else leaf for leaf in inputs]
             for _ in range(_MOST_RESTARTS):
@@ -130,9 +141,6 @@ class PendingTrace:
                     return jax.make_jaxpr(lambda *args: fn(*args), axis_env=axes or None)(*types)
                 except stand_ins.Restart:
                     self._observer.unseen = unseen
-                except Exception as error:
-                    if not stand_ins.adopt_after(error):
-                        raise
         raise UnmaskableError("Python needs a plain size in code whose globals are new for every call")
 
 

@@ -1,43 +1,54 @@
 """Questions about a jaxpr that need no values, and the parts from which one is rewritten."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax.core
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Atom, ClosedJaxpr, Length
+
+T = TypeVar("T")
+Change: TypeAlias = Callable[[JaxprEqn], JaxprEqn]
+Rewrites: TypeAlias = dict[Jaxpr | ClosedJaxpr, Jaxpr | ClosedJaxpr]
 
 
 class FlatTrace(NamedTuple):
     """What the interpreter reads of a jaxpr."""
 
-    constvars: list[Any]
-    invars: list[Any]
-    eqns: list[Any]
-    outvars: list[Any]
-    consts: list[Any]  # Of calls that were inlined. They follow the jaxpr's own.
+    constvars: list[Var]
+    invars: list[Var]
+    eqns: list[JaxprEqn]
+    outvars: list[Atom]
+    consts: list[jax.Array]  # Of calls that were inlined. They follow the jaxpr's own.
 
     @classmethod
-    def of(cls, eqns: Sequence[Any]) -> "FlatTrace":
+    def of(cls, eqns: Sequence[JaxprEqn]) -> "FlatTrace":
         """From the first equation's operands to the last one's results."""
-        return cls([], eqns[0].invars if eqns else [], list(eqns), eqns[-1].outvars if eqns else [], [])
+        if not eqns:
+            return cls([], [], [], [], [])
+        return cls([], eqns[0].invars, list(eqns), list(eqns[-1].outvars), [])  # pyright: ignore[reportArgumentType]
 
 
-def var_like(var: Any, dims: Sequence[Any]) -> Var:
-    return Var(jax.core.ShapedArray(tuple(dims), var.aval.dtype, var.aval.weak_type))
+Body: TypeAlias = Jaxpr | ClosedJaxpr | FlatTrace
 
 
-def shape_of(var: Any) -> tuple[Any, ...]:
+def var_like(var: Atom, dims: Sequence[Length]) -> Var:
+    aval = compat.aval_of(var)
+    return Var(jax.core.ShapedArray(tuple(dims), aval.dtype, aval.weak_type))
+
+
+def shape_of(var: Atom) -> tuple[Any, ...]:
     return tuple(getattr(var.aval, "shape", ()))
 
 
-def dtype_of(atom: Var | Literal) -> np.dtype:
-    return atom.aval.dtype  # pyright: ignore[reportAttributeAccessIssue]
+def dtype_of(atom: Atom) -> np.dtype:
+    return compat.aval_of(atom).dtype
 
 
-def _contents(value: Any) -> Iterator[Any]:
+def _contents(value: object) -> Iterator[object]:
     if isinstance(value, (dict, tuple, list)):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _contents(inner)
@@ -45,29 +56,29 @@ def _contents(value: Any) -> Iterator[Any]:
         yield value
 
 
-def inner_jaxprs(params: dict[str, Any]) -> Iterator[Any]:
+def inner_jaxprs(params: Mapping[str, object]) -> Iterator[Jaxpr | ClosedJaxpr]:
     return filter(compat.is_jaxpr, _contents(params))
 
 
-def is_ragged(eqn: Any) -> bool:
+def is_ragged(eqn: JaxprEqn) -> bool:
     """Whether a symbolic size appears anywhere in the equation."""
     if any(compat.is_symbolic(dim) for var in (*eqn.invars, *eqn.outvars) for dim in shape_of(var)):
         return True
     return any(
-        any(map(is_ragged, compat.open_jaxpr(value)[0].eqns)) if compat.is_jaxpr(value) else compat.is_symbolic(value)
+        any(map(is_ragged, value.eqns)) if compat.is_jaxpr(value) else compat.is_symbolic(value)
         for value in _contents(eqn.params)
     )
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Body) -> Iterator[JaxprEqn]:
     """Every equation, nested ones included."""
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+    for eqn in jaxpr.eqns:
         yield eqn
         for inner in inner_jaxprs(eqn.params):
             yield from equations(inner)
 
 
-def rewrite(value: Any, change: Callable[[Any], Any], done: dict[Any, Any]) -> Any:
+def rewrite(value: Any, change: Change, done: Rewrites) -> Any:
     """A jaxpr, or a parameter that may hold some, with `change` applied to each equation that is not nested.
 
     What needs no change is returned as it is. `done` keeps the results, as `jit` hands out one jaxpr for many calls.
@@ -83,25 +94,26 @@ def rewrite(value: Any, change: Callable[[Any], Any], done: dict[Any, Any]) -> A
         if all(a is b for a, b in zip(eqns, jaxpr.eqns)):
             done[value] = value
         else:
-            done[value] = value.replace(eqns=eqns) if jaxpr is value else value.replace(jaxpr=jaxpr.replace(eqns=eqns))
+            changed = jaxpr.replace(eqns=eqns)
+            done[value] = changed if jaxpr is value else value.replace(jaxpr=changed)
     return done[value]
 
 
-def rewrite_inside(eqn: Any, change: Callable[[Any], Any], done: dict[Any, Any]) -> Any:
+def rewrite_inside(eqn: JaxprEqn, change: Change, done: Rewrites) -> JaxprEqn:
     """The equation, with `rewrite` applied to its parameters."""
     params = {name: rewrite(value, change, done) for name, value in eqn.params.items()}
     return eqn if all(params[name] is eqn.params[name] for name in params) else eqn.replace(params=params)
 
 
 def rewritten(
-    fn: Callable[..., Any], change: Callable[[Any], Any], enters: Callable[[Any], bool] = lambda _: True
-) -> Callable[..., Any]:
+    fn: Callable[..., T], change: Change, enters: Callable[[JaxprEqn], bool] = lambda _: True
+) -> Callable[..., T]:
     """`fn`, to be called under `jit`, with `change` applied to its equations, and inside those that it `enters`."""
 
-    def wrapped(*args: Any) -> Any:
-        done: dict[Any, Any] = {}
+    def wrapped(*args: object) -> T:
+        done: Rewrites = {}
 
-        def throughout(eqn: Any) -> Any:
+        def throughout(eqn: JaxprEqn) -> JaxprEqn:
             return change(rewrite_inside(eqn, throughout, done) if enters(eqn) else eqn)
 
         traced, types = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()

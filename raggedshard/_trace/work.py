@@ -4,15 +4,16 @@ import collections
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from raggedshard._core import sizes
 from raggedshard._core.sizes import Size
 from raggedshard._jax import compat
+from raggedshard._jax.types import Length
 from raggedshard._trace.dims import to_size
-from raggedshard._trace.walk import equations, inner_jaxprs, is_ragged, shape_of
+from raggedshard._trace.walk import Body, equations, inner_jaxprs, is_ragged, shape_of
 
 # In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
 _ELEMENT = 4.0
@@ -31,12 +32,14 @@ _WHILE_STEPS = 8.0
 # With its masks, the kernels around a factorisation or a solve take as long to compile as this many operations.
 _LAPACK_OPERATIONS = 80
 
-Terms = Iterator[tuple[float, tuple[Any, ...]]]
+Terms = Iterator[tuple[float, tuple[Length, ...]]]
 
 
-def _own_terms(eqn: Any) -> Terms:
-    name, params = eqn.primitive.name, eqn.params
-    ins, outs = [shape_of(var) for var in eqn.invars], [shape_of(var) for var in eqn.outvars]
+def _own_terms(eqn: JaxprEqn) -> Terms:
+    name = eqn.primitive.name
+    params = eqn.params
+    ins = [shape_of(var) for var in eqn.invars]
+    outs = [shape_of(var) for var in eqn.outvars]
     if name == "dot_general":
         yield 2.0, (*outs[0], *(ins[0][axis] for axis in params["dimension_numbers"][0][0]))
     elif name == "ragged_dot_general":
@@ -62,8 +65,8 @@ def _own_terms(eqn: Any) -> Terms:
         yield _WEIGHTS.get(name, _ELEMENT), outs[0]
 
 
-def _terms(jaxpr: Any) -> Terms:
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+def _terms(jaxpr: Body) -> Terms:
+    for eqn in jaxpr.eqns:
         inner = list(inner_jaxprs(eqn.params))
         name = eqn.primitive.name
         if name == "custom_linear_solve":
@@ -71,7 +74,7 @@ def _terms(jaxpr: Any) -> Terms:
         elif not inner or name.startswith(("scatter", "reduce")):
             yield from _own_terms(eqn)
             continue
-        scale = 1 / len(inner) if name == "cond" else _WHILE_STEPS if name == "while" else 1.0
+        scale = {"cond": 1 / len(inner), "while": _WHILE_STEPS}.get(name, 1.0)
         steps = (eqn.params["length"],) if name == "scan" else ()
         for body in inner:
             for weight, dims in _terms(body):
@@ -81,10 +84,12 @@ def _terms(jaxpr: Any) -> Terms:
 class Work:
     """Called with a row of lengths per item, it gives their work."""
 
-    def __init__(self, jaxpr: Any, touched: list[tuple[Any, ...]]) -> None:
+    def __init__(self, jaxpr: Body, touched: list[tuple[Length, ...]]) -> None:
         """`touched` has the shapes of arrays that are moved whatever the function does."""
-        totals: dict[tuple[Any, ...], float] = collections.defaultdict(float)
-        self._counted, self._jaxpr, self._touched = 0, jaxpr, touched
+        totals: dict[tuple[Length, ...], float] = collections.defaultdict(float)
+        self._counted = 0
+        self._jaxpr = jaxpr
+        self._touched = touched
         for weight, dims in [*_terms(jaxpr), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
             constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
@@ -94,7 +99,7 @@ class Work:
         ]
         self._sizes = {size for _, factors in self._terms for size in factors}
 
-    def of(self, jaxpr: Any) -> "Work":
+    def of(self, jaxpr: Body) -> "Work":
         """For the same function, stated otherwise."""
         return Work(jaxpr, self._touched)
 
@@ -114,7 +119,8 @@ class Work:
 
     def largest(self, lengths: np.ndarray) -> np.ndarray:
         """For each row, the elements of the largest ragged array that the function makes."""
-        columns, found = lengths.T.astype(np.float64), np.zeros(len(lengths))
+        columns = lengths.T.astype(np.float64)
+        found = np.zeros(len(lengths))
         for dims in self._shapes:
             found = np.maximum(found, math.prod(sizes.evaluate(dim, columns) for dim in dims))
         return found
@@ -133,10 +139,10 @@ class Work:
         return {tuple(map(to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
 
 
-def count_work(jaxpr: Any, touched: Sequence[tuple[Any, ...]]) -> Work:
+def count_work(jaxpr: Body, touched: Sequence[tuple[Length, ...]]) -> Work:
     return Work(jaxpr, list(touched))
 
 
-def counted_cost(jaxpr: Any) -> float:
+def counted_cost(jaxpr: Jaxpr) -> float:
     work = Work(jaxpr, [shape_of(var) for var in jaxpr.outvars])
     return float(work(np.zeros((1, 0), np.int64))[0])

@@ -17,12 +17,14 @@ BY_CAUSE = {
         "idiom pure_callback",
     ],
     "The code of JAX or of Equinox needs a size as a Python number": [
+        "jax.lax.associative_scan",
         "jax.scipy.signal.fftconvolve",
     ],
     "The caller's code needs a size as a Python number": [
         "idiom NumPy table[:n]",
         "idiom array_equal with a constant",
         "idiom for row in x",
+        "idiom math.sqrt(n)",
         "idiom range(n)",
     ],
     "It can be masked, but branches on sizes so that each of the census's items has a trace and a bucket to itself": [

@@ -13,6 +13,7 @@ import pytest
 
 import raggedshard as rs
 from raggedshard._hosts import liveness
+from raggedshard._jax import private
 from tests.feed.common import loader_threads, numbered
 from tests.hosts.launch import run_cluster
 
@@ -71,7 +72,7 @@ def test_a_process_that_is_no_neighbour_of_the_lost_one_is_told_by_those_that_ar
     """It takes four processes to have one, so here two lines share a dict in place of the service."""
     store, over = {}, threading.Event()
     client = types.SimpleNamespace(key_value_set=store.__setitem__, key_value_dir_get=lambda _: list(store.items()))
-    monkeypatch.setattr(liveness.private, "find", lambda *_: client)
+    monkeypatch.setattr(private, "find", lambda *_: client)
 
     def fail():
         with liveness.explaining_loss():

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import pytest
 
 import raggedshard as rs
-from raggedshard._jax import compat, private
+from raggedshard._jax import askers, compat, hooks, private
 from raggedshard._run import engine
-from raggedshard._trace import guards, self_test
+from raggedshard._trace import self_test
 from tests.helpers import assert_same, loop, randoms
 
 ITEMS = randoms((4,), (5,), (1,))
@@ -54,10 +54,10 @@ def ramp_if_odd(x):
 
 CHANGES = {
     "a name has moved": lambda patch: patch.setattr(private, "moved", ["core.is_constant_dim"]),
-    "a folder has moved": lambda patch: patch.setattr(guards, "LIBRARY_LAYERS", guards.LIBRARY_LAYERS[1:]),
-    "a function was renamed": lambda patch: patch.setitem(guards.TELLING, "_resize_again", "image.scale"),
+    "a folder has moved": lambda patch: patch.setattr(askers, "LIBRARY_LAYERS", askers.LIBRARY_LAYERS[1:]),
+    "a function was renamed": lambda patch: patch.setitem(askers.NEED_TRUTH, "_resize_again", "image.scale"),
     "sizes have a new method": lambda patch: patch.setattr(compat.Dim, "__round__", lambda _: 1, raising=False),
-    "a hook is passed by": lambda patch: patch.setattr(compat.Dim, "__bool__", lambda _: True),
+    "a hook is passed by": lambda patch: patch.setattr(hooks.ObservedSize, "__bool__", lambda _: True),
 }
 
 

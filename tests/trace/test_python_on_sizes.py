@@ -75,8 +75,6 @@ CALLS = {
     "arange(len(x))": lambda x: jnp.arange(len(x)) / len(x),
     "len in a try block": lambda x: x * length_or_one(x),
     "len of a wrapper, and of the rest": lambda x: x * len(Series(x)) + len([1, 2]) + len(TAPS),
-    "math": lambda x: x / sqrt(len(x)) + math.log(len(x), 3) + math.pow(1.1, len(x)) + math.ceil(len(x)) + math.pi,
-    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(math.log2(len(x))))),  # noqa: RUF046
     "a remainder as an int": lambda x: x * [2, 3, 5][int(x.shape[0] % 3)] + len([0] * (x.shape[0] % 2)),
     "isinstance": lambda x: x + [isinstance(x.shape[0], int), isinstance(x.size / 2, float)].count(True),
     "an abstract type": lambda x: x + isinstance(len(x), numbers.Integral) + isinstance(len(x), float),
@@ -93,12 +91,6 @@ CALLS = {
     "hasattr": lambda x: x + hasattr(x.size / 2, "shape") + 2 * hasattr(np.sqrt(x.size), "dtype"),
     "abs, round and bits": lambda x: x * abs(x.size - 5) + round(+x.size) + (x.size >> 1) + (x.size & 3) + ~x.size,
     "bit_length": lambda x: jnp.zeros(1 << (x.size - 1).bit_length()),
-    "weak types in splits and scans": lambda x: [
-        part * np.float16(2)
-        for y in [jnp.full(x.shape, 2.0)]
-        for part in (*jnp.array_split(y, 2), associative_scan(jnp.add, y))
-    ],
-    "the signs of a scan's zeros": lambda x: jnp.signbit(associative_scan(jnp.multiply, x * 0)),
     "equal structs": lambda x: x + (jax.eval_shape(jnp.sin, x) == jax.eval_shape(jnp.sin, ITEMS[0])),
     "a dict by struct": lambda x: x * {jax.ShapeDtypeStruct((4,), int): 2}.get(jax.ShapeDtypeStruct(x.shape, int), 1),
     "a copy of a set, and its type": copied_set,
@@ -114,16 +106,40 @@ CALLS = {
     "array_split": lambda x: jnp.array_split(x, 3),
     "wrap-around padding": lambda x: jnp.pad(x, (3, 1), "wrap"),
     "permutation": lambda x: jax.random.permutation(jax.random.key(0), x),
-    "associative_scan, pair by pair": lambda x: associative_scan(not_associative, (x, -x), reverse=True),
+    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(np.log2(len(x))))),  # noqa: RUF046
+    "weak types in splits": lambda x: [part * np.float16(2) for part in jnp.array_split(jnp.full(x.shape, 2.0), 2)],
+    "squeeze": lambda x: jnp.squeeze(jnp.tile(x, 2)[:, None]),
+    "a look-up by another name": lambda x, look_up={4: 2.0}.get: x * look_up(x.shape[0], 1.0),
+    "the tangent of a reversed cumprod": lambda x: jax.jvp(functools.partial(lax.cumprod, reverse=True), [x], [x]),
+    "the signs of a scan's zeros": lambda x: jnp.signbit(jax.jvp(lax.cumprod, [x * 0], [x])[0]),
     "the gradient of cummax": jax.grad(lambda x: jnp.sin(lax.cummax(x)).sum()),
     "the gradient of prod, with an infinity": jax.grad(lambda x: jnp.prod(x.at[0].mul(np.inf if len(x) < 3 else 1))),
+}
+AT_EXACT_SHAPES = {
+    "math": lambda x: x / sqrt(len(x)) + math.log(len(x), 3) + math.pow(1.1, len(x)) + math.ceil(len(x)) + math.pi,
+    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(math.log2(len(x))))),  # noqa: RUF046
+    "weak types in scans": lambda x: associative_scan(jnp.add, jnp.full(x.shape, 2.0)) * np.float16(2),
+    "the signs of a scan's zeros": lambda x: jnp.signbit(associative_scan(jnp.multiply, x * 0)),
+    "associative_scan, pair by pair": lambda x: associative_scan(not_associative, (x, -x), reverse=True),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_call_runs_padded(name):
     assert_same(run_padded(CALLS[name], ITEMS, devices=2), loop(CALLS[name], ITEMS))
-    assert not {"len", "set"} & globals().keys() and globals()["math"].sqrt is sqrt is vars(math)["sqrt"]
+    assert "len" not in globals()
+
+
+@pytest.mark.parametrize("name", AT_EXACT_SHAPES)
+def test_call_falls_back_with_the_loop_s_answer(name):
+    with pytest.warns(rs.FallbackWarning):
+        assert_same(rs.map(AT_EXACT_SHAPES[name])(ITEMS[:4]), loop(AT_EXACT_SHAPES[name], ITEMS[:4]))
+
+
+def test_a_size_as_a_static_argument_of_jit_takes_one_trace():
+    scaled, traces = jax.jit(lambda x, n: x * n, static_argnums=1), []
+    assert_same(run_padded(lambda x: traces.append(1) or scaled(x, x.shape[0]), ITEMS), [x * len(x) for x in ITEMS])
+    assert len(traces) == 1
 
 
 def test_a_number_left_in_a_cache_does_not_break_later_calls():
