@@ -1,9 +1,10 @@
 """Whether a trace is cut into stages, and for which emitter."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import Jaxpr, Var
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import is_key
@@ -22,18 +23,18 @@ class Cut(NamedTuple):
     reason: str = ""  # For the plan: why there is none, unless padding is plainly the faster way.
 
 
-def _is_plain(var: Any) -> bool:
+def _is_plain(var: Var) -> bool:
     dtype = getattr(var.aval, "dtype", None)
     is_array = type(var.aval).__name__ == "ShapedArray" and (is_key(dtype) or np.dtype(dtype).itemsize > 0)
     is_empty = any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
     return is_array and not is_empty and not is_offloaded(var.aval)  # What passes between stages lies on the device.
 
 
-def _ragged_primitives(jaxpr: Any) -> set[str]:
+def _ragged_primitives(jaxpr: Jaxpr) -> set[str]:
     return {eqn.primitive.name for eqn in equations(jaxpr) if is_ragged(eqn)}
 
 
-def packs_images(jaxpr: Any, backend: Backend) -> bool:
+def packs_images(jaxpr: Jaxpr, backend: Backend) -> bool:
     return backend.packs_images and "conv_general_dilated" in _ragged_primitives(jaxpr) and memory.can_skip_zeros()
 
 
@@ -58,7 +59,7 @@ def stage(
 def cut(
     padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: Pixels
 ) -> Cut:
-    """Whether or not it pays."""
+    """Cut the trace if it can be cut, whether or not that pays."""
     jaxpr = padded.jaxpr
     if not padded.trace.origin.witness:
         return Cut(None)
@@ -67,8 +68,9 @@ def cut(
     if not all(map(_is_plain, (*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)))):
         return Cut(None, "one of its values is empty, lies on the host or is no plain array")
     try:
-        return Cut((StraightTrace if backend.straight else LoopedTrace)(padded, shared, summed, usual, backend, pixels))
-    except Exception as error:  # As on a form that a new JAX brings. It costs speed, and not the result.
+        kind = StraightTrace if backend.straight else LoopedTrace
+        return Cut(kind(padded, shared, summed, usual, backend, pixels))
+    except Exception as error:  # The padded program is slower, but gives the same result.
         if backend.always_packs:
             raise
         return Cut(None, f"cutting it into stages failed ({summary(error)})")

@@ -5,13 +5,13 @@ it. So whatever two compared floats are copies of is computed once.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.leaves import is_inexact
 from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, domain_of
+from raggedshard._trace.walk import dtype_of
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
 _EXTREMES = {"reduce_max", "reduce_min", "scatter-max", "scatter-min", "cummax", "cummin", "sort", "top_k"}
@@ -22,32 +22,39 @@ _COPIES |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "concatenate"
 _COPIES |= {"convert_element_type"}  # It may round, but always the same way.
 
 
-def with_exact_comparisons(nodes: Sequence[Node], shared: Collection[Any]) -> list[Node]:
+def with_exact_comparisons(nodes: Sequence[Node], shared: Collection[Var]) -> list[Node]:
     makers = {var: node for node in nodes for var in node.outvars}
     found: list[Node] = []
 
-    def floats(node: Node) -> list[Any]:
-        return [var for var in variables(node.invars) if var not in shared and is_inexact(var.aval.dtype)]
+    def floats(node: Node) -> list[Var]:
+        return [var for var in variables(node.invars) if var not in shared and is_inexact(dtype_of(var))]
 
-    def pin(var: Any, twins: dict[Any, Any]) -> Any:
-        """What to compare in its place. A value with several ragged axes cannot be stored, so copies of it are not."""
-        if var not in twins:
-            maker, twins[var] = makers[var], var
-            if maker.eqn.primitive.name not in _COPIES:
-                maker.cheap, maker.pinned = False, True
-                return var
-            swaps = {x: pin(x, twins) for x in floats(maker)}
-            if any(twin is not x or domain_of(x) is None for x, twin in swaps.items()):
-                eqn = _swapped(maker.eqn, swaps).replace(outvars=[Var(out.aval) for out in maker.outvars])
-                found.append(Node(eqn, "item", transient=True))
-                twins |= zip(maker.outvars, eqn.outvars)
+    def pin(var: Var, twins: dict[Var, Var]) -> Var:
+        """Have the source of `var` computed once, and return what to compare in its place.
+
+        A value with several ragged axes cannot be stored. So its copies get twins, which each reader computes again.
+        """
+        if var in twins:
+            return twins[var]
+        maker = makers[var]
+        twins[var] = var
+        if maker.eqn.primitive.name not in _COPIES:
+            maker.cheap = False
+            maker.pinned = True
+            return var
+        swaps = {x: pin(x, twins) for x in floats(maker)}
+        if any(twin is not x or domain_of(x) is None for x, twin in swaps.items()):
+            eqn = _swapped(maker.eqn, swaps).replace(outvars=[Var(out.aval) for out in maker.outvars])
+            found.append(Node(eqn, "item", transient=True))
+            twins |= zip(maker.outvars, eqn.outvars)
         return twins[var]
 
     for node in nodes:
-        name, own = node.eqn.primitive.name, floats(node)
+        name = node.eqn.primitive.name
+        own = floats(node)
         if name in _COMPARISONS and len(own) == 2:
-            twins: dict[Any, Any] = {}
-            if any([pin(var, twins) is not var for var in own]):
+            twins: dict[Var, Var] = {}
+            if [pin(var, twins) for var in own] != own:
                 node = Node(_swapped(node.eqn, twins), "item")
                 makers |= dict.fromkeys(node.outvars, node)
         elif name in _EXTREMES and node.role == "segment" and own:
@@ -56,5 +63,5 @@ def with_exact_comparisons(nodes: Sequence[Node], shared: Collection[Any]) -> li
     return found
 
 
-def _swapped(eqn: Any, swaps: dict[Any, Any]) -> Any:
-    return eqn.replace(invars=[swaps.get(x, x) if variables([x]) else x for x in eqn.invars])
+def _swapped(eqn: JaxprEqn, swaps: dict[Var, Var]) -> JaxprEqn:
+    return eqn.replace(invars=[swaps.get(x, x) if isinstance(x, Var) else x for x in eqn.invars])

@@ -1,15 +1,15 @@
 """A jaxpr as one list of equations: calls are inlined, scans over layers unrolled, and dead code is dropped."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array, Atom, Length
 from raggedshard._lower.padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
@@ -19,65 +19,72 @@ _IDENTITIES = {"name", "stop_gradient", "copy", "device_put", "reshard"}
 
 
 @jax.jit
-def unless_unused(gradient: Any, used: Any) -> Any:
+def unless_unused(gradient: jax.Array, used: jax.Array) -> jax.Array:
     """An item whose result went unused adds nothing, even where its own gradient is not finite."""
     return jnp.where(used | jnp.isfinite(gradient), gradient, 0)
 
 
-def is_gate(eqn: Any) -> bool:
+def is_gate(eqn: JaxprEqn) -> bool:
     """Whether it is `unless_unused`, which stays whole so that it can be applied to a product's operands instead."""
     return eqn.primitive.name == "jit" and eqn.params["name"] == "unless_unused" and not is_ragged(eqn)
 
 
-def flatten(jaxpr: Any, *, fences: bool = False) -> FlatTrace:
+def flatten(jaxpr: Jaxpr, *, fences: bool = False) -> FlatTrace:
     """The constants of inlined calls follow the jaxpr's own.
 
-    What a checkpoint computes again needs `fences` on a straight line, where the compiler would merge it with the first
-    computation. Among loops it lands in a later one.
+    With `fences`, barriers keep the compiler from merging what a checkpoint computes again with its first computation.
+    Only a straight line needs them. On a CPU the two are in different loops.
     """
     inliner = InlinedTrace(fences)
     results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
     eqns = needed_for(results, inliner.eqns)
-    return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, [*inliner.consts.values()])
+    consts = list(inliner.consts.values())
+    return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, consts)  # pyright: ignore[reportArgumentType]
 
 
-def needed_for(results: Sequence[Any], eqns: Sequence[Any]) -> list[Any]:
-    live, kept = set(variables(results)), []
+def needed_for(results: Sequence[Atom], eqns: Sequence[JaxprEqn], *, keep_effects: bool = False) -> list[JaxprEqn]:
+    live = set(variables(results))
+    kept = []
     for eqn in reversed(eqns):
-        if not live.isdisjoint(eqn.outvars):
+        if (keep_effects and eqn.effects) or not live.isdisjoint(eqn.outvars):
             live.update(variables(eqn.invars))
             kept.append(eqn)
     return kept[::-1]
 
 
-def variables(atoms: Sequence[Any]) -> list[Any]:
+def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def is_shared(atom: Atom, shared: Collection[Var]) -> bool:
+    """Whether it is the same for all items."""
+    return isinstance(atom, Literal) or atom in shared
 
 
 class InlinedTrace:
     def __init__(self, fences: bool = False) -> None:
         self._fences = fences
-        self.eqns: list[Any] = []
-        self.consts: dict[Any, Any] = {}
-        self._steps: dict[Any, list[Any]] = {}  # For what an unrolled scan stacked, each step's value.
+        self.eqns: list[JaxprEqn] = []
+        self.consts: dict[Var, Array] = {}
+        self._steps: dict[Var, list[Atom]] = {}  # For what an unrolled scan stacked, each step's value.
 
-    def inline(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    def inline(self, jaxpr: Jaxpr, inputs: Sequence[Atom]) -> list[Atom]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
+        def read(atoms: Sequence[Atom]) -> list[Atom]:
             return [atom if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
             values.update(zip(eqn.outvars, self.rewrite(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
-    def call(self, closed: Any, args: Sequence[Any]) -> list[Any]:
+    def call(self, closed: Jaxpr, args: Sequence[Atom]) -> list[Atom]:
         body, consts = compat.open_jaxpr(closed)
         own = {Var(var.aval): const for var, const in zip(body.constvars, consts)}
         self.consts |= own
         return self.inline(body, [*own, *args])
 
-    def rewrite(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def rewrite(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
         name = eqn.primitive.name
         if name in _IDENTITIES:
             return args
@@ -91,8 +98,8 @@ class InlinedTrace:
             return self.unroll(eqn, args)
         return self.emit(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
 
-    def _fenced(self, eqn: Any, args: list[Any]) -> list[Any]:
-        """A barrier on each that has rows, so that each stays in its own stage."""
+    def _fenced(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
+        """Each operand with one ragged axis gets its own barrier. A joint one would tie them to one stage."""
         return [
             self.add(eqn, lax.optimization_barrier_p, [x], shape_of(x))
             if self._fences and sum(map(compat.is_symbolic, shape_of(x))) == 1
@@ -100,24 +107,31 @@ class InlinedTrace:
             for x in args
         ]
 
-    def emit(self, eqn: Any) -> list[Any]:
+    def emit(self, eqn: JaxprEqn) -> list[Atom]:
         self.eqns.append(eqn)
-        return eqn.outvars
+        return list(eqn.outvars)
 
-    def unroll(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def unroll(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
         shared, carried = compat.scan_arity(eqn.params)
-        consts, carry, xs = args[:shared], args[shared : shared + carried], args[shared + carried :]
-        ys: list[list[Any]] = [[] for _ in range(eqn.params["length"])]
+        consts = args[:shared]
+        carry = args[shared : shared + carried]
+        xs = args[shared + carried :]
+        ys: list[list[Atom]] = [[] for _ in range(eqn.params["length"])]
         for step in range(len(ys))[:: -1 if eqn.params["reverse"] else 1]:
             results = self.call(eqn.params["jaxpr"], [*consts, *carry, *(self._step(eqn, x, step) for x in xs)])
-            carry, ys[step] = results[:carried], results[carried:]
+            carry = results[:carried]
+            ys[step] = results[carried:]
         return [*carry, *(self._stack(eqn, list(steps)) for steps in zip(*ys))]
 
-    def add(self, eqn: Any, primitive: Any, args: list[Any], dims: Sequence[Any], /, **params: Any) -> Any:
-        changes = {"primitive": primitive, "params": params, "effects": frozenset()}
-        return self.emit(eqn.replace(invars=args, outvars=[var_like(args[0], dims)], **changes))[0]
+    def add(
+        self, eqn: JaxprEqn, primitive: Primitive, args: Sequence[Atom], dims: Sequence[Length], /, **params: object
+    ) -> Var:
+        """Emit a new equation, with the source line of `eqn` and the dtype of its first operand."""
+        result = var_like(args[0], dims)
+        self.emit(eqn.replace(list(args), [result], primitive, params, frozenset()))
+        return result
 
-    def _step(self, eqn: Any, x: Any, step: int) -> Any:
+    def _step(self, eqn: JaxprEqn, x: Atom, step: int) -> Atom:
         if not isinstance(x, Literal) and x in self._steps:
             return self._steps[x][step]
         rest = shape_of(x)[1:]
@@ -125,16 +139,16 @@ class InlinedTrace:
         one = self.add(eqn, lax.slice_p, [x], (1, *rest), **limits)
         return self.add(eqn, lax.squeeze_p, [one], rest, dimensions=(0,))
 
-    def _stack(self, eqn: Any, steps: list[Any]) -> Any:
+    def _stack(self, eqn: JaxprEqn, steps: list[Atom]) -> Var:
         dims = shape_of(steps[0])
         params = {"shape": (1, *dims), "broadcast_dimensions": tuple(range(1, len(dims) + 1)), "sharding": None}
-        rows = [self.add(eqn, lax.broadcast_in_dim_p, [y], (1, *dims), **params) for y in steps]
-        stacked = self.add(eqn, lax.concatenate_p, rows, (len(steps), *dims), dimension=0)
+        layers = [self.add(eqn, lax.broadcast_in_dim_p, [y], (1, *dims), **params) for y in steps]
+        stacked = self.add(eqn, lax.concatenate_p, layers, (len(steps), *dims), dimension=0)
         self._steps[stacked] = steps
         return stacked
 
 
-def _is_checkpoint_barrier(eqn: Any) -> bool:
+def _is_checkpoint_barrier(eqn: JaxprEqn) -> bool:
     """Whether it is a barrier that `jax.checkpoint` made, as it does under `jax_remat3`, and not one of the user's."""
     if eqn.primitive.name != "optimization_barrier":
         return False
@@ -142,9 +156,10 @@ def _is_checkpoint_barrier(eqn: Any) -> bool:
     return any(file.endswith("ad_checkpoint.py") for file, _ in inside_jax)
 
 
-def _is_over_layers(eqn: Any) -> bool:
+def _is_over_layers(eqn: JaxprEqn) -> bool:
     """Whether a scan takes a fixed number of steps, with products on ragged values."""
-    length, inner = eqn.params["length"], list(equations(eqn.params["jaxpr"]))
+    length = eqn.params["length"]
+    inner = list(equations(eqn.params["jaxpr"]))
     if compat.is_symbolic(length) or not 0 < length * len(inner) <= _MOST_UNROLLED:
         return False
     return any(one.primitive.name.startswith(("dot_general", "attention")) and is_ragged(one) for one in inner)

@@ -1,6 +1,6 @@
 """How stages read the items' leaves and write their results."""
 
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 
@@ -9,6 +9,14 @@ from raggedshard._lower.packed.nodes import Block, Node
 from raggedshard._trace.walk import shape_of
 
 Slabs: TypeAlias = list[dict[str, jax.Array]]  # By set of results.
+
+
+class Outcome(NamedTuple):
+    """What a stage gives: the values that it stores, the totals that it adds to, and the slabs if it writes any."""
+
+    stored: list[jax.Array]
+    totals: list[jax.Array]
+    slabs: Slabs
 
 
 class RecordsOfItems(Protocol):
@@ -24,6 +32,10 @@ class RecordsOfItems(Protocol):
     def write_items(
         self, slabs: Slabs, position: int, items: jax.Array, real: jax.Array | None, values: jax.Array
     ) -> Slabs: ...
+
+
+Records = TypeVar("Records", bound=RecordsOfItems)
+Told = TypeVar("Told")  # What a progress bar has been told.
 
 
 def leaf_rows(node: Node, block: Block, records: RecordsOfItems) -> jax.Array:

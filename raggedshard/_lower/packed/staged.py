@@ -3,16 +3,17 @@
 import abc
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, Protocol, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Size
+from raggedshard._jax.types import Length
 from raggedshard._lower.packed.exact import with_exact_comparisons
-from raggedshard._lower.packed.flatten import flatten, needed_for, variables
+from raggedshard._lower.packed.flatten import flatten, is_shared, needed_for, variables
 from raggedshard._lower.packed.images.primitives import pixels_p, window_p
 from raggedshard._lower.packed.images.rewrite import to_pixels
 from raggedshard._lower.packed.nodes import ITEMS, Block, Node, domain_of, own_equation
@@ -29,7 +30,16 @@ _VIEWS = {"transpose", "broadcast_in_dim", "reshape", "squeeze"}  # Left beside 
 _SHORTEST = 16  # Costs are compared at no lesser lengths, since later items may be longer than the first.
 _LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of rows with weights must have.
 
-Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed; perhaps even where no window moves.
+Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed. With "leaves", even without a window.
+
+
+class StageWork(Protocol):
+    """The counted work of some stages. Given each item's lengths, it gives their work or their largest array's size."""
+
+    @functools.cached_property
+    def operations(self) -> int: ...
+    def __call__(self, lengths: np.ndarray) -> np.ndarray: ...
+    def largest(self, lengths: np.ndarray) -> np.ndarray: ...
 
 
 class StagedTrace(abc.ABC):
@@ -46,7 +56,9 @@ class StagedTrace(abc.ABC):
         forced = backend.always_packs  # Then whatever can run packed does, and a rule that fails raises.
         flat = flatten(padded.jaxpr, fences=backend.straight)
         flat = to_pixels(flat, shared, of_leaves=pixels == "leaves") if pixels else flat
-        self.padded, self.flat, self.usual = padded, flat, tuple(map(int, usual))
+        self.padded = padded
+        self.flat = flat
+        self.usual = tuple(map(int, usual))
         self.windows = [eqn for eqn in flat.eqns if eqn.primitive is window_p]
         self.on_pixels = bool(self.windows) or any(eqn.primitive is pixels_p for eqn in flat.eqns)
         self.pixels: Pixels = self.on_pixels and pixels
@@ -64,14 +76,15 @@ class StagedTrace(abc.ABC):
             if eqn.outvars[0] in common:
                 nodes.append(Node(eqn, "shared", cheap=eqn.primitive.name in _VIEWS))
             else:
-                nodes.append(rules.node_for(eqn, [not variables([x]) or x in common for x in eqn.invars]))
+                nodes.append(rules.node_for(eqn, [is_shared(x, common) for x in eqn.invars]))
         nodes = with_buffers(with_exact_comparisons(nodes if forced else absorb(nodes), common), common)
         by_item = {var for node in nodes if node.role == "item" for var in node.outvars}
         for node in self.totals.sums:  # What an item stage makes is added up there, and need not be stored.
             nodes.append(node)
-            node.domain = None if node.eqn.primitive.name == "sum" and node.invars[0] in by_item else node.domain
+            if node.eqn.primitive.name == "sum" and node.invars[0] in by_item:
+                node.domain = None
         for position, (var, result) in enumerate(zip(flat.outvars[summed:], padded.jaxpr.outvars[summed:])):
-            is_whole = variables([var]) and shape_of(var) == shape_of(result)
+            is_whole = isinstance(var, Var) and shape_of(var) == shape_of(result)
             domain = None if is_whole and var in by_item else domain_of(var)
             nodes.append(Node(own_equation("write", [var], [], position=position), "write", domain))
         self.common = common
@@ -87,14 +100,14 @@ class StagedTrace(abc.ABC):
     def pays(self, joined: bool) -> bool:
         """Whether it beats the padded program, which is all one item stage. The items may come `joined`."""
 
-    def stored_bytes(self, lengths: Any) -> Any:
+    def stored_bytes(self, lengths: np.ndarray) -> np.ndarray | int:
         """What an item of these lengths takes of the buffers between stages."""
         return 0
 
     def shared_values(self, consts: Sequence[jax.Array], shared: Sequence[jax.Array]) -> dict[Var, jax.Array]:
         """What is the same for all items is computed once, before the stages."""
         wanted = [*dict.fromkeys([*(var for stage in self.stages for var in stage.shared), *self.totals.reads])]
-        jaxpr = FlatTrace([], self.inputs, needed_for(wanted, self.flat.eqns), wanted, [])
+        jaxpr = FlatTrace([], self.inputs, needed_for(wanted, self.flat.eqns), [*wanted], [])
         return dict(zip(wanted, evaluate(jaxpr, [*consts, *self.flat.consts, *shared])))
 
     @functools.cached_property
@@ -105,7 +118,7 @@ class StagedTrace(abc.ABC):
         return [domain for domain in dict.fromkeys(found) if domain is not None]
 
     @functools.cached_property
-    def stage_work(self) -> dict[Stage, Any]:
+    def stage_work(self) -> dict[Stage, StageWork]:
         return {stage: _work([stage]) for stage in self.stages}
 
     @functools.cached_property
@@ -118,7 +131,7 @@ class StagedTrace(abc.ABC):
         return len(self.padded_stages)
 
     @functools.cached_property
-    def padded_work(self) -> Any:
+    def padded_work(self) -> StageWork:
         """What depends on an item's bucket: the item stages, and the slabs if they hold images or ragged results."""
         jaxpr = self.padded.jaxpr
         moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
@@ -126,23 +139,23 @@ class StagedTrace(abc.ABC):
         return _work(self.padded_stages, moved)
 
     @functools.cached_property
-    def packed_work(self) -> Any:
+    def packed_work(self) -> StageWork:
         """The rest, which depends on its true lengths."""
         return _work([stage for stage in self.stages if stage not in self.padded_stages])
 
     @property
-    def products(self) -> list[Any]:
+    def products(self) -> list[JaxprEqn]:
         return [node.eqn for stage in self.stages for node in stage.nodes if node.product]
 
     def work_at_usual(self) -> tuple[np.ndarray, float, float]:
-        """The lengths at which costs are compared, all the work there, and that of the products if they matter."""
+        """The lengths at which costs are compared, the work there, and that of the products (0 if it is slight)."""
         lengths = np.maximum([self.usual], _SHORTEST)
         (products,) = count_work(FlatTrace.of(self.products), [])(lengths)
         (work,) = self.packed_work(lengths) + self.padded_work(lengths)
         return lengths, work, products if self.products and _LEAST_PRODUCTS * work <= products else 0
 
 
-def _work(stages: Sequence[Stage], moved: Sequence[tuple[Any, ...]] = ()) -> Any:
+def _work(stages: Sequence[Stage], moved: Sequence[tuple[Length, ...]] = ()) -> StageWork:
     eqns = [node.eqn for stage in stages for node in stage.nodes if node.role != "shared"]
     buffered = [shape_of(var) for stage in stages for var in (*stage.loads, *stage.stores)]
     return count_work(FlatTrace.of(eqns), [*buffered, *moved])

@@ -1,14 +1,18 @@
 """Cut a flat trace into stages: over one domain's rows, over padded items, or of attention."""
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Literal
 
+import jax
 from jax.extend.core import Var
 
 from raggedshard._core.sizes import Size
-from raggedshard._lower.packed.flatten import variables
+from raggedshard._jax.types import Atom
+from raggedshard._lower.packed.flatten import is_shared, variables
 from raggedshard._lower.packed.nodes import Block, Node, Role, domain_of, own_equation
+from raggedshard._lower.packed.records import Outcome
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.walk import FlatTrace
 
@@ -23,9 +27,9 @@ class Stage:
     kind: Literal["row", "item", "attention"]
     domain: Size | None
     nodes: list[Node] = dataclasses.field(default_factory=list)
-    shared: list[Any] = dataclasses.field(default_factory=list)
-    loads: list[Any] = dataclasses.field(default_factory=list)
-    stores: list[Any] = dataclasses.field(default_factory=list)
+    shared: list[Var] = dataclasses.field(default_factory=list)
+    loads: list[Var] = dataclasses.field(default_factory=list)
+    stores: list[Var] = dataclasses.field(default_factory=list)
 
     @property
     def has_products(self) -> bool:
@@ -55,13 +59,22 @@ class Stage:
         )
 
 
+def jitted_stages(
+    stages: Sequence[Stage], run: Callable[..., Outcome], *static: object
+) -> list[Callable[..., Outcome]]:
+    """For each stage, `run` given that stage and `static`. Equal stages share one, which is traced and lowered once."""
+    equal: dict[Hashable, Callable[..., Outcome]] = {}
+    return [equal.setdefault(stage.key, jax.jit(functools.partial(run, stage, *static))) for stage in stages]
+
+
 def absorb(nodes: Sequence[Node]) -> list[Node]:
     """Give to an item stage whatever lies between two of its equations, such as the sums of a softmax.
 
     Products with weights and windows stay out, and so does all that reaches past one, as a residual connection does.
     """
-    depth: dict[Any, int] = {}  # The most products on any way to a variable.
-    after, before = set(), set()
+    depth: dict[Var, int] = {}  # The most products on any way to a variable.
+    after: set[Var] = set()  # What follows from an item node, with no product between.
+    before: set[Var] = set()  # What leads to one in that way.
     for node in nodes:
         operands = variables(node.invars)
         level = max((depth.get(var, 0) for var in operands), default=0)
@@ -79,37 +92,36 @@ def absorb(nodes: Sequence[Node]) -> list[Node]:
     return found[::-1]
 
 
-def with_buffers(nodes: Iterable[Node], shared: Collection[Any]) -> list[Node]:
+def with_buffers(nodes: Iterable[Node], shared: Collection[Var]) -> list[Node]:
     """Add a copy where an operand needs a buffer of its own: to be scattered into, or to be read whole."""
-    found, free, tables = [], set(), {}
+    found: list[Node] = []
+    free: set[Var] = set()
+    tables: dict[Var, Var] = {}
 
-    def copy(x: Any) -> Any:
-        is_shared = not variables([x]) or x in shared
-
-        def emit(block: Block, value: Any) -> Any:
-            return block.repeated(value) if is_shared else value
-
+    def copy(x: Atom) -> Var:
+        emit = Block.repeated if is_shared(x, shared) else lambda _, rows: rows
         found.append(Node(own_equation("copy", [x], [Var(x.aval)]), "row", domain_of(x), emit))
         return found[-1].outvars[0]
 
-    def whole(x: Any) -> Any:
-        return (tables.get(x) or tables.setdefault(x, copy(x))) if x in free else x
+    def whole(x: Var) -> Var:
+        if x in free and x not in tables:
+            tables[x] = copy(x)
+        return tables.get(x, x)
 
     for node in nodes:
-        x = node.invars[0] if node.invars else None
         if node.takes_over:
-            node.eqn = node.eqn.replace(invars=[copy(x), *node.invars[1:]])
-        elif node.table and x in free:
-            node.eqn = node.eqn.replace(invars=[whole(x), *node.invars[1:]])
+            node.eqn = node.eqn.replace(invars=[copy(node.invars[0]), *node.invars[1:]])
+        elif node.table and node.buffered in free:
+            node.eqn = node.eqn.replace(invars=[whole(node.buffered), *node.invars[1:]])
         elif node.role == "attention":
-            node.eqn = node.eqn.replace(invars=list(map(whole, node.invars)))
+            node.eqn = node.eqn.replace(invars=[whole(x) for x in variables(node.invars)])
         elif _is_free(node, free):
             free.update(node.outvars)
         found.append(node)
     return found
 
 
-def _is_free(node: Node, free: Collection[Any]) -> bool:
+def _is_free(node: Node, free: Collection[Var]) -> bool:
     """Whether it follows cheaply from the inputs, so that any stage can compute it for itself."""
     return node.role in ("leaf", "shared") or (node.cheap and all(var in free for var in variables(node.invars)))
 
@@ -124,10 +136,10 @@ def schedule(nodes: Sequence[Node]) -> tuple[list[Stage], dict[Node, Stage]]:
     """The stages in order, and the home of each node. One that is free, or cannot be stored, has none."""
     stages: list[Stage] = []
     homes: dict[Node, Stage] = {}
-    free: set[Any] = set()
-    made: dict[Any, tuple[Stage, bool]] = {}  # The stage that a variable waits for, and whether for all of it.
+    free: set[Var] = set()
+    made: dict[Var, tuple[Stage, bool]] = {}  # A variable's stage, and whether it is ready only once that has ended.
 
-    def wait(node: Node, position: int, var: Any) -> tuple[int, bool]:
+    def wait(node: Node, position: int, var: Var) -> tuple[int, bool]:
         stage, whole = made[var]
         indexed = position == 0 and (node.table or node.takes_over)
         return stages.index(stage), whole or indexed or stage.domain != node.domain
@@ -136,17 +148,18 @@ def schedule(nodes: Sequence[Node]) -> tuple[list[Stage], dict[Node, Stage]]:
         if _is_free(node, free):
             free.update(node.outvars)
             continue
-        waits = [wait(node, i, var) for i, var in enumerate(node.invars) if variables([var]) and var in made]
+        waits = [wait(node, i, var) for i, var in enumerate(node.invars) if isinstance(var, Var) and var in made]
         last, whole = max(waits, default=(-1, True))
         if node.transient or (len(node.outvars) == 1 and domain_of(node.outvars[0]) is None):
-            made |= dict.fromkeys(node.outvars, (stages[last], whole)) if waits else {}
+            if waits:
+                made |= dict.fromkeys(node.outvars, (stages[last], whole))
             continue
         kind = _kind_for(node)
         alike = [stage for stage in stages[last + whole :] if (stage.kind, stage.domain) == (kind, node.domain)]
-        fitting = [] if kind == "attention" else alike
-        if not fitting:
-            stages.insert(last + 1, Stage(kind, node.domain))
-        # A result leaves as soon as it can. Anything else is computed no sooner than the program asks for it.
-        homes[node] = fitting[0 if node.role in ("sum", "write") else -1] if fitting else stages[last + 1]
+        if kind == "attention" or not alike:
+            alike = [Stage(kind, node.domain)]
+            stages.insert(last + 1, alike[0])
+        # Sums and writes join the first stage that can run them, and other nodes the last.
+        homes[node] = alike[0] if node.role in ("sum", "write") else alike[-1]
         made |= dict.fromkeys(node.outvars, (homes[node], node.role in ("segment", "attention")))
     return stages, homes

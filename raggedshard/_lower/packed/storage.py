@@ -2,16 +2,16 @@
 
 import collections
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from jax.extend.core import Var
 
 from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, domain_of, width
 from raggedshard._lower.packed.stages import Stage
+from raggedshard._trace.walk import dtype_of
 
-_MOST_REPEATED = 24  # Equations that may be computed again in place of one stored value,
-_MOST_READ = 2.5  # and the bytes that they may read, over its own.
+_MOST_REPEATED = 24  # Equations that may be computed again in place of one stored value.
+_MOST_READ = 2.5  # The bytes that those may read, as a multiple of that value's.
 
 
 def fill_stages(
@@ -20,13 +20,15 @@ def fill_stages(
     """Give each stage its nodes, loads and stores. Returns those that are left with something to do."""
     makers = {var: node for node in nodes for var in node.outvars}
     order = {node: position for position, node in enumerate(nodes)}
-    wanted: dict[Stage, dict[Any, None]] = collections.defaultdict(dict)
+    wanted: dict[Stage, dict[Var, None]] = collections.defaultdict(dict)
     for stage in reversed(stages):
         stage.stores = sorted(wanted[stage], key=lambda var: (order[makers[var]], makers[var].outvars.index(var)))
         sinks = [node for node, home in homes.items() if home is stage and node.role in ("sum", "write")]
-        pending, run = [*sinks, *(makers[var] for var in stage.stores)], set()
+        pending = [*sinks, *(makers[var] for var in stage.stores)]
+        run: set[Node] = set()
         while pending:
-            if (node := pending.pop()) not in run:
+            node = pending.pop()
+            if node not in run:
                 run.add(node)
                 pending += [makers[v] for v in variables(node.invars) if v not in stored or homes[makers[v]] is stage]
         ordered = sorted(run, key=order.__getitem__)
@@ -45,22 +47,24 @@ def fill_stages(
 
 def _readers(homes: dict[Node, Stage], makers: dict[Var, Node]) -> dict[Var, set[Stage]]:
     """The values that cross from one stage to others, with those others."""
-    readers: dict[Any, set[Stage]] = collections.defaultdict(set)
-    seen: set[tuple[Any, Stage]] = set()
+    readers: dict[Var, set[Stage]] = collections.defaultdict(set)
+    seen: set[tuple[Var, Stage]] = set()
     pending = [(var, stage) for node, stage in homes.items() for var in variables(node.invars)]
     while pending:
-        if (pair := pending.pop()) not in seen:
-            seen.add(pair)
-            maker, stage = makers[pair[0]], pair[1]
-            if maker not in homes or (domain_of(pair[0]) is None and homes[maker] is not stage):
-                pending += [(var, stage) for var in variables(maker.invars)]
-            elif homes[maker] is not stage:
-                readers[pair[0]].add(stage)
+        var, stage = pending.pop()
+        maker = makers[var]
+        if (var, stage) in seen or homes.get(maker) is stage:
+            continue
+        seen.add((var, stage))
+        if maker in homes and domain_of(var) is not None:
+            readers[var].add(stage)
+        else:
+            pending += [(operand, stage) for operand in variables(maker.invars)]
     return readers
 
 
 def all_crossing(nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
-    """To store where that costs nothing, and the compiler decides what to compute again."""
+    """Every value that crosses. On a straight line storing is free, and the compiler decides what to compute again."""
     return set(_readers(homes, {var: node for node in nodes for var in node.outvars}))
 
 
@@ -68,16 +72,19 @@ def worth_storing(nodes: Sequence[Node], homes: dict[Node, Stage], word: int) ->
     """Of the values that cross, those that are not cheaper to compute again. An element takes at least a `word`."""
     makers = {var: node for node in nodes for var in node.outvars}
     readers = _readers(homes, makers)
-    stored = {node.invars[0] for node in nodes if node.table or node.takes_over}
+    stored = {node.buffered for node in nodes if node.table or node.takes_over}
 
-    def nbytes(some: Iterable[Any]) -> int:
-        return sum(width(var) * max(word, var.aval.dtype.itemsize) for var in some)
+    def nbytes(some: Iterable[Var]) -> int:
+        return sum(width(var) * max(word, dtype_of(var).itemsize) for var in some)
 
-    def sources(var: Any) -> set[Any] | None:
+    def sources(var: Var) -> set[Var] | None:
         """What it would be computed from, if that is cheap."""
-        pending, passed, found = [var], set(), set()
+        pending = [var]
+        passed: set[Node] = set()
+        found: set[Var] = set()
         while pending and len(passed) <= _MOST_REPEATED:
-            maker = makers[value := pending.pop()]
+            value = pending.pop()
+            maker = makers[value]
             if maker in homes and (value in stored or not maker.cheap):
                 found.add(value)
             elif maker in homes and maker not in passed:
@@ -86,9 +93,13 @@ def worth_storing(nodes: Sequence[Node], homes: dict[Node, Stage], word: int) ->
         return None if pending else found
 
     for var in (var for node in nodes for var in node.outvars if var in readers):
-        found, own = sources(var), nbytes([var])
-        # At equal bytes the source wins, as other values may follow from it; but an item stage is compiled by bucket.
+        found = sources(var)
+        own = nbytes([var])
+        # At equal bytes the sources are stored, as other values may follow from them too. For an item stage they must
+        # be smaller, since what it computes again is compiled for each bucket.
         room = own - any(stage.domain is None for stage in readers[var])
-        again = found is not None and nbytes(found - stored) <= room and nbytes(found) <= _MOST_READ * own
-        stored |= found if found is not None and again else {var}
+        if found is not None and nbytes(found - stored) <= room and nbytes(found) <= _MOST_READ * own:
+            stored |= found
+        else:
+            stored.add(var)
     return stored

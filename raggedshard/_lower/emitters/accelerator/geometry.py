@@ -16,7 +16,7 @@ from raggedshard._core.backend import Backend
 from raggedshard._core.rungs import RANKS, Lengths, PackLayout, reach_of
 from raggedshard._core.sizes import INT32_MAX, Shape, Size, rounded_up
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
-from raggedshard._lower.packed.nodes import ITEMS, domain_of, width
+from raggedshard._lower.packed.nodes import ITEMS, domain_of, known_domain, row_shape, width
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._trace.trace import leaf_of
 
@@ -24,7 +24,7 @@ _ELEMENT_WORK = 3000  # What the device could do while an element of an item sta
 _ATTENTION_OPERATIONS = 30  # Of plain attention, which the trace counts as one.
 _LEAST_SAVING = 0.015  # Of the work. A tile that saves less is not worth its compile, and joins its neighbour.
 _MOST_FUSED_ITEMS = 2**15  # cuDNN's grid has a block for each.
-_WEIGHT_COPIES = 5  # The weights, their gradient and an optimiser's state, over the weights.
+_WEIGHT_COPIES = 5  # Arrays of each weight's size: itself, its gradient and an optimiser's state.
 _TILE_COPIES = 5  # How many arrays like its largest an item stage holds at once.
 
 
@@ -63,9 +63,9 @@ class Geometry:
 
 
 def geometry_of(staged: StraightTrace, rung: PackLayout, buckets: Sequence[Shape], backend: Backend) -> Geometry:
-    """For the cells that have these `buckets`. Where memory forbids one pack, it is that of a smaller one.
+    """For the cells that have these `buckets`. If one pack would not fit in memory, the rung is divided among several.
 
-    A pack always has room for the longest item. If that alone takes too much, smaller packs would only be more.
+    A pack always has room for the longest item. If that alone is too large, dividing further saves nothing.
     """
 
     def measured(parts: float) -> tuple[Geometry, float]:
@@ -103,7 +103,7 @@ def _multiple(count: int, step: int) -> int:
 
 def _fused_domains(staged: StraightTrace) -> set[Size]:
     fused = [stage for stage in staged.kernels if stage not in staged.padded_stages]
-    return {domain_of(var) or ITEMS for stage in fused for var in stage.loads}
+    return {known_domain(var) for stage in fused for var in stage.loads}
 
 
 def _ranks(rung: PackLayout, buckets: Sequence[Shape], backend: Backend) -> list[Tile]:
@@ -127,10 +127,10 @@ def _capacity(domain: Size, rung: PackLayout, ranks: Sequence[Tile]) -> int:
     """The most rows that the rung's items can have in a domain. It need not be one that the rung knows."""
     top = ranks[0].bucket
     found = sum(tile.items * sizes.padded(domain, tile.bucket) for tile in ranks)
-    for size, total in rung.rows:
+    for size, room in rung.rows:
         slope, offset = _linear_bound(domain, size, top)
-        found = min(found, math.floor(slope * total + max(0, offset) * rung.items))
-    return max(1, found, rung.spills * sizes.padded(domain, top))
+        found = min(found, math.floor(slope * room + max(0, offset) * rung.items))
+    return max(found, sizes.padded(domain, top) if rung.spills else 1)
 
 
 def _linear_bound(domain: Size, size: Size, top: Shape) -> tuple[fractions.Fraction, fractions.Fraction]:
@@ -155,7 +155,8 @@ def _merged(staged: StraightTrace, tiles: list[Tile], most: int, backend: Backen
     for stage in stages:
         work = staged.stage_work[stage]
         each += work(buckets) + _ELEMENT_WORK * work.largest(buckets)
-        launches += backend.step_price(work.operations + _ATTENTION_OPERATIONS * (stage.kind == "attention"))
+        extra = _ATTENTION_OPERATIONS if stage.kind == "attention" else 0
+        launches += backend.step_price(work.operations + extra)
     costs = {tile.bucket: cost for tile, cost in zip(tiles, each.tolist())}
     whole = np.array([tile.items for tile in tiles]) @ (each + staged.packed_work(buckets))
     toll = launches + _LEAST_SAVING * whole
@@ -187,7 +188,7 @@ def _excess(staged: StraightTrace, geometry: Geometry, backend: Backend) -> floa
 
 
 def _bytes(var: Var, geometry: Geometry) -> int:
-    return geometry.rows[domain_of(var) or 0] * width(var) * leaf_of(var.aval).stored.dtype.itemsize
+    return geometry.rows[known_domain(var)] * width(var) * leaf_of(var.aval).stored.dtype.itemsize
 
 
 def _workspace(staged: StraightTrace, stage: Stage, geometry: Geometry) -> float:
@@ -196,10 +197,10 @@ def _workspace(staged: StraightTrace, stage: Stage, geometry: Geometry) -> float
         return 0
     if stage not in staged.padded_stages:  # cuDNN gives every item the room of a whole fold, in float32.
         queries = stage.nodes[-1].invars[0]
-        row = width(queries) if staged.trains else queries.aval.shape[1]
+        row = width(queries) if staged.trains else row_shape(queries)[0]
         return 4 * row * geometry.rows[ITEMS] * geometry.rows[stage.domain or 0] / geometry.folds
     buckets = np.array([tile.bucket for tile in geometry.tiles], np.int64)
     counts = np.array([1 if stage in staged.alone else tile.items for tile in geometry.tiles])
-    elements = counts @ staged.stage_work[stage].largest(buckets)
+    elements = float(counts @ staged.stage_work[stage].largest(buckets))
     kept_for_gradient = geometry.kept if stage.kind == "attention" else 0
     return 4 * elements * (_TILE_COPIES + kept_for_gradient)

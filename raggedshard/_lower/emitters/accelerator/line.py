@@ -1,8 +1,8 @@
 """A device's items as one straight line of stages. Only a rung that spills has a loop around it."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,15 @@ from jax import lax
 from jax.extend.core import Var
 
 from raggedshard._core.backend import Backend
-from raggedshard._core.leaves import widened
 from raggedshard._core.rungs import scattered_order
 from raggedshard._lower.emitters.accelerator.geometry import Geometry
 from raggedshard._lower.emitters.accelerator.pack import WholePack
-from raggedshard._lower.emitters.accelerator.stages import Outcome, run_stage
+from raggedshard._lower.emitters.accelerator.stages import run_stage
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.packed.nodes import ITEMS, take_rows
-from raggedshard._lower.packed.records import RecordsOfItems, Slabs
-from raggedshard._trace.walk import shape_of
+from raggedshard._lower.packed.records import Records, RecordsOfItems, Slabs, Told
+from raggedshard._lower.packed.stages import jitted_stages
 
-Told = TypeVar("Told")  # What a progress bar has been told.
-Records = TypeVar("Records", bound=RecordsOfItems)
 _Results: TypeAlias = tuple[list[jax.Array], Slabs]  # The totals and the result slabs.
 
 
@@ -47,17 +44,16 @@ def run_line(
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         line = _Line(staged, geometry, backend, staged.shared_values(*common))
         count = counts.sum(dtype=np.int32)
-        slots, records = _located(
-            records, slots, first, counts, len(slots) if geometry.spills else geometry.rows[ITEMS]
-        )
-        results = [jnp.zeros(shape_of(var), widened(var.aval.dtype)) for var in line.sums], slabs
+        most = len(slots) if geometry.spills else geometry.rows[ITEMS]
+        slots, records = _located(records, slots, first, counts, most)
+        results = staged.totals.zeros(), slabs
         if geometry.spills:
             results, told = _spill(line, slots, records, count, results, lambda told, n: advance(told, first + n), told)
         else:
             told = advance(told, first)
             run = functools.partial(line.run, slots, records, count)
             results = lax.cond(count > 0, run, lambda results: results, results) if may_idle else run(results)
-        totals = staged.totals.finish(dict(zip(line.sums, results[0])), line.shared, count)
+        totals = staged.totals.finish(results[0], line.shared, count)
         return totals, (records.after(count), results[1], told)
 
 
@@ -79,17 +75,12 @@ class _Line:
         self.staged = staged
         self.geometry = geometry
         self.shared = shared
-        self.sums = [node.outvars[0] for node in staged.totals.sums]
-        equal: dict[Hashable, Callable[..., Outcome]] = {}  # Equal stages are traced and lowered once.
-        self._emitters = [
-            equal.setdefault(stage.key, jax.jit(functools.partial(run_stage, stage, staged, backend)))
-            for stage in staged.stages
-        ]
+        self._emitters = jitted_stages(staged.stages, run_stage, staged, backend)
 
     def run(self, slots: jax.Array, records: RecordsOfItems, count: jax.Array, results: _Results) -> _Results:
         """One pack, of the first `count` items."""
         pack = WholePack.of(self.geometry, slots, count)
-        totals = dict(zip(self.sums, results[0]))
+        totals = {node.outvars[0]: total for node, total in zip(self.staged.totals.sums, results[0])}
         slabs = results[1]
         values: dict[Var, jax.Array] = {}
         for stage, emit in zip(self.staged.stages, self._emitters):

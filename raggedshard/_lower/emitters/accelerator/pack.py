@@ -14,11 +14,10 @@ from raggedshard._core.sizes import Size
 from raggedshard._lower.emitters.accelerator.geometry import Geometry, Tile
 from raggedshard._lower.emitters.accelerator.segments import WholeBlock
 from raggedshard._lower.packed.nodes import ITEMS, Pack, take_rows
-from raggedshard._lower.padded.extent import select
 
 
 def rows_of(domain: Size, slots: jax.Array) -> jax.Array:
-    """How many each item has."""
+    """How many rows each item has in the domain."""
     return jnp.maximum(sizes.evaluate(domain, slots[:, 1:].T, jnp), 0)
 
 
@@ -32,8 +31,8 @@ class WholePack:
     slots: jax.Array
     starts: list[jax.Array]  # Each item's first row, and then the end. Only real items have rows.
     owners: list[jax.Array]  # Each row's item.
-    by_rank: jax.Array  # The items, longest first,
-    ranks: jax.Array  # and each item's place among those.
+    by_rank: jax.Array  # The items, longest first.
+    ranks: jax.Array  # Each item's place in `by_rank`.
 
     @classmethod
     def of(cls, geometry: Geometry, slots: jax.Array, count: jax.Array) -> Self:
@@ -87,5 +86,4 @@ class WholePack:
         lengths = np.repeat([part.shape[1] for part in parts], [len(part) for part in parts])
         firsts = jnp.asarray(lengths.cumsum() - lengths, np.int32)
         index = block.of_item(take_rows(firsts, self.ranks)) + block.position
-        rows = take_rows(lax.concatenate([lax.collapse(part, 0, 2) for part in parts], 0), index)
-        return select(block.along(block.live, rows.shape), rows, 0)
+        return block.only_live(take_rows(lax.concatenate([lax.collapse(part, 0, 2) for part in parts], 0), index))

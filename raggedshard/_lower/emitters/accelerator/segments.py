@@ -13,8 +13,8 @@ from raggedshard._lower.packed.nodes import REDUCTIONS, Block, take_rows
 from raggedshard._lower.padded.cpu import extremes
 from raggedshard._lower.padded.extent import resize_axis, select
 
-_RUN = 16  # Rows that are combined at each level,
-_LAST_RUN = 96  # and the most that need no further level.
+_RUN = 16  # Rows that are combined at each level.
+_LAST_RUN = 96  # The most rows that need no further level.
 
 
 def _masked(name: str, runs: jax.Array, kept: jax.Array) -> jax.Array:
@@ -26,7 +26,7 @@ def _masked(name: str, runs: jax.Array, kept: jax.Array) -> jax.Array:
 def _in_window(
     name: str, rows: jax.Array, owners: jax.Array, index: jax.Array, wanted: jax.Array, kept: jax.Array
 ) -> jax.Array:
-    """For each row of `index`, combine the `kept` ones among those rows that have its `wanted` owner."""
+    """For each `wanted` owner, combine the rows at its `index` that are `kept` and are its own."""
     runs = take_rows(rows, index.ravel()).reshape(*index.shape, *rows.shape[1:])
     is_own = take_rows(owners, index.ravel()).reshape(index.shape) == wanted[:, None]
     return _masked(name, runs, kept & is_own)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +12,30 @@ from jax.extend.core import Var
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import is_inexact, is_key, stored_data, widened
-from raggedshard._core.sizes import Shape, Size
+from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
 from raggedshard._lower.deferred import deferred
 from raggedshard._lower.emitters.accelerator.geometry import Tile
 from raggedshard._lower.emitters.accelerator.pack import WholePack, rows_of
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.packed.attention import cudnn
-from raggedshard._lower.packed.flatten import unless_unused
-from raggedshard._lower.packed.nodes import ITEMS, Node, axis_of, domain_of, emit_node, row_shape, take_rows
-from raggedshard._lower.packed.records import RecordsOfItems, Slabs, leaf_of_item
+from raggedshard._lower.packed.flatten import variables
+from raggedshard._lower.packed.nodes import (
+    ITEMS,
+    Node,
+    axis_of,
+    domain_of,
+    emit_node,
+    known_domain,
+    row_shape,
+    take_rows,
+)
+from raggedshard._lower.packed.records import Outcome, RecordsOfItems, Slabs, leaf_of_item
 from raggedshard._lower.packed.rows import BlockValues
+from raggedshard._lower.packed.rules.reductions import with_terms
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.padded.extent import select
-
-
-class Outcome(NamedTuple):
-    stored: list[jax.Array]
-    totals: list[jax.Array]
-    slabs: Slabs
+from raggedshard._trace.walk import dtype_of
 
 
 def run_stage(
@@ -54,12 +58,6 @@ def run_stage(
     return Outcome(emitter.fused(), totals, slabs)
 
 
-def _domain(var: Var) -> Size:
-    domain = domain_of(var)
-    assert domain is not None
-    return domain
-
-
 @dataclasses.dataclass(eq=False)
 class _Emitter:
     stage: Stage
@@ -78,17 +76,17 @@ class _Emitter:
             return block.of_item(self.loaded[var]) if domain_of(var) == ITEMS else self.loaded[var]
 
         known = dict(zip(self.stage.shared, self.shared))
-        values = BlockValues(block, self.records, known, load_rows, lambda node: self.loaded[node.invars[0]])
+        values = BlockValues(block, self.records, known, load_rows, lambda node: self.loaded[node.buffered])
         segments = {}
         added = []
         for node in self.stage.nodes:
             if node.role == "segment":
                 operands = map(values.read, node.invars[node.takes_over :])
-                whole = emit_node(node, block, self._start_of(node), *operands)
-                segments[node.outvars[0]] = whole.astype(node.outvars[0].aval.dtype)
+                (whole,) = emit_node(node, block, self._start_of(node), *operands)
+                segments[node.outvars[0]] = whole.astype(dtype_of(node.outvars[0]))
             elif node.role == "sum":
                 own = dataclasses.replace(block, is_zeroed=True) if node.zeroed else block
-                added.append(emit_node(node, own, totals[len(added)], *map(values.read, node.invars)))
+                added += emit_node(node, own, totals[len(added)], *map(values.read, node.invars))
             elif node.role == "write":
                 slabs = values.write(node, slabs, self.staged.common)
             else:
@@ -97,11 +95,11 @@ class _Emitter:
         return Outcome([made[var] for var in self.stage.stores], added, slabs)
 
     def _start_of(self, segment: Node) -> jax.Array:
-        if segment.takes_over:
-            return self.loaded[segment.invars[0]]
+        if segment.identity is None:
+            return self.loaded[segment.buffered]
         (out,) = segment.outvars
-        dtype = widened(out.aval.dtype) if is_inexact(out.aval.dtype) else out.aval.dtype
-        return lax.full((self.pack.geometry.rows[_domain(out)], *row_shape(out)), segment.identity, dtype)
+        dtype = widened(dtype_of(out)) if is_inexact(dtype_of(out)) else dtype_of(out)
+        return lax.full((self.pack.geometry.rows[known_domain(out)], *row_shape(out)), segment.identity, dtype)
 
     @jax.numpy_rank_promotion("allow")  # It may be traced when the program is lowered, under the caller's settings.
     def on_tiles(self, totals: list[jax.Array], slabs: Slabs) -> Outcome:
@@ -114,7 +112,7 @@ class _Emitter:
 
     def _run_tile(self, tile: Tile) -> list[jax.Array]:
         items = self.pack.items_of(tile)
-        loaded = [self.pack.to_tile(tile, _domain(var), rows) for var, rows in self.loaded.items()]
+        loaded = [self.pack.to_tile(tile, known_domain(var), rows) for var, rows in self.loaded.items()]
         operands = items, take_rows(self.pack.slots, items), loaded
         run = functools.partial(self._run_item, tile.bucket)
         if self.stage in self.staged.alone:
@@ -123,7 +121,7 @@ class _Emitter:
 
     def _run_item(self, bucket: Shape, item: jax.Array, slot: jax.Array, loaded: list[jax.Array]) -> list[jax.Array]:
         args = list(self.shared)
-        args += [jnp.moveaxis(x, 0, axis) if (axis := axis_of(var)) else x for var, x in zip(self.loaded, loaded)]
+        args += [jnp.moveaxis(x, 0, axis) if axis else x for axis, x in zip(map(axis_of, self.loaded), loaded)]
         args += [leaf_of_item(node, item, slot, bucket, self.records) for node in self.stage.with_roles("leaf")]
         lengths = [slot[1 + symbol] for symbol in range(len(bucket))]
         return self.staged.padded.run_part(self.stage.of_one_item, args, bucket, lengths, self.backend)
@@ -131,7 +129,7 @@ class _Emitter:
     def _to_rows(self, var: Var, parts: tuple[jax.Array, ...]) -> jax.Array:
         axis = axis_of(var)
         data = [jnp.moveaxis(stored_data(part), 1 + axis, 1) if axis else stored_data(part) for part in parts]
-        rows = self.pack.from_tiles(_domain(var), data)
+        rows = self.pack.from_tiles(known_domain(var), data)
         return compat.wrap_keys(rows, parts[0].dtype) if is_key(parts[0].dtype) else rows
 
     def _add_and_write(
@@ -142,19 +140,15 @@ class _Emitter:
         remaining = iter(results)
         added = []
         for node, total in zip(self.stage.with_roles("sum"), totals, strict=True):
-            term, *used = (next(remaining) for _ in node.invars)
-            if used:
-                term = unless_unused(term, lax.broadcast_in_dim(used[0], term.shape, [0]))
-            term = select(lax.broadcast_in_dim(real, term.shape, [0]), term, 0)
-            added.append(total + lax.reduce_sum(term.astype(total.dtype), [0]))
+            added.append(with_terms(total, real, *(next(remaining) for _ in node.invars)))
         for node, result in zip(self.stage.with_roles("write"), remaining, strict=True):
             slabs = self.records.write_items(slabs, node.eqn.params["position"], items, real, result)
         return added, slabs
 
     def fused(self) -> list[jax.Array]:
-        """An exported program cannot hold cuDNN's kernel, and `vmap` would not move its offsets."""
+        """Attention by cuDNN. An export cannot hold the kernel, so it gets tiles. `vmap` runs the kernel in a loop."""
         arrays, structure = jax.tree.flatten((self.pack, list(self.loaded.values())))
-        bare = dataclasses.replace(self, pack=None, records=None, loaded={})  # It outlives the trace, so no tracer.
+        bare = dataclasses.replace(self, pack=None, records=None, loaded={})  # Outlives the trace: holds no tracer.
 
         def given(*arrays: jax.Array) -> "_Emitter":
             pack, loaded = structure.unflatten(arrays)
@@ -169,10 +163,10 @@ class _Emitter:
         node = self.stage.nodes[-1]
         by_offsets = self.staged.kernels[self.stage].kernel == "offsets"
         results = self._by_offsets(node) if by_offsets else self._by_lengths(node)
-        queries, keys = (_domain(var) for var in node.invars[:2])
+        queries, keys = (known_domain(var) for var in node.invars[:2])
         found = {}
         for var, rows in zip(node.outvars, results, strict=True):
-            block = self.pack.block(_domain(var))
+            block = self.pack.block(known_domain(var))
             if queries != keys:  # The kernel leaves out an item that has no query or no key.
                 meet = (block.size(queries) > 0) & (block.size(keys) > 0)
                 rows = select(block.along(meet, rows.shape), rows, 0)
@@ -180,8 +174,8 @@ class _Emitter:
         return [found[var] for var in self.stage.stores]
 
     def _by_offsets(self, node: Node) -> list[jax.Array]:
-        starts = [self.pack.starts_in(_domain(var)) for var in node.invars[:2]]
-        operands = [self.loaded[var] for var in node.invars]
+        starts = [self.pack.starts_in(known_domain(var)) for var in node.invars[:2]]
+        operands = [self.loaded[var] for var in variables(node.invars)]
         kind = node.eqn.params["kind"]
         return cudnn.by_offsets(kind, operands, starts, self.pack.geometry.folds, trains=self.staged.trains)
 
@@ -189,10 +183,10 @@ class _Emitter:
         parts = []
         for tile in self.pack.geometry.tiles:
             slots = take_rows(self.pack.slots, self.pack.items_of(tile))
-            lengths = [rows_of(_domain(var), slots) for var in node.invars[:2]]
-            operands = [self.pack.to_tile(tile, _domain(var), self.loaded[var]) for var in node.invars]
+            lengths = [rows_of(known_domain(var), slots) for var in node.invars[:2]]
+            operands = [self.pack.to_tile(tile, known_domain(var), self.loaded[var]) for var in variables(node.invars)]
             parts.append(cudnn.by_lengths(node.eqn.params["kind"], operands, lengths, trains=self.staged.trains))
-        return [self.pack.from_tiles(_domain(var), list(own)) for var, own in zip(node.outvars, zip(*parts))]
+        return [self.pack.from_tiles(known_domain(var), list(own)) for var, own in zip(node.outvars, zip(*parts))]
 
 
 def _one_by_one(

@@ -55,10 +55,9 @@ class StraightTrace(StagedTrace):
     @functools.cached_property
     def alone(self) -> set[Stage]:
         """The item stages whose items cannot run side by side."""
-        found = {stage for stage in self.padded_stages if self.padded.alone and runs_alone(stage.of_one_item)}
-        return found | {
-            stage for stage in self.padded_stages if self._limits_lapack and calls_lapack(stage.of_one_item)
-        }
+        stages = self.padded_stages
+        found = {stage for stage in stages if self.padded.alone and runs_alone(stage.of_one_item)}
+        return found | {stage for stage in stages if self._limits_lapack and calls_lapack(stage.of_one_item)}
 
     def pays(self, joined: bool) -> bool:
         """Static tiles beat a loop over buckets, unless they fit the items worse, as they do along several axes."""
@@ -81,7 +80,7 @@ def _zero_at_sources(nodes: Sequence[Node], homes: dict[Node, Stage]) -> None:
     def source(var: Var) -> Node:
         maker = makers[var]
         is_view = maker.role == "row" and maker.eqn.primitive.name in _VIEWS
-        return source(maker.invars[0]) if is_view else maker
+        return source(*variables(maker.invars)) if is_view else maker
 
     for node in nodes:
         if node.role != "sum" or not node.product or node.gate is not None:

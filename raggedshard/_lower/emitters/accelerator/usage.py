@@ -32,8 +32,10 @@ def packs_of(staged: StraightTrace, geometry: Geometry, lengths: np.ndarray, may
 def _counted(staged: StraightTrace, geometry: Geometry, lengths: np.ndarray, items: np.ndarray) -> CountedPack:
     usual = np.array([staged.usual], np.int64)
     filler = 0.0
-    for stage in (stage for stage in staged.stages if stage.kind == "row" and stage.domain is not None):
-        domain = stage.domain or ITEMS
+    for stage in staged.stages:
+        domain = stage.domain
+        if stage.kind != "row" or domain is None:
+            continue
         used = sizes.tabulate([domain], lengths[items]).clip(0).sum()
         row_work = staged.stage_work[stage](usual)[0] / max(1, sizes.tabulate([domain], usual).item())
         filler += row_work * (geometry.rows[domain] - used)

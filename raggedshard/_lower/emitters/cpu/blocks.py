@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from raggedshard._core.leaves import is_inexact
-from raggedshard._lower.packed.nodes import REDUCTIONS, Block
+from raggedshard._lower.packed.nodes import REDUCTIONS, Block, Int32
 from raggedshard._lower.padded.cpu import extremes
 from raggedshard._lower.padded.extent import fenced, select
 
@@ -19,7 +19,7 @@ class LoopBlock(Block):
     def reduce_by_item(self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int] = ()) -> jax.Array:
         rows = rows.astype(buffer.dtype)
         if self.sole is not None:
-            return self._of_one_item(name, buffer, rows, axes)
+            return self._of_one_item(name, buffer, rows, axes, self.sole)
         rows = extremes.reduce(name, rows, axes) if axes else rows
         kept = self.live
         if name == "reduce_sum" and is_inexact(rows.dtype) and self.pack.longest > _LONGEST_RUN:
@@ -31,13 +31,15 @@ class LoopBlock(Block):
         scatter = _SCATTERS[REDUCTIONS[name].combine]
         return scatter(buffer, select(kept, self.item, len(buffer))[:, None], rows, numbers, mode="drop")
 
-    def _of_one_item(self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int]) -> jax.Array:
+    def _of_one_item(
+        self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int], item: Int32
+    ) -> jax.Array:
         """Whole rows are combined first, which is far faster, and `axes` only then."""
         reduce = functools.partial(extremes.reduce, name)
         combine, identity = REDUCTIONS[name]
         row = reduce(select(self.along(self.live, rows.shape), rows, identity(buffer.dtype)), [0])[None]
         row = combine(self.of_item(buffer)[:1], reduce(fenced(row), axes) if axes else row)
-        return lax.dynamic_update_slice_in_dim(buffer, row, self.sole, 0, allow_negative_indices=False)
+        return lax.dynamic_update_slice_in_dim(buffer, row, item, 0, allow_negative_indices=False)
 
     def scatter_add(
         self, total: jax.Array, index: jax.Array, updates: jax.Array, numbers: lax.ScatterDimensionNumbers

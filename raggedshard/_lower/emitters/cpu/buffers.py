@@ -1,15 +1,17 @@
 """The buffers in which values pass from one stage's loop to another's."""
 
 import collections
+import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import Var
 
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_inexact, widened
 from raggedshard._core.sizes import Size
-from raggedshard._lower.packed.nodes import ITEMS, Node, domain_of
+from raggedshard._lower.packed.nodes import ITEMS, Node, known_domain
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._trace.trace import leaf_of
 
@@ -19,7 +21,7 @@ class Buffer(NamedTuple):
 
     domain: Size
     width: int
-    dtype: Any
+    dtype: np.dtype
 
     @property
     def nbytes(self) -> int:
@@ -29,23 +31,25 @@ class Buffer(NamedTuple):
         return float(sizes.evaluate(self.domain, lengths)) * self.nbytes
 
 
-def _buffer(var: Any, maker: Node, whole_words: bool) -> Buffer:
-    stored, dtype = leaf_of(var.aval).stored, var.aval.dtype
-    wide = (maker.identity is not None or whole_words) and is_inexact(dtype)
-    dtype = widened(dtype) if wide else np.dtype(stored.dtype)
-    elements = int(np.prod([dim for dim in stored.dims if isinstance(dim, int)]))
-    return Buffer(domain_of(var) or 0, elements, np.dtype(np.int32) if whole_words and dtype.itemsize < 4 else dtype)
+def _buffer(var: Var, maker: Node, whole_words: bool) -> Buffer:
+    stored = leaf_of(var.aval).stored
+    dtype = np.dtype(stored.dtype)
+    if (maker.identity is not None or whole_words) and is_inexact(dtype):
+        dtype = widened(dtype)
+    if whole_words and dtype.itemsize < 4:
+        dtype = np.dtype(np.int32)
+    return Buffer(known_domain(var), math.prod(dim for dim in stored.dims if isinstance(dim, int)), dtype)
 
 
-def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -> dict[Any, tuple[int, Buffer]]:
+def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -> dict[Var, tuple[int, Buffer]]:
     """For each stored value, the number of its array and its form there. One that no later stage reads is used again.
 
     If `mixed`, an array takes rows of any domain and width in turn, as those of a network's levels, and narrow
     dtypes are widened to share one.
     """
     last = {var: stage for stage in stages for var in stage.loads}
-    scattered = {node.invars[0] for stage in stages for node in stage.nodes if node.takes_over}
-    held: dict[Any, tuple[int, Buffer]] = {}
+    scattered = {node.buffered for stage in stages for node in stage.nodes if node.takes_over}
+    held: dict[Var, tuple[int, Buffer]] = {}
     spare: dict[Hashable, list[int]] = collections.defaultdict(list)
     used: list[float] = []  # By array, the most bytes that a usual item takes of it.
 
@@ -53,20 +57,24 @@ def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -
         return buffer.dtype if mixed and buffer.domain != ITEMS else buffer
 
     for stage in stages:
-        makers, taken = {var: node for node in stage.nodes for var in node.outvars}, set()
+        makers = {var: node for node in stage.nodes for var in node.outvars}
+        taken = set()
         for var in stage.stores:
-            if (maker := makers[var]).takes_over:
-                held[var] = held[maker.invars[0]]
-                taken.add(maker.invars[0])
+            maker = makers[var]
+            if maker.takes_over:
+                held[var] = held[maker.buffered]
+                taken.add(maker.buffered)
                 continue
             buffer = _buffer(var, maker, mixed and var not in scattered and maker.role != "segment")
-            free, need = spare[sort(buffer)], buffer.usual_bytes(usual)
+            free = spare[sort(buffer)]
+            need = buffer.usual_bytes(usual)
             if not free:
                 free.append(len(used))
                 used.append(need)
             number = min(reversed(free), key=lambda number: (max(0, need - used[number]), used[number]))
             free.remove(number)
-            held[var], used[number] = (number, buffer), max(used[number], need)
+            held[var] = number, buffer
+            used[number] = max(used[number], need)
         for var in stage.loads:
             if last[var] is stage and var not in taken:
                 spare[sort(held[var][1])].append(held[var][0])

@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Shape, Size, power_of_two_below
+from raggedshard._jax.types import Array
 from raggedshard._lower.emitters.cpu.buffers import Buffer
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.images.primitives import MARGIN
@@ -32,7 +33,7 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Geometry:
-    """By domain: a pack takes items while their rows `fill` no more, and their padding stays within its `room`."""
+    """Its dicts are by domain. A pack takes items while their rows stay within `fill`, and their padding in `room`."""
 
     block: dict[Size, int]
     tail: dict[Size, int]  # A smaller block, for a pack's last rows, in the stages that have products with weights.
@@ -46,6 +47,11 @@ class Geometry:
     @property
     def longest(self) -> int:
         return max(sizes.padded(domain, span.bucket) for domain in self.block for span in self.spans)
+
+    @property
+    def ragged(self) -> list[Size]:
+        """The domains other than `ITEMS`."""
+        return [domain for domain in self.block if domain != ITEMS]
 
     def first(self, domain: Size) -> int:
         """The row at which a pack starts."""
@@ -62,18 +68,22 @@ class Geometry:
 
     def reach(self, domain: Size) -> list[int]:
         """By cell, how many rows an item stage reads for an item."""
-        return [self.pads * sizes.padded(domain, span.bucket) for span in self.spans for _ in range(span.cells)]
+        buckets = [span.bucket for span in self.spans for _ in range(span.cells)]
+        return [sizes.padded(domain, bucket) if self.pads else 0 for bucket in buckets]
 
-    def fits(self, starts: dict[Size, Any], lengths: dict[Size, Any], reach: dict[Size, Any]) -> Any:
+    def fits(
+        self, starts: Mapping[Size, Array], lengths: Mapping[Size, Array], reach: Mapping[Size, Array]
+    ) -> Array | np.bool_:
         """For items that would start at these rows, whether each fits the pack."""
-        fits = np.True_
+        fits: Array | np.bool_ = np.True_
         for d, start in starts.items():
             fits = (lengths[d] <= self.fill[d] - start) & (reach[d] <= self.room[d] - start) & fits
         return fits
 
-    def trips(self, domain: Size, rows: Any, heavy: bool) -> list[tuple[int, Any]]:
+    def trips(self, domain: Size, rows: Array, heavy: bool) -> list[tuple[int, Array]]:
         """Each size of block that a stage runs for that many rows, and how often. Small ones are slower by the row."""
-        size, small = self.block[domain], self.tail.get(domain) if heavy else None
+        size = self.block[domain]
+        small = self.tail.get(domain) if heavy else None
         if small is None:
             return [(size, (rows + (size - 1)) // size)]
         large = (rows + (small - 1)) // size
@@ -82,11 +92,12 @@ class Geometry:
 
     def filler_work(self, staged: LoopedTrace, lengths: np.ndarray, cell: np.ndarray) -> float:
         """The work on rows past the end of a pack, when a device runs these items in this order."""
-        domains = [domain for domain in self.block if domain != ITEMS]
+        domains = self.ragged
         rows = dict(zip(domains, np.maximum(sizes.tabulate(domains, lengths), 0).T))
         reach = {domain: np.array(self.reach(domain))[cell] for domain in domains}
         firsts = [0]
-        while (first := firsts[-1]) < len(lengths):
+        while firsts[-1] < len(lengths):
+            first = firsts[-1]
             some = slice(first, min(first + self.room[ITEMS], len(lengths)))
             own, padded = ({domain: column[some] for domain, column in x.items()} for x in (rows, reach))
             fits = self.fits({domain: column.cumsum() - column for domain, column in own.items()}, own, padded)
@@ -94,8 +105,8 @@ class Geometry:
         held = {ITEMS: np.diff(firsts)} | {domain: np.add.reduceat(rows[domain], firsts[:-1]) for domain in domains}
         work = 0.0
         for stage, each in staged.stage_work.items():
-            if stage.domain is not None and (real := held[stage.domain]).any():
-                real = rows[stage.domain] if stage.domain in self.aligned else real
+            if stage.domain is not None and held[stage.domain].any():
+                real = rows[stage.domain] if stage.domain in self.aligned else held[stage.domain]
                 run = sum(size * trips.sum() for size, trips in self.trips(stage.domain, real, stage.has_products))
                 work += each(lengths).sum() * (run / real.sum() - 1)
         return work
@@ -116,7 +127,8 @@ def _merged(staged: LoopedTrace, spans: list[Span]) -> list[Span]:
         return float(((staged.padded_work(np.array([span.bucket])) - padded[members]) / whole[members]).sum())
 
     while len(spans) > 1:
-        firsts, options = np.cumsum([0] + [span.cells for span in spans]).tolist(), []
+        firsts = np.cumsum([0] + [span.cells for span in spans]).tolist()
+        options = []
         for i, (a, b) in enumerate(itertools.pairwise(spans)):
             joined = Span(a.cells + b.cells, tuple(map(max, a.bucket, b.bucket)), max(a.tile, b.tile))
             options.append((excess(firsts[i], joined) - excess(firsts[i], a) - excess(firsts[i + 1], b), i, joined))
@@ -158,18 +170,20 @@ def geometry_of(
     block = {domain: found[0] for domain, found in blocks.items()}
     reach = {d: max(sizes.padded(d, span.bucket) for span in spans) for d in domains}
     whole = {d: _rounded(reach[d], block[d]) for d in domains}
-    if staged.on_pixels:  # The largest bucket is far above a usual image, and a pack of that size would be slow.
-        count = max(2, backend.pack_bytes / (1 if heavy else 4) / max(1, staged.stored_bytes(staged.usual)))
+    if staged.on_pixels:  # Packs are sized for usual images. Filling the largest bucket's room would be slow.
+        usual_bytes = max(1, int(staged.stored_bytes(np.array(staged.usual, np.int64))))
+        count = max(2, backend.pack_bytes / (1 if heavy else 4) / usual_bytes)
         fill = {d: _rounded(min(count * sizes.evaluate(d, staged.usual), held[d]), block[d]) for d in domains}
         items = 2 * count
     else:
         fill = _fill(staged, blocks, held, whole, heavy, backend)
-        # Each pack works through all its room for items, which counts where there is little else to do for each.
+        # A pack costs time for every item that it has room for. For many cheap items that matters, so it gets less.
         is_light = items >= _MANY_ITEMS and not heavy
-        each = {d: max(4, sizes.evaluate(d, staged.usual) * is_light) for d in domains}
+        each = {d: max(4, sizes.evaluate(d, staged.usual)) if is_light else 4 for d in domains}
         items = min((rows / each[d] for d, rows in fill.items()), default=math.inf)
     room = {d: max(fill[d], whole[d]) + aligned.get(d, 0) for d in domains}
-    room = {d: rows + bool(staged.item_stages) * min(reach[d], rows // 4) for d, rows in room.items()}
+    if staged.item_stages:
+        room = {d: rows + min(reach[d], rows // 4) for d, rows in room.items()}
     items = min(items, held[ITEMS], backend.pack_bytes / _row_bytes(staged, ITEMS))
     block[ITEMS] = min(block[ITEMS], power_of_two_below(items))
     room[ITEMS] = _rounded(items, block[ITEMS])
@@ -181,7 +195,7 @@ def geometry_of(
         aligned=tuple(aligned),
         fill=fill,
         room=room,
-        margin=MARGIN * staged.on_pixels,
+        margin=MARGIN if staged.on_pixels else 0,
         spans=spans,
         pads=bool(staged.item_stages),
     )
@@ -196,12 +210,13 @@ def _fill(
     backend: Backend,
 ) -> dict[Size, int]:
     """Every domain gets rows for the same share of the items, and no fewer than its `least`."""
-    block, nbytes = {d: blocks[d][0] for d in least}, {d: held[d] * _row_bytes(staged, d) for d in least}
+    block = {d: blocks[d][0] for d in least}
+    nbytes = {d: held[d] * _row_bytes(staged, d) for d in least}
     shares = [backend.pack_blocks * blocks[d][-1 if d in heavy else 0] / held[d] for d in least]
     budget = backend.pack_bytes / (1 if heavy else 12)  # Cheap rows do best in packs that stay in the cache.
     share = min(1, max(shares, default=1), budget / max(1, sum(nbytes.values())))
     fill = {d: max(least[d], int(share * held[d]) // block[d] * block[d]) for d in least}
-    # That of the most bytes sets the pace: no other may end a pack before its blocks are full.
+    # The domain with the most bytes should fill first, so the others get a quarter more than their share.
     for leader in sorted(least, key=nbytes.__getitem__)[-1:]:
         for domain in set(least) - {leader}:
             fill[domain] = max(fill[domain], _rounded(1.25 * fill[leader] * held[domain] / held[leader], block[domain]))
@@ -224,7 +239,7 @@ def _row_work(staged: LoopedTrace, domain: Size, bucket: Shape) -> float:
 
 
 def _is_heavy(staged: LoopedTrace, domain: Size, bucket: Shape, backend: Backend) -> bool:
-    """Whether a block is so long that staying in the cache counts for nothing."""
+    """Whether a block has so much work that it does not matter if its values stay in the cache."""
     takes_long = _row_work(staged, domain, bucket) * backend.block_rows > 16 * backend.tile_work
     return backend.always_packs or (domain != ITEMS and takes_long)
 
@@ -234,14 +249,14 @@ def _blocks(staged: LoopedTrace, domain: Size, bucket: Shape, held: float, backe
     nodes = [node for stage in staged.stages if stage.domain == domain for node in stage.nodes]
     widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
     work = _row_work(staged, domain, bucket)
-    rows, least = backend.block_rows, backend.block_rows // 16
+    rows = backend.block_rows
+    least = rows // 16
     if _is_heavy(staged, domain, bucket, backend):
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
             return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
         return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
-    elements = backend.block_elements * (
-        4 if staged.on_pixels else 1
-    )  # A window's taps are written and read just once.
+    # A window's taps are written and read just once, so they may take more room.
+    elements = backend.block_elements * (4 if staged.on_pixels else 1)
     least = rows if staged.on_pixels and widest >= 512 else least
     wanted = min(elements / widest, 16 * backend.tile_work / work, backend.block_elements / 16, held / 32)
     rows = power_of_two_below(min(max(wanted, least), backend.pack_bytes / 4 / widest))

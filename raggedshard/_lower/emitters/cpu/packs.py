@@ -1,25 +1,32 @@
 """The loop over packs of whole items, which bounds a staged program's memory. Their bounds are found on the device."""
 
-import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Var
 
 from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
-from raggedshard._core.leaves import widened
+from raggedshard._core.sizes import Size
 from raggedshard._lower import memory
 from raggedshard._lower.emitters.cpu.geometry import Geometry
 from raggedshard._lower.emitters.cpu.loops import PackArrays, run_stage
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
-from raggedshard._lower.packed.nodes import ITEMS
+from raggedshard._lower.packed.nodes import ITEMS, Int32
+from raggedshard._lower.packed.records import Outcome, Records, Slabs, Told
+from raggedshard._lower.packed.stages import jitted_stages
 from raggedshard._lower.padded.extent import fenced
-from raggedshard._trace.walk import shape_of
+
+
+class _Carry(NamedTuple):
+    first: jax.Array  # The next pack's first slot.
+    arrays: list[jax.Array]  # Those that hold the buffers between stages.
+    totals: list[jax.Array]
 
 
 def run_packs(
@@ -27,79 +34,75 @@ def run_packs(
     geometry: Geometry,
     backend: Backend,
     *,
-    common: tuple[Sequence[Any], Sequence[Any]],
-    slots: Any,
-    first: Any,
-    counts: Any,
-    advance: Callable[..., Any],
-    state: tuple[Any, Any, Any],
-) -> tuple[list[Any], tuple[Any, Any, Any]]:
+    common: tuple[Sequence[jax.Array], Sequence[jax.Array]],
+    slots: jax.Array,
+    first: jax.Array,
+    counts: jax.Array,
+    advance: Callable[[Told, jax.Array], Told],
+    state: tuple[Records, Slabs, Told],
+) -> tuple[list[jax.Array], tuple[Records, Slabs, Told]]:
     """Run a device's items from slot `first` on, of which each cell has `counts`. Returns the totals and the state.
 
     `common` has the trace's constants and shared arguments. The `state` is what reads and writes the items' records,
     the result slabs, and what a progress bar was told, which each pack lets `advance`.
     """
     shared = staged.shared_values(*common)
-    equal: dict[Hashable, Any] = {}  # Equal stages are traced and lowered once.
-    loops = [
-        equal.setdefault(stage.key, jax.jit(functools.partial(run_stage, stage, staged, geometry, backend)))
-        for stage in staged.stages
-    ]
+    loops = jitted_stages(staged.stages, run_stage, staged, geometry, backend)
     ends = list(itertools.accumulate(counts, initial=first))[1:]
     slots = jnp.pad(slots, [(0, geometry.room[ITEMS] + 1), (0, 0)])
-    order = [node.outvars[0] for node in staged.totals.sums]
 
-    def one_pack(carry: Any) -> Any:
-        first, arrays, totals, (records, slabs, told) = carry
-        pack, count = _next_pack(staged, geometry, slots, first, ends, records)
-        arrays, totals = dict(enumerate(arrays)), dict(zip(order, totals))
+    def one_pack(both: tuple[_Carry, tuple[Records, Slabs, Told]]) -> tuple[_Carry, tuple[Records, Slabs, Told]]:
+        carry, (records, slabs, told) = both
+        pack, count, records = _next_pack(staged, geometry, slots, carry.first, ends, records)
+        arrays = list(carry.arrays)
+        totals = {node.outvars[0]: total for node, total in zip(staged.totals.sums, carry.totals)}
 
-        def buffer(var: Any) -> Any:
+        def buffer(var: Var) -> jax.Array:
             number, form = staged.held[var]
             return arrays[number].reshape(-1, form.width)
 
         for stage, loop in zip(staged.stages, loops):
             # A stage is given only what it touches, so that the compiler can tell that the rest stays in place.
             stores = [staged.held[var][0] for var in stage.stores]
-            sums = [node.outvars[0] for node in stage.nodes if node.role == "sum"]
-            writes = any(node.role == "write" for node in stage.nodes)
+            sums = [node.outvars[0] for node in stage.with_roles("sum")]
+            writes = bool(stage.with_roles("write"))
             loaded = [None if staged.held[var][0] in stores else buffer(var) for var in stage.loads]
-            own = list(map(buffer, stage.stores)), [totals[var] for var in sums], slabs if writes else None
-            stored, summed, written = loop(pack, [shared[var] for var in stage.shared], loaded, own)
-            arrays |= {number: x.reshape(arrays[number].shape) for number, x in zip(stores, stored)}
-            totals |= zip(sums, summed)
-            slabs = written if writes else slabs
-        state = pack.records.after(count), slabs, advance(told, first)
-        return first + count, list(arrays.values()), list(totals.values()), state
+            before = Outcome(list(map(buffer, stage.stores)), [totals[var] for var in sums], slabs if writes else [])
+            after = loop(pack, [shared[var] for var in stage.shared], loaded, before)
+            for number, stored in zip(stores, after.stored):
+                arrays[number] = stored.reshape(arrays[number].shape)
+            totals |= zip(sums, after.totals)
+            slabs = after.slabs if writes else slabs
+        state = records.after(count), slabs, advance(told, carry.first)
+        return _Carry(carry.first + count, arrays, list(totals.values())), state
 
     arrays = memory.unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
-    totals = [jnp.zeros(shape_of(var), widened(var.aval.dtype)) for var in order]
-    carry = jnp.asarray(first, np.int32), arrays, totals, state
+    carry = _Carry(jnp.asarray(first, np.int32), arrays, staged.totals.zeros())
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        _, _, totals, state = lax.while_loop(lambda carry: carry[0] < ends[-1], one_pack, carry)
-        return staged.totals.finish(dict(zip(order, totals)), shared, ends[-1] - first), state
+        carry, state = lax.while_loop(lambda both: both[0].first < ends[-1], one_pack, (carry, state))
+        return staged.totals.finish(carry.totals, shared, ends[-1] - first), state
 
 
-def _running_sum(x: Any, rows: Any) -> Any:
-    """Of at least the first `rows`. A CPU compiles this loop to one kernel, and `cumsum` to about eight."""
+def _running_sum(x: jax.Array, count: jax.Array) -> jax.Array:
+    """Right for the first `count` entries. A CPU compiles this loop to one kernel, and `cumsum` to about eight."""
 
-    def step(row: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        total = state[0] + lax.dynamic_slice_in_dim(x, row, 1, allow_negative_indices=False)
-        return total, lax.dynamic_update_slice_in_dim(state[1], total, row, 0, allow_negative_indices=False)
+    def step(place: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        running = state[0] + lax.dynamic_slice_in_dim(x, place, 1, allow_negative_indices=False)
+        return running, lax.dynamic_update_slice_in_dim(state[1], running, place, 0, allow_negative_indices=False)
 
-    return lax.fori_loop(np.int32(0), rows, step, (jnp.zeros_like(x[:1]), x))[1]
+    return lax.fori_loop(np.int32(0), count, step, (jnp.zeros_like(x[:1]), x))[1]
 
 
-def _owners(opening: Any, room: int, rows: Any, distinct: bool) -> Any:
+def _owners(opening: jax.Array, room: int, rows: jax.Array, distinct: bool) -> jax.Array:
     """For at least the first `rows`, how many items open at or before each.
 
     If no two open at one row, a bit marks each. A CPU counts bits many rows at a time, and sums only row by row.
     """
 
-    def added(length: int, index: Any, amounts: Any) -> Any:
+    def added(length: int, index: jax.Array, amounts: Int32) -> jax.Array:
         return jnp.zeros(length, amounts.dtype).at[index].add(amounts, mode="drop", wrap_negative_indices=False)
 
-    def ones_in(bits: Any) -> Any:
+    def ones_in(bits: jax.Array) -> jax.Array:
         return lax.population_count(bits).astype(np.int32)
 
     if not distinct:
@@ -110,13 +113,18 @@ def _owners(opening: Any, room: int, rows: Any, distinct: bool) -> Any:
 
 
 def _next_pack(
-    staged: LoopedTrace, geometry: Geometry, slots: Any, first: Any, ends: Any, records: Any
-) -> tuple[PackArrays, Any]:
-    """As many items from slot `first` on as fit, and their number. Each cell's slots stop at its entry of `ends`."""
+    staged: LoopedTrace,
+    geometry: Geometry,
+    slots: jax.Array,
+    first: jax.Array,
+    ends: Sequence[jax.Array],
+    records: Records,
+) -> tuple[PackArrays, jax.Array, Records]:
+    """As many items from slot `first` on as fit, their number and their records. Each cell stops at one of `ends`."""
     places = lax.iota(np.int32, geometry.room[ITEMS] + 1)  # One more, which tells where the next pack's records start.
     slots = fenced(lax.dynamic_slice_in_dim(slots, first, len(places), allow_negative_indices=False))
     cell = sum((first + places >= end for end in ends[:-1]), jnp.zeros_like(places))
-    domains = [domain for domain in geometry.block if domain != ITEMS]
+    domains = geometry.ragged
     values = sizes.evaluator(list(slots[:, 1:].T), jnp)
     lengths = {domain: jnp.maximum(values(domain), 0) for domain in domains}
     amounts = records.lengths(cell, slots) | {("size", domain): length for domain, length in lengths.items()}
@@ -129,18 +137,16 @@ def _next_pack(
     stops = ~geometry.fits(starts, lengths, reach) | (first + places >= ends[-1]) | (places == len(places) - 1)
     count = lax.reduce_min(jnp.where(stops & (places > 0), places, np.int32(len(places))), [0])
     starts = {domain: start + geometry.margin for domain, start in starts.items()}
-    rows, owners = {ITEMS: count}, {}
+    rows: dict[Size, jax.Array] = {ITEMS: count}
+    owners = []
     for domain in domains:
         rows[domain] = lax.dynamic_index_in_dim(starts[domain], count, keepdims=False, allow_negative_indices=False)
         if domain in geometry.aligned:
             continue
         opening = jnp.where((places > 0) & (places < count), starts[domain], geometry.rows(domain))
         never_empty = all(sizes.bounds(domain, span.bucket)[0] > 0 for span in geometry.spans)
-        owners[domain] = _owners(opening, geometry.rows(domain), rows[domain], never_empty)
-    lasts = np.cumsum([span.cells for span in geometry.spans]) - 1
-    counts, firsts, items = ([found.get(domain) for domain in geometry.block] for found in (rows, starts, owners))
-    spans = [jnp.clip(ends[last] - first, 0, count) for last in lasts]
+        owners.append(_owners(opening, geometry.rows(domain), rows[domain], never_empty))
+    cell_counts = itertools.accumulate(span.cells for span in geometry.spans)
+    spans = [jnp.clip(ends[cells - 1] - first, 0, count) for cells in cell_counts]
     records = records.of_pack(cell, slots, before)
-    return PackArrays(
-        slots=slots, ends=spans, counts=counts, firsts=firsts, owners=items, sizes=sides, records=records
-    ), count
+    return PackArrays(slots, spans, list(rows.values()), list(starts.values()), owners, sides, records), count, records

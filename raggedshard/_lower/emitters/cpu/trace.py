@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend.core import Var
@@ -22,9 +21,8 @@ from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._trace.dims import to_size
 
 _LONGEST_JOINED = 64
-# Storing values and computing them again adds work. It may add this much, and the second share more where item stages
-# are nothing of the whole. From half of it on, too little is left to pack.
-_MOST_ADDED = 0.05, 0.35
+_MOST_ADDED = 0.05  # The share of work that storing values and computing them again may always add.
+_FURTHER_ADDED = 0.35  # Allowed on top with no item stages. It falls to nothing where those are half of the work.
 _MOST_PADDED = 0.3  # Of the work, the share that item stages may have beside packed images.
 _ROWS_TO_READ_WEIGHTS = 27  # A product takes as long as if it had this many more. Padded, each item pays for that.
 
@@ -54,7 +52,7 @@ class LoopedTrace(StagedTrace):
             found[number][buffer] = None
         return [list(found[number]) for number in range(len(found))]
 
-    def stored_bytes(self, lengths: Any) -> Any:
+    def stored_bytes(self, lengths: np.ndarray) -> np.ndarray | int:
         value = sizes.evaluator(lengths)
         return sum(functools.reduce(np.maximum, (value(b.domain) * b.nbytes for b in each)) for each in self.arrays)
 
@@ -73,6 +71,6 @@ class LoopedTrace(StagedTrace):
         padded_share = self.padded_work(lengths)[0] / work
         if self.on_pixels:  # A padded convolution copies its taps too, so only item stages can make packing slower.
             return bool(not self.item_stages or padded_share <= _MOST_PADDED)
-        most = 1 + _MOST_ADDED[0] + _MOST_ADDED[1] * max(0, 1 - 2 * padded_share)
+        most = 1 + _MOST_ADDED + _FURTHER_ADDED * max(0, 1 - 2 * padded_share)
         (whole,) = self.padded.trace.work(lengths)
         return bool(work <= most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max())

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from raggedshard._core.backend import Backend
-from raggedshard._lower.packed.attention import cudnn
+from raggedshard._jax import cudnn
 from raggedshard._lower.packed.attention.probe import Form, fault_of
 
 _AMPERE = 8.0
@@ -40,9 +40,8 @@ def _obstacle(form: Form, backend: Backend) -> str:
     if not cudnn.is_available():
         return "this version of JAX has moved cuDNN's kernel"
     if dtypes not in ({jnp.dtype("bfloat16")}, {jnp.dtype("float16")}):
-        return (
-            f"cuDNN's kernel needs bfloat16 or float16 throughout, and it has {' and '.join(sorted(map(str, dtypes)))}"
-        )
+        names = " and ".join(sorted(map(str, dtypes)))
+        return f"cuDNN's kernel needs bfloat16 or float16 throughout, and it has {names}"
     if form.widths[0] != form.widths[1] or form.widths[0] % 8 or form.widths[0] > widest:
         return f"cuDNN's kernel needs heads of one width, a multiple of 8 up to {widest}"
     if kind.after not in (None, 0) or (kind.before is not None and kind.after is None):

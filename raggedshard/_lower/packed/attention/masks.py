@@ -57,7 +57,7 @@ class Banded(NamedTuple):
 
     axes: tuple[int, int]
     at: Callable[[np.ndarray], np.ndarray]
-    steps: frozenset[int]  # It changes only next to these.
+    steps: frozenset[int]  # The distances at or beside which its value may change.
 
     def towards(self, axes: tuple[int, int]) -> "Banded":
         """With its axes in that order."""
@@ -67,7 +67,7 @@ class Banded(NamedTuple):
 
     @property
     def distances(self) -> np.ndarray:
-        """In order, enough of them to show all that it does."""
+        """Sorted, and enough to show every change of its value."""
         return np.unique([step + shift for step in (0, *self.steps) for shift in (-1, 0, 1)])
 
 
@@ -80,10 +80,10 @@ def follow(eqn: JaxprEqn, operands: Sequence[Known]) -> Known | None:
     dtype = dtype_of(eqn.outvars[0])
     if name == "iota":
         return Linear({int(eqn.params["dimension"]): 1}, 0) if _holds_positions(dtype) else None
-    if (axes := moved_axes(eqn)) is not None:
+    axes = moved_axes(eqn)
+    if axes is not None:
         return _moved(operands[0], axes)
-    linear = [one for one in operands if isinstance(one, Linear)]
-    if linear:
+    if any(isinstance(one, Linear) for one in operands):
         return _compared(name, *operands) if name in _COMPARISONS else _arithmetic(name, operands, dtype)
     if name not in _ELEMENTWISE or (name == "div" and not jnp.issubdtype(dtype, np.floating)):
         return None
@@ -128,9 +128,10 @@ def _arithmetic(name: str, operands: Sequence[Known], dtype: np.dtype) -> Linear
     if name == "mul" and constants:
         operands = [one for one in operands if not isinstance(one, Constant)]
         weights = (int(constants[0].value),)
-    if weights is None or not _holds_positions(dtype) or (found := _combination(operands, weights)) is None:
+    if weights is None or not _holds_positions(dtype):
         return None
-    return found._replace(is_absolute=name == "abs")
+    found = _combination(operands, weights)
+    return None if found is None else found._replace(is_absolute=name == "abs")
 
 
 def _compared(name: str, left: Known, right: Known) -> Banded | None:
@@ -139,9 +140,11 @@ def _compared(name: str, left: Known, right: Known) -> Banded | None:
         left, right = right, left
         compare = lambda x, y: _COMPARISONS[name](y, x)  # noqa: E731
     if isinstance(left, Linear) and left.is_absolute and isinstance(right, Constant):
-        line, bound = left, int(right.value)
+        line = left
+        bound = int(right.value)
     else:
-        line, bound = _combination([left, right], (1, -1)), 0
+        line = _combination([left, right], (1, -1))
+        bound = 0
     if line is None or sorted(line.factors.values()) != [-1, 1]:
         return None
     first, second = sorted(line.factors, key=line.factors.__getitem__)

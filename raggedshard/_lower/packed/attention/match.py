@@ -1,15 +1,15 @@
 """From softmax weights and the product that takes them, to the same result through the attention primitive."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Atom
 from raggedshard._lower.packed.attention.scores import NearMissError, Scores
 from raggedshard._lower.packed.attention.views import is_unit, same_size
 from raggedshard._trace.attention import AttentionKind, attention_p
@@ -18,14 +18,14 @@ from raggedshard._trace.walk import dtype_of, shape_of
 
 class Match(NamedTuple):
     product: JaxprEqn  # Of queries and keys.
-    operands: list[Var | Literal]  # Queries, keys and values, as the function has them.
+    operands: list[Atom]  # Queries, keys and values, as the function has them.
     body: Jaxpr
 
 
 class _Side(NamedTuple):
     """An operand of a product, with its axes by what they become."""
 
-    atom: Var | Literal
+    atom: Atom
     batch: list[int]
     free: list[int]
     contracted: list[int]
@@ -41,17 +41,18 @@ class _Side(NamedTuple):
 class _Operand(NamedTuple):
     """Queries, keys or values."""
 
-    atom: Var | Literal
-    rows: int
+    atom: Atom
+    ragged: int  # The axis that becomes its rows.
     heads: dict[int, int]  # By label, its axis.
     width: list[int]
 
     def arranged(self, x: jax.Array, heads: dict[int, int]) -> jax.Array:
         """As `(rows, heads, width)`, for `heads` that are lengths by label."""
         own = [label for label in heads if label in self.heads]
-        order = [self.rows, *(self.heads[label] for label in own), *self.width]
+        order = [self.ragged, *(self.heads[label] for label in own), *self.width]
         x = lax.transpose(x, [*order, *(axis for axis in range(x.ndim) if axis not in order)])
-        rows, width = x.shape[0], math.prod(x.shape[1 + len(own) :])
+        rows = x.shape[0]
+        width = math.prod(x.shape[1 + len(own) :])
         x = lax.reshape(x, (rows, *(length if label in own else 1 for label, length in heads.items()), width))
         x = lax.broadcast_in_dim(x, (rows, *heads.values(), width), range(x.ndim))
         return lax.reshape(x, (rows, math.prod(heads.values()), width))
@@ -60,7 +61,8 @@ class _Operand(NamedTuple):
 def match(eqn: JaxprEqn, side: int, scores: Scores) -> Match:
     """`eqn` is a product that has the weights on that `side`."""
     dims = shape_of(scores.product.outvars[0])
-    weights, values = _Side.of(eqn, side), _Side.of(eqn, 1 - side)
+    weights = _Side.of(eqn, side)
+    values = _Side.of(eqn, 1 - side)
     if [scores.labels[axis] for axis in weights.contracted] != [(scores.keys,)]:
         raise NearMissError("its softmax is not over the keys")
     paired = [(scores.labels[own], theirs) for own, theirs in zip(weights.batch, values.batch) if scores.labels[own]]
@@ -104,18 +106,18 @@ def match(eqn: JaxprEqn, side: int, scores: Scores) -> Match:
 
 
 def _queries_and_keys(scores: Scores) -> tuple[_Operand, _Operand, int]:
-    """And the queries' label."""
+    """The two operands of the scores' product, and the label of the queries' ragged axis."""
     dims = shape_of(scores.product.outvars[0])
     sides = [_Side.of(scores.product, side) for side in (0, 1)]
     labels = iter(range(len(sides[0].batch), len(dims)))
     found = []
     for side in sides:
         axes = dict(enumerate(side.batch)) | {next(labels): axis for axis in side.free}
-        rows = [label for label in axes if compat.is_symbolic(dims[label]) and label >= len(side.batch)]
-        if len(rows) != 1:
+        ragged = [label for label in axes if compat.is_symbolic(dims[label]) and label >= len(side.batch)]
+        if len(ragged) != 1:
             raise NearMissError("it has a ragged axis beside those of its queries and keys")
-        heads = {label: axis for label, axis in axes.items() if label not in rows and not is_unit(dims[label])}
-        found.append((rows[0], _Operand(side.atom, axes[rows[0]], heads, side.contracted)))
+        heads = {label: axis for label, axis in axes.items() if label not in ragged and not is_unit(dims[label])}
+        found.append((ragged[0], _Operand(side.atom, axes[ragged[0]], heads, side.contracted)))
     (query_label, queries), (_, keys) = found if found[1][0] == scores.keys else found[::-1]
     if not keys.heads.keys() <= queries.heads.keys():
         raise NearMissError("its keys have heads that its queries lack")
@@ -131,7 +133,7 @@ def _band(scores: Scores, query_label: int) -> tuple[int | None, int | None]:
     seen = distances[sees]
     if 0 not in seen or not sees[(seen[0] <= distances) & (distances <= seen[-1])].all():
         raise NearMissError("its mask is neither a causal one nor a window")
-    dims: Sequence[object] = shape_of(scores.product.outvars[0])
+    dims = shape_of(scores.product.outvars[0])
     if not sees[0] and not same_size(dims[query_label], dims[scores.keys]):
         raise NearMissError("its window could leave a query with no key")
     return None if sees[0] else -int(seen[0]), None if sees[-1] else int(seen[-1])

@@ -1,4 +1,4 @@
-"""Try cuDNN's kernel on the device before trusting it, with all that our packs may hold and JAX's own never do."""
+"""Check cuDNN's kernel on the device before using it, on a pack that is mostly empty and holds NaN."""
 
 import functools
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from raggedshard._core import errors
 from raggedshard._core.backend import Device
+from raggedshard._jax.cudnn import check_supported
 from raggedshard._lower.packed.attention import cudnn
 from raggedshard._lower.packed.nodes import domain_of
 from raggedshard._trace.attention import AttentionKind, attend, pull_back
@@ -74,7 +75,8 @@ def _agrees(form: Form, device: Device) -> bool:
     real = [np.arange(_FOLD) < lengths[:, None] for lengths, _ in sides]
     tiles = [(x * own[..., None, None]).astype(form.dtypes[0]) for x, own in zip(tiles, real)]
     rows = [_poisoned_rows(x, own) for x, own in zip(tiles, real)]
-    cudnn.run_jax_checks(rows, _FOLDS, has_offsets=form.by_offsets, trains=form.trains)
+    folded = [jax.ShapeDtypeStruct((_FOLDS, _FOLD, *x.shape[1:]), x.dtype) for x in rows[:3]]
+    check_supported(folded, has_offsets=form.by_offsets, trains=form.trains)
 
     with jax.default_device(device), jax.debug_nans(False), jax.disable_jit(False):
         got, wanted = jax.device_get(jax.jit(functools.partial(_both, form))(rows, tiles, queries, keys))

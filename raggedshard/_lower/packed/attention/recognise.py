@@ -17,11 +17,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Atom
 from raggedshard._lower.packed.attention import masks, scores
 from raggedshard._lower.packed.attention.masks import Constant, Known
 from raggedshard._lower.packed.attention.match import Match, match
 from raggedshard._lower.packed.attention.scores import NearMissError, Operand, Scores
-from raggedshard._lower.packed.flatten import InlinedTrace, variables
+from raggedshard._lower.packed.flatten import InlinedTrace, needed_for
 from raggedshard._lower.padded.rules.control import body_of, is_tagged_call
 from raggedshard._lower.padded.rules.linear_algebra import hides_signs
 from raggedshard._trace import blame
@@ -34,7 +35,7 @@ Result = TypeVar("Result")
 _CALLS = ("jit", "closed_call", "eval_jaxpr")
 
 
-def _is_square(atom: Var | Literal) -> bool:
+def _is_square(atom: Atom) -> bool:
     return sum(map(compat.is_symbolic, shape_of(atom))) == 2
 
 
@@ -55,7 +56,7 @@ def _is_softmax_of_jax(eqn: JaxprEqn) -> bool:
 class _Opened(InlinedTrace):
     """Calls are inlined if they take or give scores or a mask, as `jnp.where` and `jnp.tril` do."""
 
-    def rewrite(self, eqn: JaxprEqn, args: list[Var | Literal]) -> list[Var | Literal]:
+    def rewrite(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
         is_call = eqn.primitive.name in _CALLS and not (is_tagged_call(eqn) or hides_signs(eqn))
         if (is_call or _is_softmax_of_jax(eqn)) and any(map(_is_square, (*eqn.invars, *eqn.outvars))):
             if not compat.open_jaxpr(body_of(eqn.params))[1]:
@@ -68,13 +69,11 @@ class Recogniser:
 
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}  # For the plan.
-        self.ended: weakref.WeakSet[object] = (
-            weakref.WeakSet()
-        )  # JAX's traces of the functions that were rewritten `with_attention`.
+        self.ended: weakref.WeakSet[object] = weakref.WeakSet()  # JAX's traces that `with_attention` made.
         self._done: dict[Jaxpr, Jaxpr] = {}  # `jit` hands out one jaxpr for many calls.
 
     def rewrite(self, given: Jaxpr, known: Sequence[Known | None] = ()) -> Jaxpr:
-        """Closed or not, and the very same if it has no attention. Something may be `known` of its first arguments."""
+        """Returns `given` itself if it has no attention. It may be closed. `known` describes its first arguments."""
         jaxpr, _ = compat.open_jaxpr(given)
         inner = list(equations(jaxpr))
         has_softmax = any(eqn.primitive.name == "exp" and _is_square(eqn.outvars[0]) for eqn in inner)
@@ -84,14 +83,14 @@ class Recogniser:
         opened = _Opened()
         results = opened.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
         eqns, matches = self._search(opened.eqns, dict(zip(jaxpr.invars, known)))
-        kept = set(map(id, _live(_spliced(eqns, matches), results)))
+        kept = set(map(id, _spliced(eqns, matches, results)))
         for position, one in list(matches.items()):
             if id(one.product) in kept:
                 self._note(one.product, "its weights or logits are also used elsewhere")
                 del matches[position]
         if not matches and all(new is old for new, old in zip(eqns, opened.eqns)):
             return given
-        rewritten = jaxpr.replace(eqns=_live(_spliced(eqns, matches), results), outvars=results)
+        rewritten = jaxpr.replace(eqns=_spliced(eqns, matches, results), outvars=results)
         return rewritten if jaxpr is given else given.replace(jaxpr=rewritten)
 
     def _search(self, eqns: Sequence[JaxprEqn], known: dict[Var, Operand]) -> tuple[list[JaxprEqn], dict[int, Match]]:
@@ -102,17 +101,17 @@ class Recogniser:
         for position, eqn in enumerate(eqns):
             operands = [_of_literal(atom) if isinstance(atom, Literal) else known.get(atom) for atom in eqn.invars]
             followed = [one for one in operands if isinstance(one, Scores)]
-            rewritten.append(self._inside(eqn, [None if isinstance(one, Scores) else one for one in operands]))
+            plain = [None if isinstance(one, Scores) else one for one in operands]
+            rewritten.append(self._inside(eqn, plain))
             try:
                 if eqn.primitive.name == "dot_general" and len(followed) == 1 and followed[0].step == "weights":
                     matches[position] = match(eqn, int(operands[1] is followed[0]), followed[0])
                 elif followed:
-                    result = scores.follow(eqn, operands)
-                    known[eqn.outvars[0]] = result
+                    known[eqn.outvars[0]] = scores.follow(eqn, operands)
                 elif _is_square_product(eqn):
                     known[eqn.outvars[0]] = Scores.of(eqn)
-                elif len(eqn.outvars) == 1 and all(one is not None for one in operands):
-                    known[eqn.outvars[0]] = masks.follow(eqn, operands)  # pyright: ignore[reportArgumentType]
+                elif len(eqn.outvars) == 1 and all(plain):
+                    known[eqn.outvars[0]] = masks.follow(eqn, list(filter(None, plain)))
             except NearMissError as error:
                 missed.setdefault(id(followed[0].product), (followed[0].product, str(error)))
         matched = {id(one.product) for one in matches.values()}
@@ -144,7 +143,8 @@ def _of_literal(literal: Literal) -> Constant | None:
     return Constant(np.asarray(literal.val).astype(dtype)) if is_real and not shape_of(literal) else None
 
 
-def _spliced(eqns: Sequence[JaxprEqn], matches: dict[int, Match]) -> list[JaxprEqn]:
+def _spliced(eqns: Sequence[JaxprEqn], matches: dict[int, Match], results: Sequence[Atom]) -> list[JaxprEqn]:
+    """With each match in the place of its last equation, and without the code that is then dead."""
     spliced = InlinedTrace()
     for position, eqn in enumerate(eqns):
         if position in matches:
@@ -152,18 +152,7 @@ def _spliced(eqns: Sequence[JaxprEqn], matches: dict[int, Match]) -> list[JaxprE
             spliced.eqns[-1] = spliced.eqns[-1].replace(outvars=eqn.outvars)
         else:
             spliced.emit(eqn)
-    return spliced.eqns
-
-
-def _live(eqns: Sequence[JaxprEqn], results: Sequence[Var | Literal]) -> list[JaxprEqn]:
-    """Without what nothing needs and nobody can notice."""
-    needed = set(variables(results))
-    kept = []
-    for eqn in reversed(eqns):
-        if eqn.effects or not needed.isdisjoint(eqn.outvars):
-            needed.update(variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
+    return needed_for(results, spliced.eqns, keep_effects=True)
 
 
 _active: ContextVar[Recogniser | None] = ContextVar("recogniser", default=None)

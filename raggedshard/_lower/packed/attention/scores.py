@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Length
 from raggedshard._lower.packed.attention.masks import Banded, Constant, Known
 from raggedshard._lower.packed.attention.views import is_unit, moved_axes, same_size
 from raggedshard._trace.walk import dtype_of, shape_of
@@ -28,7 +29,7 @@ class NearMissError(Exception):
 
 class Mask(NamedTuple):
     sees: Banded  # Its axes are the product's.
-    depth: float  # What the others become or have added, over the least that hides them.
+    depth: float  # What hidden logits become or have added, as a multiple of `_HIDING`. From 1 on they get no weight.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +91,7 @@ def _complaint(name: str, scores: Scores) -> str:
 
 
 def _converted(scores: Scores, dtype: np.dtype) -> Scores | None:
-    """The kernel rounds no more than the operands were, and then once for the second product."""
+    """The kernel keeps at least its operands' precision. It may round the weights once, for the second product."""
     if not jnp.issubdtype(dtype, np.floating):
         return None
     given = [dtype_of(atom) for atom in (*scores.product.invars, *scores.product.outvars)]
@@ -103,7 +104,8 @@ def _converted(scores: Scores, dtype: np.dtype) -> Scores | None:
 
 def _viewed(eqn: JaxprEqn, scores: Scores) -> Scores | None:
     dims = shape_of(eqn.outvars[0])
-    if (axes := moved_axes(eqn)) is None:
+    axes = moved_axes(eqn)
+    if axes is None:
         return _regrouped(scores, dims) if eqn.primitive.name == "reshape" and not eqn.params["dimensions"] else None
     placed = {target: scores.labels[axis] for axis, target in axes.items()}
     if not scores.is_reduced and any(axis not in placed and not is_unit(dim) for axis, dim in enumerate(dims)):
@@ -111,7 +113,7 @@ def _viewed(eqn: JaxprEqn, scores: Scores) -> Scores | None:
     return dataclasses.replace(scores, labels=tuple(placed.get(axis, ()) for axis in range(len(dims))))
 
 
-def _regrouped(scores: Scores, dims: Sequence[object]) -> Scores | None:
+def _regrouped(scores: Scores, dims: Sequence[Length]) -> Scores | None:
     """For a reshape that merges heads, or parts them as they were."""
     own = shape_of(scores.product.outvars[0])
     waiting = [axis for label in scores.labels for axis in label]

@@ -10,12 +10,12 @@ from raggedshard._trace.walk import shape_of
 _VIEWS = {"copy", "name", "transpose", "broadcast_in_dim", "reshape", "squeeze"}
 
 
-def is_unit(dim: object) -> bool:
+def is_unit(dim: Length) -> bool:
     return not compat.is_symbolic(dim) and dim == 1
 
 
 def same_size(one: Length, other: Length) -> bool:
-    """Whatever the lengths. Asking `==` of symbolic sizes would add a guard."""
+    """Whether they are equal for all lengths. Asking `==` of symbolic sizes would add a guard."""
     return to_size(one) == to_size(other)
 
 
@@ -24,7 +24,8 @@ def moved_axes(eqn: JaxprEqn) -> dict[int, int] | None:
     name = eqn.primitive.name
     if name not in _VIEWS or (name == "reshape" and eqn.params["dimensions"]):
         return None
-    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    before = shape_of(eqn.invars[0])
+    after = shape_of(eqn.outvars[0])
     axes = [axis for axis, dim in enumerate(before) if not is_unit(dim)]
     if name == "transpose":
         return {axis: list(eqn.params["permutation"]).index(axis) for axis in axes}

@@ -1,14 +1,16 @@
 """The two operations that a trace on pixels has of its own. They run on packed rows, and never padded."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.core
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from raggedshard._jax import compat
+from raggedshard._jax.types import Length
 
 MARGIN = 16  # Rows before and after a pack's, which a window may read and then ignore.
 
@@ -19,12 +21,12 @@ class Reach(NamedTuple):
     There, each of its elements is followed by `spread - 1` holes, or else is repeated `repeats` times.
     """
 
-    source: Any  # The axis's length in the source,
-    length: Any  # and in the result.
+    source: Length  # The axis's length in the source.
+    length: Length  # Its length in the result.
     taps: int = 1
     stride: int = 1
     gap: int = 1
-    low: Any = 0
+    low: Length = 0
     spread: int = 1
     repeats: int = 1
 
@@ -38,12 +40,14 @@ window_p = Primitive("window")
 
 
 @window_p.def_abstract_eval
-def _window_type(x: Any, *_: Any, reaches: tuple[Reach, ...], fill: Any, combine: Any) -> Any:
+def _window_type(
+    x: ShapedArray, *_: ShapedArray, reaches: tuple[Reach, ...], fill: ArrayLike, combine: Primitive | None
+) -> ShapedArray:
     taps = [math.prod(reach.taps for reach in reaches)] if combine is None else []
     rest = [dim for dim in x.shape if not compat.is_symbolic(dim)]
     dtype = np.dtype(np.int32) if is_comparison(combine) else x.dtype
-    return jax.core.ShapedArray((math.prod(reach.length for reach in reaches), *taps, *rest), dtype)
+    return ShapedArray((math.prod(reach.length for reach in reaches), *taps, *rest), dtype)
 
 
-def is_comparison(combine: Any) -> bool:
+def is_comparison(combine: Primitive | None) -> bool:
     return combine in (lax.ge_p, lax.le_p)

@@ -2,13 +2,14 @@
 
 import collections
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from raggedshard._jax.compat import NO_MESH
+from raggedshard._jax.types import Atom
 from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.images.primitives import pixels_p, window_p
 from raggedshard._lower.packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
@@ -24,7 +25,7 @@ from raggedshard._lower.padded.tiling import runs_alone
 from raggedshard._trace.attention import attention_gradient_p, attention_p
 from raggedshard._trace.blame import summary
 from raggedshard._trace.fingerprint import fingerprint
-from raggedshard._trace.walk import FlatTrace
+from raggedshard._trace.walk import FlatTrace, dtype_of
 
 _ROWS = 3
 _PLAIN = {"add", "sub", "mul", "div", "broadcast_in_dim", "transpose", "squeeze"}  # Too common and simple to rehearse.
@@ -35,11 +36,12 @@ class Rules:
 
     def __init__(self, symbols: int, block: type[Block], strict: bool) -> None:
         self.failures: dict[str, None] = {}  # Of rules that broke. Their equations run in item stages.
-        self._symbols, self._strict = symbols, strict
+        self._symbols = symbols
+        self._strict = strict
         self._block = block
         self._works: dict[Hashable, bool] = {}
 
-    def node_for(self, eqn: Any, shared: Sequence[bool]) -> Node:
+    def node_for(self, eqn: JaxprEqn, shared: Sequence[bool]) -> Node:
         """How an equation that depends on the item is to run."""
         if eqn.primitive in (attention_p, attention_gradient_p):
             return Node(eqn, "attention", domain_of(eqn.invars[0]), rows_only=True)
@@ -47,32 +49,34 @@ class Rules:
             return windows.window(eqn)
         if eqn.primitive is pixels_p:
             return Node(eqn, "row", domain_of(eqn.outvars[0]), rows_only=True)
-        if None not in map(domain_of, (*eqn.invars, *eqn.outvars)) and not runs_alone(FlatTrace.of([eqn])):
-            for apply in (*RULES.get(eqn.primitive.name, ()), rowwise.per_item):
-                if (node := apply(eqn, shared)) is not None:
-                    if eqn.primitive.name in _PLAIN and not self._strict:
-                        return node
-                    key = fingerprint(FlatTrace.of([eqn])._replace(invars=variables(eqn.invars))), *shared
-                    if key not in self._works:
-                        self._works[key] = self._rehearse(node, shared)
-                    return node if self._works[key] else Node(eqn, "item")
-        return Node(eqn, "item")
+        if None in map(domain_of, (*eqn.invars, *eqn.outvars)) or runs_alone(FlatTrace.of([eqn])):
+            return Node(eqn, "item")
+        offers = (apply(eqn, shared) for apply in (*RULES.get(eqn.primitive.name, ()), rowwise.per_item))
+        node = next(filter(None, offers), None)
+        return node if node and self._is_sound(node, shared) else Node(eqn, "item")
+
+    def _is_sound(self, node: Node, shared: Sequence[bool]) -> bool:
+        if node.eqn.primitive.name in _PLAIN and not self._strict:
+            return True
+        key = fingerprint(FlatTrace.of([node.eqn])._replace(invars=variables(node.invars))), *shared
+        if key not in self._works:
+            self._works[key] = self._rehearse(node, shared)
+        return self._works[key]
 
     def _rehearse(self, node: Node, shared: Sequence[bool]) -> bool:
-        def rows(var: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((_ROWS, *row_shape(var)), var.aval.dtype)
+        def rows(var: Atom) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((_ROWS, *row_shape(var)), dtype_of(var))
 
-        def emit(*args: Any) -> list[Any]:
+        def emit(*args: jax.Array) -> list[jax.Array]:
             columns = collections.defaultdict(lambda: jnp.zeros(_ROWS, np.int32))
-            counts = collections.defaultdict(lambda: np.int32(0))
-            pack = Pack(
-                jnp.zeros((_ROWS, 1 + self._symbols), np.int32), counts, columns, columns, {}, longest=1, on_cpu=True
-            )
+            ends = collections.defaultdict(lambda: jnp.zeros((), np.int32))
+            slots = jnp.zeros((_ROWS, 1 + self._symbols), np.int32)
+            pack = Pack(slots, ends, columns, columns, {}, longest=1, on_cpu=True)
             assert node.emit is not None and node.domain is not None
             return jax.tree.leaves(node.emit(self._block(pack, node.domain, np.int32(0), _ROWS), *args))
 
         types = [
-            jax.ShapeDtypeStruct(row_shape(var), var.aval.dtype) if flag else rows(var)
+            jax.ShapeDtypeStruct(row_shape(var), dtype_of(var)) if flag else rows(var)
             for var, flag in zip(node.invars, shared)
         ]
         if node.role == "segment":

@@ -1,43 +1,57 @@
 """Gathers and scatters. An index is clamped or dropped by its own item's bounds, and only then moved to its rows."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from raggedshard._core.leaves import is_key
+from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
-from raggedshard._lower.packed.nodes import ITEMS, Block, Node, axis_of, domain_of, row_shape, rule
+from raggedshard._jax.types import Atom, Length
+from raggedshard._lower.packed.nodes import Block, Node, axis_of, domain_of, known_domain, row_shape, rule
 from raggedshard._lower.packed.rules.reductions import counted
 from raggedshard._lower.packed.rules.rowwise import each_row, is_rows, place
 from raggedshard._lower.padded.extent import select
 from raggedshard._lower.padded.registry import rebind
 from raggedshard._lower.padded.rules.indexing import NO_PROMISES, as_int32
-from raggedshard._trace.walk import is_ragged, shape_of
+from raggedshard._trace.walk import dtype_of, is_ragged, shape_of
 
 _Mode = lax.GatherScatterMode
+
+
+class _Located(NamedTuple):
+    """An access for a block of rows. The dimension numbers are in the order that gathers and scatters both take."""
+
+    indices: jax.Array  # Clamped into their item.
+    inside: jax.Array  # Whether they needed no clamping.
+    numbers: tuple[Shape, Shape, Shape]
+    window: list[Length]
 
 
 class _Access(NamedTuple):
     """Windows of `x` at `indices`, which are read into `values` or written from them."""
 
-    x: Any
-    indices: Any
-    values: Any
+    x: Atom
+    indices: Atom
+    values: Atom
     indexed: tuple[int, ...]  # The axes of `x` that an index names.
     windows: dict[int, int]  # For each axis of `x` that a window keeps, the axis of `values`.
     batched: tuple[int, ...]  # The axes of `x` that go with axes of `indices`.
 
     @classmethod
-    def of(cls, eqn: Any) -> "_Access":
-        (x, indices, *_), (kept, dropped, indexed, batched, _) = eqn.invars, eqn.params["dimension_numbers"]
+    def of(cls, eqn: JaxprEqn) -> "_Access":
+        x, indices, *_ = eqn.invars
+        kept, dropped, indexed, batched, _ = eqn.params["dimension_numbers"]
         axes = [axis for axis in range(len(shape_of(x))) if axis not in (*dropped, *batched)]
         values = eqn.outvars[0] if eqn.primitive.name == "gather" else eqn.invars[2]
         return cls(x, indices, values, tuple(indexed), dict(zip(axes, kept)), tuple(batched))
 
-    def window(self, axis: int) -> Any:
+    def window(self, axis: int) -> Length:
         return shape_of(self.values)[self.windows[axis]] if axis in self.windows else 1
 
     @property
@@ -56,23 +70,20 @@ class _Access(NamedTuple):
     @property
     def is_simple(self) -> bool:
         """Whether each row of `values` meets one row of `x`."""
-        ragged, sliding = axis_of(self.x), self.sliding
+        ragged = axis_of(self.x)
         if self.batched or compat.is_symbolic(shape_of(self.indices)[-1]):
             return False
-        if sliding is not None:
-            return ragged in (None, sliding) and not is_rows(self.indices)
+        if self.sliding is not None:
+            return ragged in (None, self.sliding) and not is_rows(self.indices)
         return ragged is None or self.window(ragged) == 1
 
-    def on_rows(
-        self, block: Block, index: Any, whole: bool, clamp: bool
-    ) -> tuple[Any, Any, tuple[Any, ...], list[int]]:
-        """For `x` as its buffer has it, or as it is if `whole`.
-
-        Gives the indices, which lie inside their item, the dimension numbers, and the window's sizes.
-        """
-        dims, ragged = shape_of(self.x), axis_of(self.x)
+    def on_rows(self, block: Block, index: jax.Array, whole: bool, clamp: bool) -> _Located:
+        """For `x` as packed rows, or in its own shape if `whole`. With `clamp`, every index counts as inside."""
+        dims = shape_of(self.x)
+        ragged = axis_of(self.x)
         moving = ragged if self.sliding is None else self.sliding
-        batch, index = index.shape[:-1], as_int32(index)
+        batch = index.shape[:-1]
+        index = as_int32(index)
         starts = {axis: index[..., i] for i, axis in enumerate(self.indexed)}
         inside = lax.full(batch, True, np.bool_)
         for axis in [*starts, *([] if moving is None or moving in starts else [moving])]:
@@ -85,37 +96,39 @@ class _Access(NamedTuple):
         places = list(range(len(dims))) if whole else [place(axis, ragged) for axis in range(len(dims))]
         found = {places[axis]: start for axis, start in starts.items()}
         if not whole:
-            found[0] = found.get(0, 0) + block.along(block.start(domain_of(self.x) or ITEMS), batch)
+            found[0] = found.get(0, 0) + block.along(block.start(known_domain(self.x)), batch)
         kept = {axis: at for axis, at in self.windows.items() if axis != moving}
-        sizes = [1] * (len(dims) + (not whole and ragged is None))
+        rank = len(dims) if whole or ragged is not None else len(dims) + 1
+        sizes: list[Length] = [1] * rank
         for axis in kept:
             sizes[places[axis]] = self.window(axis)
-        others = [at for at in self._places() if at is not None]
+        others = self._places()
         numbers = (
             tuple(1 + others.index(at) for at in kept.values()),
             tuple(axis for axis in range(len(sizes)) if axis not in [places[a] for a in kept]),
             tuple(found),
         )
-        return jnp.stack(list(found.values()), axis=-1), inside, numbers, sizes
+        return _Located(jnp.stack(list(found.values()), axis=-1), inside, numbers, sizes)
 
-    def _places(self) -> list[int | None]:
+    def _places(self) -> list[int]:
         """The axes of `values` that a block has, after its rows."""
-        gone = (axis_of(self.values), self.windows.get(axis_of(self.x)))  # pyright: ignore[reportArgumentType]
+        gone = [axis_of(self.values), *(at for axis, at in self.windows.items() if axis == axis_of(self.x))]
         return [axis for axis in range(len(shape_of(self.values))) if axis not in gone]
 
-    def block_shape(self, block: Block) -> tuple[int, ...]:
-        return (block.rows, *(shape_of(self.values)[axis] for axis in self._places()))  # pyright: ignore
+    def block_shape(self, block: Block) -> tuple[Length, ...]:
+        return (block.rows, *(shape_of(self.values)[axis] for axis in self._places()))
 
 
 @rule("gather")
-def gather(eqn: Any, shared: Sequence[bool]) -> Node | None:
-    access, fills = _Access.of(eqn), eqn.params["mode"] == _Mode.FILL_OR_DROP
+def gather(eqn: JaxprEqn, shared: Sequence[bool]) -> Node | None:
+    access = _Access.of(eqn)
+    fills = eqn.params["mode"] == _Mode.FILL_OR_DROP
     if access.is_aligned or (shared[0] and is_rows(access.indices) and access.sliding is None and not access.batched):
         return each_row(eqn, shared, cheap=access.is_aligned and not row_shape(access.indices)[:-1] and shared[1])
-    if not (is_ragged(eqn) and access.is_simple) or is_key(access.x.aval.dtype):
+    if not (is_ragged(eqn) and access.is_simple) or is_key(dtype_of(access.x)):
         return None
 
-    def emit(block: Block, x: Any, index: Any) -> Any:
+    def emit(block: Block, x: jax.Array, index: jax.Array) -> jax.Array:
         index = block.repeated(index) if shared[1] else index
         index, inside, numbers, sizes = access.on_rows(block, index, shared[0], clamp=not fills)
         out = lax.gather(x, index, lax.GatherDimensionNumbers(*numbers), sizes, mode=_Mode.PROMISE_IN_BOUNDS)
@@ -127,8 +140,10 @@ def gather(eqn: Any, shared: Sequence[bool]) -> Node | None:
     return Node(eqn, "row", domain_of(access.values), emit, table=not shared[0])
 
 
-def _operands(eqn: Any, shared: Sequence[bool], block: Block, index: Any, updates: Any, whole: bool) -> tuple[Any, ...]:
-    """The indices, the updates and the dimension numbers. What is dead or out of its item is sent out of range."""
+def _operands(
+    eqn: JaxprEqn, shared: Sequence[bool], block: Block, index: jax.Array, updates: jax.Array, whole: bool
+) -> tuple[jax.Array, jax.Array, lax.ScatterDimensionNumbers]:
+    """The indices, the updates and the dimension numbers. An index that must not write is set to -1."""
     access = _Access.of(eqn)
     index, updates = (block.repeated(x) if flag else x for x, flag in zip((index, updates), shared[1:]))
     index, inside, numbers, _ = access.on_rows(block, index, whole, clamp=eqn.params["mode"] == _Mode.CLIP)
@@ -138,30 +153,30 @@ def _operands(eqn: Any, shared: Sequence[bool], block: Block, index: Any, update
 
 
 @rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-def scatter(eqn: Any, shared: Sequence[bool]) -> Node | None:
+def scatter(eqn: JaxprEqn, shared: Sequence[bool]) -> Node | None:
     access = _Access.of(eqn)
     if access.is_aligned:
         return each_row(eqn, shared)
-    if not (is_ragged(eqn) and access.is_simple) or is_key(access.x.aval.dtype):
+    if not (is_ragged(eqn) and access.is_simple) or is_key(dtype_of(access.x)):
         return None
     in_order = axis_of(access.indices) == 0 or (not is_rows(access.indices) and len(row_shape(access.indices)) == 1)
     if eqn.primitive.name == "scatter" and is_rows(access.values) and not (in_order or eqn.params["unique_indices"]):
-        return None  # Of updates to one place, another than the loop's would come last.
+        return None  # Packed, updates to one place would be applied in another order than the loop's.
 
-    def emit(block: Block, buffer: Any, index: Any, updates: Any) -> Any:
+    def emit(block: Block, buffer: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
         index, updates, numbers = _operands(eqn, shared, block, index, updates, whole=False)
         return rebind(eqn, [buffer, index, updates], dimension_numbers=numbers, mode=_Mode.FILL_OR_DROP, **NO_PROMISES)
 
     return Node(eqn, "segment", domain_of(access.values), emit)
 
 
-def summed_scatter(eqn: Any, shared: Sequence[bool], own: Any) -> Node | None:
+def summed_scatter(eqn: JaxprEqn, shared: Sequence[bool], own: JaxprEqn) -> Node | None:
     """The sum over all items of what they add to a table, as for an embedding's gradient. `own` lacks the table."""
     access = _Access.of(eqn)
     if None in map(domain_of, eqn.invars) or not access.is_simple or not (access.indexed or access.sliding is not None):
         return None
 
-    def emit(block: Block, total: Any, index: Any, updates: Any, *used: Any) -> Any:
+    def emit(block: Block, total: jax.Array, index: jax.Array, updates: jax.Array, *used: jax.Array) -> jax.Array:
         index, updates, numbers = _operands(eqn, shared, block, index, updates, whole=True)
         updates = counted(block, updates, *used) if used else updates
         return block.scatter_add(total, index, updates.astype(total.dtype), numbers)

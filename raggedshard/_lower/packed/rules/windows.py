@@ -2,34 +2,40 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.typing import ArrayLike
 
 from raggedshard._core.sizes import INT32_MAX
 from raggedshard._lower.packed.images.primitives import MARGIN, Reach, is_comparison
-from raggedshard._lower.packed.nodes import Block, Node, domain_of, row_shape, take_rows
+from raggedshard._lower.packed.nodes import Block, Node, domain_of, known_domain, row_shape, take_rows
 from raggedshard._lower.padded.extent import fenced, select
+from raggedshard._trace.walk import dtype_of
 
 _SHORTEST_RUN = 48  # Elements. The CPU compiler unrolls a shorter copy, and then moves them one at a time.
 
 
-def window(eqn: Any) -> Node:
-    (x, *_), (out,), params = eqn.invars, eqn.outvars, eqn.params
-    reaches, fill, combine = params["reaches"], params["fill"], params["combine"]
+def window(eqn: JaxprEqn) -> Node:
+    (out,) = eqn.outvars
+    reaches, fill, combine = (eqn.params[name] for name in ("reaches", "fill", "combine"))
 
-    def shaped(rows: Any) -> Any:
+    def shaped(rows: jax.Array) -> jax.Array:
         """The table may have a wider dtype."""
-        return rows.reshape(-1, *row_shape(out)).astype(out.aval.dtype)
+        return rows.reshape(-1, *row_shape(out)).astype(dtype_of(out))
 
-    def emit(block: Block, table: Any, *shifts: Any) -> Any:
-        table, last, start = table.reshape(len(table), -1), reaches[-1], block.start(domain_of(x) or 0)
+    def emit(block: Block, table: jax.Array, *shifts: jax.Array) -> jax.Array:
+        table = table.reshape(len(table), -1)
+        start = block.start(known_domain(eqn.invars[0]))
+        last = reaches[-1]
         in_runs = last.gap == last.spread == last.repeats == 1 and 1 < last.taps <= MARGIN and table.size <= INT32_MAX
         if combine is None and in_runs and last.taps * table.shape[1] >= _SHORTEST_RUN:
             return shaped(_runs(block, table, start, reaches, shifts, fill))
-        position, inside = _positions(block, reaches, _places(block, reaches, shifts))
-        # Apart, each of the two is a simple loop. Fused, a CPU works out the row again for each of its elements.
+        position, inside = map(jnp.asarray, _positions(block, reaches, _places(block, reaches, shifts)))
+        # Without the fence, a CPU would fuse this into the gather, and work out a row again for each of its elements.
         rows = fenced(select(inside, position + block.along(start, position.shape), -1))
         if combine is None:
             return shaped(fenced(_taken(table, rows.ravel(), fill)))
@@ -40,7 +46,7 @@ def window(eqn: Any) -> Node:
     return Node(eqn, "row", domain_of(out), emit, table=True, rows_only=True)
 
 
-def _places(block: Block, reaches: Sequence[Reach], shifts: Sequence[Any]) -> list[Any]:
+def _places(block: Block, reaches: Sequence[Reach], shifts: Sequence[jax.Array]) -> list[jax.Array]:
     """By axis, for each row and tap: where it reads, counting holes and repeats."""
     taps = np.indices([reach.taps for reach in reaches], np.int32).reshape(len(reaches), 1, -1)
     own = block.coordinates([reach.length for reach in reaches])
@@ -49,32 +55,44 @@ def _places(block: Block, reaches: Sequence[Reach], shifts: Sequence[Any]) -> li
     return [corner[:, None] + tap * np.int32(reach.gap) for corner, tap, reach in zip(corners, taps, reaches)]
 
 
-def _positions(block: Block, reaches: Sequence[Reach], places: Sequence[Any]) -> tuple[Any, Any]:
+def _positions(block: Block, reaches: Sequence[Reach], places: Sequence[jax.Array]) -> tuple[ArrayLike, ArrayLike]:
     """The pixel of the source that those places name, and whether there is one."""
-    position, inside = np.int32(0), np.True_
+    position = np.int32(0)
+    inside = np.True_
     for reach, place in zip(reaches, places):
-        length, inside = block.along(block.size(reach.source), place.shape), (place >= 0) & inside
+        length = block.along(block.size(reach.source), place.shape)
+        inside = (place >= 0) & inside
         if reach.spread > 1:
             inside &= lax.rem(place, np.int32(reach.spread)) == 0
         if reach.spread * reach.repeats > 1:
             place = lax.div(place, np.int32(reach.spread * reach.repeats))
-        position, inside = length * position + place, inside & (place < length)
+        position = length * position + place
+        inside &= place < length
     return position, inside
 
 
-def _taken(table: Any, rows: Any, fill: Any) -> Any:
+def _taken(table: jax.Array, rows: jax.Array, fill: ArrayLike) -> jax.Array:
     values = take_rows(table, rows)
     return select(lax.broadcast_in_dim(rows >= 0, values.shape, [0]), values, fill)
 
 
-def _runs(block: Block, table: Any, start: Any, reaches: Sequence[Reach], shifts: Sequence[Any], fill: Any) -> Any:
+def _runs(
+    block: Block,
+    table: jax.Array,
+    start: jax.Array,
+    reaches: Sequence[Reach],
+    shifts: Sequence[jax.Array],
+    fill: ArrayLike,
+) -> jax.Array:
     """Taps that lie side by side are copied as one. A run may overhang its image, at most into the buffer's margin."""
     *outer, last = reaches
     *places, first = _places(block, [*outer, last._replace(taps=1)], shifts)
     line, inside = _positions(block, outer, places)
-    length, channels = block.along(block.size(last.source), first.shape), table.shape[1]
+    length = block.along(block.size(last.source), first.shape)
+    channels = table.shape[1]
     row = block.along(start, first.shape) + line * length + first
-    low, high = (-first).clip(0, last.taps), (length - first).clip(0, last.taps) * inside
+    low = (-first).clip(0, last.taps)
+    high = (length - first).clip(0, last.taps) * inside
     index, low, high = fenced(lax.concatenate([x.reshape(1, -1) for x in (row, low, high)], 0) * np.int32(channels))
     numbers = lax.GatherDimensionNumbers((1,), (), (0,))
     values = lax.gather(table.ravel(), index[:, None], numbers, (last.taps * channels,), mode="clip")
@@ -82,12 +100,14 @@ def _runs(block: Block, table: Any, start: Any, reaches: Sequence[Reach], shifts
     return fenced(select((low[:, None] <= element) & (element < high[:, None]), values, fill))
 
 
-def _winners(table: Any, rows: Any, fill: Any, compare: Any) -> Any:
-    """For each element, the row of the first tap that holds its own against all later ones."""
+def _winners(table: jax.Array, rows: jax.Array, fill: ArrayLike, compare: Primitive) -> jax.Array:
+    """For each element, the row of the tap that wins the comparison. Of equal ones the first wins."""
     first, *others = rows.T
     best = _taken(table, first, fill)
     winner = lax.broadcast_in_dim(first, best.shape, [0])
     for tap in others:
-        stays = compare.bind(best, candidate := _taken(table, tap, fill))
-        best, winner = select(stays, best, candidate), select(stays, winner, lax.broadcast_in_dim(tap, best.shape, [0]))
+        candidate = _taken(table, tap, fill)
+        stays = compare.bind(best, candidate)
+        best = select(stays, best, candidate)
+        winner = select(stays, winner, lax.broadcast_in_dim(tap, best.shape, [0]))
     return winner
