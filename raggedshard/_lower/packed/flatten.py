@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from raggedshard._jax import compat
-from raggedshard._jax.types import Array, Atom, Length
+from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Length
 from raggedshard._lower.padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
@@ -78,7 +78,7 @@ class InlinedTrace:
             values.update(zip(eqn.outvars, self.rewrite(eqn, read(eqn.invars)), strict=True))
         return read(jaxpr.outvars)
 
-    def call(self, closed: Jaxpr, args: Sequence[Atom]) -> list[Atom]:
+    def call(self, closed: Jaxpr | ClosedJaxpr, args: Sequence[Atom]) -> list[Atom]:
         body, consts = compat.open_jaxpr(closed)
         own = {Var(var.aval): const for var, const in zip(body.constvars, consts)}
         self.consts |= own

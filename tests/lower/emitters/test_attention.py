@@ -185,7 +185,8 @@ def test_a_kernel_that_fails_its_probe_is_not_used():
     ignoring_the_last_item = lambda kind, rows, starts, *args, **kwargs: by_offsets(
         kind, rows, [jnp.minimum(own, own[4]) for own in starts], *args, **kwargs
     )
-    loss, w, items = as_loss(FUSED["one head"][0]), W.astype(jnp.bfloat16), pairs(jnp.bfloat16)
+    loss = as_loss(lambda *xs: FUSED["one head"][0](*xs))  # A fourth twin of other tests' loss would be warned of.
+    w, items = W.astype(jnp.bfloat16), pairs(jnp.bfloat16)
     probe.fault_of.cache_clear()
     jax.clear_caches()  # An equal function may have been planned with the sound kernel.
     try:
