@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch import eager, traced
+from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.joined import offsets_of
 from raggedshard._batch.ragged import Ragged
@@ -55,7 +56,7 @@ def read_runs(
 
     Runs that are to lie `among_traced` ones are read as those are.
     """
-    runs = [_Run(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs()]
+    runs = [_Run(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs]
     for part in parts:
         own, slabs = part._frame.layout, part.slabs
         by_address = is_traced(slabs) or (among_traced and not own.owned)
@@ -68,7 +69,7 @@ def read_runs(
             name: dict(enumerate(np.arange(x.size).reshape(x.shape))) if by_address else eager.from_devices(x, own)
             for name, x in slabs.items()
         }
-        for found, (run, blocks) in zip(runs, eager.blocks(own, placement, rows)):
+        for found, (_, _, run), blocks in zip(runs, placement.runs, eager.blocks(own, placement, rows)):
             for field, data in blocks:
                 shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run][: None if field.leaf.ragged else 1])
                 slab = slabs[field.slab] if by_address else None
@@ -138,11 +139,9 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: Any, as_
 
 def _positions(runs: Sequence[_Run]) -> list[Any]:
     """Each run's rows in the result. With several processes, the items are numbered after the others'."""
-    first, found = min(int(run.index.min()) for run in runs), []
-    for index in (run.index for run in runs):
-        in_turn = index[-1] - index[0] == len(index) - 1 and (index[:-1] < index[1:]).all()
-        found.append(slice(index[0] - first, index[-1] - first + 1) if in_turn else index - first if first else index)
-    return found
+    first = 0 if any(run.index[0] == 0 for run in runs) else min(int(run.index.min()) for run in runs)
+    rows = [run.index - first if first else run.index for run in runs]
+    return [as_slice(own) or own for own in rows]
 
 
 def stack_runs(runs: Sequence[_Run]) -> Any:

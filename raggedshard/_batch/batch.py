@@ -19,6 +19,7 @@ from raggedshard._core.mesh import DataMesh, entered
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement, split_table
+from raggedshard._plan.planner import CallPlan
 from raggedshard._plan.report import Plan, rebuild_plan
 
 
@@ -64,7 +65,7 @@ class Host(NamedTuple):
     """What is known on the host alone. It does not survive a pytree operation."""
 
     placement: Placement | None = None
-    plan: Plan | None = None
+    plan: CallPlan | None = None
     texts: dict[int, list[str]] | None = None
     from_numpy: bool = False
     indices: Sequence[int] | None = None
@@ -142,7 +143,9 @@ class Batch:
     @property
     def plan(self) -> Plan:
         """Where each item lies. After a `jit` it is rebuilt from the table, with elements as the cost."""
-        return self._host.plan or rebuild_plan(self._frame.layout, known_placement(self, "its plan"))
+        if self._host.plan is not None:
+            return self._host.plan.report
+        return rebuild_plan(self._frame.layout, known_placement(self, "its plan"))
 
     @property
     def indices(self) -> np.ndarray:

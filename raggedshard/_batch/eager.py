@@ -1,84 +1,95 @@
 """Copy items into slabs and view them again, with NumPy alone, so that nothing compiles per shape."""
 
-import collections
+import contextlib
+import ctypes
+import functools
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
-from raggedshard._batch.items import Arrays
+from raggedshard._batch.arrays import Arrays, Column
 from raggedshard._batch.joined import Joined
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_key
 from raggedshard._core.mesh import DataMesh
 from raggedshard._hosts import processes
-from raggedshard._jax import compat
-from raggedshard._plan.layout import Layout, LeafLayout, Placement, table_length
+from raggedshard._jax import compat, transfer
+from raggedshard._jax.types import Array
+from raggedshard._plan.layout import Cell, Layout, LeafLayout, Placement, table_length
 
 Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
-_MANY, _MANY_JOINED, _SMALL_BYTES, _JOINED_BYTES = 16, 2**9, 2**12, 2**19
+_MANY = 16  # Small arrays, from which they are joined before they are copied.
+_MOST_JOINED = 2**9
+_SMALL_BYTES = 2**12  # Of such an array.
+_CACHED_BYTES = 2**19
 _FEW_ELEMENTS = 2**12
 _BYTES_A_THREAD = 2**23
 
 
-def staging(shape: tuple[int, ...], dtype: Any, zeroed: bool = True) -> np.ndarray:
+def staging(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = True) -> np.ndarray:
     """Fresh aligned memory. Never reused, since a live array may share it."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + nbytes].view(dtype).reshape(shape)
+    dtype = np.dtype(dtype)
+    raw = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw, start)
 
 
-def blocks(
-    layout: Layout, placement: Placement, slabs: dict[str, Rows]
-) -> Iterator[tuple[slice, list[tuple[LeafLayout, np.ndarray]]]]:
+def blocks(layout: Layout, placement: Placement, slabs: dict[str, Rows]) -> list[list[tuple[LeafLayout, np.ndarray]]]:
     """For each run of items, a view per leaf of shape `(items, *padded)`."""
-    starts = placement.starts(layout)
-    for device, cell, run in placement.runs():
-        record, count = layout.cells[cell].record, run.stop - run.start
-        records = {}
-        for name, size in record.sizes.items():
-            start = starts[name][device][cell]
-            records[name] = slabs[name][device][start : start + count * size].reshape(count, size)
-        yield run, [(f, records[f.slab][:, f.start : f.stop].reshape(count, *f.shape)) for f in record.fields]
+    found = []
+    for (device, cell, run), starts in zip(placement.runs, placement.starts(layout)):
+        record = layout.cells[cell].record
+        count = run.stop - run.start
+        views = []
+        for field in record.fields:
+            size = record.sizes[field.slab]
+            start = starts[field.slab]
+            block = slabs[field.slab][device][start : start + count * size]
+            if field.stop - field.start < size:
+                block = block.reshape(count, size)[:, field.start : field.stop]
+            views.append((field, block.reshape(count, *field.shape)))
+        found.append(views)
+    return found
 
 
 def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
     """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
     # Nobody sees a dense slab but its program, for which rows past the end may hold anything.
     slabs = {name: staging((len(devices), length), name, not layout.dense) for name, length in layout.slabs}
-    placement = placement.only(devices)
-    if layout.dense:
-        _write_dense(layout, placement, arrays, {name: dict(zip(devices, slab)) for name, slab in slabs.items()})
-        return slabs
-    for run, views in blocks(layout, placement, {name: dict(zip(devices, slab)) for name, slab in slabs.items()}):
+    rows = {name: {device: slab[row] for row, device in enumerate(devices)} for name, slab in slabs.items()}
+    (_write_dense if layout.dense else _write_padded)(layout, placement.only(devices), arrays, rows)
+    return slabs
+
+
+def _write_padded(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
+    for (_, _, run), views in zip(placement.runs, blocks(layout, placement, slabs)):
         for (field, block), (values, ready) in zip(views, arrays.take(placement.index[run])):
             if not block.size:
                 continue
-            values = _as_stored(values, field)
-            ragged = [not isinstance(dim, int) for dim in field.leaf.dims]
-            if ready and not any(ragged[1:]) and _join(block, values, field, placement.lengths[run]):
-                continue
-            if not any(ragged):
+            values = values if ready else _as_stored(values, field)
+            if field.has_ragged_rows:
                 for row, value in enumerate(values):
-                    block[row] = value
-            elif not any(ragged[1:]):
+                    block[(row, *map(slice, value.shape))] = value
+            elif ready and len(values) >= _MANY and block[0].nbytes <= _SMALL_BYTES:
+                _write_joined(block, values, field, placement.lengths[run])
+            elif field.ragged:
                 for row, value in enumerate(values):
                     block[row, : len(value)] = value
             else:
                 for row, value in enumerate(values):
-                    block[(row, *map(slice, value.shape))] = value
-    return slabs
+                    block[row] = value
 
 
-def _as_stored(values: Sequence[Any], field: LeafLayout) -> Sequence[Any]:
+def _as_stored(values: Sequence[Array], field: LeafLayout) -> Sequence[Array]:
     if not is_key(field.leaf.dtype):
         return values
     with compat.eagerly():
@@ -86,44 +97,65 @@ def _as_stored(values: Sequence[Any], field: LeafLayout) -> Sequence[Any]:
 
 
 def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
-    ends: dict[tuple[str, int], int] = collections.defaultdict(int)
+    free = {name: dict(rows) for name, rows in slabs.items()}  # What is left of each.
+    small = {
+        name
+        for name, length in layout.slabs
+        if length * np.dtype(name).itemsize < 4 * len(placement.index) * _SMALL_BYTES
+    }
     large: list[tuple[np.ndarray, np.ndarray]] = []  # Where each is to go.
-    for device, cell, run in placement.runs():
-        fields, index = layout.cells[cell].record.fields, placement.index[run]
-        columns: list[Any] = []
-        for name in (name for name, size in layout.cells[cell].record.sizes.items() if size):
-            own = [leaf for leaf, field in enumerate(fields) if field.slab == name and field.stop > field.start]
-            is_alone = len(index) > _MANY_JOINED and len(own) == 1
-            whole = arrays.stretch(index, own[0], placement.total(fields[own[0]], run)) if is_alone else None
-            columns = columns or (arrays.take(index) if whole is None else [])
-            small = whole is None and 4 * len(placement.index) * _SMALL_BYTES > slabs[name][device].nbytes
-            values = [_converted(fields[leaf], *columns[leaf]) for leaf in own] if whole is None else [[whole]]
-            for source in _pieces(values, name, small):
-                target = slabs[name][device][ends[name, device] :][: source.size].reshape(source.shape)
-                ends[name, device] += source.size
-                if not small and source.nbytes >= _JOINED_BYTES:
-                    large.append((target, source))
-                else:
-                    target[...] = source
+    for device, cell, run in placement.runs:
+        for name, source, may_wait in _dense_sources(layout.cells[cell], placement, run, arrays, small):
+            target = free[name][device][: source.size].reshape(source.shape)
+            free[name][device] = free[name][device][source.size :]
+            if source.nbytes >= _CACHED_BYTES and may_wait:
+                large.append((target, source))
+            else:
+                target[...] = source
     if large:
         _copy_all(large)
 
 
-def _converted(field: LeafLayout, values: Sequence[Any], ready: bool) -> Sequence[np.ndarray]:
-    return values if ready else [np.asarray(value, field.slab) for value in _as_stored(values, field)]
+def _dense_sources(
+    cell: Cell, placement: Placement, run: slice, arrays: Arrays, small: set[str]
+) -> Iterable[tuple[str, np.ndarray, bool]]:
+    """For each slab, arrays with a run's elements in order, and whether copying each may wait.
+
+    Those for a slab of `small` items are joined first, and are best copied while they are in the cache.
+    """
+    fields = cell.record.fields
+    index = placement.index[run]
+    columns: list[Column] = []
+    for name, leaves in cell.record.leaves.items():
+        if len(leaves) == 1 and len(index) > _MOST_JOINED:
+            whole = arrays.end_to_end(index, leaves[0], placement.total(fields[leaves[0]], run))
+            if whole is not None:
+                yield name, whole, True
+                continue
+        columns = columns or arrays.take(index)
+        values = [_converted(fields[leaf], columns[leaf]) for leaf in leaves]
+        for source in _pieces(values, name, name in small):
+            yield name, source, name not in small
 
 
-def _pieces(columns: Sequence[Sequence[np.ndarray]], dtype: Any, small: bool) -> Iterable[np.ndarray]:
-    """Arrays with the columns' elements, item by item. `small` ones are joined first."""
-    if len(joined := [column for column in columns if isinstance(column, Joined)]) == len(columns):
-        return [interleaved(joined, dtype)]
+def _converted(field: LeafLayout, column: Column) -> Sequence[Array]:
+    if column.ready:
+        return column.values
+    return [np.asarray(value, field.slab) for value in _as_stored(column.values, field)]
+
+
+def _pieces(columns: Sequence[Sequence[Array]], dtype: str, small: bool) -> Iterable[np.ndarray]:
+    """Arrays with the columns' elements, item by item."""
+    joined = [column for column in columns if isinstance(column, Joined)]
+    if len(joined) == len(columns):
+        return [_interleaved(joined, dtype)]
     values = columns[0] if len(columns) == 1 else list(itertools.chain.from_iterable(zip(*columns)))
     if not small:
-        return values
-    return (_flat(values[first : first + _MANY_JOINED], dtype) for first in range(0, len(values), _MANY_JOINED))
+        return map(np.asarray, values)
+    return (_flat(values[first : first + _MOST_JOINED], dtype) for first in range(0, len(values), _MOST_JOINED))
 
 
-def interleaved(columns: Sequence[Joined], dtype: Any) -> np.ndarray:
+def _interleaved(columns: Sequence[Joined], dtype: str) -> np.ndarray:
     """The columns' elements, item by item."""
     if len(columns) == 1:
         return columns[0].flat
@@ -139,37 +171,39 @@ def interleaved(columns: Sequence[Joined], dtype: Any) -> np.ndarray:
 def _copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
     """The devices wait for these copies, so the cores are free to share them."""
     threads = min(sum(source.nbytes for _, source in pairs) // _BYTES_A_THREAD, os.cpu_count() or 1)
-    with ThreadPoolExecutor(max(1, threads)) as pool:
-        list((pool.map if threads > 1 else map)(lambda pair: np.copyto(*pair, casting="unsafe"), pairs))
+    copy = functools.partial(np.copyto, casting="unsafe")
+    if threads < 2:
+        list(itertools.starmap(copy, pairs))
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(copy, *zip(*pairs)))
 
 
-def _flat(values: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
+def _flat(values: Sequence[Array], dtype: DTypeLike) -> np.ndarray:
     """The arrays' elements, end to end. For many small ones, joining bytes is several times faster than NumPy."""
     if isinstance(values, Joined):
         return values.flat
     if len(values) == 1:
-        return values[0].ravel()
+        return np.ravel(values[0])
     try:
         return np.frombuffer(b"".join(values), dtype)  # pyright: ignore[reportArgumentType]
     except (TypeError, ValueError):  # One is not contiguous, or the dtype is none of NumPy's own.
         return np.concatenate(values, axis=None)
 
 
-def _join(block: np.ndarray, values: Sequence[np.ndarray], field: LeafLayout, lengths: np.ndarray) -> bool:
-    """For many small arrays, two copies in bulk are faster than one copy each. Returns whether it could be done."""
-    if len(values) < _MANY or not 0 < block[0].nbytes <= _SMALL_BYTES:
-        return False
-    if block.nbytes > _JOINED_BYTES:  # In halves, until what is joined stays in the cache.
-        halves = slice(len(block) // 2), slice(len(block) // 2, None)
-        return all(_join(block[half], values[half], field, lengths[half]) for half in halves)
+def _write_joined(block: np.ndarray, values: Sequence[Array], field: LeafLayout, lengths: np.ndarray) -> None:
+    """For many small arrays, two copies in bulk are faster than one copy each."""
+    if block.nbytes > _CACHED_BYTES:  # In halves, until what is joined stays in the cache.
+        for half in slice(len(block) // 2), slice(len(block) // 2, None):
+            _write_joined(block[half], values[half], field, lengths[half])
+        return
     joined = _flat(values, block.dtype)
-    if not field.leaf.ragged:
+    if not field.ragged:
         block[...] = joined.reshape(block.shape)
-        return True
+        return
     row = np.dtype((np.void, block[0, 0].nbytes))
     real = np.arange(block.shape[1]) < sizes.tabulate(field.leaf.dims[:1], lengths)
     block.reshape(len(block), -1).view(row)[real] = joined.view(row)
-    return True
 
 
 def write_table(layout: Layout, placement: Placement) -> np.ndarray:
@@ -178,32 +212,23 @@ def write_table(layout: Layout, placement: Placement) -> np.ndarray:
     return table
 
 
-def to_devices(tree: Any, data_mesh: DataMesh) -> Any:
+def to_devices(arrays: Sequence[np.ndarray], data_mesh: DataMesh) -> Sequence[Array]:
     """From arrays with a row for each of this process's devices, to arrays with one for each of the mesh's."""
     if compat.in_manual_region() or (data_mesh.is_compile_only and compat.tracing()):
-        return tree  # They become constants of the caller's program.
+        return arrays  # They become constants of the caller's program.
+    sharding = data_mesh.by_device
     if data_mesh.is_compile_only:
-        return jax.tree.map(
-            lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=data_mesh.by_device), tree
-        )
-    leaves, treedef = jax.tree.flatten(tree)
-    with compat.eagerly():
-        return treedef.unflatten([_to_devices(rows, data_mesh) for rows in leaves])
+        return cast(list[Array], [jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=sharding) for rows in arrays])
+    with compat.eagerly() if compat.tracing() else contextlib.nullcontext():
+        return [transfer.put_rows(rows, data_mesh.rows, data_mesh.devices, sharding) for rows in arrays]
 
 
-def _to_devices(rows: np.ndarray, data_mesh: DataMesh) -> jax.Array:
-    own, shape = dict(zip(data_mesh.rows, rows[:, None])), (data_mesh.devices, rows.shape[1])
-    return jax.make_array_from_callback(shape, data_mesh.by_device, lambda at: own[at[0].start or 0])  # pyright: ignore
-
-
-def from_devices(array: Any, layout: Layout) -> Rows:
+def from_devices(array: Array, layout: Layout) -> Rows:
     """The rows that hold this process's items. From a CPU device they are not copied."""
     if isinstance(array, jax.Array) and (layout.owned or array.is_fully_addressable):
-        shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
-        if all(data.shape == (1, array.shape[1]) for data in shards.values()):
-            for data in shards.values():
-                data.copy_to_host_async()
-            return {device: np.asarray(data)[0] for device, data in shards.items()}
+        rows = transfer.get_rows(array)
+        if rows is not None:
+            return rows
     return dict(enumerate(processes.to_host(array)))
 
 
@@ -216,32 +241,39 @@ def frozen_copy(view: np.ndarray) -> np.ndarray:
 
 def _trimmed(slab: np.ndarray, used: int) -> np.ndarray:
     """A copy of the part that is used, if that is little of it. A small part costs so little that less will do."""
-    sparse = (1.25 if used * slab.itemsize <= _JOINED_BYTES else 4) * used < len(slab)
+    sparse = (1.25 if used * slab.itemsize <= _CACHED_BYTES else 4) * used < len(slab)
     return frozen_copy(slab[:used]) if sparse else slab
 
 
-def read(
-    layout: Layout, placement: Placement, slabs: dict[str, Any], copy: bool = False
-) -> Iterator[tuple[slice, list[list[Any]]]]:
-    """For each run of items, a list per leaf of their unpadded views, or copies. Keys come as their data."""
-    rows = {name: from_devices(slab, layout) for name, slab in slabs.items()}
-    used = {name: placement.counts @ each for name, each in layout.record_sizes.items()}
-    # A view keeps its whole slab alive.
-    if not copy and (padded := sum(each.sum() for each in used.values())) > _FEW_ELEMENTS:
-        copy = 4 * sum(each.sum() for each in placement.elements(layout.cells).values()) < padded
-    for name, ends in used.items() if not copy else ():
-        rows[name] = {device: _trimmed(slab, ends[device]) for device, slab in rows[name].items()}
-    for run, views in blocks(layout, placement, rows):
-        columns = []
-        for field, block in views:
-            if not field.leaf.ragged:
-                block = frozen_copy(block) if copy else block
-                columns.append(list(block) if field.shape else [block[row, ...] for row in range(len(block))])
-                continue
-            shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run])
-            if all(isinstance(dim, int) for dim in field.leaf.dims[1:]):
-                views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
-            else:
-                views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
-            columns.append(list(map(frozen_copy, views)) if copy else views)
-        yield run, columns
+def read(layout: Layout, placement: Placement, slabs: dict[str, Array], copy: bool = False) -> list[list[list[Array]]]:
+    """By run of items and by leaf, their unpadded views, or copies. Keys come as their data."""
+    copy = copy or _is_mostly_padding(layout, placement)  # A view keeps its whole slab alive.
+    rows = {}
+    for name, slab in slabs.items():
+        rows[name] = from_devices(slab, layout)
+        if not copy:
+            used = placement.counts.dot(layout.record_sizes[name]).tolist()
+            rows[name] = {device: _trimmed(row, used[device]) for device, row in rows[name].items()}
+    return [
+        [_unpadded(block, field, placement.lengths[run], copy) for field, block in views]
+        for (_, _, run), views in zip(placement.runs, blocks(layout, placement, rows))
+    ]
+
+
+def _is_mostly_padding(layout: Layout, placement: Placement) -> bool:
+    if not layout.is_ragged:
+        return False
+    padded = sum(int((placement.counts @ each).sum()) for each in layout.record_sizes.values())
+    return padded > _FEW_ELEMENTS and 4 * sum(each.sum() for each in placement.elements(layout.cells).values()) < padded
+
+
+def _unpadded(block: np.ndarray, field: LeafLayout, lengths: np.ndarray, copy: bool) -> list[Array]:
+    if not field.ragged:
+        block = frozen_copy(block) if copy else block
+        return list(block) if field.shape else [block[row, ...] for row in range(len(block))]
+    shapes = sizes.tabulate(field.leaf.dims, lengths)
+    if field.has_ragged_rows:
+        views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
+    else:
+        views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
+    return [*(map(frozen_copy, views) if copy else views)]

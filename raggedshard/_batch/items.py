@@ -1,17 +1,16 @@
 """Read a list of pytrees: check their leaves, and group them by kind."""
 
-import contextlib
-import dataclasses
 import functools
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
 
+from raggedshard._batch.arrays import Arrays, Column
 from raggedshard._batch.joined import Joined, columns_in
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import (
@@ -29,52 +28,11 @@ from raggedshard._core.leaves import (
     static_numbers,
 )
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._plan.signature import Group, Kind
 
 NUMBERS = (bool, int, float, complex)
-_TEXT = "text"
-
-
-class Arrays(NamedTuple):
-    """The array leaves of a call's items, kept in columns so that nothing is built for each item."""
-
-    tables: list[list[Sequence[Any]]]  # For each set of like items, a column per leaf.
-    ready: list[list[bool]]  # For each column, whether it has only NumPy arrays that need no conversion.
-    table: np.ndarray  # By item, its table
-    row: np.ndarray  # and its row there.
-    first: int = 0  # The position of the first item, after those of other processes.
-
-    @property
-    def size(self) -> int:
-        return len(self.row)
-
-    def take(self, index: np.ndarray) -> list[tuple[Sequence[Any], bool]]:
-        """For each leaf, its values in these items of one kind, and whether they are ready."""
-        rows = index - self.first
-        tables, rows = (None, rows) if len(self.tables) == 1 else (self.table[rows], self.row[rows])
-        if len(rows) > 1 and (tables is None or (tables == tables[0]).all()):
-            table = 0 if tables is None else tables[0]
-            columns = zip(self.tables[table], self.ready[table])
-            if rows[-1] - rows[0] == len(rows) - 1 and (rows[:-1] < rows[1:]).all():
-                return [(column[rows[0] : rows[-1] + 1], ready) for column, ready in columns]
-            listed = not all(isinstance(column, Joined) for column in self.tables[table])
-            pick: Any = listed and operator.itemgetter(*rows.tolist())
-            return [(c.take(rows) if isinstance(c, Joined) else pick(c), ready) for c, ready in columns]
-        tables = 0 * rows if tables is None else tables
-        leaves = [[column[row] for column in self.tables[table]] for table, row in zip(tables.tolist(), rows.tolist())]
-        return [(values, False) for values in zip(*leaves)]
-
-    def stretch(self, index: np.ndarray, leaf: int, elements: int) -> np.ndarray | None:
-        """That leaf's `elements` in these items, if they already lie end to end. Empty items may lie between."""
-        if len(self.tables) > 1 or not isinstance(column := self.tables[0][leaf], Joined):
-            return None
-        between = column[int(index[0]) - self.first : int(index[-1]) - self.first + 1]
-        if not len(between) or (between.offsets[-1] - between.offsets[0]) * column.width != elements:
-            return None
-        return between.flat if (index[:-1] < index[1:]).all() else None
-
-    def of(self, index: int) -> list[Any]:
-        return [values[0] for values, _ in self.take(np.array([index]))]
+_LEAF = jax.tree.structure(0)
 
 
 class Items(NamedTuple):
@@ -88,33 +46,51 @@ class Items(NamedTuple):
     resident: bool = False  # Whether they are packed on the devices, and their results unpacked there.
 
 
-class _Column(NamedTuple):
+class _ArrayType(NamedTuple):
+    dtype: np.dtype
+    weak: bool
+    rank: int
+
+
+_Type: TypeAlias = _ArrayType | StaticLeaf | None  # Of a leaf. `None` stands for a string that stays on the host.
+
+
+class _Leaves(NamedTuple):
     """One leaf of items that share a tree structure."""
 
     values: Sequence[Any]
-    codes: list[Hashable]  # A `StaticLeaf`, `_TEXT` or `(dtype, weak, rank)` each; one for all if they agree.
+    types: list[_Type]  # Just one, if they agree.
     on_device: bool = False
     traced: bool = False
-    shapes: np.ndarray | None = None  # A row each, if all are NumPy arrays of one dtype and rank.
+    shapes: np.ndarray | None = None  # A row each, if all are arrays of one dtype and rank.
+    ready: bool = False  # Whether all are NumPy arrays that need no conversion.
 
-    def only(self, rows: list[int]) -> "_Column":
+    def only(self, rows: list[int]) -> "_Leaves":
         shapes = None if self.shapes is None else self.shapes[rows]
         return self._replace(values=[self.values[row] for row in rows], shapes=shapes)
+
+
+class _Alike(NamedTuple):
+    """Items that share a tree structure, leaf by leaf."""
+
+    treedef: PyTreeDef
+    index: np.ndarray
+    leaves: list[_Leaves]
 
 
 def number_item(index: int) -> str:
     return f"Item {index}"
 
 
-def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], str]) -> tuple[Any, Hashable]:
+def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], str]) -> tuple[object, _Type]:
     if isinstance(value, np.ma.MaskedArray):
         raise RaggedError(f"{where()} is a masked array, whose mask JAX would ignore. Pass x.filled(...).")
     if isinstance(value, (str, bytes)):
-        return value, _TEXT if hide_text and is_data and isinstance(value, str) else StaticLeaf(value)
+        return value, None if hide_text and is_data and isinstance(value, str) else StaticLeaf(value)
     if type(value) in NUMBERS and is_data:
         dtype = jax_dtype(np.dtype(type(value)), where)
         check_fits(value, dtype, where)
-        return value, (dtype, type(value) is not bool, 0)
+        return value, _ArrayType(dtype, type(value) is not bool, 0)
     if not is_array(value):
         if not (is_data and hasattr(value, "__array__")) or isinstance(value, type):
             return value, static(value, where)
@@ -125,102 +101,118 @@ def _describe(value: Any, is_data: bool, hide_text: bool, where: Callable[[], st
     dtype = jax_dtype(value.dtype, where)
     if dtype != value.dtype and not isinstance(value, compat.Tracer):
         check_fits(value, dtype, where)
-    return value, (dtype, bool(getattr(value, "weak_type", False)), value.ndim)
+    return value, _ArrayType(dtype, bool(getattr(value, "weak_type", False)), value.ndim)
 
 
-def _all_of(kind: type, values: Sequence[Any]) -> bool:
-    return operator.countOf(map(type, values), kind) == len(values)
+_dtype_of = operator.attrgetter("dtype")
+_rank_of = operator.attrgetter("ndim")
 
 
-def _shapes_of(values: Sequence[Any]) -> np.ndarray | None:
-    """`None` if they differ in rank."""
-    if operator.countOf(map(operator.attrgetter("ndim"), values), rank := values[0].ndim) < len(values):
-        return None
+def _shapes_of(values: Sequence[Array]) -> np.ndarray:
+    """Of arrays of one rank."""
+    rank = values[0].ndim
     if rank in (1, 2):  # Reading a shape makes a tuple, which takes longer than reading two numbers.
         lengths = np.fromiter(map(len, values), np.int64, len(values))
         if rank == 1:
             return lengths[:, None]
         if lengths.all():
             elements = np.fromiter(map(operator.attrgetter("size"), values), np.int64, len(values))
-            return np.stack([lengths, elements // lengths], axis=1)
+            return np.array([lengths, elements // lengths]).T
     flat = itertools.chain.from_iterable(map(operator.attrgetter("shape"), values))
     return np.fromiter(flat, np.int64, len(values) * rank).reshape(len(values), rank)
 
 
-def _read_alike(values: Sequence[Any], is_data: bool) -> _Column | None:
-    """NumPy arrays of one dtype and rank, or numbers of one type, without a Python call for each."""
-    kind = type(values[0])
-    if not (kind is np.ndarray or (is_data and kind in NUMBERS)) or not _all_of(kind, values):
-        return None
-    with contextlib.suppress(RaggedError):  # The slow way finds it again, with the item's name.
-        code: Any = _describe(values[0], is_data, False, str)[1]
-        if kind is not np.ndarray:
-            check_fits(values if code[0].kind in "iu" else (), code[0], str)
-            return _Column(values, [code])
-        if (joined := Joined.of(values)) is not None:
-            check_fits(joined.rows, code[0], str)
-            stored = Joined(joined.rows.astype(code[0], copy=False), joined.offsets)
-            return _Column(stored, [code], shapes=joined.shapes)
-        dtype = values[0].dtype
-        if operator.countOf(map(operator.attrgetter("dtype"), values), dtype) == len(values):
-            if code[0].kind in "iu" and dtype != code[0]:
-                check_fits(np.concatenate(values, axis=None), code[0], str)
-            return None if (shapes := _shapes_of(values)) is None else _Column(values, [code], shapes=shapes)
-    return None
+def _read_arrays(values: Sequence[np.ndarray]) -> _Leaves | None:
+    """`None` unless they have one dtype and rank."""
+    given = values[0].dtype
+    own = _ArrayType(jax_dtype(given, str), False, values[0].ndim)
+    joined = Joined.of(values)
+    if joined is not None:
+        return _Leaves(joined.converted(own.dtype), [own], shapes=joined.shapes, ready=True)
+    for read, wanted in (_dtype_of, given), (_rank_of, own.rank):
+        if operator.countOf(map(read, values), wanted) < len(values):
+            return None
+    ready = given == own.dtype
+    if not ready and own.dtype.kind in "iu":
+        check_fits(np.concatenate(values, axis=None), own.dtype, str)
+    return _Leaves(values, [own], shapes=_shapes_of(values), ready=ready)
 
 
-def _read_joined(given: Joined) -> _Column | None:
+def _read_joined(given: Joined) -> _Leaves | None:
     """JAX arrays come to the host whole, unless they are traced."""
     rows = given.rows
-    on_device, traced = isinstance(rows, jax.Array), isinstance(rows, compat.Tracer)
     if is_key(rows.dtype) or isinstance(rows, np.ma.MaskedArray):
         return None
-    with contextlib.suppress(RaggedError):  # The slow way finds it again, with the item's name.
-        code = jax_dtype(rows.dtype, str), bool(getattr(rows, "weak_type", False)), rows.ndim - given.single
-        if not traced:
-            given = given.on_host().trimmed()
-            check_fits(given.rows, code[0], str)
-            given = dataclasses.replace(given, rows=given.rows.astype(code[0], copy=False))
-        return _Column(given, [code], on_device, traced, given.shapes)
-    return None
+    traced = isinstance(rows, compat.Tracer)
+    own = _ArrayType(jax_dtype(rows.dtype, str), bool(getattr(rows, "weak_type", False)), rows.ndim - given.single)
+    if not traced:
+        given = given.on_host().trimmed().converted(own.dtype)
+    return _Leaves(given, [own], isinstance(rows, jax.Array), traced, given.shapes, ready=not traced)
 
 
-def _read_column(values: Sequence[Any], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Column:
-    if (column := _read_joined(values) if isinstance(values, Joined) else _read_alike(values, is_data)) is not None:
-        return column
-    described = [_describe(value, is_data, hide_text, lambda i=i: where(i)) for i, value in enumerate(values)]
-    values, codes = zip(*described)
+def _read_in_bulk(values: Sequence[object], is_data: bool) -> _Leaves | None:
+    """With no Python call for each. `None` if they differ in type, or if one is bad and so must be found."""
+    try:
+        if isinstance(values, Joined):
+            return _read_joined(values)
+        kind = type(values[0])
+        if not (kind is np.ndarray or (is_data and kind in NUMBERS)):
+            return None
+        if operator.countOf(map(type, values), kind) < len(values):
+            return None
+        if kind is np.ndarray:
+            return _read_arrays(cast(Sequence[np.ndarray], values))
+        dtype = jax_dtype(np.dtype(kind), str)
+        if kind is int:
+            check_fits(np.asarray(values), dtype, str)
+        return _Leaves(values, [_ArrayType(dtype, kind is not bool, 0)])
+    except RaggedError:
+        return None
+
+
+def _read_each(values: Sequence[object], is_data: bool, hide_text: bool, where: Callable[[int], str]) -> _Leaves:
+    described = [_describe(value, is_data, hide_text, functools.partial(where, i)) for i, value in enumerate(values)]
+    values, types = zip(*described)
     one_each = dict(zip(map(type, values), values)).values()
     on_device = any(isinstance(value, jax.Array) for value in one_each)
     traced = any(isinstance(value, compat.Tracer) for value in one_each)
-    return _Column(values, list(codes[:1] if len(set(codes)) == 1 else codes), on_device, traced)
+    return _Leaves(values, list(types[:1] if len(set(types)) == 1 else types), on_device, traced)
 
 
-def _groups(treedef: Any, codes: Sequence[Any], index: np.ndarray, arrays: Sequence[_Column]) -> list[Group]:
+@functools.lru_cache(256)
+def _kind(treedef: PyTreeDef, numbers: tuple[str, ...], types: tuple[_Type, ...]) -> Kind:
     texts = itertools.count()
-    slots = tuple(None if isinstance(c, tuple) else TextLeaf(next(texts)) if c is _TEXT else c for c in codes)
-    types = [code for code in codes if isinstance(code, tuple)]
-    dims: list[Any] = []
-    for column, (_, _, rank) in zip(arrays, types):
+    slots = []
+    for own in types:
+        slots.append(None if isinstance(own, _ArrayType) else own or TextLeaf(next(texts)))
+    arrays = [own for own in types if isinstance(own, _ArrayType)]
+    structure = Structure(treedef, tuple(slots), numbers)
+    return Kind(structure, tuple(own[:2] for own in arrays), tuple(own.rank for own in arrays), ())
+
+
+def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves]) -> list[Group]:
+    """One, unless some items have an empty axis."""
+    dims = []
+    for leaves, rank in zip(arrays, kind.ranks):
         if rank:
-            shapes: Any = _shapes_of(column.values) if column.shapes is None else column.shapes
-            dims.append(shapes.T)
-    kind = Kind(Structure.of(treedef, slots), tuple(t[:2] for t in types), tuple(t[2] for t in types), ())
+            dims.append((_shapes_of(leaves.values) if leaves.shapes is None else leaves.shapes).T)
+    # It lies column by column, as the planner reads it.
     table = dims[0] if len(dims) == 1 else np.concatenate([np.empty((0, len(index)), np.int64), *dims])
-    group = Group(kind, index, table.T)  # Column by column, as the planner reads it.
-    if group.dims.all():
-        return [group]
-    hollow = (table == 0).any(axis=0) if len(table) > 1 else table[0] == 0
-    full, rest = np.flatnonzero(~hollow), np.flatnonzero(hollow)
-    is_plain = len(index) == index[-1] + 1
-    found = [Group(kind, full if is_plain else index[full], table.take(full, 1).T)] if len(full) else []
-    return found + [
-        Group(kind._replace(empty=tuple(np.flatnonzero(p.dims[0]).tolist())), index[p.index], group.dims[p.index])
-        for p in Group(kind, rest, group.dims[rest] == 0).by_columns()
-    ]
+    if np.count_nonzero(table) == table.size:
+        return [Group(kind, index, table.T)]
+    is_hollow = (table == 0).any(axis=0) if len(table) > 1 else table[0] == 0
+    full = np.flatnonzero(~is_hollow)
+    hollow = np.flatnonzero(is_hollow)
+    found = []
+    if len(full):
+        found.append(Group(kind, full if len(index) == index[-1] + 1 else index[full], table.take(full, 1).T))
+    for part in Group(kind, hollow, table.T[hollow] == 0).by_columns():
+        empty = tuple(np.flatnonzero(part.dims[0]).tolist())
+        found.append(Group(kind._replace(empty=empty), index[part.index], table.T[part.index]))
+    return found
 
 
-def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
+def read_items(items: Sequence[object], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
     too_deep = RecursionError, SystemError  # On Python 3.11, jaxlib raises the latter from the former.
     try:
         return _read_items(items, hide_text, name)
@@ -236,63 +228,75 @@ def read_items(items: Sequence[Any], *, hide_text: bool = True, name: Callable[[
         raise
 
 
-def _read_items(items: Sequence[Any], hide_text: bool, name: Callable[[int], str]) -> Items:
-    by_structure: dict[Any, tuple[Sequence[int], Sequence[Sequence[Any]]]] = {}
-    items = items if len(items) else []
-    is_plain = isinstance(items, (list, tuple)) and items and type(items[0]) is np.ndarray
-    if (plain := _read_alike(items, True) if is_plain else None) is not None:
-        by_structure[jax.tree.structure(0), ()] = (range(len(items)), [items])
-    elif (alike := columns_in(items)) is not None:
-        by_structure[alike.treedef, ()] = (range(len(items)), alike.columns)
-    else:
-        members: dict[Any, list[tuple[Any, ...]]] = {}
-        flatten, has_numbers = jax.tree_util.default_registry.flatten, functools.cache(static_numbers)
-        for position, item in enumerate(items):
-            leaves, treedef = flatten(item)
-            numbers = has_numbers(treedef) and static_numbers(treedef)
-            members.setdefault((treedef, numbers), []).append((position, *leaves))
-        for structure, rows in members.items():
-            positions, *columns = zip(*rows)
-            by_structure[structure] = (positions, columns)
-
+def _read_items(items: Sequence[object], hide_text: bool, name: Callable[[int], str]) -> Items:
     groups: list[Group] = []
-    arrays = Arrays([], [], np.empty(len(items), np.int64), np.empty(len(items), np.int64))
+    tables: list[tuple[np.ndarray, list[Column]]] = []
     texts: dict[int, list[str]] = {}
     on_device = traced = False
-    for (treedef, _), (positions, raw) in by_structure.items():
-        columns = []
-        for leaf, (values, is_data) in enumerate(zip(raw, outside_modules(treedef))):
-
-            def where(row: int, at: Any = (treedef, positions, leaf)) -> str:
-                return locate(name(at[1][row]), paths_of(at[0])[at[2]])
-
-            columns.append(plain or _read_column(values, is_data, hide_text, where))
-        on_device |= any(column.on_device for column in columns)
-        traced |= any(column.traced for column in columns)
-        every = np.arange(len(items)) if isinstance(positions, range) else np.array(positions, np.int64)
-        for codes, rows in _by_codes(columns).items():
-            index, own = (every, columns) if rows is None else (every[rows], [c.only(rows) for c in columns])
-            data = [(column, code) for column, code in zip(own, codes) if isinstance(code, tuple)]
-            groups += _groups(treedef, codes, index, [column for column, _ in data])
-            if len(index) == len(items):
-                arrays = Arrays(arrays.tables, arrays.ready, np.zeros(len(index), np.int8), index)
-            else:
-                arrays.table[index], arrays.row[index] = len(arrays.tables), np.arange(len(index))
-            arrays.tables.append([column.values for column, _ in data])
-            arrays.ready.append(
-                [c.shapes is not None and not c.traced and c.values[0].dtype == code[0] for c, code in data]
-            )
-            if strings := [column.values for column, code in zip(own, codes) if code is _TEXT]:
-                texts.update(zip(index.tolist(), map(list, zip(*strings))))
-    groups.sort(key=lambda group: group.index[0])
-    return Items(groups, arrays, texts=texts, on_device=on_device, traced=traced, name=name)
+    for treedef, every, all_leaves in _by_structure(items, hide_text, name):
+        numbers = () if treedef is _LEAF else static_numbers(treedef)
+        for types, rows in _by_types(all_leaves).items():
+            index = every if rows is None else every[rows]
+            arrays = []
+            strings = []
+            for leaves, own in zip(all_leaves, types):
+                on_device |= leaves.on_device
+                traced |= leaves.traced
+                if not isinstance(own, StaticLeaf):
+                    (arrays if own else strings).append(leaves if rows is None else leaves.only(rows))
+            groups += _groups(_kind(treedef, numbers, types), index, arrays)
+            tables.append((index, [Column(leaves.values, leaves.ready) for leaves in arrays]))
+            if strings:
+                texts.update(zip(index.tolist(), map(list, zip(*(leaves.values for leaves in strings)))))
+    if len(groups) > 1:
+        groups.sort(key=lambda group: group.index[0])
+    return Items(groups, Arrays.of_tables(tables, len(items)), texts, on_device, traced, name)
 
 
-def _by_codes(columns: Sequence[_Column]) -> dict[tuple[Hashable, ...], list[int] | None]:
-    """The rows that agree in every column's code; `None` stands for all rows."""
-    if all(len(column.codes) == 1 for column in columns):
-        return {tuple(column.codes[0] for column in columns): None}
-    members: dict[Any, Any] = {}
-    for row, codes in enumerate(zip(*(itertools.cycle(c.codes) if len(c.codes) == 1 else c.codes for c in columns))):
-        members.setdefault(codes, []).append(row)
+def _by_structure(items: Sequence[object], hide_text: bool, name: Callable[[int], str]) -> list[_Alike]:
+    if not len(items):
+        return []
+    if isinstance(items, (list, tuple)) and (plain := _read_in_bulk(items, True)):
+        return [_Alike(_LEAF, np.arange(len(items)), [plain])]
+    whole = columns_in(items)
+    if whole is not None:
+        return [_read_alike(whole.treedef, np.arange(len(items)), whole.columns, hide_text, name)]
+    members: dict[tuple[PyTreeDef, Hashable], list[tuple[object, ...]]] = {}
+    flatten = jax.tree_util.default_registry.flatten
+    has_numbers = functools.cache(static_numbers)
+    for position, item in enumerate(items):
+        leaves, treedef = flatten(item)
+        numbers = has_numbers(treedef) and static_numbers(treedef)
+        members.setdefault((treedef, numbers), []).append((position, *leaves))
+    found = []
+    for (treedef, _), rows in members.items():
+        positions, *columns = zip(*rows)
+        found.append(_read_alike(treedef, np.array(positions, np.int64), columns, hide_text, name))
+    return found
+
+
+def _read_alike(
+    treedef: PyTreeDef,
+    index: np.ndarray,
+    columns: Sequence[Sequence[object]],
+    hide_text: bool,
+    name: Callable[[int], str],
+) -> _Alike:
+    def where(leaf: int, row: int) -> str:
+        return locate(name(int(index[row])), paths_of(treedef)[leaf])
+
+    leaves = [
+        _read_in_bulk(values, is_data) or _read_each(values, is_data, hide_text, functools.partial(where, leaf))
+        for leaf, (values, is_data) in enumerate(zip(columns, outside_modules(treedef)))
+    ]
+    return _Alike(treedef, index, leaves)
+
+
+def _by_types(columns: Sequence[_Leaves]) -> Mapping[tuple[_Type, ...], list[int] | None]:
+    """The rows that agree in every leaf's type; `None` stands for all rows."""
+    if all(len(column.types) == 1 for column in columns):
+        return {tuple(column.types[0] for column in columns): None}
+    members: dict[tuple[_Type, ...], list[int]] = {}
+    for row, types in enumerate(zip(*(itertools.cycle(c.types) if len(c.types) == 1 else c.types for c in columns))):
+        members.setdefault(types, []).append(row)
     return members

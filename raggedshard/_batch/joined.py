@@ -4,42 +4,47 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
 
-from raggedshard._core.leaves import static_numbers
+from raggedshard._core.leaves import check_fits, static_numbers
+from raggedshard._jax.types import Array, PyTreeDef
 
 _FEWEST = 32
-_MOST_BYTES, _MOST_BYTES_EACH = 2**24, 2**12  # Beyond these, a second copy costs more than a Python call per array.
+# Beyond these, a second copy costs more than a Python call per array.
+_MOST_BYTES = 2**24
+_MOST_BYTES_EACH = 2**12
 
 
-def offsets_of(lengths: Any) -> np.ndarray:
+def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
-def rows_of(offsets: np.ndarray, index: np.ndarray) -> tuple[Any, np.ndarray]:
+def rows_of(offsets: np.ndarray, index: np.ndarray) -> tuple[slice | np.ndarray, np.ndarray]:
     """The rows of those items, as a slice if they follow one another, and the items' offsets among them."""
-    starts, stops = offsets[index], offsets[1:][index]
+    starts = offsets[index]
+    stops = offsets[1:][index]
     if len(index) > 1 and starts[1] == stops[0] and (starts[1:] == stops[:-1]).all():
         return slice(int(starts[0]), int(stops[-1])), np.append(starts, stops[-1]) - starts[0]
-    taken = offsets_of(lengths := stops - starts)
+    lengths = stops - starts
+    taken = offsets_of(lengths)
     return (starts - taken[:-1]).repeat(lengths) + np.arange(taken[-1]), taken
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Joined(Sequence[np.ndarray]):
+class Joined(Sequence[Array]):
     """The arrays `rows[offsets[i] : offsets[i + 1]]`."""
 
-    rows: Any
+    rows: Array
     offsets: np.ndarray
     single: bool = False  # Whether each is one row, without that axis.
 
     @classmethod
-    def of_rows(cls, rows: Any) -> "Joined":
+    def of_rows(cls, rows: Array) -> "Joined":
         return cls(rows, np.arange(len(rows) + 1), True)
 
     @classmethod
@@ -49,8 +54,9 @@ class Joined(Sequence[np.ndarray]):
             return None
         try:
             offsets = offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays)))
-            row, dtype = arrays[0].shape[1:], arrays[0].dtype
-            if offsets[-1] * dtype.itemsize * np.prod(row) > min(_MOST_BYTES, _MOST_BYTES_EACH * len(arrays)):
+            row = arrays[0].shape[1:]
+            dtype = arrays[0].dtype
+            if offsets[-1] * dtype.itemsize * math.prod(row) > min(_MOST_BYTES, _MOST_BYTES_EACH * len(arrays)):
                 return None
             return cls(np.concatenate(arrays, out=np.empty((offsets[-1], *row), dtype), casting="no"), offsets)
         except (TypeError, ValueError):
@@ -72,19 +78,27 @@ class Joined(Sequence[np.ndarray]):
 
     @property
     def flat(self) -> np.ndarray:
-        return self.rows[self.offsets[0] : self.offsets[-1]].ravel()
+        return np.ravel(self.rows[self.offsets[0] : self.offsets[-1]])
 
     def on_host(self) -> "Joined":
         return Joined(np.asarray(self.rows), self.offsets, self.single)
 
+    def converted(self, dtype: np.dtype) -> "Joined":
+        """Raises if an integer would change."""
+        if self.rows.dtype == dtype:
+            return self
+        check_fits(self.rows, dtype, str)
+        return Joined(self.rows.astype(dtype), self.offsets, self.single)
+
     def trimmed(self) -> "Joined":
         """Without the rows that belong to no array."""
-        first, last = int(self.offsets[0]), int(self.offsets[-1])
+        first = int(self.offsets[0])
+        last = int(self.offsets[-1])
         if (first, last) == (0, len(self.rows)):
             return self
         return Joined(self.rows[first:last], self.offsets - first, self.single)
 
-    def take(self, index: np.ndarray) -> Sequence[np.ndarray]:
+    def take(self, index: np.ndarray) -> Sequence[Array]:
         if self.rows.size * self.rows.dtype.itemsize > _MOST_BYTES_EACH * len(self):
             return [self[position] for position in index.tolist()]
         rows, offsets = rows_of(self.offsets, index)
@@ -93,12 +107,16 @@ class Joined(Sequence[np.ndarray]):
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Array]:
         if self.single:
             return (self.rows[row, ...] for row in self.offsets[:-1].tolist())
         return (self.rows[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Array: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Joined": ...
+    def __getitem__(self, index: int | slice) -> "Array | Joined":
         """One array, or consecutive ones."""
         at = range(len(self))[index]
         if isinstance(at, range):
@@ -110,20 +128,20 @@ class Joined(Sequence[np.ndarray]):
 class Columns(Sequence[Any]):
     """Items of one tree structure, with at least one leaf."""
 
-    treedef: Any
-    columns: Sequence[Sequence[Any]]
+    treedef: PyTreeDef
+    columns: Sequence[Sequence[object]]
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(self.treedef.unflatten, zip(*self.columns))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         return self.treedef.unflatten([column[index] for column in self.columns])
 
 
-def columns_in(items: Sequence[Any]) -> Columns | None:
+def columns_in(items: Sequence[object]) -> Columns | None:
     """`None` unless the items have one structure."""
     if isinstance(items, Columns):
         return items
@@ -135,7 +153,7 @@ def columns_in(items: Sequence[Any]) -> Columns | None:
     return Columns(first, [leaves[leaf :: first.num_leaves] for leaf in range(first.num_leaves)])
 
 
-def zipped(lists: Sequence[Sequence[Any]]) -> Sequence[Any]:
+def zipped(lists: Sequence[Sequence[object]]) -> Sequence[object]:
     """The items of several mapped arguments, each as the tuple of theirs."""
     if len(lists) == 1:
         return lists[0]

@@ -24,7 +24,7 @@ class ShapeCache:
         """Whether these items should avoid the host. A tree's shapes are expected to come again; a list's must have."""
         if self._data_mesh.backend.shares_host_memory or not items.on_device or items.traced:
             return False
-        columns = [column for table in items.arrays.tables for column in table]
+        columns = [values for table in items.arrays.tables for values, _ in table]
         if len(self._data_mesh.processes) > 1 or compat.tracing() or any(isinstance(one, Joined) for one in columns):
             return False
         if sum(map(len, columns)) > _MOST_ARRAYS or jax.config.values["jax_disable_jit"]:

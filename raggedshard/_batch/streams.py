@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -15,37 +14,50 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import Options
 from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
-from raggedshard._plan.planner import Planner
-from raggedshard._plan.report import Plan
+from raggedshard._plan.planner import CallPlan, Planner
+from raggedshard._plan.settings import Settings
 from raggedshard._plan.signature import TELLING, Group, distinct_rows
 
 _MOST_STREAMS = 8
 
 
-def send(items: Items, layout: Layout, placement: Placement, data_mesh: DataMesh, plan: Plan | None = None) -> Batch:
+def send(items: Items, layout: Layout, placement: Placement, data_mesh: DataMesh, plan: CallPlan) -> Batch:
     """Copy one launch's items into slabs, and each row of those to its device."""
     table = eager.write_table(layout, placement)
     if items.traced or items.resident:
-        slabs, table = traced.write(layout, data_mesh, placement, items.arrays), traced.constant(table, data_mesh)
+        slabs = traced.write(layout, data_mesh, placement, items.arrays)
+        sent = traced.constant(table, data_mesh)
     else:
-        slabs = eager.write(layout, placement, items.arrays, data_mesh.rows)
+        staged = eager.write(layout, placement, items.arrays, data_mesh.rows)
         own = table if len(data_mesh.rows) == len(table) else table[list(data_mesh.rows)]
-        slabs, table = eager.to_devices((slabs, own), data_mesh)
+        sent, *others = eager.to_devices([own, *staged.values()], data_mesh)
+        slabs = dict(zip(staged, others))
     known = Host(placement, plan, items.texts, not items.on_device, range(items.arrays.size), items.resident)
-    return Batch(slabs, table, Frame(layout, data_mesh, sample=placement), known)
+    return Batch(slabs, sent, Frame(layout, data_mesh, sample=placement), known)
 
 
-def blank(layout: Layout, placement: Placement, data_mesh: DataMesh, plan: Plan) -> Batch:
+def blank(layout: Layout, placement: Placement, data_mesh: DataMesh, plan: CallPlan) -> Batch:
     """A batch with a table and no slabs yet, for a program to fill."""
-    table: Any = eager.write_table(layout, placement)
-    if not compat.tracing():
-        table = jax.make_array_from_callback(table.shape, data_mesh.by_device, table.__getitem__)
+    rows = eager.write_table(layout, placement)
+    table = (
+        rows if compat.tracing() else jax.make_array_from_callback(rows.shape, data_mesh.by_device, rows.__getitem__)
+    )
     return Batch({}, table, Frame(layout, data_mesh, sample=placement), Host(placement, plan))
 
 
-def pack_with(planner: Planner, items: Items, data_mesh: DataMesh, **settings: Any) -> Batch:
-    (part,), plan, _ = planner.plan(items.groups, shares=items.shares, **settings)
-    return send(items, part.layout, part.launches[0], data_mesh, plan)
+def pack_with(planner: Planner, items: Items, data_mesh: DataMesh, settings: Settings) -> Batch:
+    return _only_launch(planner.plan(items.groups, settings), items, data_mesh)
+
+
+def pack_leaves(items: Items, options: Options, data_mesh: DataMesh) -> Batch:
+    """For the leaves of a tree."""
+    planner = Planner(options, data_mesh)
+    return _only_launch(planner.plan_tree(items.groups, planner.settings(items.shares)), items, data_mesh)
+
+
+def _only_launch(plan: CallPlan, items: Items, data_mesh: DataMesh) -> Batch:
+    (schedule,) = plan.schedules
+    return send(items, schedule.layout, schedule.launches[0], data_mesh, plan)
 
 
 def _fixed_axes(group: Group) -> tuple[int | None, ...]:
@@ -91,6 +103,6 @@ def pack_in_stream(items: Items, options: Options, data_mesh: DataMesh, capacity
     padded = options.padding != "none"
     with _packing:
         stream = _stream_for(items.groups, options, data_mesh, capacity) if padded else Planner(options, data_mesh)
-        batch = pack_with(stream, items, data_mesh, spare=padded, capacity=capacity)
+        batch = pack_with(stream, items, data_mesh, stream.settings(items.shares, spare=padded, capacity=capacity))
     confirm(data_mesh, lambda: [batch._frame.layout])
     return batch

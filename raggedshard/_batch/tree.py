@@ -12,10 +12,9 @@ from raggedshard._batch.batch import Batch, Tree, known_placement
 from raggedshard._batch.items import read_items
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.remote import pooled
-from raggedshard._batch.streams import pack_with
+from raggedshard._batch.streams import pack_leaves
 from raggedshard._core.leaves import Structure, is_array, locate, paths_of, static
 from raggedshard._core.options import LayoutOptions
-from raggedshard._plan.planner import Planner
 
 
 class TreeItems(NamedTuple):
@@ -76,4 +75,4 @@ def pack_tree(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None, **opti
     parsed = layout_options(options)
     data_mesh, leaves = parsed.data_mesh(), TreeItems.of(tree, is_leaf)
     items = pooled(lambda: read_items(leaves.items, hide_text=False, name=leaves.name), data_mesh, owned=False)
-    return as_tree(pack_with(Planner(parsed, data_mesh), items, data_mesh, tree=True), leaves.structure())
+    return as_tree(pack_leaves(items, parsed, data_mesh), leaves.structure())

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch import eager, traced
+from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.assemble import is_traced, join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
 from raggedshard._batch.stack import stack_batch
@@ -16,14 +17,18 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_key, split
 from raggedshard._core.options import Out, check_choice
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement
 
+T = TypeVar("T")
 
-def read_leaves(
-    batch: Batch, placement: Placement, as_jax: bool, copy: bool = False
-) -> list[tuple[slice, list[list[Any]]]]:
-    """For each run of items, a list per leaf of their arrays."""
-    layout, data_mesh = batch._frame.layout, batch._frame.data_mesh
+_MANY = 256  # Items, which are sooner put in their places than sorted.
+
+
+def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = False) -> list[list[list[Array]]]:
+    """By run of items and by leaf, their arrays."""
+    layout = batch._frame.layout
+    data_mesh = batch._frame.data_mesh
     if is_traced(batch.slabs):
         if not as_jax:
             raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
@@ -32,58 +37,56 @@ def read_leaves(
                 "With several processes a list holds each one's own results, but traced values are common to all. "
                 'Use reduce= or out="stack".'
             )
-        runs = list(traced.read(layout, data_mesh, placement, batch.slabs))
+        runs = traced.read(layout, data_mesh, placement, batch.slabs)
     elif as_jax and batch._host.resident and not compat.tracing():
-        runs = list(traced.read(layout, data_mesh, placement, batch.slabs))
-        runs = [(run, jax.tree.map(compat.uncommitted, columns)) for run, columns in runs]
+        runs = jax.tree.map(compat.uncommitted, traced.read(layout, data_mesh, placement, batch.slabs))
     else:
-        runs = list(eager.read(layout, placement, batch.slabs, copy))
+        runs = eager.read(layout, placement, batch.slabs, copy)
         if as_jax:
             with compat.eagerly():
-                runs = list(zip([run for run, _ in runs], jax.device_put([columns for _, columns in runs])))
-    for run, columns in runs:
-        for position, leaf in enumerate(layout.cells[placement.cell[run.start]].signature.leaves):
+                runs = jax.device_put(runs)
+    for (_, cell, _), columns in zip(placement.runs, runs):
+        for position, leaf in enumerate(layout.cells[cell].signature.leaves):
             if is_key(leaf.dtype):
                 columns[position] = [compat.wrap_keys(data, leaf.dtype) for data in columns[position]]
     return runs
 
 
 def build_items(
-    layout: Layout,
-    placement: Placement,
-    runs: Iterable[tuple[slice, list[list[Any]]]],
-    texts: dict[int, list[str]] | None,
-) -> list[Any]:
+    layout: Layout, placement: Placement, runs: Iterable[list[list[Array]]], texts: dict[int, list[str]] | None
+) -> list[object]:
     """In the placement's order."""
-    built: list[Any] = []
-    for run, columns in runs:
-        structure = layout.cells[placement.cell[run.start]].signature.structure
+    built: list[object] = []
+    for (_, cell, run), columns in zip(placement.runs, runs):
+        structure = layout.cells[cell].signature.structure
         rows = zip(*columns) if columns else [()] * (run.stop - run.start)
+        if len(columns) == len(structure.slots):  # Every leaf is an array.
+            is_lone_array = len(columns) == structure.treedef.num_nodes == 1
+            built += columns[0] if is_lone_array else map(structure.treedef.unflatten, rows)
+            continue
         if structure.has_text and texts is None:
             raise RaggedError(
                 "This Batch has been through jit or another pytree operation, and its strings stayed behind on "
                 "the host. Take them from the original batch, or leave them out of the result."
             )
-        if any(slot is not None for slot in structure.slots):
-            index = placement.index[run].tolist()
-            built += [structure.build(row, texts and texts.get(i)) for i, row in zip(index, rows)]  # pyright: ignore
-        elif jax.tree_util.treedef_is_leaf(structure.treedef) and columns:
-            built += columns[0]
-        else:
-            built += map(structure.treedef.unflatten, rows)
+        for index, row in zip(placement.index[run].tolist(), rows):
+            built.append(structure.build(row, texts.get(index) if texts else None))
     return built
 
 
-def in_input_order(items: list[Any], index: np.ndarray) -> list[Any]:
+def in_input_order(items: list[T], index: np.ndarray) -> list[T]:
     """`index` has each one's position. With several processes, those start after the others' items."""
-    if (index[:-1] < index[1:]).all():
+    if len(items) < 2 or as_slice(index):
         return items
-    order = np.empty_like(index)
-    order[index - index.min()] = np.arange(len(index))
+    if len(items) < _MANY:
+        order = index.argsort()
+    else:
+        order = np.empty_like(index)
+        order[index - index.min()] = np.arange(len(index))
     return list(operator.itemgetter(*order.tolist())(items))
 
 
-def stack_items(items: Sequence[Any]) -> Any:
+def stack_items(items: Sequence[object]) -> Any:
     """One array per leaf, with a row per item."""
     if not items:
         return jnp.zeros(0)
@@ -130,7 +133,7 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
     return items if batch._frame.tree is None else batch._frame.tree.structure.build(items)
 
 
-def unpack_items(batch: Batch, out: Out) -> list[Any]:
+def unpack_items(batch: Batch, out: Out) -> list[object]:
     placement = own_placement(batch, "a list of items")
     as_jax = out != "numpy" if out else is_traced(batch.slabs) or not batch._host.from_numpy
     items = build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts)

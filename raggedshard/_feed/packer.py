@@ -63,16 +63,18 @@ class Packer:
     def pack(self, items: Items, positions: Sequence[Sequence[int]], refit: bool) -> Batch:
         """`positions` are those in the source, by process."""
         everyones = np.array([position for own in positions for position in own], np.int64)
-        bounds = {"capacity": self.capacity, "budget": self.budget}
+        settings = self.planner.settings(items.shares, capacity=self.capacity, budget=self.budget)
         known = {*self.planner.signatures, *(group.kind for group in self.examples)}
         if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
             self.examples, self.everything = (*self.examples, *new), None
             groups, draws = self.forecast
-            self.foreseen |= self.planner.foresee(groups, self.examples, draws, shares=items.shares, **bounds)
+            self.foreseen |= self.planner.foresee(groups, self.examples, draws, settings)
         before = self.planner.layouts
         refit &= not self.foreseen
-        with by_position(items.groups, everyones, lambda groups: self.planner.copy().plan(groups)):
-            batch = pack_with(self.planner, items, self.data_mesh, refit=refit, **bounds)
+        with by_position(
+            items.groups, everyones, lambda groups: self.planner.copy().plan(groups, self.planner.settings())
+        ):
+            batch = pack_with(self.planner, items, self.data_mesh, settings._replace(refit=refit))
         self.outgrown |= self.foreseen and batch._frame.layout not in before
         if self.forecast is not None and self.foreseen:
             layout = batch._frame.layout

@@ -25,7 +25,7 @@ def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     """`jit(fn)` on each item at its own shape. With manual padding, a `Padded` has no padding."""
     positions = mapped_positions(task, args, kwargs)
     whole = (graph := flax.Graph()).untie(Shared.of(task.fn, args, kwargs, positions), UNITS)
-    function, shared = take_apart(unshard(whole), positions, graph)
+    function, shared = take_apart(*jax.tree.flatten(unshard(whole)), positions, graph)
     lists = unshard([list(items) for items in item_lists(args, positions)])
     is_manual = task.options.padding == "manual"
 

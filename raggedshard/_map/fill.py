@@ -48,7 +48,8 @@ def fill(init: Callable[..., Any], shapes: Any, *, key: jax.Array, **options: Un
     structure = _structure(tree)
     types = [(x.shape, jax_dtype(x.dtype, lambda i=i: tree.name(i))) for i, x in enumerate(tree.items)]
     with entered(data_mesh.mesh):
-        function, shared = take_apart(Shared.of(_leaf, (as_it_is_now(init), PerItem(key), None), {}, [2]), [2])
+        call = Shared.of(_leaf, (as_it_is_now(init), PerItem(key), None), {}, [2])
+        function, shared = take_apart(*jax.tree.flatten(call), [2])
         with engine_for(Task(function, parsed, fills=True), data_mesh) as engine:
             prepared = engine.choose_storage(
                 group_arrays(types),

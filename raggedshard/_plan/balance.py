@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raggedshard._core.rungs import scattered_order
-
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.
 _STEPS = 200_000
-GRAIN = 0.02  # Of a device's load. Items this small unbalance it by at most half as much.
+MANY = 2**15  # With so many items, weighing and dealing each would take longer than running it.
+BLOCK = 128  # They then count in blocks of this many.
+_GRAIN = 0.02  # Of a device's load. Items this small unbalance it by at most half as much.
 
 
 def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, thorough: bool = False) -> np.ndarray:
@@ -26,7 +26,8 @@ def balance(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, thorough: b
     dealt = _deal(tiles, costs, start, np.zeros((len(start), len(tiles)), np.int64))
     if not thorough:
         return dealt
-    steps, mean = _STEPS, (start.sum() + tiles @ costs) / len(start)
+    steps = _STEPS
+    mean = (start.sum() + tiles @ costs) / len(start)
     floor = max(mean, start.max(), start.min() + costs[tiles > 0].max(initial=0))
     # Added last to the least loaded device, a smaller tile cannot break the promise.
     large = np.repeat(np.arange(len(tiles)), tiles * (costs > (_PROMISE - 1) * floor))
@@ -53,7 +54,8 @@ def _deal(tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, dealt: np.nda
     heap = [(load, 0, device) for device, load in enumerate((start + dealt @ costs).tolist())]
     heapq.heapify(heap)
     for cell in np.argsort(-costs, kind="stable").tolist():
-        cost, column = float(costs[cell]), [0] * devices
+        cost = float(costs[cell])
+        column = [0] * devices
         for _ in range(tiles[cell]):
             load, held, device = heap[0]
             heapq.heapreplace(heap, (load + cost, held + 1, device))
@@ -99,7 +101,8 @@ def _search(costs: list[float], loads: list[float], limit: float, steps: int) ->
     while len(owners) < len(costs):
         if len(untried) == len(owners):
             steps -= 1 + len(loads) // 16
-            cost, state = costs[len(owners)], (len(owners), *sorted(loads))
+            cost = costs[len(owners)]
+            state = (len(owners), *sorted(loads))
             # Room that not even the smallest cost fits in is lost. Devices with equal loads are interchangeable.
             hopeless = state in seen or sum(limit - load for load in loads if load + costs[-1] > limit) > spare
             fitting = {} if hopeless else {load: device for device, load in enumerate(loads) if load + cost <= limit}
@@ -118,55 +121,60 @@ def _search(costs: list[float], loads: list[float], limit: float, steps: int) ->
     return owners, steps
 
 
-def deal(
-    cell: np.ndarray, packed: np.ndarray, tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, kept: bool = False
-) -> np.ndarray:
-    """The device of each item, in order of `cell`. Those with no work on `packed` rows go in their cells' `tiles`."""
-    device, tiled = np.empty(len(cell), np.int64), packed == 0
-    if not tiled.any():
-        return deal_items(packed + costs[cell], start)
-    members = np.bincount(cell[tiled], minlength=len(tiles))
-    dealt = balance(-(-members // tiles), costs * tiles, start, kept)
+def deal_tiles(
+    members: np.ndarray, tiles: np.ndarray, costs: np.ndarray, start: np.ndarray, thorough: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many of each cell's `members` each device holds, in whole `tiles` but for one; and the loads then."""
+    dealt = balance(-(-members // tiles), costs * tiles, start, thorough)
     held = dealt * tiles
     held[held.argmax(axis=0), np.arange(len(tiles))] -= held.sum(axis=0) - members  # The short tile.
-    device[tiled] = np.array([*range(len(start))] * len(tiles)).repeat(held.T.ravel())
-    if not tiled.all():
-        device[~tiled] = deal_items((packed + costs[cell])[~tiled], start + dealt @ (costs * tiles))
-    return device
-
-
-def deal_mixed(
-    cell: np.ndarray, lined: np.ndarray, tiles: np.ndarray, costs: np.ndarray, start: np.ndarray
-) -> np.ndarray:
-    """As `deal`. Items with work in a straight line are mixed first, since all devices share its tiles."""
-    device = np.empty(len(cell), np.int64)
-    tiled = lined == 0
-    if tiled.any():
-        device[tiled] = deal(cell[tiled], lined[tiled], tiles, costs, start)
-        start = start + np.bincount(device[tiled], costs[cell[tiled]], len(start))
-    (rows,) = np.nonzero(~tiled)
-    rows = rows[scattered_order(len(rows))]
-    device[rows] = deal_items(lined[rows], start)
-    return device
+    return held, start + dealt @ (costs * tiles)
 
 
 def deal_items(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """The device of each item, where each has a cost of its own. Items that stay in order are copied in bulk."""
-    device, level = pour(costs, start), (start.sum() + costs.sum()) / len(start)
-    if (start + np.bincount(device, costs, len(start))).max() <= level * (1 + GRAIN / 2):
-        return device
-    small = costs <= level * GRAIN
+    """The device of each item, where each has a cost of its own."""
+    devices = np.arange(len(start))
+    cuts = even_cuts(costs, start)
+    if cuts is not None:
+        return devices.repeat(np.diff(cuts))
+    small = costs <= (start.sum() + costs.sum()) / len(start) * _GRAIN
     (large,) = np.nonzero(~small)
     values, which, counts = np.unique(costs[large], return_inverse=True, return_counts=True)
     dealt = balance(counts, values, start)
-    owners = np.repeat(np.tile(np.arange(len(start)), len(values)), dealt.T.ravel())
-    device[large[np.argsort(which, kind="stable")]], device[small] = owners, pour(costs[small], start + dealt @ values)
+    device = np.empty(len(costs), np.int64)
+    device[large[np.argsort(which, kind="stable")]] = np.tile(devices, len(values)).repeat(dealt.T.ravel())
+    cuts, _ = _pour(costs[small], (start + dealt @ values).tolist())
+    device[small] = devices.repeat(np.diff(cuts))
     return device
 
 
-def pour(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Fill the devices in turn, to one level."""
-    middles = costs.cumsum() - costs / 2
-    level = ((costs.sum() + np.sort(start).cumsum()) / np.arange(1, len(start) + 1)).min()
-    cuts = [0, *middles.searchsorted(np.maximum(level - start[:-1], 0).cumsum(), "right").tolist(), len(costs)]
-    return np.arange(len(start)).repeat([stop - first for first, stop in itertools.pairwise(cuts)])
+def even_cuts(costs: np.ndarray, start: np.ndarray) -> list[int] | None:
+    """Where each device's consecutive items begin, and then the end. `None` if that would be uneven."""
+    block = BLOCK if len(costs) >= MANY else 1
+    blocks = costs if block == 1 else np.add.reduceat(costs, np.arange(0, len(costs), block))
+    cuts, loads = _pour(blocks, start.tolist())
+    if max(loads) > sum(loads) / len(loads) * (1 + _GRAIN / 2):
+        return None
+    return [min(cut * block, len(costs)) for cut in cuts]
+
+
+def _pour(costs: np.ndarray, start: list[float]) -> tuple[list[int], list[float]]:
+    """Fill the devices in turn, to one level. Returns where each begins, with the end, and their loads."""
+    before = np.zeros(len(costs) + 1)
+    np.add.accumulate(costs, dtype=np.float64, out=before[1:])
+    total = before.item(-1)
+    level = min((total + loads) / count for count, loads in enumerate(itertools.accumulate(sorted(start)), 1))
+    cuts = [0]
+    for wanted in itertools.accumulate(max(level - load, 0) for load in start[:-1]):
+        cut = int(before.searchsorted(wanted, "right")) - 1
+        if cut < len(costs) and before.item(cut) + costs.item(cut) / 2 <= wanted:  # Most of the next one fits too.
+            cut += 1
+        cuts.append(cut)
+    cuts.append(len(costs))
+    poured = (before.item(stop) - before.item(first) for first, stop in itertools.pairwise(cuts))
+    return cuts, [load + more for load, more in zip(start, poured)]
+
+
+def stable_order(keys: np.ndarray, bound: int) -> np.ndarray:
+    """Of keys below `bound`. On 16 bits NumPy takes linear time."""
+    return (keys.astype(np.uint16) if bound <= 2**16 and len(keys) > 64 else keys).argsort(kind="stable")

@@ -1,88 +1,113 @@
-"""The buckets and tile sizes of one stream of items, and when they are worth refitting."""
+"""The buckets and tile sizes for one kind of item, and when they are worth refitting."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from raggedshard._core.backend import CPU, Backend
 from raggedshard._core.sizes import power_of_two_below, rounded_up
+from raggedshard._plan.balance import stable_order
 from raggedshard._plan.buckets import Buckets, allowance, dims_for
 from raggedshard._plan.fit import LEAST_SAVING, choose, fit_buckets
 from raggedshard._plan.layout import Cell, record_of
+from raggedshard._plan.settings import Settings
 from raggedshard._plan.spares import hedged, scaled, spare_buckets, tops
 from raggedshard._plan.steps import few_buckets, large_tile
 from raggedshard._plan.workload import Workload
 
-_HISTORY = 4096
+_SAMPLE = 4096  # Items.
+_MOST_SAMPLES = 16  # The samples of this many calls are joined into one.
 _UNCOUNTED_PRICE = 2000  # A compile, in average items, where costs have no unit.
 _HORIZON = 300  # Calls, within which a bucket should have paid for its compile.
 _ALWAYS_WORTH = 0.08  # But one that saves this share of the work is added anyway.
 
 
-class Settings(NamedTuple):
-    devices: int
-    buckets: int | Buckets
-    spare: bool = False  # Whether later calls are expected, and worth leaving room for.
-    backend: Backend = CPU
-    max_bytes: int | None = None
-    capacity: int | None = None
-    budget: float | None = None  # What the costs of a call's items add up to at most.
-    shares: tuple[int, ...] = ()  # How many items each process has, if they must stay on its devices.
-    owners: tuple[int, ...] = ()  # Then, by device, its process.
-    kept: bool = False  # Whether the plan itself is reused, as a tree's is, and so worth a longer search.
-    refit: bool = True  # Whether waste is a reason to change the layout.
-    dense: bool = False  # Whether records are to have no padding.
+class Usage(NamedTuple):
+    """Samples of the lengths that a bucket set has seen, the work spent on them, and how much of it was padding."""
+
+    samples: tuple[np.ndarray, ...] = ()
+    spent: float = 0.0
+    wasted: float = 0.0
+
+    @property
+    def sample(self) -> np.ndarray:
+        """Of the latest calls. There must have been one."""
+        return np.concatenate(self.samples)[-_SAMPLE:]
+
+    def after(self, lengths: np.ndarray, spent: float = 0, wasted: float = 0) -> "Usage":
+        earlier = self.samples if len(self.samples) < _MOST_SAMPLES else (self.sample.copy(),)
+        if len(lengths) > _SAMPLE:
+            lengths = lengths[:: -(-len(lengths) // _SAMPLE)].copy()
+        return Usage((*earlier, lengths), self.spent + spent, self.wasted + wasted)
+
+
+_UNUSED = Usage()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BucketSet:
-    """A workload's buckets, cheapest first, with a sample of the lengths seen and the work spent on them."""
+    """A workload's buckets, cheapest first."""
 
-    workload: Workload  # The latest one, with just one of its items.
+    workload: Workload  # The one that they were fitted to, with just one of its items.
     buckets: np.ndarray
     costs: np.ndarray
     cells: tuple[Cell, ...]
-    history: np.ndarray
-    price: float
+    price: float  # Of compiling them.
     items: float  # In a call.
-    spent: float = 0.0
-    wasted: float = 0.0
 
     def serves(self, workload: Workload) -> bool:
-        return self.workload.signature == workload.signature and self.workload.trace is workload.trace
-
-    def record(self, workload: Workload, chosen: np.ndarray) -> "BucketSet":
-        """`chosen` has each item's bucket, or one for all."""
-        spent = float(self.costs[chosen].sum()) * (len(workload.index) // len(chosen))
-        return dataclasses.replace(
-            self,
-            history=remember(self.history, workload.lengths),
-            spent=self.spent + spent,
-            wasted=self.wasted + spent - float(workload.true_cost.sum()),
+        own = self.workload
+        return own.trace is workload.trace and (
+            own.signature is workload.signature or own.signature == workload.signature
         )
 
-    def review(self, settings: Settings) -> "BucketSet | None":
+    def sort(self, workload: Workload) -> tuple[Workload, list[int]] | None:
+        """Its items in the order of their buckets, and how many each bucket has. `None` if one fits none."""
+        members = [0] * len(self.cells)
+        if all(map(operator.le, workload.top, self.cells[0].bucket)):
+            members[0] = len(workload.index)
+            return workload, members
+        if workload.signature.symbols == 1:
+            chosen = self._longest.searchsorted(workload.lengths[:, 0])
+        else:
+            chosen = choose(workload.lengths, self.buckets) % (len(members) + 1)
+        *members, left_over = np.bincount(chosen, minlength=len(members) + 1).tolist()
+        if left_over:
+            return None
+        if max(members) == len(chosen):
+            return workload, members
+        return workload.take(stable_order(chosen, len(members))), members
+
+    @functools.cached_property
+    def _longest(self) -> np.ndarray:
+        """By bucket, the most that it or a cheaper one holds of the only length."""
+        return np.maximum.accumulate(self.buckets[:, 0])
+
+    def record(self, usage: Usage, workload: Workload, members: Sequence[int], settings: Settings) -> Usage:
+        spent = sum(map(operator.mul, members, self.costs.tolist()))
+        wasted = spent - float(np.add.reduce(workload.true_cost)) if self._may_improve(settings) else 0
+        return usage.after(workload.lengths, spent, wasted)
+
+    def review(self, usage: Usage, settings: Settings) -> Usage | None:
         """`None` if better buckets would have saved more than a compile by now."""
-        if self.wasted <= self.price or not settings.refit or isinstance(settings.buckets, Buckets):
-            return self
-        if _only_bounds(self.workload, settings):
-            return self
+        if usage.wasted <= self.price or not settings.refit:
+            return usage
         # Fit on half and judge on the other half, or any small sample would look improvable.
-        fitted, judged = self.history[::2], self.history[1::2]
-        fitted = np.vstack([fitted, self.history.max(axis=0)])
-        buckets, costs = _choose_buckets(self.workload, fitted, None, settings, 4 * self.spent, self.items)
+        sample = usage.sample
+        fitted = np.vstack([sample[::2], sample.max(axis=0)])
+        judged = sample[1::2]
+        buckets, costs = _choose_buckets(self.workload, fitted, None, settings, 4 * usage.spent, self.items)
         current = self.costs[choose(judged, self.buckets)].sum()
         saving = 1 - costs[choose(judged, buckets)].sum() / current if current else 0
-        if saving * self.spent > self.price:
+        if saving * usage.spent > self.price:
             return None
-        return dataclasses.replace(self, wasted=0.0, spent=self.spent if saving > 0.02 else 0.0)
+        return Usage(usage.samples, spent=usage.spent if saving > 0.02 else 0.0)
 
-
-def remember(history: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    stride = -(-len(lengths) // _HISTORY) or 1
-    return np.concatenate([history, lengths[::stride]])[-_HISTORY:]
+    def _may_improve(self, settings: Settings) -> bool:
+        return not (isinstance(settings.buckets, Buckets) or _only_bounds(self.workload, settings))
 
 
 def _only_bounds(workload: Workload, settings: Settings) -> bool:
@@ -93,49 +118,68 @@ def _only_bounds(workload: Workload, settings: Settings) -> bool:
 
 
 def _choose_buckets(
-    workload: Workload, sample: np.ndarray, previous: "BucketSet | None", settings: Settings, work: float, items: float
+    workload: Workload, sample: np.ndarray, previous: BucketSet | None, settings: Settings, work: float, items: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`work` is what the buckets can be expected to see, and a call has that many `items`."""
-    signature, cost = workload.signature, workload.cost.of
-    only_bounds = _only_bounds(workload, settings)
+    """With their costs. `work` is what the buckets can be expected to see, and a call has that many `items`."""
+    signature = workload.signature
+    given = dims_for(settings.buckets, signature.ranks) if isinstance(settings.buckets, Buckets) else sample[:0]
     if not signature.symbols:
         buckets = sample[:1]
-    elif isinstance(settings.buckets, Buckets) and len(given := dims_for(settings.buckets, signature.ranks)):
-        buckets = signature.solve(given) if previous is None else previous.buckets
-        buckets = buckets[(buckets >= 1).all(axis=1)]
-        outside = workload.lengths[choose(workload.lengths, buckets) < 0]
-        if len(outside):
-            roomy = [scaled(top, 2, workload, 4) for top in tops(outside, workload)] if settings.spare else []
-            buckets = np.vstack([buckets, fit_buckets(outside, 2, cost), *roomy])
+    elif len(given):
+        known = signature.solve(given) if previous is None else previous.buckets
+        buckets = np.unique(_extended(known, workload, settings), axis=0)
     else:
-        count = max(1, allowance(settings.buckets) // workload.rivals)
-        spares = (
-            spare_buckets(sample, count, workload, settings.dense, settings.backend.straight)
-            if settings.spare
-            else sample[:0]
-        )
-        least, packed = LEAST_SAVING, workload.usual_packed
-        if settings.spare and workload.cost.compile_price is not None:
-            stages = max(4, workload.item_stages * 3 / 4) if packed else 1  # Each compiles a bucket anew.
-            floor = min(LEAST_SAVING * stages, _ALWAYS_WORTH)
-            least = float(np.clip(workload.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
-        points = hedged(sample, workload) if settings.spare else sample
-        if settings.backend.launch_work:
-            fitted = few_buckets(workload, points, count - len(spares), items / settings.devices, settings.backend)
-            buckets = np.vstack([fitted, rounded_up(spares, settings.backend.multiples)])
-        else:
-            buckets = np.vstack([fit_buckets(points, count - len(spares), lambda b: cost(b) + packed, least), spares])
-        if only_bounds and (buckets <= buckets[-1]).all():
-            buckets = buckets[-1:]
-        if not len(spares) and previous is not None and (choose(workload.lengths, previous.buckets) < 0).any():
-            # With no bucket to spare, the largest one grows geometrically each time that it overflows.
-            largest, (top, *crossed) = cost(buckets).argmax(), tops(buckets, workload)
-            buckets[largest] = scaled(buckets[largest] if crossed else top, 1.5, workload, 4)
-            buckets = rounded_up(buckets, settings.backend.multiples)
-    buckets = np.unique(buckets, axis=0) if signature.symbols else buckets
-    costs = np.ones(len(buckets)) if only_bounds else cost(buckets)
+        buckets = np.unique(_fitted(workload, sample, previous, settings, work, items), axis=0)
+    costs = np.ones(len(buckets)) if _only_bounds(workload, settings) else workload.cost.of(buckets)
     order = np.argsort(costs, kind="stable")
     return buckets[order], costs[order]
+
+
+def _extended(buckets: np.ndarray, workload: Workload, settings: Settings) -> np.ndarray:
+    """The user's buckets, and more for the items that fit none."""
+    buckets = buckets[(buckets >= 1).all(axis=1)]
+    outside = workload.lengths[choose(workload.lengths, buckets) < 0]
+    if not len(outside):
+        return buckets
+    roomy = [scaled(top, 2, workload, 4) for top in tops(outside, workload)] if settings.spare else []
+    return np.vstack([buckets, fit_buckets(outside, 2, workload.cost.of), *roomy])
+
+
+def _fitted(
+    workload: Workload, sample: np.ndarray, previous: BucketSet | None, settings: Settings, work: float, items: float
+) -> np.ndarray:
+    cost = workload.cost.of
+    backend = settings.backend
+    count = max(1, allowance(settings.buckets) // workload.rivals)
+    spares = sample[:0]
+    if settings.spare:
+        spares = spare_buckets(sample, count, workload, settings.dense, backend.straight)
+        sample = hedged(sample, workload)
+    if backend.launch_work:
+        fitted = few_buckets(workload, sample, count - len(spares), items / settings.devices, backend)
+        buckets = np.vstack([fitted, rounded_up(spares, backend.multiples)])
+    else:
+        least = _least_saving(workload, work) if settings.spare else LEAST_SAVING
+        fitted = fit_buckets(sample, count - len(spares), lambda rows: cost(rows) + workload.usual_packed, least)
+        buckets = np.vstack([fitted, spares])
+    if _only_bounds(workload, settings) and (buckets <= buckets[-1]).all():
+        buckets = buckets[-1:]
+    if not len(spares) and previous is not None and (choose(workload.lengths, previous.buckets) < 0).any():
+        # With no bucket to spare, the largest one grows geometrically each time that it overflows.
+        largest = cost(buckets).argmax()
+        top, *crossed = tops(buckets, workload)
+        buckets[largest] = scaled(buckets[largest] if crossed else top, 1.5, workload, 4)
+        buckets = rounded_up(buckets, backend.multiples)
+    return buckets
+
+
+def _least_saving(workload: Workload, work: float) -> float:
+    """The share of the `work` that a bucket must save to pay for its compile."""
+    if workload.cost.compile_price is None:
+        return LEAST_SAVING
+    stages = max(4, workload.item_stages * 3 / 4) if workload.usual_packed else 1  # Each compiles a bucket anew.
+    floor = min(LEAST_SAVING * stages, _ALWAYS_WORTH)
+    return float(np.clip(workload.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
 
 
 def _tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, share: float, at: Settings) -> int:
@@ -147,7 +191,7 @@ def _tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, s
         large_tile(workload, bucket, cost, members / at.devices, backend) if backend.launch_work else members / 4
     )
     if cost > 0:
-        if not backend.launch_work or (at.devices > 1 and workload.packed_cost is None):  # Or else no tiles are dealt.
+        if not backend.launch_work or (at.devices > 1 and workload.stages is None):  # Or else no tiles are dealt.
             limits.append(share / cost / backend.fewest_tiles)
         if workload.cost.compile_price is not None:
             limits.append(backend.tile_work / cost)
@@ -157,38 +201,30 @@ def _tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, s
 
 
 def fit_bucket_set(
-    workload: Workload, previous: BucketSet | None, share: float, settings: Settings, portion: float = 1.0
+    workload: Workload,
+    share: float,
+    settings: Settings,
+    previous: BucketSet | None = None,
+    past: Usage = _UNUSED,
+    portion: float = 1.0,
 ) -> BucketSet:
-    """Fit buckets to the workload and to what came before it.
+    """Fit buckets to the workload, and to the `past` of the `previous` ones.
 
     A call has that `portion` of the workload's items, and `share` is a device's work in it.
     """
-    past = workload.lengths[:0] if previous is None else previous.history
-    sample = np.vstack([past, workload.lengths])
-    work = max(
-        _HORIZON * portion * (float(workload.true_cost.sum()) + len(workload.index) * workload.usual_packed),
-        4 * previous.spent if previous else 0,
-    )
-    buckets, costs = _choose_buckets(
-        workload, sample, previous, settings, work, items := portion * len(workload.lengths)
-    )
+    sample = np.vstack([past.sample, workload.lengths]) if past.samples else workload.lengths
+    items = portion * len(workload.lengths)
+    call_work = portion * float(workload.true_cost.sum()) + items * workload.usual_packed
+    work = max(_HORIZON * call_work, 4 * past.spent)
+    buckets, costs = _choose_buckets(workload, sample, previous, settings, work, items)
     chosen = choose(sample, buckets)
-    members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * portion * len(workload.lengths) / len(sample)
+    members = np.bincount(chosen[chosen >= 0], minlength=len(buckets)) * items / len(sample)
     cells = tuple(
         Cell(workload.signature, tuple(bucket.tolist()), _tile(workload, bucket, cost, count, share, settings))
         for bucket, cost, count in zip(buckets, costs, members)
     )
     price = workload.cost.compile_price or _UNCOUNTED_PRICE * float(workload.true_cost.mean()) / 16
-    bare = workload.take([0])
-    return BucketSet(
-        workload=bare,
-        buckets=buckets,
-        costs=costs,
-        cells=cells,
-        history=past,
-        price=price * max(len(cells), 8),
-        items=items,
-    )
+    return BucketSet(workload.take([0]), buckets, costs, cells, price=price * max(len(cells), 8), items=items)
 
 
 def share_buckets(workloads: Sequence[Workload], buckets: int | Buckets) -> list[Workload]:

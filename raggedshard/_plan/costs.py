@@ -3,13 +3,15 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._plan.signature import Signature, sorted_rows, split_dims
+
+CostFunction: TypeAlias = Callable[[Any], float]  # The user's, of an item's shapes.
 
 
 class Cost(NamedTuple):
@@ -28,7 +30,7 @@ def element_count(signature: Signature, lengths: np.ndarray) -> np.ndarray:
     return total
 
 
-def ask_cost(cost: Callable[[Any], float], shape: Any, owner: str) -> float:
+def ask_cost(cost: CostFunction, shape: object, owner: str) -> float:
     try:
         value = cost(shape)
     except Exception as error:
@@ -45,11 +47,13 @@ def ask_cost(cost: Callable[[Any], float], shape: Any, owner: str) -> float:
 
 
 def given_cost(
-    cost: Callable[[Any], float], signature: Signature, lengths: np.ndarray, index: np.ndarray | None = None
+    cost: CostFunction, signature: Signature, lengths: np.ndarray, index: np.ndarray | None = None
 ) -> np.ndarray:
     """The user's `cost` of each row, asked once per distinct shape. `index` names the items in errors."""
     order, starts = sorted_rows(lengths)
-    firsts, asked, result = order[starts], np.empty(len(starts)), np.empty(len(lengths))
+    firsts = order[starts]
+    asked = np.empty(len(starts))
+    result = np.empty(len(lengths))
     shapes = sizes.tabulate(signature.dims, lengths[firsts]).tolist()
     for number in np.argsort(firsts).tolist():
         owner = "a bucket" if index is None else f"item {index[firsts[number]]}"
@@ -58,7 +62,7 @@ def given_cost(
     return result
 
 
-def plain_cost(cost: Callable[[Any], float] | None, signature: Signature) -> Cost:
+def plain_cost(cost: CostFunction | None, signature: Signature) -> Cost:
     """The user's cost, or else the number of elements."""
     if cost is None:
         return Cost(lambda lengths: element_count(signature, lengths))

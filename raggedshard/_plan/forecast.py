@@ -2,19 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from raggedshard._core.errors import RaggedError
-from raggedshard._plan.bucketing import Settings, fit_bucket_set
+from raggedshard._plan.bucketing import Usage, fit_bucket_set
 from raggedshard._plan.fit import choose
 from raggedshard._plan.ladder import Ladder, needs_rung
 from raggedshard._plan.layout import Layout, Placement, record_sizes, slab_length
+from raggedshard._plan.recipe import Recipe
 from raggedshard._plan.room import Gauge
-from raggedshard._plan.schedule import Stream
+from raggedshard._plan.schedule import History
+from raggedshard._plan.settings import Settings
 from raggedshard._plan.signature import Group, Kind, Signature, exact, split_dims
 from raggedshard._plan.workload import Workload
+
+
+class Draw(Protocol):
+    """How one process takes its batches from the items. The arrays have an entry for each item."""
+
+    def usual(self, cost: np.ndarray, /) -> float:
+        """The number of items in a usual batch."""
+        ...
+
+    def most(self, values: np.ndarray, cost: np.ndarray, /) -> float:
+        """What the values of a batch add up to at most."""
+        ...
 
 
 def _array_ranks(kind: Kind) -> list[int]:
@@ -65,8 +79,8 @@ def place_all(shapes: Sequence[Group], examples: Sequence[Group], layout: Layout
     return Placement(np.bincount(rows[:, 0], minlength=len(layout.cells))[None], rows[:, 1], rows[:, 2:])
 
 
-def foresee(workloads: Sequence[Workload], draws: Sequence[Any], settings: Settings) -> Stream:
-    """For `workloads` that hold every item, and a draw per process, which tells its `usual` and `most`."""
+def foresee(workloads: Sequence[Workload], draws: Sequence[Draw], settings: Settings) -> History:
+    """For `workloads` that hold every item, and a draw per process."""
     total = 1 + max(int(workload.index.max()) for workload in workloads)
 
     def per_item(by_workload: Sequence[np.ndarray]) -> np.ndarray:
@@ -78,10 +92,10 @@ def foresee(workloads: Sequence[Workload], draws: Sequence[Any], settings: Setti
     true_cost = per_item([workload.true_cost for workload in workloads])
     portion = sum(draw.usual(true_cost) for draw in draws) / total
     share = portion * float(true_cost.sum()) / settings.devices
-    stream = Stream({workload.key: fit_bucket_set(workload, None, share, settings, portion) for workload in workloads})
-    cell_of = [stream.ranges[d.key].start + choose(d.lengths, stream.bucket_sets[d.key].buckets) for d in workloads]
-    tiles = np.array([cell.tile for cell in stream.cells])
-    costs = stream.costs
+    recipe = Recipe({one.key: fit_bucket_set(one, share, settings, portion=portion) for one in workloads})
+    cell_of = [recipe.ranges[w.key].start + choose(w.lengths, recipe.bucket_sets[w.key].buckets) for w in workloads]
+    tiles = recipe.tiles
+    costs = recipe.costs
     devices = np.bincount(settings.owners) if settings.owners else [settings.devices]
 
     def most(by_cell: np.ndarray) -> list[float]:
@@ -97,16 +111,16 @@ def foresee(workloads: Sequence[Workload], draws: Sequence[Any], settings: Setti
             held = np.minimum(held, loads * (sizes / costs).max())
         return math.ceil(held.max()) + int((tiles * sizes).max())
 
-    sizes = record_sizes([cell.record for cell in stream.cells])
+    sizes = record_sizes([cell.record for cell in recipe.cells])
     slabs = tuple((name, slab_length(name, room(by_cell))) for name, by_cell in sizes.items())
     capacity = settings.capacity or int(sum(most(np.ones(len(tiles)))))
-    slots, owned = room(np.ones(len(tiles))), bool(settings.shares)
-    layout = Layout(stream.cells, settings.devices, slabs, slots=slots, capacity=capacity, owned=owned)
+    slots = room(np.ones(len(tiles)))
+    layout = Layout(recipe.cells, settings.devices, slabs, slots=slots, capacity=capacity, owned=bool(settings.shares))
     ladders = {}
     for workload in (workload for workload in workloads if needs_rung(workload, settings)):
         own = len(workload.index) / total
         items = own * max(draw.usual(true_cost) / count for draw, count in zip(draws, devices))
         ladders[workload.key] = Ladder.foreseen(
-            workload, Gauge.of(workload, layout, stream.ranges[workload.key], settings), items, own
+            workload, Gauge.of(workload, layout, recipe.ranges[workload.key], settings), items, own
         )
-    return Stream(stream.bucket_sets, layout, ladders=ladders)
+    return History(recipe, layout, dict.fromkeys(recipe.bucket_sets, Usage()), ladders)

@@ -1,4 +1,4 @@
-"""On an accelerator a program's room is paid for in every call. So a stream keeps a ladder of rungs.
+"""On an accelerator a program's room is paid for in every call. So successive calls keep a ladder of rungs.
 
 A call takes the cheapest rung that holds it. One is added above when none does, and below when it would have paid for
 its compile. All this follows from counts, so runs and processes agree.
@@ -13,12 +13,13 @@ from typing import Self
 import numpy as np
 
 from raggedshard._core.rungs import PackLayout, reach_of
-from raggedshard._plan.bucketing import Settings
+from raggedshard._plan.bucketing import Usage
 from raggedshard._plan.layout import Placement
 from raggedshard._plan.room import Gauge
+from raggedshard._plan.settings import Settings
 from raggedshard._plan.workload import Workload
 
-# For each time that a stream has outgrown its ladder: the room for chance, in standard deviations, and for a trend.
+# For each time that calls have outgrown their ladder: the room for chance, in standard deviations, and for a trend.
 _STEPS = ((1, 1), (2.5, 1), (3.5, 1), (3.5, 1.125), (3.5, 1.25), (3.5, 1.5), (3.5, 2))
 _FIRST_FOR_TREND = 4
 _SOON = 2  # Calls.
@@ -82,21 +83,23 @@ class Ladder:
         rung = gauge.spilling(rung)
         return cls(gauge, {rung: gauge.price(rung)}, rung)
 
-    def climbed(self, workload: Workload, launches: Sequence[Placement], sample: np.ndarray, refit: bool) -> Self:
+    def climbed(self, workload: Workload, launches: Sequence[Placement], usage: Usage, refit: bool) -> Self:
         """After one more call, whose rung is then the `current` one."""
         if self.current.spills:
             return self
         need = self.gauge.need(launches)
         ladder = self
-        if not any(rung.holds(need) for rung in self.rungs):
+        if self._cheapest(need) is None:
             step = self.next_step(workload)
-            higher = _above(workload, self.gauge, launches, sample, step).joined([*self.rungs][-1])
+            higher = _above(workload, self.gauge, launches, usage.sample, step).joined([*self.rungs][-1])
             ladder = dataclasses.replace(self._with(higher), outgrown=step, calm=0)
-        elif refit and (lower := self._worth_adding(sample)):
+        elif refit and (lower := self._worth_adding(usage)):
             ladder = dataclasses.replace(self._with(lower), spent=0, wasted=0, recent=())
         elif self._is_due():
             ladder = dataclasses.replace(self, wasted=0)
-        rung, price = next((rung, price) for rung, price in ladder.rungs.items() if rung.holds(need))
+        rung = ladder._cheapest(need)
+        assert rung is not None
+        price = ladder.rungs[rung]
         return dataclasses.replace(
             ladder,
             current=rung,
@@ -106,6 +109,9 @@ class Ladder:
             spent=ladder.spent + price,
             wasted=ladder.wasted + price - self.gauge.price(need),
         )
+
+    def _cheapest(self, need: PackLayout) -> PackLayout | None:
+        return next((rung for rung in self.rungs if rung.holds(need)), None)
 
     def next_step(self, workload: Workload) -> int:
         """Which of `_STEPS` to take if it is outgrown now. More items, or a second time so soon, speak for a trend."""
@@ -125,18 +131,19 @@ class Ladder:
     def _compile_price(self) -> float:
         gauge = self.gauge
         if gauge.workload.cost.compile_price is not None:
-            return gauge.workload.trace.compile_price(gauge.settings.backend)
+            return gauge.settings.backend.compile_price(gauge.workload.whole_work.operations)
         rows = np.mean([need.rows[0][1] for need, _ in self.recent])
         return float(_UNCOUNTED_CALLS * gauge.item_work * rows / gauge.usual[0])
 
     def _is_due(self) -> bool:
         return len(self.recent) >= _FEWEST_CALLS and self.wasted > self._compile_price
 
-    def _worth_adding(self, sample: np.ndarray) -> PackLayout | None:
+    def _worth_adding(self, usage: Usage) -> PackLayout | None:
         """A rung for the smallest of the recent calls, if it would have saved a compile by now."""
         if not self._is_due():
             return None
         needs = sorted((need for need, _ in self.recent), key=self.gauge.price)
+        sample = usage.sample
         savings = {}
         for share in (0.25, 0.5, 0.75, 1):
             covered = functools.reduce(PackLayout.joined, needs[: math.ceil(share * len(needs))])

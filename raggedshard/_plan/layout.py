@@ -8,11 +8,12 @@ In a *dense* layout the records are not padded, and offsets follow from the leng
 beside which there may be cells of one exact shape.
 """
 
+import collections
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Leaf, StaticLeaf, Structure
 from raggedshard._core.rungs import PackLayout
-from raggedshard._core.sizes import INT32_MAX, Shape
+from raggedshard._core.sizes import INT32_MAX, Shape, Size
 from raggedshard._plan.signature import Signature
 
 _NOTHING = Structure.of(jax.tree.structure(0), (StaticLeaf(object()),))
@@ -36,24 +37,38 @@ class LeafLayout(NamedTuple):
     start: int
     stop: int
     shape: Shape  # Padded, as stored.
+    ragged: tuple[Size, ...]  # The sizes of the axes that vary,
+    width: int  # and the product of the others.
+    has_ragged_rows: bool  # Whether an axis other than the first varies.
 
 
 class RecordLayout(NamedTuple):
     fields: tuple[LeafLayout, ...]
     sizes: dict[str, int]  # Elements, by slab.
+    leaves: dict[str, list[int]]  # By slab, the positions of the fields that have elements there.
     nbytes: int
 
 
 @functools.lru_cache(maxsize=4096)
 def record_of(leaves: tuple[Leaf, ...], bucket: Shape) -> RecordLayout:
-    fields, totals, nbytes = [], {}, 0
+    fields = []
+    ends: dict[str, int] = {}
+    by_slab: dict[str, list[int]] = {}
+    nbytes = 0
     for leaf in leaves:
-        dtype, count = leaf.stored.dtype, leaf.elements(bucket)
-        start = totals.get(dtype.name, 0)
-        totals[dtype.name] = start + count
-        nbytes += count * dtype.itemsize
-        fields.append(LeafLayout(leaf, dtype.name, start, start + count, leaf.stored.padded(bucket)))
-    return RecordLayout(tuple(fields), totals, nbytes)
+        stored = leaf.stored
+        name = stored.dtype.name
+        count = leaf.elements(bucket)
+        start = ends.get(name, 0)
+        ends[name] = start + count
+        nbytes += count * stored.dtype.itemsize
+        ragged = tuple(dim for dim in stored.dims if not isinstance(dim, int))
+        width = math.prod(dim for dim in stored.dims if isinstance(dim, int))
+        inner = not all(isinstance(dim, int) for dim in stored.dims[1:])
+        if count:
+            by_slab.setdefault(name, []).append(len(fields))
+        fields.append(LeafLayout(leaf, name, start, start + count, stored.padded(bucket), ragged, width, inner))
+    return RecordLayout(tuple(fields), ends, by_slab, nbytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +123,10 @@ class Layout:
         return 1 + max((len(cell.bucket) for cell in self.cells), default=0)
 
     @functools.cached_property
+    def is_ragged(self) -> bool:
+        return any(field.ragged for cell in self.cells for field in cell.record.fields)
+
+    @functools.cached_property
     def nbytes(self) -> int:
         """Of one device's slabs."""
         return sum(length * np.dtype(name).itemsize for name, length in self.slabs)
@@ -121,15 +140,6 @@ def record_sizes(records: Sequence[RecordLayout]) -> dict[str, np.ndarray]:
     """By slab, the elements that an item of each cell takes."""
     names = sorted({name for record in records for name in record.sizes})
     return {name: np.array([record.sizes.get(name, 0) for record in records], np.int64) for name in names}
-
-
-def overhangs(cells: Sequence[Cell]) -> dict[str, int]:
-    """By slab of a dense layout, how far past its items the last tile of a cell of one shape may read."""
-    found: dict[str, int] = {}
-    for cell in cells:
-        for name, size in cell.record.sizes.items():
-            found[name] = max(found.get(name, 0), 0 if cell.bucket else (cell.tile - 1) * size)
-    return found
 
 
 def extent(counts: np.ndarray, tiles: np.ndarray, sizes: np.ndarray) -> int:
@@ -158,13 +168,17 @@ class Placement:
     lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
     in_source: np.ndarray | None = None  # By position in the input, that in a `Loader`'s source. Errors name it.
 
-    def runs(self) -> Iterator[tuple[int, int, slice]]:
+    @functools.cached_property
+    def runs(self) -> list[tuple[int, int, slice]]:
         """Each device and cell that has items, and which ones."""
+        found = []
         start = 0
-        devices, cells = np.nonzero(self.counts)
-        for device, cell, count in zip(devices.tolist(), cells.tolist(), self.counts[devices, cells].tolist()):
-            yield device, cell, slice(start, start + count)
-            start += count
+        for device, counts in enumerate(self.counts.tolist()):
+            for cell, count in enumerate(counts):
+                if count:
+                    found.append((device, cell, slice(start, start + count)))
+                    start += count
+        return found
 
     @functools.cached_property
     def cell(self) -> np.ndarray:
@@ -182,10 +196,29 @@ class Placement:
         kept = np.isin(np.arange(len(self.counts)), devices)
         return Placement(self.counts * kept[:, None], self.index[kept[self.device]], self.lengths[kept[self.device]])
 
+    def where(self, kept: np.ndarray) -> "Placement":
+        """Of the items for which `kept` is true."""
+        places = self.device[kept] * self.counts.shape[1] + self.cell[kept]
+        counts = np.bincount(places, minlength=self.counts.size).reshape(self.counts.shape)
+        return Placement(counts, self.index[kept], self.lengths[kept])
+
+    def in_cells(self, cells: range) -> "Placement":
+        """For a layout of just those."""
+        kept = (cells.start <= self.cell) & (self.cell < cells.stop)
+        return Placement(self.counts[:, cells.start : cells.stop], self.index[kept], self.lengths[kept])
+
+    def firsts(self) -> dict[int, int]:
+        """For each cell that has items, the earliest of them."""
+        found: dict[int, int] = {}
+        for _, cell, run in self.runs:
+            first = int(self.index[run].min())
+            found[cell] = min(first, found.get(cell, first))
+        return found
+
     def elements(self, cells: Sequence[Cell]) -> dict[str, np.ndarray]:
         """By slab, the length of each item's record without its padding."""
         found = {name: np.zeros(len(self.index), np.int64) for name in record_sizes([cell.record for cell in cells])}
-        for _, cell, run in self.runs():
+        for _, cell, run in self.runs:
             for field in cells[cell].record.fields:
                 dims = (sizes.evaluate(dim, self.lengths[run].T) for dim in field.leaf.stored.dims)
                 found[field.slab][run] += math.prod(dims)
@@ -193,35 +226,59 @@ class Placement:
 
     def total(self, field: LeafLayout, run: slice) -> int:
         """The elements of one leaf in a run of items, without padding."""
-        dims = [sizes.evaluate(dim, self.lengths[run].T) for dim in field.leaf.stored.dims]
-        ragged = [dim for dim in dims if isinstance(dim, np.ndarray)]
-        fixed = math.prod(int(dim) for dim in dims if not isinstance(dim, np.ndarray))
-        return fixed * int(functools.reduce(operator.mul, ragged).sum() if ragged else run.stop - run.start)
+        if not field.ragged:
+            return field.width * (run.stop - run.start)
+        lengths = self.lengths[run].T
+        rows = functools.reduce(operator.mul, [sizes.evaluate(dim, lengths) for dim in field.ragged])
+        return field.width * int(np.add.reduce(rows))
+
+    def slots(self, cells: Sequence[Cell]) -> int:
+        """How many any device reads. Its last tile in a cell may overhang."""
+        held = [0] * len(self.counts)
+        most = 0
+        for device, cell, run in self.runs:
+            count = run.stop - run.start
+            most = max(most, held[device] + count + -count % cells[cell].tile)
+            held[device] += count
+        return most
 
     def reach(self, cells: Sequence[Cell], dense: bool) -> dict[str, int]:
-        """By slab, how far any device reads."""
-        if dense:
-            held = {name: [room] * len(self.counts) for name, room in overhangs(cells).items()}
-            for device, cell, run in self.runs():
-                for field in cells[cell].record.fields:
-                    held[field.slab][device] += self.total(field, run)
-            return {name: max(own) for name, own in held.items()}
-        tiles = np.array([cell.tile for cell in cells], np.int64)
-        return {name: extent(self.counts, tiles, n) for name, n in record_sizes([c.record for c in cells]).items()}
+        """By slab that has items, how far any device reads."""
+        held: dict[tuple[str, int], int] = collections.defaultdict(int)
+        most: dict[str, int] = collections.defaultdict(int)
+        for device, position, run in self.runs:
+            cell = cells[position]
+            count = run.stop - run.start
+            if dense:
+                for field in cell.record.fields:
+                    held[field.slab, device] += self.total(field, run)
+            for name, size in cell.record.sizes.items():
+                if not dense:
+                    held[name, device] += count * size
+                overhang = 0 if dense and cell.bucket else -count % cell.tile
+                most[name] = max(most[name], held[name, device] + overhang * size)
+        return most
 
-    def starts(self, layout: Layout) -> dict[str, list[list[int]]]:
-        """By slab, device and cell, the offset of the first record."""
-        held = {name: self.counts * sizes for name, sizes in layout.record_sizes.items()}
-        return {name: (np.cumsum(sizes, axis=1) - sizes).tolist() for name, sizes in held.items()}
+    def starts(self, layout: Layout) -> list[dict[str, int]]:
+        """By run and slab, the offset of its first record, where records are padded."""
+        ends: dict[tuple[str, int], int] = {}
+        found = []
+        for device, cell, run in self.runs:
+            starts = {}
+            for name, size in layout.cells[cell].record.sizes.items():
+                starts[name] = ends.get((name, device), 0)
+                ends[name, device] = starts[name] + (run.stop - run.start) * size
+            found.append(starts)
+        return found
 
     def write_table(self, layout: Layout, table: np.ndarray) -> None:
-        cells = len(layout.cells)
-        table[:, :cells] = self.counts
-        slots = table[:, cells : cells + layout.slots * layout.width].reshape(-1, layout.slots, layout.width)
-        ends = self.counts.sum(axis=1).cumsum().tolist()
-        for own, start, stop in zip(slots, [0, *ends], ends):
-            own[: stop - start, 0] = self.index[start:stop]
-            own[: stop - start, 1:] = self.lengths[start:stop, : layout.width - 1]
+        counts, slots = split_table(layout, table)
+        counts[...] = self.counts
+        start = 0
+        for device, held in enumerate(map(sum, self.counts.tolist())):
+            slots[device, :held, 0] = self.index[start : start + held]
+            slots[device, :held, 1:] = self.lengths[start : start + held, : layout.width - 1]
+            start += held
 
     @classmethod
     def from_table(cls, layout: Layout, table: np.ndarray) -> "Placement":

@@ -1,16 +1,19 @@
 """Items that run apart. A program has room for its largest item, and that room costs time and memory in every call."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from raggedshard._core import sizes
-from raggedshard._plan.bucketing import Settings
+from raggedshard._core.sizes import Shape
 from raggedshard._plan.buckets import Buckets, dims_for
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.fit import choose
-from raggedshard._plan.schedule import Stream
+from raggedshard._plan.schedule import History
+from raggedshard._plan.settings import Settings
+from raggedshard._plan.signature import Signature
 from raggedshard._plan.workload import Workload
 
 USUAL = "usual"
@@ -21,12 +24,13 @@ _SPAN = 16  # Outliers within this factor share a program.
 
 
 def set_apart(
-    workloads: Sequence[Workload], streams: Sequence[Stream], settings: Settings
+    workloads: Sequence[Workload], histories: Sequence[History], settings: Settings
 ) -> dict[Hashable, list[Workload]]:
-    """The `USUAL` lot, whose past the `streams` have, and a lot for each class of outliers."""
+    """The `USUAL` lot, whose past the `histories` have, and a lot for each class of outliers."""
     lots: dict[Hashable, list[Workload]] = {USUAL: []}
     for workload in workloads:
-        if (classes := _classes(workload, streams, settings)) is None:
+        classes = _classes(workload, histories, settings)
+        if classes is None:
             lots[USUAL].append(workload)
             continue
         for number in np.unique(classes).tolist():
@@ -34,17 +38,28 @@ def set_apart(
     return lots
 
 
-def _classes(workload: Workload, streams: Sequence[Stream], settings: Settings) -> np.ndarray | None:
+@functools.lru_cache(1024)
+def _elements(signature: Signature, lengths: Shape) -> int:
+    return sum(math.prod(sizes.evaluate(dim, lengths) for dim in leaf.dims) for leaf in signature.leaves)
+
+
+def _classes(workload: Workload, histories: Sequence[History], settings: Settings) -> np.ndarray | None:
     """By item, 0 or its class of size. `None` if all are usual."""
-    signature, lengths, top = workload.signature, workload.lengths, workload.top.tolist()
-    buckets = settings.buckets
-    has_buffers = workload.packed_cost is not None and not (settings.backend.straight or workload.has_free_room)
+    signature = workload.signature
+    top = workload.top
+    has_buffers = workload.stages is not None and not (settings.backend.straight or workload.has_free_room)
     long = has_buffers and max(top) >= _LONG
-    if not long and sum(math.prod(sizes.evaluate(d, top) for d in leaf.dims) for leaf in signature.leaves) <= _LARGE:
+    if not long and _elements(signature, tuple(top)) <= _LARGE:
         return None
-    known = [own for stream in streams if (own := stream.bucket_sets.get(workload.key)) and own.serves(workload)]
+    lengths = workload.lengths
+    buckets = settings.buckets
     elements = element_count(signature, lengths)
-    usual = np.median(np.concatenate([elements, *(element_count(signature, own.history) for own in known)]))
+    seen = [elements]
+    for history in histories:
+        bucket_set = history.recipe.bucket_sets.get(workload.key)
+        if bucket_set and bucket_set.serves(workload):
+            seen.append(element_count(signature, history.usage[workload.key].sample))
+    usual = np.median(np.concatenate(seen))
     apart = elements > max(_LARGE, _TIMES_USUAL * usual)
     if isinstance(buckets, Buckets) and len(given := dims_for(buckets, signature.ranks)):
         apart &= choose(lengths, signature.solve(given)) < 0

@@ -1,7 +1,8 @@
-"""The one way from groups of items to layouts: signatures, then workloads, then a schedule."""
+"""The one way from groups of items to layouts: signatures, then workloads, then schedules."""
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,111 +12,144 @@ from raggedshard._core.backend import CPU
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import DEFAULT_BUCKETS, LayoutOptions, Options, check_count
-from raggedshard._plan.bucketing import Settings, share_buckets
+from raggedshard._plan.bucketing import share_buckets
 from raggedshard._plan.buckets import Buckets, allowance, check_buckets, dims_for
-from raggedshard._plan.costs import Cost, given_cost, plain_cost
-from raggedshard._plan.crowd import CROWD, weigh
-from raggedshard._plan.forecast import foresee, like
+from raggedshard._plan.costs import Cost, CostFunction, given_cost, plain_cost
+from raggedshard._plan.forecast import Draw, foresee, like
+from raggedshard._plan.layout import Layout
 from raggedshard._plan.outliers import USUAL, set_apart
 from raggedshard._plan.pattern import apply_pattern
 from raggedshard._plan.report import Plan
-from raggedshard._plan.schedule import LayoutPlan, Stream, arrange, arrange_together
+from raggedshard._plan.schedule import History, Schedule, arrange, arrange_together
+from raggedshard._plan.settings import Settings
 from raggedshard._plan.shapes import group_shapes
 from raggedshard._plan.signature import Group, Kind, Signature, exact, infer, without_coincidences
 from raggedshard._plan.storage import store
+from raggedshard._plan.traces import PlannedTrace, Traces
 from raggedshard._plan.workload import Workload
 
 _MOST_EXACT_SHAPES = 4096
 _MOST_FORESEEN_SHAPES = 64  # With more exact ones, one program for them all would take too long to compile.
+_WHOLE = "whole"  # The lot of a call that must be one launch.
 
 
-class CallPlan(NamedTuple):
-    parts: list[LayoutPlan]
-    report: Plan
+@dataclasses.dataclass(eq=False)
+class CallPlan:
+    """A schedule for each *lot*: the usual items, a class of outliers, or some exact shapes."""
+
+    schedules: list[Schedule]
+    devices: int
     fallbacks: list[tuple[str, Group]]  # Items that were to be padded and cannot be, with the reason.
+
+    @functools.cached_property
+    def report(self) -> Plan:
+        return Plan([schedule.report for schedule in self.schedules], self.devices)
+
+
+class _Workloads(NamedTuple):
+    padded: list[Workload]
+    exact: list[Workload]  # Those that a function runs at exact shapes.
+    fallbacks: list[tuple[str, Group]]
 
 
 class Planner:
     """Plans successive calls, for a mesh or a mere number of devices. It remembers signatures and layouts.
 
-    With a function's table of `traces`, items are split by the trace that they run, and cost what it counts.
+    With a function's `traces`, items are split by the trace that they run, and cost what it counts.
     """
 
-    def __init__(self, options: Options, data_mesh: DataMesh | int, traces: Any = None) -> None:
+    def __init__(self, options: Options, mesh: DataMesh | int, traces: Traces | None = None) -> None:
         self.signatures: dict[Kind, Signature] = {}
-        self._options, self._data_mesh, self._traces = options, data_mesh, traces
-        self._devices, self._backend = (
-            (data_mesh, CPU) if isinstance(data_mesh, int) else (data_mesh.devices, data_mesh.backend)
-        )
-        self._streams: dict[tuple[Hashable, bool], Stream] = {}
+        self._options = options
+        self._traces = traces
+        self._mesh = None if isinstance(mesh, int) else mesh
+        self._devices = mesh if isinstance(mesh, int) else mesh.devices
+        self._backend = CPU if isinstance(mesh, int) else mesh.backend
+        self._histories: dict[tuple[Hashable, bool], History] = {}  # By lot, and whether it is dense.
         self._pages: dict[Signature, int] = {}  # For each exact shape, the program that it belongs to.
 
     def copy(self) -> "Planner":
         twin = copy.copy(self)
-        twin._streams, twin._pages = dict(self._streams), dict(self._pages)
+        twin._histories = dict(self._histories)
+        twin._pages = dict(self._pages)
         return twin
 
-    def plan(
+    def settings(
         self,
-        groups: Sequence[Group],
-        name: Callable[[int], str] = str,
+        shares: tuple[int, ...] = (),
         *,
-        tree: bool = False,
+        spare: bool = True,
+        max_bytes: int | None = None,
+        capacity: int | None = None,
+        budget: float | None = None,
+        kept: bool = False,
+        refit: bool = True,
         dense: bool = False,
-        **given: Any,
-    ) -> CallPlan:
-        """`given` are fields of `Settings`; without `max_bytes` there is one launch. A `tree` is not remembered.
+    ) -> Settings:
+        """For a call. With `dense`, the records of padded items have no padding if none of their traces needs it."""
+        owners = self._mesh.owners if shares and self._mesh else ()
+        buckets = self._options.buckets
+        return Settings(
+            self._devices,
+            buckets,
+            spare,
+            self._backend,
+            max_bytes,
+            capacity,
+            budget,
+            shares,
+            owners,
+            kept,
+            refit,
+            dense,
+        )
 
-        With `dense`, the records of padded items have no padding if none of their traces needs it.
-        """
-        signatures = {} if tree else dict(self.signatures)
-        padded, exacts, fallbacks = self._workloads(groups, signatures, name, tree=tree)
-        settings = self._settings(**{"spare": not tree, **given})
-        if tree:
-            padded = share_buckets(padded, settings.buckets)
-        else:
-            self.signatures = signatures
-        single = settings.max_bytes is None
-        lots: dict[Any, list[Workload]] = {"whole": padded + exacts}
-        if not single:
-            usual = [stream for (lot, _), stream in list(self._streams.items()) if lot == USUAL]
-            lots = ({USUAL: padded} if tree else set_apart(padded, usual, settings)) | self._paged(exacts)
-        parts, loads = [], np.zeros(self._devices)
-        if tree and not single and self._options.padding != "manual":
-            parts, lots = arrange_together([*lots.values()], settings), {}
-        streams = {} if tree or (single and exacts) else self._streams
-        for lot, workloads in lots.items():
-            if workloads or single:
-                loads = loads + parts[-1].report.loads if parts else loads
-                own = settings._replace(dense=dense and _take_dense(workloads, (lot, True) in streams))
-                part, streams[lot, own.dense] = arrange(workloads, streams.get((lot, own.dense)), own, loads)
-                parts.append(part)
-        return CallPlan(parts, Plan([part.report for part in parts], self._devices), fallbacks)
+    def plan(self, groups: Sequence[Group], settings: Settings, name: Callable[[int], str] = str) -> CallPlan:
+        signatures = dict(self.signatures)
+        padded, exacts, fallbacks = self._workloads(groups, signatures, name)
+        self.signatures = signatures
+        if settings.max_bytes is None:
+            histories = {} if exacts else self._histories
+            return CallPlan(_arranged({_WHOLE: padded + exacts}, histories, settings), self._devices, fallbacks)
+        usual = [history for (lot, _), history in self._histories.items() if lot == USUAL]
+        lots = set_apart(padded, usual, settings)
+        if exacts:
+            lots |= self._paged(exacts)
+        return CallPlan(_arranged(lots, self._histories, settings), self._devices, fallbacks)
+
+    def plan_tree(self, groups: Sequence[Group], settings: Settings, name: Callable[[int], str] = str) -> CallPlan:
+        """For the leaves of a tree, whose shapes say nothing of later calls."""
+        padded, exacts, fallbacks = self._workloads(groups, {}, name, tree=True)
+        padded = share_buckets(padded, settings.buckets)
+        settings = settings._replace(spare=False)
+        if settings.max_bytes is None:
+            return CallPlan(_arranged({_WHOLE: padded + exacts}, {}, settings), self._devices, fallbacks)
+        lots = {USUAL: padded} | self._paged(exacts)
+        if self._options.padding == "manual":
+            return CallPlan(_arranged(lots, {}, settings), self._devices, fallbacks)
+        return CallPlan(arrange_together([*lots.values()], settings), self._devices, fallbacks)
 
     def store(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> CallPlan:
         """For a tree that is to stay in its slabs, where what counts is bytes and not work."""
         padded, exacts, fallbacks = self._workloads(groups, {}, name, tree=True, counted=False)
-        part = store(padded + exacts, self._devices, self._options.buckets, capped)
-        return CallPlan([part], Plan([part.report], self._devices), fallbacks)
+        schedule = store(padded + exacts, self._devices, self._options.buckets, capped)
+        return CallPlan([schedule], self._devices, fallbacks)
 
-    def foresee(self, shapes: Sequence[Group], examples: Sequence[Group], draws: Sequence[Any], **given: Any) -> bool:
+    def foresee(
+        self, shapes: Sequence[Group], examples: Sequence[Group], draws: Sequence[Draw], settings: Settings
+    ) -> bool:
         """Adopt a layout that holds any batch of items with these `shapes`. Returns whether there is one."""
-        workloads, _, _ = self._workloads(like(shapes, examples), signatures := {}, str)
-        if fits := self._options.padding != "none" or len(workloads) <= _MOST_FORESEEN_SHAPES:
-            self.signatures, self._streams = (
-                signatures,
-                {("whole", False): foresee(workloads, draws, self._settings(**given))},
-            )
-        return fits
+        signatures: dict[Kind, Signature] = {}
+        workloads = self._workloads(like(shapes, examples), signatures, str).padded
+        if self._options.padding == "none" and len(workloads) > _MOST_FORESEEN_SHAPES:
+            return False
+        self.signatures = signatures
+        self._histories = {(_WHOLE, False): foresee(workloads, draws, settings._replace(spare=False))}
+        return True
 
     @property
-    def layouts(self) -> list[Any]:
-        return [stream.latest for stream in self._streams.values()]
-
-    def _settings(self, shares: tuple[int, ...] = (), **given: Any) -> Settings:
-        owners = self._data_mesh.owners if shares and isinstance(self._data_mesh, DataMesh) else ()
-        buckets = self._options.buckets
-        return Settings(self._devices, buckets, backend=self._backend, shares=shares, owners=owners, **given)
+    def layouts(self) -> list[Layout]:
+        return [history.latest for history in self._histories.values()]
 
     def _workloads(
         self,
@@ -125,73 +159,94 @@ class Planner:
         *,
         tree: bool = False,
         counted: bool = True,
-    ) -> tuple[list[Workload], list[Workload], list[tuple[str, Group]]]:
-        """Those that run padded, those that a function runs at exact shapes, and the reasons for falling back."""
-        options, traces = self._options, self._traces
+    ) -> _Workloads:
+        """`signatures` are those known so far, and are updated."""
+        options = self._options
+        traces = self._traces
         if tree and (traces is None or options.padding == "auto") and _has_few_shapes(groups, options.buckets):
             options = dataclasses.replace(options, padding="none")
-
-        def workload(key: Hashable, group: Group, signature: Signature, trace: Any = None, rivals: int = 1) -> Workload:
-            """The user's cost comes first, then the counted one, then the number of elements."""
-            lengths, cost = signature.solve(group.dims), plain_cost(options.cost, signature)
-            if options.cost is None and counted and trace is not None and trace.work is not None:
-                backend, operations = self._backend, trace.work.operations
-                cost = Cost(trace.work, backend.compile_price(operations), backend.step_price(operations))
-            staged = None if trace is None or cost.compile_price is None else trace.staged
-            if trace and staged and not staged.item_stages and trace.takes_dense and len(lengths) >= CROWD:
-                true, packed = weigh(lengths, cost.of, staged.packed_work)
-            else:
-                true = given_cost(options.cost, signature, lengths, group.index) if options.cost else cost.of(lengths)
-                packed = staged.packed_work(lengths) if staged else None
-            found = Workload(
-                key, signature, group.index, lengths, cost=cost, true_cost=true, trace=trace, rivals=rivals
-            )
-            if staged is None:
-                return found
-            return dataclasses.replace(found, packed_cost=packed, item_stages=staged.item_stages)
-
         signed = _sign(groups, options, signatures, traces, lasting=not tree)
         if traces is None:
-            return [workload(*one) for one in signed], [], []
-        padded, unpadded, fallbacks = [], [], []
+            return _Workloads([self._workload(*one, None, counted) for one in signed], [], [])
+        found = _Workloads([], [], [])
+        unpadded: list[Group] = []
         for key, group, signature in signed:
             if options.padding == "none":
                 unpadded.append(group)
                 continue
-            found = traces.divide(signature, signature.solve(group.dims), lambda row, g=group: name(int(g.index[row])))
-            rivals = sum(branch.trace is not None for _, branch, _ in found)
-            for number, branch, rows in found:
-                part = group if len(found) == 1 else group.take(rows)
-                if branch.trace is None:
+            outcomes = traces.divide(signature, signature.solve(group.dims), lambda row, g=group: name(g.index[row]))
+            rivals = sum(outcome.trace is not None for _, outcome, _ in outcomes)
+            for number, outcome, rows in outcomes:
+                part = group if len(outcomes) == 1 else group.take(rows)
+                if outcome.trace is None:
                     unpadded += part.by_columns()
-                    fallbacks.append((branch.reason, part))
+                    found.fallbacks.append((outcome.reason, part))
                 else:
-                    padded.append(workload((key, number), part, signature, branch.trace, rivals))
-        exacts = []
-        for group in sorted(unpadded, key=lambda group: group.index[0]):  # Raise for the item that the loop would.
-            trace = traces.at_shape(signature := exact(group), (), lambda group=group: name(group.index[0]))
-            exacts.append(workload(signature, group, signature, trace))
-        return padded, exacts, fallbacks
+                    found.padded.append(self._workload((key, number), part, signature, outcome.trace, counted, rivals))
+        unpadded.sort(key=lambda group: group.index[0])  # Raise for the item that the loop would.
+        for group in unpadded:
+            signature = exact(group)
+            trace = traces.at_shape(signature, (), functools.partial(name, group.index[0]))
+            found.exact.append(self._workload(signature, group, signature, trace, counted))
+        return found
 
-    def _paged(self, workloads: Sequence[Workload]) -> dict[int, list[Workload]]:
+    def _workload(
+        self,
+        key: Hashable,
+        group: Group,
+        signature: Signature,
+        trace: PlannedTrace | None,
+        counted: bool,
+        rivals: int = 1,
+    ) -> Workload:
+        """The user's cost comes first, then the counted one, then the number of elements."""
+        lengths = signature.solve(group.dims)
+        asked = self._options.cost
+        work = trace.work if trace and counted and not asked else None
+        if trace and work:
+            cost = Cost(work, self._backend.compile_price(work.operations), self._backend.step_price(work.operations))
+            return Workload(key, signature, group.index, lengths, cost, trace, trace.staged, rivals)
+        given = given_cost(asked, signature, lengths, group.index) if asked else None
+        return Workload(key, signature, group.index, lengths, plain_cost(asked, signature), trace, None, rivals, given)
+
+    def _paged(self, workloads: Sequence[Workload]) -> dict[Hashable, list[Workload]]:
         """Exact shapes go at most `buckets` to a program, and stay in the program that first had them."""
         if len(self._pages) > _MOST_EXACT_SHAPES:
             self._pages.clear()
-            self._streams = {lot: stream for lot, stream in self._streams.items() if isinstance(lot[0], str)}
+            self._histories = {key: one for key, one in self._histories.items() if isinstance(key[0], str)}
         new = [workload.signature for workload in workloads if workload.signature not in self._pages]
-        first, count = len(self._pages), -(-len(new) // allowance(self._options.buckets))
+        first = len(self._pages)
+        count = -(-len(new) // allowance(self._options.buckets))
         # Dealt in turn, so that every program has large and small shapes to balance.
         self._pages.update((signature, first + position % count) for position, signature in enumerate(new))
-        pages: dict[int, list[Workload]] = {}
+        pages: dict[Hashable, list[Workload]] = {}
         for workload in sorted(workloads, key=lambda workload: -workload.true_cost[0]):
             pages.setdefault(self._pages[workload.signature], []).append(workload)
         return pages
 
 
+def _arranged(
+    lots: dict[Hashable, list[Workload]], histories: dict[tuple[Hashable, bool], History], settings: Settings
+) -> list[Schedule]:
+    """`histories` is updated."""
+    schedules: list[Schedule] = []
+    loads = [0.0] * settings.devices
+    for lot, workloads in lots.items():
+        if not workloads and lot != _WHOLE:
+            continue
+        if schedules:
+            loads = np.add(loads, schedules[-1].report.loads).tolist()
+        dense = settings.dense and _take_dense(workloads, (lot, True) in histories)
+        own = settings if dense == settings.dense else settings._replace(dense=dense)
+        schedule, histories[lot, dense] = arrange(workloads, histories.get((lot, dense)), own, loads)
+        schedules.append(schedule)
+    return schedules
+
+
 def _take_dense(workloads: Sequence[Workload], were_dense: bool) -> bool:
     """Items of one shape, such as empty ones, have no padding to lose."""
     ragged = [workload for workload in workloads if workload.signature.symbols]
-    return all(workload.trace.takes_dense for workload in ragged) if ragged else were_dense
+    return all(workload.trace and workload.trace.takes_dense for workload in ragged) if ragged else were_dense
 
 
 def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:
@@ -199,19 +254,25 @@ def _has_few_shapes(groups: Sequence[Group], buckets: int | Buckets) -> bool:
     return isinstance(buckets, int) and sum(len(group.by_columns()) for group in groups) <= buckets
 
 
-def _sign(
-    groups: Sequence[Group], options: Options, known: dict[Kind, Signature], traces: Any, *, lasting: bool
-) -> list[tuple[Hashable, Group, Signature]]:
-    """Give every item a signature, and a key that outlasts its widening. `known` is updated, and may be `lasting`."""
-    buckets = options.buckets
-    given = [dims_for(buckets, group.kind.ranks) if isinstance(buckets, Buckets) else None for group in groups]
-    shaped = [(group, rows) for group, rows in zip(groups, given) if rows is not None and any(group.kind.ranks)]
+def _given_dims(groups: Sequence[Group], buckets: Buckets) -> list[np.ndarray]:
+    """By group, a row of dims for each of the user's buckets that has its ranks."""
+    given = [dims_for(buckets, group.kind.ranks) for group in groups]
+    shaped = [(group, rows) for group, rows in zip(groups, given) if any(group.kind.ranks)]
     if shaped and len(buckets) and not any(len(rows) for _, rows in shaped):
         group = shaped[0][0]
         raise RaggedError(
             f"No bucket in {buckets} suits item {group.index[0]}, of shape "
             f"{exact(group).shapes(group.dims[0].tolist())}. Give each bucket one shape per array leaf."
         )
+    return given
+
+
+def _sign(
+    groups: Sequence[Group], options: Options, known: dict[Kind, Signature], traces: Traces | None, *, lasting: bool
+) -> list[tuple[Hashable, Group, Signature]]:
+    """Give every item a signature, and a key that outlasts its widening. `known` is updated, and may be `lasting`."""
+    buckets = options.buckets
+    given = _given_dims(groups, buckets) if isinstance(buckets, Buckets) else [None] * len(groups)
     signed: list[tuple[Hashable, Group, Signature]] = []
     for group, rows in zip(groups, given):
         if options.pattern is not None:
@@ -220,17 +281,20 @@ def _sign(
                 signed += [((group.kind, signature), part, signature) for part, signature in stated]
                 continue
         if options.padding == "none":
-            signed += [(signature := exact(part), part, signature) for part in group.by_columns()]
+            for part in group.by_columns():
+                signature = exact(part)
+                signed.append((signature, part, signature))
             continue
         if rows is not None:  # An axis varies if a bucket pads it; a bucket too small for all items says nothing.
             rows = rows[(rows >= group.dims.min(axis=0)).all(axis=1)]
             rows[:, group.kind.empty] = 0
         previous = known.get(group.kind)
-        known[group.kind] = found = infer(group, previous, rows)
+        found = infer(group, previous, rows)
         if lasting and found is not previous and traces is not None and options.padding == "auto":
             wider = without_coincidences(found, group, bucketed=rows is not None and len(rows) > 0)
-            known[group.kind] = next((one for one in wider if traces.takes(one, one.solve(group.dims))), found)
-        signed.append((group.kind, group, known[group.kind]))
+            found = next((one for one in wider if traces.takes(one, one.solve(group.dims))), found)
+        known[group.kind] = found
+        signed.append((group.kind, group, found))
     return signed
 
 
@@ -239,7 +303,7 @@ def plan(
     *,
     devices: int,
     buckets: int | Buckets = DEFAULT_BUCKETS,
-    cost: Callable[[Any], float] | None = None,
+    cost: CostFunction | None = None,
 ) -> Plan:
     """Plan items of these shapes for a number of devices. It needs no arrays and no devices.
 
@@ -255,4 +319,5 @@ def plan(
     """
     devices = check_count("devices", devices)
     options = Options.parse({"buckets": check_buckets(buckets), "cost": cost}, LayoutOptions)
-    return Planner(options, devices).plan(group_shapes(shapes), spare=False, kept=True).report
+    planner = Planner(options, devices)
+    return planner.plan(group_shapes(shapes), planner.settings(spare=False, kept=True)).report

@@ -51,20 +51,17 @@ class PartialPlan:
         """Those that have items, unless all their work is on packed rows."""
         return [cell for cell in np.unique(self.cell).tolist() if self.packed is None or self.work[:, cell].any()]
 
-    def firsts(self) -> list[tuple[int, int]]:
-        """Each cell that has items, and one of them: the first that was planned."""
-        cells = np.flatnonzero(np.bincount(self.cell)).tolist()
-        return [(cell, int(self.index[(self.cell == cell).argmax()])) for cell in cells]
-
-    def among(self, start: int, stop: int) -> "PartialPlan":
-        """The items in that range of cells."""
-        rows = (start <= self.cell) & (self.cell < stop)
-        kept = {
-            name: getattr(self, name)[rows]
-            for name in ("index", "device", "cost", *["packed"] * (self.packed is not None))
-        }
+    def in_cells(self, cells: range) -> "PartialPlan":
+        """For a layout of just those."""
+        rows = (cells.start <= self.cell) & (self.cell < cells.stop)
         return PartialPlan(
-            **kept, cell=self.cell[rows] - start, cells=self.cells[start:stop], work=self.work[:, start:stop]
+            index=self.index[rows],
+            device=self.device[rows],
+            cell=self.cell[rows] - cells.start,
+            cost=self.cost[rows],
+            cells=self.cells[cells.start : cells.stop],
+            work=self.work[:, cells.start : cells.stop],
+            packed=None if self.packed is None else self.packed[rows],
         )
 
 
@@ -198,7 +195,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], most: int = 32)
 
 def rebuild_plan(layout: Layout, placement: Placement) -> Plan:
     cost, work = np.zeros(len(placement.index)), np.zeros(placement.counts.shape)
-    for device, position, run in placement.runs():
+    for device, position, run in placement.runs:
         cell = layout.cells[position]
         cost[run] = element_count(cell.signature, placement.lengths[run])
         held = -(-(run.stop - run.start) // cell.tile) * cell.tile

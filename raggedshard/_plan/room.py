@@ -12,9 +12,9 @@ import numpy as np
 from raggedshard._core import sizes
 from raggedshard._core.rungs import RANKS, PackLayout, reach_of
 from raggedshard._core.sizes import INT32_MAX, Shape, Size, rounded_up
-from raggedshard._plan.bucketing import Settings
 from raggedshard._plan.buckets import allowance
 from raggedshard._plan.layout import Layout, Placement
+from raggedshard._plan.settings import Settings
 from raggedshard._plan.workload import Workload
 
 _RANK_SIGMAS = 3  # At least. Ranks are many, and any one can overflow. Their room is also cheaper than that of rows.
@@ -67,7 +67,8 @@ class Gauge:
     @functools.cached_property
     def _is_ranked(self) -> bool:
         """A dense layout runs only the trace that it was planned for, which may have no tiles."""
-        return not self.layout.dense or bool(self.workload.trace.staged.item_stages)
+        trace = self.workload.trace
+        return not (self.layout.dense and trace and trace.staged and not trace.staged.item_stages)
 
     def rung(self, items: int, rows: Sequence[float], reaches: Sequence[int]) -> PackLayout:
         given = self.settings.buckets
@@ -77,20 +78,21 @@ class Gauge:
 
     def need(self, launches: Sequence[Placement]) -> PackLayout:
         """The least that holds each device's items in each launch."""
-        needs = [self.rung(0, [0] * len(self.sizes), [])]
+        needs = []
         for launch in launches:
-            ends = launch.counts.cumsum().reshape(launch.counts.shape)
-            counts = launch.counts[:, self.cells.start : self.cells.stop].sum(axis=1)
-            stops = ends[:, self.cells.stop - 1]
-            for start, stop in zip((stops - counts).tolist(), stops.tolist()):
-                if start < stop:
-                    needs.append(self._need_of(launch.lengths[start:stop]))
-        return functools.reduce(PackLayout.joined, needs)
+            spans: dict[int, slice] = {}  # By device. Its items in consecutive cells are consecutive.
+            for device, cell, run in launch.runs:
+                if cell in self.cells:
+                    spans[device] = slice(spans.get(device, run).start, run.stop)
+            needs += [self._need_of(launch.lengths[span]) for span in spans.values()]
+        return functools.reduce(PackLayout.joined, needs) if needs else self.rung(0, [0] * len(self.sizes), [])
 
     def _need_of(self, lengths: np.ndarray) -> PackLayout:
         reach = reach_of(lengths, self.weights)
-        reaches = np.sort(reach)[::-1][RANKS[RANKS < len(lengths)]].tolist() if self._is_ranked else [reach.max()]
-        return self.rung(len(lengths), _columns(self.sizes, lengths).sum(axis=0).tolist(), reaches)
+        ranks = RANKS[: RANKS.searchsorted(len(lengths))]
+        reaches = np.sort(reach)[::-1][ranks].tolist() if self._is_ranked else [reach.max()]
+        rows = [int(np.maximum(sizes.evaluate(size, lengths.T), 0).sum()) for size in self.sizes]
+        return self.rung(len(lengths), rows, reaches)
 
     def expected(self, sample: np.ndarray, items: float) -> PackLayout:
         """The need of that many average items."""
@@ -102,12 +104,13 @@ class Gauge:
 
     def price(self, rung: PackLayout) -> float:
         """The work of running it, however few of its rows are used."""
-        packed = self.item_work * np.mean([total for _, total in rung.rows] / self.usual)
-        firsts = RANKS[: len(rung.reaches)]
-        counts = np.diff(np.minimum(firsts, rung.items), append=rung.items)
-        buckets = np.clip(np.array(rung.reaches)[:, None] // self.weights, 1, self._top)
-        padded = counts @ self.workload.cost.of(buckets)
-        return float(packed + (_UNCOUNTED_PADDED if self.workload.packed_cost is None else 1) * padded)
+        shares = [total / usual for (_, total), usual in zip(rung.rows, self.usual.tolist())]
+        packed = self.item_work * sum(shares) / len(shares)
+        firsts = [min(rank, rung.items) for rank in RANKS[: len(rung.reaches)].tolist()]
+        counts = [stop - start for start, stop in itertools.pairwise([*firsts, rung.items])]
+        buckets = np.minimum(np.maximum(np.array(rung.reaches)[:, None] // self.weights, 1), self._top)
+        padded = self.workload.cost.of(buckets).dot(counts)
+        return float(packed + (_UNCOUNTED_PADDED if self.workload.stages is None else 1) * padded)
 
     def with_room(
         self,
@@ -141,13 +144,15 @@ class Gauge:
     @functools.cached_property
     def _free_work(self) -> float:
         """What takes too little time to notice, beside that of launching the kernels."""
-        trace = self.workload.trace
         if not self.workload.cost.step_price:
             return _FREE_ROWS * self.item_work / self.usual.max()
         lengths = self.usual[None, : len(self.weights)]
-        (work,) = trace.cost(lengths)
-        (elements,) = trace.code.trace.work.largest(lengths)
-        return min(_FREE_SHARE * trace.launch_price(self.settings.backend), work * _FREE_ELEMENTS / max(1, elements))
+        whole = self.workload.whole_work
+        (work,) = whole(lengths)
+        (elements,) = whole.largest(lengths)
+        return min(
+            _FREE_SHARE * self.settings.backend.step_price(whole.operations), work * _FREE_ELEMENTS / max(1, elements)
+        )
 
     def _spreads(self, sample: np.ndarray, items: int, share: float) -> np.ndarray:
         """By how much of itself a device's sum varies from call to call: for the items, and then for each size."""
@@ -156,9 +161,7 @@ class Gauge:
         devices = self.settings.devices
         beside_cost = np.zeros(columns.shape[1])  # What is left to vary where the sum of the costs is fixed.
         if self.settings.budget or devices > 1:
-            cost = (
-                self.workload.cost.of(sample) if self.workload.packed_cost is None else self.workload.trace.cost(sample)
-            )
+            cost = self.workload.cost.of(sample) if self.workload.stages is None else self.workload.whole_work(sample)
             beside_cost = (columns - (cost / max(cost.mean(), 1e-9))[:, None]).var(axis=0)
         of_call = (beside_cost if self.settings.budget else columns.var(axis=0)) + 1 - share
         return np.sqrt((of_call / devices + beside_cost * (1 - 1 / devices)) / max(1, items))

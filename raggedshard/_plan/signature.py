@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from raggedshard._core import sizes
 from raggedshard._core.leaves import Leaf, Structure
-from raggedshard._core.sizes import Shape, Size
+from raggedshard._core.sizes import Size
+
+T = TypeVar("T")
 
 TELLING = 8  # With this many distinct shapes, what they all have in common is no coincidence.
 
@@ -19,7 +21,7 @@ class Kind(NamedTuple):
     """What items must have in common to be traced together. Symbols are at least 1, hence `empty`."""
 
     structure: Structure
-    dtypes: tuple[tuple[Any, bool], ...]  # With the weak flag.
+    dtypes: tuple[tuple[np.dtype, bool], ...]  # With the weak flag.
     ranks: tuple[int, ...]
     empty: tuple[int, ...]  # The columns of `Group.dims` that are 0.
 
@@ -36,10 +38,10 @@ class Group:
     def key(self) -> Hashable:
         return self.kind, self.index.tobytes(), self.dims.tobytes()
 
-    def take(self, which: Any) -> "Group":
+    def take(self, which: np.ndarray | slice) -> "Group":
         return Group(self.kind, self.index[which], self.dims[which])
 
-    def by_columns(self, columns: Any = slice(None)) -> list["Group"]:
+    def by_columns(self, columns: Sequence[int] | slice = slice(None)) -> list["Group"]:
         """Split into groups that agree on those columns, in order of first appearance."""
         chosen = self.dims[:, columns]
         if (chosen == chosen[:1]).all():
@@ -52,10 +54,12 @@ def sorted_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A stable order of the rows, and where in it each distinct one begins."""
     is_short = table.dtype != bool and table.max(initial=0) < 2**16  # On 16 bits NumPy takes linear time.
     columns = [column.astype(np.uint16) if is_short else column for column in table.T if (column != column[:1]).any()]
-    order, is_new = np.lexsort(columns[::-1]) if columns else np.arange(len(table)), np.zeros(len(table), bool)
+    order = np.lexsort(columns[::-1]) if columns else np.arange(len(table))
+    is_new = np.zeros(len(table), bool)
     is_new[:1] = True
     for column in columns:
-        is_new[1:] |= (ordered := column[order])[1:] != ordered[:-1]
+        ordered = column[order]
+        is_new[1:] |= ordered[1:] != ordered[:-1]
     return order, np.flatnonzero(is_new)
 
 
@@ -65,12 +69,12 @@ def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return table[order[starts]], np.diff(starts, append=len(table))
 
 
-def split_dims(dims: Sequence[Any], ranks: Sequence[int]) -> list[tuple[Any, ...]]:
+def split_dims(dims: Sequence[T], ranks: Sequence[int]) -> list[tuple[T, ...]]:
     remaining = iter(dims)
     return [tuple(itertools.islice(remaining, rank)) for rank in ranks]
 
 
-def shape_tree(structure: Structure, shapes: Sequence[Shape]) -> Any:
+def shape_tree(structure: Structure, shapes: Sequence[tuple[Size, ...]]) -> Any:
     """The item with each array replaced by its shape, and every other leaf by `None`."""
     remaining = iter(shapes)
     return structure.treedef.unflatten([next(remaining) if s is None else None for s in structure.slots])
@@ -117,9 +121,19 @@ class Signature:
                 found.setdefault(form[0], (column, form[1], form[2]))
         return found
 
+    @functools.cached_property
+    def _leads_with_symbols(self) -> bool:
+        return self.sources == {index: (index, 1, 0) for index in range(self.symbols)}
+
+    @functools.cached_property
+    def _claims(self) -> list[tuple[int, Size]]:
+        """The columns that no symbol is simply read from, each with the size that it must have."""
+        read = {column for column, factor, _ in self.sources.values() if factor == 1}
+        return [(column, dim) for column, dim in enumerate(self.dims) if column not in read]
+
     def solve(self, dims: np.ndarray) -> np.ndarray:
         """The ragged lengths behind each row of `dims`, rounded down. It may be a view of `dims`."""
-        if self.sources == {index: (index, 1, 0) for index in range(self.symbols)} and dims.dtype == np.int64:
+        if self._leads_with_symbols and dims.dtype == np.int64:
             return dims[:, : self.symbols]
         lengths = np.empty((self.symbols, len(dims)), np.int64).T
         for index, (column, factor, offset) in self.sources.items():
@@ -127,16 +141,21 @@ class Signature:
         return lengths
 
     def fits(self, dims: np.ndarray) -> np.ndarray:
-        lengths, fits = self.solve(dims), np.ones(len(dims), bool)
-        for column in lengths.T:
+        lengths = self.solve(dims).T
+        fits = np.ones(len(dims), bool)
+        for column in lengths:
             fits &= column >= 1
-        read = {column for column, factor, _ in self.sources.values() if factor == 1}
-        for column, dim in enumerate(self.dims):
-            if column not in read:
-                fits &= sizes.evaluate(dim, lengths.T) == dims[:, column]
+        for column, dim in self._claims:
+            fits &= sizes.evaluate(dim, lengths) == dims[:, column]
         return fits
 
-    def shapes(self, dims: Sequence[Any]) -> Any:
+    def fits_all(self, group: Group) -> bool:
+        """For a group of the kind that it was made for, in which no ragged axis is empty."""
+        if not self._claims and self._leads_with_symbols:
+            return True
+        return np.count_nonzero(self.fits(group.dims)) == len(group.dims)
+
+    def shapes(self, dims: Sequence[Size]) -> Any:
         return shape_tree(self.structure, split_dims(dims, self.ranks))
 
     def examples(self) -> np.ndarray:
@@ -158,7 +177,8 @@ def relations(dims: np.ndarray, varying: np.ndarray) -> list[Size]:
     for column in columns:
         values = dims[:, column]
         for base, (origin, factor) in enumerate(bases):
-            gap, units = values - dims[:, origin], dims[:, origin] // factor
+            gap = values - dims[:, origin]
+            units = dims[:, origin] // factor
             ratio = int(values[0] // units[0])
             varies = (units != units[0]).any()
             if (gap == gap[0]).all() and (varies or gap[0] == 0):
@@ -179,7 +199,7 @@ def relations(dims: np.ndarray, varying: np.ndarray) -> list[Size]:
 
 def infer(group: Group, previous: Signature | None = None, also: np.ndarray | None = None) -> Signature:
     """The narrowest signature that fits the group, the rows `also`, and all that `previous` fits."""
-    if previous is not None and previous.fits(group.dims).all():
+    if previous is not None and previous.fits_all(group):
         return previous
     evidence = [group.dims] + ([] if also is None else [also]) + ([previous.examples()] if previous else [])
     dims = np.vstack(evidence)

@@ -1,4 +1,4 @@
-"""Room for what a stream has not shown yet: buckets above its largest items, and sizes near its rare ones."""
+"""Room for what the data has not shown yet: buckets above its largest items, and sizes near its rare ones."""
 
 import numpy as np
 

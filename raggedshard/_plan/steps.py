@@ -34,8 +34,9 @@ def few_buckets(workload: Workload, sample: np.ndarray, count: int, items: float
 
 def large_tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:
     """For a device's `members`. A tile of `t` costs `members / t` steps, and half a tile of filler in the last."""
-    if not (workload.cost.step_price and cost):
+    work = workload.trace and workload.trace.work
+    if not (work and workload.cost.step_price and cost):
         return members / 2
     best = math.sqrt(2 * members * workload.cost.step_price / cost)
-    fits = workload.trace.work.items_within(backend.tile_values, bucket)
+    fits = work.items_within(backend.tile_values, bucket)
     return min(math.sqrt(2) * best, 2 * members, fits)  # It is rounded down to a power of two.

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from raggedshard._plan.balance import balance
-from raggedshard._plan.bucketing import Settings, fit_bucket_set, share_buckets
+from raggedshard._plan.bucketing import fit_bucket_set, share_buckets
 from raggedshard._plan.buckets import Buckets
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.fit import choose
 from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
 from raggedshard._plan.report import PartialPlan
-from raggedshard._plan.schedule import LayoutPlan
+from raggedshard._plan.schedule import Schedule
+from raggedshard._plan.settings import Settings
+from raggedshard._plan.traces import PlannedTrace
 from raggedshard._plan.workload import Workload
 
 _MOST_PADDING = 0.15  # Of the true bytes. With 4% of imbalance, a device holds under 1.2 times its share.
@@ -29,7 +31,7 @@ def _nbytes(workload: Workload, lengths: np.ndarray) -> float:
 
 
 def _fitted(workload: Workload, buckets: int | Buckets) -> np.ndarray:
-    return fit_bucket_set(workload, None, 0, Settings(1, buckets)).buckets
+    return fit_bucket_set(workload, 0, Settings(1, buckets)).buckets
 
 
 def _split(workload: Workload, buckets: np.ndarray) -> np.ndarray:
@@ -56,26 +58,31 @@ def _choose_buckets(workloads: Sequence[Workload], buckets: int | Buckets, cappe
     return found
 
 
-def store(workloads: Sequence[Workload], devices: int, buckets: int | Buckets, capped: bool) -> LayoutPlan:
+def store(workloads: Sequence[Workload], devices: int, buckets: int | Buckets, capped: bool) -> Schedule:
     """One launch, in slabs with no room to spare, for items that are single arrays.
 
     Unless `capped`, buckets are added until the padding is small. Neither they nor the tiles, of one item each,
     depend on the number of devices, so an item is computed by the same code on any.
     """
     count = sum(len(workload.index) for workload in workloads)
-    cell, cost = np.empty(count, np.int64), np.empty(count)
+    cell = np.empty(count, np.int64)
+    cost = np.empty(count)
     lengths = np.ones((count, max((workload.signature.symbols for workload in workloads), default=0)), np.int64)
-    cells, traces, prices = [], [], []
+    cells: list[Cell] = []
+    traces: list[PlannedTrace | None] = []
+    prices: list[float] = []
     for workload, rows in zip(workloads, _choose_buckets(workloads, buckets, capped)):
         used, chosen = np.unique(choose(workload.lengths, rows), return_inverse=True)
-        cell[workload.index], cost[workload.index] = len(cells) + chosen, workload.true_cost
+        cell[workload.index] = len(cells) + chosen
+        cost[workload.index] = workload.true_cost
         lengths[workload.index, : workload.signature.symbols] = workload.lengths
         cells += [Cell(workload.signature, tuple(bucket), 1) for bucket in rows[used].tolist()]
         traces += [workload.trace] * len(used)
         prices += workload.cost.of(rows[used]).tolist()
 
     # Every device's slab of a dtype is as long as the fullest one, so each dtype is balanced by itself.
-    members, costs = np.bincount(cell, minlength=len(cells)), np.array(prices)
+    members = np.bincount(cell, minlength=len(cells))
+    costs = np.array(prices)
     names = np.array([c.record.fields[0].slab for c in cells])
     counts = np.zeros((devices, len(cells)), np.int64)
     for name in np.unique(names):
@@ -90,4 +97,4 @@ def store(workloads: Sequence[Workload], devices: int, buckets: int | Buckets, c
     slabs = tuple((name, slab_length(name, int((counts @ sizes[name]).max()))) for name in sizes)
     layout = Layout(tuple(cells), devices, slabs, slots=max(1, int(counts.sum(axis=1).max())), capacity=count)
     report = PartialPlan(np.arange(count), device, cell, cost=cost, cells=layout.cells, work=counts * costs)
-    return LayoutPlan(layout, tuple(traces), costs, [Placement(counts, order, lengths[order])], report)
+    return Schedule(layout, tuple(traces), [Placement(counts, order, lengths[order])], report)

@@ -26,6 +26,7 @@ from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.self_test import unknown_jax
 from raggedshard._trace.trace import PendingTrace
+from raggedshard._trace.work import Work
 from raggedshard.progress._phases import phase
 
 _MOST_OUTCOMES = 32
@@ -48,7 +49,8 @@ class Branch(NamedTuple):
 class _ByHand(NamedTuple):
     """While a call is planned, it stands for the traces of a function that masks by hand, which are by bucket."""
 
-    work: Any
+    work: Work | None
+    whole_work: Work | None = None
     staged: None = None
     all_staged: tuple[()] = ()
     takes_dense: bool = False

@@ -1,6 +1,5 @@
 """From the results of launches to what the caller asked for."""
 
-import itertools
 from typing import Any
 
 import jax
@@ -27,7 +26,7 @@ class Collector:
     def __init__(self, out: str | None, *, launches: int, copy: bool, as_jax: bool) -> None:
         self._out, self._only, self._copy, self._as_jax = out, launches == 1, copy, as_jax
         self._runs: list[Any] = []
-        self._totals, self._items, self._index, self._whole = [], [], [np.zeros(0, np.int64)], []
+        self._totals, self._items, self._index, self._whole = [], [], [], []
 
     def add(self, results: ResultBatches) -> None:
         self._totals.append(results.reduced)
@@ -64,7 +63,9 @@ class Collector:
             return join_runs(self._runs, self._as_jax)
         if self._runs:
             return stack_runs(self._runs)
-        items = in_input_order(self._items, np.concatenate(self._index))
+        items = self._items
+        if items:
+            items = in_input_order(items, self._index[0] if self._only else np.concatenate(self._index))
         return stack_items(items) if self._out == "stack" else items
 
 
@@ -83,10 +84,9 @@ def as_asked(results: list[Any], out: str, as_jax: bool) -> Any:
 
 
 def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: bool) -> list[Any]:
-    runs = [
-        (shares[0][0], list(itertools.chain.from_iterable(columns for _, columns in shares)))
-        for shares in zip(*(read_leaves(part, placement, as_jax, copy) for part in results.parts))
-    ]
+    runs, *others = [read_leaves(part, placement, as_jax, copy) for part in results.parts]
+    for more in others:
+        runs = [columns + further for columns, further in zip(runs, more)]
     return build_items(results.layout, placement, runs, results.parts[0]._host.texts)
 
 

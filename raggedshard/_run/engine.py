@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import gc
-import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -29,17 +29,16 @@ from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
 from raggedshard._plan.report import Plan
-from raggedshard._plan.schedule import LayoutPlan
+from raggedshard._plan.schedule import Schedule
 from raggedshard._plan.signature import Group
 from raggedshard._run.branches import RAGGED_RESULT, TraceTable
-from raggedshard._run.given_layout import complaint, serve
+from raggedshard._run.given_layout import Served, complaint, serve
 from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable, ResultBatches
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
-from raggedshard._run.stretches import Stretches, key_of
 from raggedshard._run.task import Task
 from raggedshard._trace.walk import equations
 from raggedshard.progress._items import call_marks
@@ -58,9 +57,8 @@ class Prepared(NamedTuple):
 
     launches: list[Launch]
     example: ItemTrace | None  # Any trace that runs. All agree on their terms.
-    plan: Plan | None = None  # Where the layout was chosen,
+    plan: CallPlan | None = None  # Where the layout was chosen,
     items: Items | None = None  # and for what.
-    only: LayoutPlan | None = None  # If one launch holds all, and none fell back.
     notice: Callable[[str], None] | None = None  # Reports the items at exact shapes, given the `fallback` option.
 
     def traces(self) -> list[PaddedTrace]:
@@ -75,7 +73,7 @@ class Prepared(NamedTuple):
         known = [(executable, placement) for executable, _, placement in self.launches if placement is not None]
         if any(trace and (trace.staged or trace.notes) for executable, _ in known for trace in executable.traces):
             return counted_plan(known, devices, fitted)
-        return self.launches[0].batch().plan if self.plan is None else self.plan
+        return self.launches[0].batch().plan if self.plan is None else self.plan.report
 
 
 class Engine:
@@ -93,64 +91,56 @@ class Engine:
         self._trees: Cache[CallPlan] = Cache(16)
         self._executables: Cache[Executable] = Cache(256)
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
-        self.stretches: Stretches | None = None  # Likewise, for a crowd.
         self.loop: Loop | None = None  # Once the device program has proved unfit.
         self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
     def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool) -> Prepared:
         """Trace and plan. `read` is told whether strings stay on the host. With `single`, there is one launch."""
-        settings = {"tree": tree, "kept": tree, "max_bytes": None if single else self._task.options.max_bytes}
-
-        def plan(items: Items) -> tuple[Items, CallPlan]:
-            self._note_kinds(items)
-            make = functools.partial(self._planner.plan, items.groups, _lower(items.name), shares=items.shares)
-            dense = not (single or tree or items.traced or compat.tracing())
-            return items, self._plan(lambda: make(dense=dense, **settings), items.groups if tree else None, single)
-
         items = read(not self._reads_text)
         try:
-            items, planned = plan(items)
+            planned = self._plan_items(items, single, tree)
         except Exception:
             if not any(group.kind.structure.has_text for group in items.groups):
                 raise
-            items, planned = plan(read(False))  # Perhaps it reads a string. Then each distinct one is a kind.
+            items = read(False)  # Perhaps it reads a string. Then each distinct one is a kind.
+            planned = self._plan_items(items, single, tree)
             self._reads_text = True
-        items = items._replace(resident=self._shapes.stays(items, tree=tree))
-        prepared = self._prepared(planned, functools.partial(send, items), single)
+        if self._shapes.stays(items, tree=tree):
+            items = items._replace(resident=True)
+        launches, example = self._launches(planned, functools.partial(send, items), single)
         notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
-        only = planned.parts[0] if len(prepared.launches) == 1 and not planned.fallbacks else None
-        only = None if only and only.layout.rungs else only  # A ladder must see every call.
-        if (shortcut := self.shortcut) and only and shortcut.executable is not prepared.launches[0].executable:
+        if self.shortcut and len(launches) == 1 and self.shortcut.executable is not launches[0].executable:
             self.shortcut = None
-        if (stretches := self.stretches) and only and stretches.executable is not prepared.launches[0].executable:
-            self.stretches = None
-        return prepared._replace(items=items, only=only, notice=notice)
+        return Prepared(launches, example, planned, items, notice)
 
-    def remember(self, prepared: Prepared, items: Sequence[Any]) -> None:
+    def remember(self, prepared: Prepared, items: Sequence[object]) -> None:
         """Let later items like these, which have just run, take the shortcut."""
-        if (part := prepared.only) is not None:
-            executable, shortcut = prepared.launches[0].executable, self.shortcut
-            if shortcut is None or shortcut.executable is not executable:
-                self.shortcut = shortcut = Shortcut(executable, part, self._task.options.max_bytes)
-            shortcut.learn(items, part)
+        if prepared.plan is None or prepared.plan.fallbacks or len(prepared.launches) != 1:
+            return
+        (schedule,) = prepared.plan.schedules
+        if schedule.layout.rungs:  # A ladder must see every call.
+            return
+        executable = prepared.launches[0].executable
+        shortcut = self.shortcut
+        if shortcut is None or shortcut.executable is not executable:
+            self.shortcut = shortcut = Shortcut.of(executable, schedule, self._task.options.max_bytes)
+        if shortcut is not None:
+            shortcut.learn(items, schedule)
 
-    def remember_crowd(self, prepared: Prepared, items: Any) -> None:
-        """As `remember`, for many items in columns."""
-
-        def conditions(trace: ItemTrace) -> Any:
-            branches = itertools.chain.from_iterable(self._table.branches.values())
-            return next(branch.conditions for branch in branches if branch.trace is trace)
-
-        if prepared.only is not None and (key := key_of(items)) is not None:
-            with self._lock:
-                counts = prepared.only.launches[0].counts
-                self.stretches = Stretches.learn(prepared.launches[0].executable, key, counts, conditions)
+    def _plan_items(self, items: Items, single: bool, tree: bool) -> CallPlan:
+        self._note_kinds(items)
+        dense = not (single or tree or items.traced or compat.tracing())
+        max_bytes = None if single else self._task.options.max_bytes
+        settings = self._planner.settings(items.shares, max_bytes=max_bytes, kept=tree, dense=dense)
+        plan = self._planner.plan_tree if tree else self._planner.plan
+        make = functools.partial(plan, items.groups, settings, _lower(items.name))
+        return self._plan(make, items.groups if tree else None, single)
 
     def choose_storage(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> Prepared:
         """As `choose_layout`, for a task that fills a tree of these shapes."""
         planned = self._plan(lambda: self._planner.store(groups, name, capped=capped), groups, capped)
         self._report(planned, name, "warn")
-        return self._prepared(planned, blank, True)
+        return Prepared(*self._launches(planned, blank, True), planned)
 
     def check_layout(self, batch: Batch, *, single: bool, fallback: str) -> Prepared | None:
         """How to run the batch as it lies; `None` if its items must be planned again."""
@@ -167,18 +157,7 @@ class Engine:
                 'but a longer compile for each. To avoid that, mask by hand with padding="manual".'
             )
             self._warned = True
-        layout = batch._frame.layout
-        executable = self._executable(
-            layout,
-            served.traces,
-            served.example,
-            single,
-            finished=True,
-            merges=isinstance(self._task.options.buckets, int),
-            alternatives=served.alternatives,
-            checks=served.checks,
-            complaint=complaint(layout, served.checks) if served.checks else "",
-        )
+        executable = self._executable(batch._frame.layout, served.traces, served.example, single, served=served)
         return Prepared([Launch(executable, lambda: batch, placement_of(batch))], served.example)
 
     def launch(
@@ -255,30 +234,71 @@ class Engine:
                 return make()
             return self._trees.get((variant, *(group.key for group in tree)), make)
 
-    def _prepared(self, planned: CallPlan, pack: Callable[..., Batch], single: bool) -> Prepared:
-        parts, plan, _ = planned
-        if self._task.manual:
-            parts = [part._replace(traces=tuple(map(self._table.at_bucket, part.layout.cells))) for part in parts]
-        used = [(first, part.traces[cell]) for part in parts for cell, first in part.report.firsts()]
-        example = self._table.agree(sorted(used, key=lambda pair: pair[0]))
-        adds_up = example is not None and bool(example.terms.treedef.children())
-        launches, only = [], not adds_up or sum(len(part.launches) for part in parts) == 1
-        for part in parts:
-            executable = self._executable(part.layout, part.traces, example, single, finished=only)
-            for placement in part.launches:
-                batch = functools.partial(pack, part.layout, placement, self._data_mesh, plan)
+    def _launches(
+        self, planned: CallPlan, pack: Callable[[Layout, Placement, DataMesh, CallPlan], Batch], single: bool
+    ) -> tuple[list[Launch], ItemTrace | None]:
+        """With any trace that runs."""
+        traces = [self._traces_of(schedule) for schedule in planned.schedules]
+        example = self._example(planned.schedules, traces)
+        count = sum(len(schedule.launches) for schedule in planned.schedules)
+        finished = count == 1 or example is None or not example.terms.treedef.children()
+        launches = []
+        for schedule, own in zip(planned.schedules, traces):
+            executable = self._executable(schedule.layout, own, example, single, finished=finished)
+            for placement in schedule.launches:
+                batch = functools.partial(pack, schedule.layout, placement, self._data_mesh, planned)
                 launches.append(Launch(executable, batch, placement))
-        return Prepared(launches, example, plan)
+        return launches, example
+
+    def _traces_of(self, schedule: Schedule) -> tuple[ItemTrace, ...]:
+        if self._task.manual:
+            return tuple(map(self._table.at_bucket, schedule.layout.cells))
+        return cast(tuple[ItemTrace, ...], schedule.traces)  # The planner had them from the table.
+
+    def _example(self, schedules: Sequence[Schedule], traces: Sequence[Sequence[ItemTrace]]) -> ItemTrace | None:
+        """One of the traces that run. Raises if their results cannot be combined."""
+        launches = [(launch, own) for schedule, own in zip(schedules, traces) for launch in schedule.launches]
+        used = {own[cell] for launch, own in launches for _, cell, _ in launch.runs}
+        if len(used) < 2:
+            return next(iter(used), None)
+        firsts = [(first, own[cell]) for launch, own in launches for cell, first in launch.firsts().items()]
+        return self._table.agree(sorted(firsts, key=operator.itemgetter(0)))
 
     def _executable(
-        self, layout: Layout, traces: Sequence[Any], example: ItemTrace | None, single: bool, **fields: Any
+        self,
+        layout: Layout,
+        traces: Sequence[ItemTrace | None],
+        example: ItemTrace | None,
+        single: bool,
+        *,
+        finished: bool = True,
+        served: Served | None = None,
     ) -> Executable:
-        task, traces = self._task, tuple(self._table.compatible(trace, example) for trace in traces)
-        fields |= {"apart": compat.tracing() and not single, "fills": task.fills, "progress": task.options.progress}
-        wanted = Executable(
-            layout=layout, data_mesh=self._data_mesh, traces=traces, shared=len(task.fn.types), **fields
-        )
-        return self._executables.get(wanted, lambda: wanted)
+        """`served` is for a layout that a `Batch` brought."""
+        task = self._task
+        traces = tuple(trace if trace is example else self._table.compatible(trace, example) for trace in traces)
+        apart = not single and compat.tracing()
+        merges = served is not None and isinstance(task.options.buckets, int)
+        alternatives = served.alternatives if served else ()
+        checks = served.checks if served else ()
+
+        def make() -> Executable:
+            return Executable(
+                layout=layout,
+                data_mesh=self._data_mesh,
+                traces=traces,
+                shared=len(task.fn.types),
+                finished=finished,
+                apart=apart,
+                fills=task.fills,
+                progress=task.options.progress,
+                merges=merges,
+                alternatives=alternatives,
+                checks=checks,
+                complaint=complaint(layout, checks) if checks else "",
+            )
+
+        return self._executables.get((layout, traces, finished, apart, merges, alternatives, checks), make)
 
     def _note_kinds(self, items: Items) -> None:
         if len(items.groups) > _MANY_KINDS and not self._warned_of_kinds:

@@ -1,6 +1,7 @@
 """One call of a mapped function, taken apart: what is mapped, what is shared and what is static."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,17 +12,18 @@ import numpy as np
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import (
     Leaf,
+    StaticLeaf,
     Structure,
     check_fits,
     is_array,
-    is_array_or_struct,
     is_key,
     jax_dtype,
     locate,
     paths_of,
-    split,
+    static,
 )
 from raggedshard._interop import flax
+from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._run.variables import Drawn, ItemVariables
 
 
@@ -132,23 +134,41 @@ class Unchanged:
 
 
 def take_apart(
-    shared: Shared, positions: Sequence[int], graph: flax.Graph | None = None, *, abstract: bool = False
-) -> tuple[Function, list[Any]]:
-    """The static function, and the arrays that all items share. `graph` is the one that untied `shared`."""
-    structure, arrays = split(shared, "The call", is_array_or_struct if abstract else is_array)
+    leaves: Sequence[object],
+    treedef: PyTreeDef,
+    positions: Sequence[int],
+    graph: flax.Graph | None = None,
+    *,
+    abstract: bool = False,
+) -> tuple[Function, list[Array]]:
+    """From a flattened `Shared`, the static function and the arrays that all items share. `graph` has untied it.
+
+    If the call is `abstract`, a `ShapeDtypeStruct` counts as an array.
+    """
+
+    def where(position: int) -> str:
+        return locate("The call", paths_of(treedef)[position])
+
+    slots: list[StaticLeaf | None] = []
+    arrays = []
     types = []
-    for index, array in enumerate(arrays):
-        if isinstance(array, (jax.Array, jax.ShapeDtypeStruct)):
-            types.append(Leaf(array.shape, array.dtype, getattr(array, "weak_type", False)))
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array) or (abstract and isinstance(leaf, jax.ShapeDtypeStruct)):
+            own = getattr(leaf, "aval", leaf)  # An array would look there three times.
+            types.append(Leaf(own.shape, own.dtype, own.weak_type))
+            arrays.append(leaf)
+        elif is_array(leaf):
+            host = np.asarray(leaf)
+            dtype = jax_dtype(host.dtype, functools.partial(where, position))
+            check_fits(host, dtype, functools.partial(where, position))
+            types.append(Leaf(host.shape, dtype))
+            arrays.append(np.asarray(host, dtype))
+        else:
+            slots.append(static(leaf, functools.partial(where, position)))
             continue
-
-        def where(index: int = index) -> str:
-            return locate("The call", structure.array_paths()[index])
-
-        types.append(Leaf(array.shape, jax_dtype(array.dtype, where)))
-        check_fits(array, types[-1].dtype, where)
-        arrays[index] = np.asarray(array, types[-1].dtype)
-    return Function(structure, tuple(types), tuple(positions), Drawn() if graph and graph.objects else None), arrays
+        slots.append(None)
+    drawn = Drawn() if graph and graph.objects else None
+    return Function(Structure.of(treedef, slots), tuple(types), tuple(positions), drawn), arrays
 
 
 def check_key(value: PerItem) -> None:

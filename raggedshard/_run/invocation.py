@@ -13,7 +13,7 @@ from raggedshard._batch.items import Items, number_item, read_items
 from raggedshard._batch.joined import zipped
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.repack import UnsuitableBatchError
-from raggedshard._batch.streams import pack_in_stream, pack_with
+from raggedshard._batch.streams import pack_in_stream, pack_leaves
 from raggedshard._batch.tree import as_tree
 from raggedshard._batch.unpack import unpack_items
 from raggedshard._core import errors
@@ -23,7 +23,6 @@ from raggedshard._core.options import Options
 from raggedshard._interop import flax
 from raggedshard._jax import compat
 from raggedshard._jax.variance import varied, varying_in
-from raggedshard._plan.planner import Planner
 from raggedshard._plan.report import Plan
 from raggedshard._run import manual_region
 from raggedshard._run.collect import Collector, as_asked
@@ -120,21 +119,28 @@ class Invocation:
         whole = Shared.of(task.fn, self._args, kwargs, self._positions)
         graph = self.graph = flax.Graph()
         leaves, treedef = graph.flatten(whole, UNITS)
-        whole = treedef.unflatten(leaves) if graph.has_stand_ins else whole
-        splits = {} if set(map(type, leaves)).isdisjoint(UNITS) else sharded_leaves(whole, "The call")[2]
-        with default_mesh(next((split.mesh for split in splits.values()), None)):
-            data_mesh = self.data_mesh = self._choose_data_mesh()
-        if splits and not compat.in_manual_region() and (other := leaves[min(splits)]._split.mesh) != data_mesh.mesh:
-            raise RaggedError(
-                f"The shared arrays are sharded on {other}, but the items are on {data_mesh.mesh}. Use one mesh."
-            )
-        with entered(data_mesh.mesh):
-            function, self._shared = take_apart(
-                true_arrays(whole) if splits else whole, self._positions, graph, abstract=abstract
-            )
+        if set(map(type, leaves)).isdisjoint(UNITS):
+            self.data_mesh = self._choose_data_mesh()
+        else:
+            leaves, treedef = jax.tree.flatten(self._without_shards(treedef.unflatten(leaves)))
+        function, self._shared = take_apart(leaves, treedef, self._positions, graph, abstract=abstract)
         if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
             self._shared = varied(self._shared, varying_in((self._shared, self._args)))
         self._task = task._replace(fn=function, joined=any(is_columnar(self._args[i]) for i in self._positions))
+
+    def _without_shards(self, whole: Shared) -> Shared:
+        """With each sharded array as its true one. Where no mesh is named, the items go to theirs."""
+        mesh = next((split.mesh for split in sharded_leaves(whole, "The call")[2].values()), None)
+        with default_mesh(mesh):
+            self.data_mesh = self._choose_data_mesh()
+        if mesh is None:
+            return whole
+        if not compat.in_manual_region() and mesh != self.data_mesh.mesh:
+            raise RaggedError(
+                f"The shared arrays are sharded on {mesh}, but the items are on {self.data_mesh.mesh}. Use one mesh."
+            )
+        with entered(self.data_mesh.mesh):
+            return true_arrays(whole)
 
     def _choose_data_mesh(self) -> DataMesh:
         """A batch brings its own, unless the options name another."""
@@ -191,27 +197,21 @@ class Invocation:
                 return prepared
         return engine.choose_layout(self._read, single=single, tree=self._name is not None)
 
-    def _may_skip_planning(self, *outs: str | None) -> bool:
-        task = self._task
-        is_plain = not (self._name or task.manual or task.options.progress or compat.tracing())
-        return is_plain and len(self.data_mesh.processes) == 1 and (self._out in outs or not task.keeps_items)
-
-    def _crowd(self) -> Any:
-        """The items in columns, if the call is of a form that may go to the devices in stretches."""
-        if not (self._task.joined and len(self._positions) == 1 and self._may_skip_planning("stack")):
-            return None
-        (items,) = item_lists(self._args, self._positions)
-        self._args[self._positions[0]] = items
-        return items if is_columnar(items) else None
-
-    def _few_items(self) -> Sequence[Any] | None:
+    def _few_items(self) -> Sequence[object] | None:
         """The items, if the call is of a form that may take the shortcut."""
+        task = self._task
         lists = [self._args[i] for i in self._positions]
-        if not self._may_skip_planning(None, "numpy") or not all(isinstance(items, (list, tuple)) for items in lists):
+        if not isinstance(lists[0], (list, tuple)) or not 0 < len(lists[0]) <= MOST_ITEMS:
             return None
-        if not 0 < len(lists[0]) <= MOST_ITEMS or len(set(map(len, lists))) > 1:
+        if self._name or task.manual or task.options.progress or self._out not in (None, "numpy"):
             return None
-        return lists[0] if len(lists) == 1 else list(zip(*lists))
+        if compat.tracing() or len(self.data_mesh.processes) > 1:
+            return None
+        if len(lists) == 1:
+            return lists[0]
+        if all(isinstance(items, (list, tuple)) and len(items) == len(lists[0]) for items in lists):
+            return list(zip(*lists))
+        return None
 
     def _checked(self, engine: Engine, policy: str) -> Prepared:
         """What the device program is to run, unless its effects would come out of order."""
@@ -289,12 +289,11 @@ class Invocation:
     def _run_program(self, engine: Engine, *, wait: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
         if self.data_mesh.is_compile_only and not compat.tracing():
             raise RaggedError("The mesh's devices can be compiled for, but run nothing. Call .lower(...) instead.")
-        few, shortcut = self._few_items(), engine.shortcut
+        few = self._few_items()
+        shortcut = engine.shortcut
         if few and shortcut and (done := shortcut.run(few, self._shared)):
-            return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
-        crowd, stretches = self._crowd(), engine.stretches
-        if crowd and stretches and (done := stretches.run(crowd, self._shared)):
-            return done[0] and done[0].value(), done[1] if self._task.keeps_items else None
+            reduced, results = done
+            return reduced.value() if reduced else None, results if self._task.keeps_items else None
         try:
             prepared = self._checked(engine, self._task.options.fallback)
         except UnsuitableBatchError as error:
@@ -311,8 +310,6 @@ class Invocation:
         engine.launch(prepared, self._shared, collect, self._task.options.fallback)
         if few:
             engine.remember(prepared, few)
-        elif crowd:
-            engine.remember_crowd(prepared, crowd)
 
         def each() -> Any:
             while running:
@@ -334,7 +331,7 @@ class Invocation:
         source, options = self._source, Options(padding="none" if self._task.options.padding == "none" else "auto")
         items = read_items(results)._replace(on_device=schedule.items.on_device)
         if self._name is not None or (source is not None and source._frame.tree is not None):
-            return terms, pack_with(Planner(options, self.data_mesh), items, self.data_mesh, tree=True)
+            return terms, pack_leaves(items, options, self.data_mesh)
         return terms, pack_in_stream(items, options, self.data_mesh, None if source is None else source.capacity)
 
     def reference(self) -> tuple[tuple[Any, ...] | None, Any]:

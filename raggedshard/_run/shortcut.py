@@ -7,7 +7,8 @@ a cell of this executable, and items are dealt as the planner deals them, so the
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,15 +17,35 @@ from raggedshard._batch import eager
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_key
-from raggedshard._plan.balance import deal
-from raggedshard._plan.layout import Cell, overhangs, table_length
-from raggedshard._plan.schedule import LayoutPlan
+from raggedshard._core.sizes import Shape
+from raggedshard._jax.types import Array
+from raggedshard._plan.balance import deal_items, deal_tiles
+from raggedshard._plan.layout import Cell, Layout, table_length
+from raggedshard._plan.recipe import Deal
+from raggedshard._plan.schedule import Schedule
 from raggedshard._run.program.executable import Executable
+from raggedshard._run.program.totals import Finished
 
 MOST_ITEMS = 128
 _MOST_SHAPES = 2**14
 # A device's share. The planner does not learn what these calls waste, so that must cost less than planning does.
-_MOST_WORK, _MOST_BYTES = 2**25, 2**20
+_MOST_WORK = 2**25
+_MOST_BYTES = 2**20
+
+
+class _Span(NamedTuple):
+    """Where one leaf lies in a record."""
+
+    slab: str
+    start: int
+    stop: int
+    shape: Shape
+    real: tuple[slice | EllipsisType, ...]
+
+
+class _Record(NamedTuple):
+    spans: list[_Span]
+    sizes: dict[str, int]  # By slab.
 
 
 class _Known(NamedTuple):
@@ -34,13 +55,11 @@ class _Known(NamedTuple):
     lengths: tuple[int, ...]
     packed: float  # Its work on packed rows.
     work: float
-    writes: list[tuple[str, int, int, Any, Any]]  # By leaf: the slab, the span in the record, its shape, the real part.
-    reads: list[tuple[str, int, int, Any, Any]]  # The same for its results.
-    written: dict[str, int]  # By slab, the length of its record,
-    read: dict[str, int]  # and of its results'.
+    item: _Record
+    result: _Record
 
 
-def _key(item: Any) -> tuple[Hashable, Sequence[Any]]:
+def _key(item: object) -> tuple[Hashable, Sequence[np.ndarray]]:
     """With the item's leaves. The key is `None` unless all are NumPy arrays."""
     if type(item) is np.ndarray:
         return (item.shape, item.dtype), (item,)
@@ -50,61 +69,74 @@ def _key(item: Any) -> tuple[Hashable, Sequence[Any]]:
     return (treedef, *((leaf.shape, leaf.dtype) for leaf in leaves)), leaves
 
 
-def _spans(cell: Cell, lengths: Sequence[int], dense: bool) -> tuple[list[Any], dict[str, int]]:
-    spans, ends = [], dict.fromkeys(cell.record.sizes, 0)
+def _record(cell: Cell, lengths: Sequence[int], dense: bool) -> _Record:
+    record = _Record([], dict.fromkeys(cell.record.sizes, 0))
     for field in cell.record.fields:
-        true = [int(sizes.evaluate(dim, lengths)) for dim in field.leaf.dims]
-        shape, start = true if dense else field.shape, ends[field.slab]
-        ends[field.slab] += math.prod(shape)
-        spans.append((field.slab, start, ends[field.slab], shape, (*map(slice, true), ...)))
-    return spans, ends
+        true = tuple(int(sizes.evaluate(dim, lengths)) for dim in field.leaf.dims)
+        shape = true if dense else field.shape
+        start = record.sizes[field.slab]
+        record.sizes[field.slab] += math.prod(shape)
+        record.spans.append(_Span(field.slab, start, record.sizes[field.slab], shape, (*map(slice, true), ...)))
+    return record
 
 
 class Shortcut:
     """For one executable, which a call on NumPy items has just run alone."""
 
-    def __init__(self, executable: Executable, part: LayoutPlan, max_bytes: int) -> None:
-        self.executable, layout = executable, executable.layout
-        self._results, self._costs = executable.constant_results, part.costs
+    def __init__(self, executable: Executable, results: Layout, costs: np.ndarray) -> None:
+        layout = executable.layout
+        self.executable = executable
+        self._results = results
+        self._costs = costs
         self._known: dict[Hashable, _Known] = {}
         self._tiles = np.array([cell.tile for cell in layout.cells])
         self._devices = functools.lru_cache(1024)(self._deal)
-        # A last tile may overhang.
-        self._slots = layout.slots - self._tiles.max()
-        self._room = {
-            name: length
-            - (overhangs(layout.cells)[name] if layout.dense else (self._tiles * layout.record_sizes[name]).max())
-            for name, length in layout.slabs
-        }
-        if self._results is not None:
-            has_keys = any(is_key(leaf.dtype) for cell in self._results.cells for leaf in cell.signature.leaves)
-            if has_keys or max(layout.nbytes, self._results.nbytes) > min(_MOST_BYTES, max_bytes):
-                self._results = None
+        # A last tile may overhang, unless its records have no padding.
+        self._slots = layout.slots - int(self._tiles.max())
+        overhang = np.array([0 if layout.dense and cell.bucket else cell.tile - 1 for cell in layout.cells])
+        self._room = {name: n - int((overhang * layout.record_sizes[name]).max()) for name, n in layout.slabs}
 
-    def learn(self, items: Sequence[Any], part: LayoutPlan) -> None:
+    @classmethod
+    def of(cls, executable: Executable, schedule: Schedule, max_bytes: int) -> "Shortcut | None":
+        """`None` unless the program is small, and its results lie alike in every call."""
+        results = executable.constant_results
+        if results is None or not isinstance(schedule.account, Deal):
+            return None
+        if max(executable.layout.nbytes, results.nbytes) > min(_MOST_BYTES, max_bytes):
+            return None
+        if any(is_key(leaf.dtype) for cell in results.cells for leaf in cell.signature.leaves):
+            return None
+        return cls(executable, results, schedule.account.recipe.costs)
+
+    def learn(self, items: Sequence[object], schedule: Schedule) -> None:
         """From the plan of a call on these items."""
-        if self._results is None or len(self._known) > _MOST_SHAPES:
+        if len(self._known) > _MOST_SHAPES:
             return
-        layout, (placement,), report = self.executable.layout, part.launches, part.report
-        packed = {} if report.packed is None else dict(zip(report.index.tolist(), report.packed.tolist()))
-        for index, cell, lengths in zip(placement.index.tolist(), placement.cell.tolist(), placement.lengths.tolist()):
-            if layout.cells[cell].signature.structure.numbers:  # Equal keys could differ in those.
+        layout = self.executable.layout
+        (placement,) = schedule.launches
+        packed = np.zeros(len(items)) if schedule.report.packed is None else schedule.report.packed
+        columns = placement.index, placement.cell, placement.lengths, packed
+        for index, position, lengths, rows in zip(*(column.tolist() for column in columns)):
+            cell = layout.cells[position]
+            if cell.signature.structure.numbers:  # Equal keys could differ in those.
                 continue
             key, leaves = _key(items[index])
-            if key is not None and key not in self._known and len(leaves) == len(layout.cells[cell].record.fields):
-                writes, written = _spans(layout.cells[cell], lengths, layout.dense)
-                reads, read = _spans(self._results.cells[cell], lengths, False)
-                rows = packed.get(index, 0.0)
+            if key is not None and key not in self._known and len(leaves) == len(cell.record.fields):
+                item = _record(cell, lengths, layout.dense)
+                result = _record(self._results.cells[position], lengths, False)
                 self._known[key] = _Known(
-                    cell, tuple(lengths), rows, rows + self._costs[cell], writes, reads, written, read
+                    position, tuple(lengths), rows, rows + self._costs.item(position), item, result
                 )
 
-    def run(self, items: Sequence[Any], shared: Sequence[Any]) -> tuple[Any, list[Any]] | None:
+    def run(self, items: Sequence[object], shared: Sequence[Array]) -> tuple[Finished | None, list[object]] | None:
         """What was reduced, and each item's result; `None` if the call must be planned."""
-        layout, found, leaves = self.executable.layout, [], []
+        layout = self.executable.layout
+        found: list[_Known] = []
+        leaves = []
         for item in items:
             key, own = _key(item)
-            if (known := self._known.get(key)) is None:
+            known = self._known.get(key)
+            if known is None:
                 return None
             found.append(known)
             leaves.append(own)
@@ -112,62 +144,78 @@ class Shortcut:
             return None
         order = sorted(range(len(items)), key=[known.cell for known in found].__getitem__)
         held: list[list[int]] = [[] for _ in range(layout.devices)]
-        for index, device in zip(order, self._devices(tuple((found[i].cell, found[i].packed) for i in order))):
+        for index, device in zip(order, self._devices(tuple([(found[i].cell, found[i].packed) for i in order]))):
             held[device].append(index)
-        if (arrays := self._write(held, found, leaves)) is None:
-            return None
-        reduced, slabs = self.executable.call(shared, *eager.to_devices(arrays, self.executable.data_mesh))
-        return reduced, self._read(held, found, slabs)
-
-    def _deal(self, items: tuple[tuple[int, float], ...]) -> list[int]:
-        cell, packed = map(np.array, zip(*items))
-        return deal(cell, packed, self._tiles, self._costs, np.zeros(self.executable.layout.devices)).tolist()
-
-    def _write(self, held: list[list[int]], found: list[_Known], leaves: list[Sequence[Any]]) -> Any:
-        """The table and the slabs; `None` if the items overflow them, or an integer its dtype."""
-        layout = self.executable.layout
         table = eager.staging((layout.devices, table_length(layout)), np.int32)
         slabs = {name: eager.staging((layout.devices, length), name) for name, length in layout.slabs}
+        if not self._write(held, found, leaves, table, slabs):
+            return None
+        sent, *others = eager.to_devices([table, *slabs.values()], self.executable.data_mesh)
+        reduced, results = self.executable.call(shared, sent, dict(zip(slabs, others)))
+        return reduced, self._read(held, found, results)
+
+    def _deal(self, items: tuple[tuple[int, float], ...]) -> list[int]:
+        """The device of each item, from its cell and its work on packed rows."""
+        cell, packed = map(np.array, zip(*items))
+        tiled = packed == 0
+        devices = np.arange(self.executable.layout.devices)
+        members = np.bincount(cell[tiled], minlength=len(self._tiles))
+        held, loads = deal_tiles(members, self._tiles, self._costs, np.zeros(len(devices)), False)
+        device = np.empty(len(cell), np.int64)
+        device[tiled] = np.tile(devices, len(members)).repeat(held.T.ravel())
+        device[~tiled] = deal_items((packed + self._costs[cell])[~tiled], loads)
+        return device.tolist()
+
+    def _write(
+        self,
+        held: list[list[int]],
+        found: list[_Known],
+        leaves: list[Sequence[np.ndarray]],
+        table: np.ndarray,
+        slabs: dict[str, np.ndarray],
+    ) -> bool:
+        """Whether the items fit the table and the slabs, and integers their dtype."""
         for device, own in enumerate(held):
             if len(own) > self._slots:
-                return None
-            counts, slots, ends = [0] * len(layout.cells), [], dict.fromkeys(slabs, 0)
+                return False
+            counts = [0] * len(self._tiles)
+            slots: list[int] = []
+            ends = dict.fromkeys(slabs, 0)
             for index in own:
-                known, starts = found[index], ends.copy()
+                known = found[index]
+                starts = ends.copy()
                 counts[known.cell] += 1
                 slots += (index, *known.lengths)
-                for name, size in known.written.items():
+                for name, size in known.item.sizes.items():
                     ends[name] += size
                     if ends[name] > self._room[name]:
-                        return None
-                for leaf, (name, start, stop, shape, real) in zip(leaves[index], known.writes):
+                        return False
+                for leaf, (name, start, stop, shape, real) in zip(leaves[index], known.item.spans):
                     block = slabs[name][device, starts[name] + start : starts[name] + stop]
                     if leaf.dtype != block.dtype and not _fits(leaf, block.dtype):
-                        return None
+                        return False
                     block.reshape(shape)[real] = leaf
             table[device, : len(counts) + len(slots)] = counts + slots
-        return table, slabs
+        return True
 
-    def _read(self, held: list[list[int]], found: list[_Known], slabs: dict[str, Any]) -> list[Any]:
-        assert self._results is not None
+    def _read(self, held: list[list[int]], found: list[_Known], slabs: dict[str, Array]) -> list[object]:
         rows = {name: eager.from_devices(slab, self._results) for name, slab in slabs.items()}
-        results: list[Any] = [None] * len(found)
+        results: list[object] = [None] * len(found)
         for device, own in enumerate(held):
             starts = dict.fromkeys(rows, 0)
             for index in own:
                 known = found[index]
-                results[index] = self._results.cells[known.cell].signature.structure.build(
-                    eager.frozen_copy(
-                        rows[name][device][starts[name] + start : starts[name] + stop].reshape(shape)[real]
-                    )
-                    for name, start, stop, shape, real in known.reads
-                )
-                for name, size in known.read.items():
+                arrays = []
+                for name, start, stop, shape, real in known.result.spans:
+                    block = rows[name][device][starts[name] + start : starts[name] + stop]
+                    arrays.append(eager.frozen_copy(block.reshape(shape)[real]))
+                results[index] = self._results.cells[known.cell].signature.structure.build(arrays)
+                for name, size in known.result.sizes.items():
                     starts[name] += size
         return results
 
 
-def _fits(leaf: Any, dtype: np.dtype) -> bool:
+def _fits(leaf: np.ndarray, dtype: np.dtype) -> bool:
     try:
         check_fits(leaf, dtype, str)
     except RaggedError:

@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from raggedshard._plan.crowd import CROWD
-from raggedshard._plan.planner import Planner
+from raggedshard._plan.balance import MANY
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 
 LENGTHS = [3, 0, 1, 5, 5, 0, 2, 3]
@@ -204,8 +202,8 @@ def python_calls(run):
 
 @pytest.mark.parametrize("least", [0, 1])
 @pytest.mark.cpu_profile
-def test_a_crowd_takes_no_python_work_per_item(least):
-    mapped, count = rs.map(lambda x, y: x.sum() + y, out="stack", mesh=mesh_of(3)), 3 * CROWD
+def test_very_many_items_take_no_python_work_per_item(least):
+    mapped, count = rs.map(lambda x, y: x.sum() + y, out="stack", mesh=mesh_of(3)), 3 * MANY
     for seed in range(2):
         items = ragged(np.random.default_rng(seed).integers(least, 7, count), seed=seed)
         labels = np.arange(count, dtype=np.int32) % 7
@@ -217,24 +215,21 @@ def test_a_crowd_takes_no_python_work_per_item(least):
     assert plan.efficiency > 0.9 and (np.diff(np.array(plan.device_of)[np.diff(items.offsets) > 0]) >= 0).all()
 
 
-def planned_calls():
-    return mock.patch.object(Planner, "plan", autospec=True, side_effect=Planner.plan)
-
-
 @pytest.mark.parametrize(("least", "reduce"), [(0, None), (1, None), (0, "sum")])
 @pytest.mark.cpu_profile
-def test_a_warm_crowd_is_not_planned_and_has_the_same_bits(least, reduce):
+def test_a_warm_call_on_very_many_items_has_the_same_bits(least, reduce):
     def fn(item, key):
         return {"dot": item["x"].sum(1) @ item["w"], "ids": item["id"].sum() + jax.random.key_data(key)[0] % 5}
 
-    base = ragged(np.random.default_rng(0).integers(least, 7, 2 * CROWD), (2,))
+    base = ragged(np.random.default_rng(0).integers(least, 7, 2 * MANY), (2,))
     x, ids = base.values, np.arange(len(base.values)) % 9
     items = rs.Ragged({"x": x, "w": x[:, 0].astype(np.float64), "id": ids}, base.offsets)
     mapped = rs.map(fn, reduce=reduce, out=None if reduce else "stack", mesh=mesh_of(3))
     key = rs.PerItem(jax.random.key(0))
-    with planned_calls() as planned:
-        assert_same(mapped(items, key), got := mapped(items, key), 0)
-        assert planned.call_count == 1
+    got = mapped(items, key)
+    with compiles() as compiled:
+        assert_same(mapped(items, key), got, 0)
+    assert not compiled
     want = sums(x.sum(1) * x[:, 0], base.offsets)
     assert_same(got["dot"], want.sum() if reduce else want)
     ids[base.offsets[-1] - 1] = 2**40
@@ -242,17 +237,17 @@ def test_a_warm_crowd_is_not_planned_and_has_the_same_bits(least, reduce):
         mapped(items, key)
 
 
-def test_a_crowd_that_outgrows_its_program_or_its_guards_is_planned_again():
+def test_very_many_items_may_outgrow_their_program_or_its_guards():
     mapped = rs.map(lambda x: x.sum() if len(x) > 1 else x.sum() - 1, out="stack", mesh=mesh_of(2))
-    usual = np.random.default_rng(0).integers(2, 7, 2 * CROWD)
+    usual = np.random.default_rng(0).integers(2, 7, 2 * MANY)
     for lengths in (usual, np.append(usual, 1), usual, np.append(usual, 0), np.append(usual, 40), np.tile(usual, 3)):
         items = ragged(lengths)
         assert_same(mapped(items), sums(items.values, items.offsets) - (lengths < 2))
 
 
-def test_a_crowd_is_padded_and_joined_with_no_python_work_per_item():
+def test_very_many_items_are_padded_and_joined_with_no_python_work_per_item():
     mapped = rs.map(lambda x: x[::-1], out="ragged", mesh=mesh_of(3), buckets=2)
-    items = ragged(lengths := np.random.default_rng(0).integers(0, 7, 3 * CROWD), margin=0)
+    items = ragged(lengths := np.random.default_rng(0).integers(0, 7, 3 * MANY), margin=0)
     mapped(items)
     got, calls = python_calls(lambda: mapped(items))
     mirrored = (items.offsets[:-1] + items.offsets[1:] - 1).repeat(lengths) - np.arange(lengths.sum())

@@ -63,7 +63,11 @@ def local_leaves(batch):
         whole[shard.index] = shard.data
         rows.append(shard.index[0].start)
     runs = eager.read(layout, placement, {"float32": whole})
-    pairs = [pair for run, (leaves,) in runs for pair in zip(placement.index[run].tolist(), leaves)]
+    pairs = [
+        pair
+        for (_, _, run), (leaves,) in zip(placement.runs, runs)
+        for pair in zip(placement.index[run].tolist(), leaves)
+    ]
     return {index: leaf for index, leaf in pairs if batch.plan.device_of[index] in rows}
 
 

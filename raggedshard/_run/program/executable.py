@@ -16,6 +16,7 @@ from raggedshard._core.mesh import DataMesh, anchor
 from raggedshard._core.sizes import Condition
 from raggedshard._hosts.replicas import on_mesh
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._jax.variance import call_untyped
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
@@ -25,7 +26,7 @@ from raggedshard._run.program.derivative import run
 from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._run.program.phases import run_phases
 from raggedshard._run.program.program import Program, Step, choice
-from raggedshard._run.program.totals import finish
+from raggedshard._run.program.totals import Finished, finish
 from raggedshard.progress._phases import phase
 
 _SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
@@ -89,15 +90,15 @@ class Executable:
     @functools.cached_property
     def constant_results(self) -> Layout | None:
         """The layout of the results, if they come in one batch that is the same for any placement."""
-        loose = any(length > _SMALL_SLAB for bounds in self._bounds for length in bounds.values())
-        return (
-            None if loose or self.apart or self._cut or self.fills else self._program(self.result_lengths(None))[1][0]
-        )
+        if self._has_large_results or self.apart or self._cut or self.fills:
+            return None
+        return self._program(self._bounded_lengths)[1][0]
 
-    def call(self, shared: Sequence[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def call(
+        self, shared: Sequence[Array], table: Array, slabs: dict[str, Array]
+    ) -> tuple[Finished | None, dict[str, Array]]:
         """Launch on bare arrays, given `constant_results` and no bars. Returns what was reduced, and those slabs."""
-        assert self.constant_results is not None
-        jitted, _ = self._program((self.constant_results.slabs,))
+        jitted, _ = self._program(self._bounded_lengths)
         reduced, (outputs,), _ = jitted(on_mesh([*shared, *self._consts], self.data_mesh), table, slabs)
         return reduced, outputs
 
@@ -148,15 +149,25 @@ class Executable:
             for cells in self._cells
         ]
 
+    @functools.cached_property
+    def _has_large_results(self) -> bool:
+        return any(length > _SMALL_SLAB for bounds in self._bounds for length in bounds.values())
+
+    @functools.cached_property
+    def _bounded_lengths(self) -> _Lengths:
+        return tuple(tuple((name, slab_length(name, n)) for name, n in bounds.items()) for bounds in self._bounds)
+
     def result_lengths(self, placement: Placement | None) -> _Lengths:
         """A bound can be far too loose, as for a result that is quadratic in the length."""
+        if placement is None or not self._has_large_results:
+            return self._bounded_lengths
         found = []
         for cells, bounds in zip(self._cells, self._bounds):
             bounds = dict(bounds)
-            for name in [name for name in bounds if bounds[name] > _SMALL_SLAB and placement is not None]:
+            for name in [name for name in bounds if bounds[name] > _SMALL_SLAB]:
                 sizes = record_sizes([cell.record for cell in cells])[name]
                 tiles = np.array([cell.tile for cell in cells])
-                need = max(extent(placement.counts, tiles, sizes), int((tiles * sizes).max()))  # pyright: ignore
+                need = max(extent(placement.counts, tiles, sizes), int((tiles * sizes).max()))
                 while bounds[name] > max(_SMALL_SLAB, 4 * need):
                     bounds[name] //= 4
             found.append(tuple((name, slab_length(name, length)) for name, length in bounds.items()))

@@ -60,6 +60,10 @@ class ItemTrace:
         return self.code.trace.work if self.staged is None else self.staged.padded_work
 
     @property
+    def whole_work(self) -> Work:
+        return self.code.trace.work
+
+    @property
     def all_staged(self) -> list[StagedTrace]:
         """Its own stages, or those of its phases."""
         found = [phase.staged for phase in self.code.phases] if self.phased else [self.staged]
