@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,47 +18,57 @@ from raggedshard._batch.ragged import Ragged
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_key, locate, split
+from raggedshard._core.mesh import DataMesh
+from raggedshard._core.sizes import Size
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement
+
+ArrayType: TypeAlias = tuple[tuple[Size, ...], np.dtype]
+_Form: TypeAlias = tuple[int, Structure, Sequence[ArrayType]]  # An item, and the type of its result.
+_Place: TypeAlias = Callable[[np.ndarray, int, np.ndarray], None]
 
 
 class _Block(NamedTuple):
     """One leaf of a run of items."""
 
-    dtype: Any
+    dtype: np.dtype
     shapes: np.ndarray  # A row for each item, or one for all.
     data: np.ndarray  # `(items, *padded)`. Keys come as their data.
-    slab: Any = None  # If it is traced. `data` then has addresses in it.
-    data_mesh: Any = None
+    slab: Array | None = None  # If it is traced. `data` then has addresses in it.
+    data_mesh: DataMesh | None = None
 
     def shape(self, row: int) -> tuple[int, ...]:
         return tuple(self.shapes[min(row, len(self.shapes) - 1)].tolist())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Run:
+class ResultRun:
     index: np.ndarray
     structure: Structure
     blocks: list[_Block]
 
-    def form(self, row: int) -> tuple[int, Structure, list[Any]]:
+    def form(self, row: int) -> _Form:
         return int(self.index[row]), self.structure, [(block.shape(row), block.dtype) for block in self.blocks]
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def read_runs(
     layout: Layout, placement: Placement, parts: Sequence[Batch], *, copy: bool = False, among_traced: bool = False
-) -> list[_Run]:
+) -> list[ResultRun]:
     """`parts` share out the leaves of `layout`. With `copy`, the runs are no views of their slabs.
 
     Runs that are to lie `among_traced` ones are read as those are.
     """
-    runs = [_Run(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs]
+    runs = [
+        ResultRun(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs
+    ]
     for part in parts:
-        own, slabs = part._frame.layout, part.slabs
+        own = part._frame.layout
+        slabs = part.slabs
         by_address = is_traced(slabs) or (among_traced and not own.owned)
         if by_address and own.owned:
             raise RaggedError(
@@ -79,13 +89,14 @@ def read_runs(
     return runs
 
 
-def _first(runs: Sequence[_Run]) -> _Run:
+def _first(runs: Sequence[ResultRun]) -> ResultRun:
     return min(runs, key=lambda run: run.index[0])
 
 
-def _check_alike(runs: Sequence[_Run], option: str, axes: slice, advice: str) -> None:
+def _check_alike(runs: Sequence[ResultRun], option: str, axes: slice, advice: str) -> None:
     """Raise unless all items agree in structure, in dtypes, and in those axes."""
-    first, odd = _first(runs), []
+    first = _first(runs)
+    odd: list[tuple[_Form, int | None]] = []
     for run in runs:
         if run.structure != first.structure:
             odd.append((run.form(0), None))
@@ -103,7 +114,7 @@ def _check_alike(runs: Sequence[_Run], option: str, axes: slice, advice: str) ->
 _ONE_SHAPE = "of one shape and dtype. Reduce the ragged axes inside the function, or take the results as a list."
 
 
-def _difference(one: Any, other: Any, leaf: int | None) -> str:
+def _difference(one: _Form, other: _Form, leaf: int | None) -> str:
     (first, structure, types), (second, _, other_types) = one, other
     if leaf is None:
         return f"Item {second} differs from item {first} in its structure or in a leaf that is no array"
@@ -112,7 +123,7 @@ def _difference(one: Any, other: Any, leaf: int | None) -> str:
     return f"{where} gives {other_dtype}{list(other_shape)} and item {first} gives {dtype}{list(shape)}"
 
 
-def unequal_results(option: str, *pair: tuple[Any, Structure, Sequence[tuple[Any, Any]]]) -> RaggedError:
+def unequal_results(option: str, *pair: _Form) -> RaggedError:
     """For two items, each with the structure of its result and the shape and dtype of its arrays."""
     (_, structure, types), (_, other_structure, other_types) = pair
     unequal = (i for i, (a, b) in enumerate(zip(types, other_types)) if a != b)
@@ -120,15 +131,17 @@ def unequal_results(option: str, *pair: tuple[Any, Structure, Sequence[tuple[Any
     return RaggedError(f"{_difference(pair[0], pair[1], leaf)}, but {option} needs results {_ONE_SHAPE}")
 
 
-def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: Any, as_jax: bool) -> Any:
+def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: _Place, as_jax: bool) -> Array:
     """An array of `shape`. `place(array, number, data)` copies into it the data of that block."""
-    dtype, slabs = blocks[0].dtype, {id(block.slab): block.slab for block in blocks if block.slab is not None}
+    dtype = blocks[0].dtype
+    slabs = {id(block.slab): block.slab for block in blocks if block.slab is not None}
     starts = dict(zip(slabs, offsets_of([slab.size for slab in slabs.values()]).tolist()))
     array = eager.staging((*shape, *(compat.key_shape(dtype) if is_key(dtype) else ())), blocks[0].data.dtype, False)
     for number, block in enumerate(blocks):
         place(array, number, block.data + starts[id(block.slab)] if slabs else block.data)
-    if slabs:
-        array = traced.take(blocks[0].data_mesh, list(slabs.values()), array)
+    data_mesh = blocks[0].data_mesh
+    if slabs and data_mesh:
+        array = traced.take(data_mesh, list(slabs.values()), array)
     elif as_jax:
         with compat.eagerly():
             array = jax.device_put(array)
@@ -137,21 +150,22 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: Any, as_
     return compat.wrap_keys(array, dtype) if is_key(dtype) else array
 
 
-def _positions(runs: Sequence[_Run]) -> list[Any]:
+def _positions(runs: Sequence[ResultRun]) -> list[slice | np.ndarray]:
     """Each run's rows in the result. With several processes, the items are numbered after the others'."""
     first = 0 if any(run.index[0] == 0 for run in runs) else min(int(run.index.min()) for run in runs)
     rows = [run.index - first if first else run.index for run in runs]
     return [as_slice(own) or own for own in rows]
 
 
-def stack_runs(runs: Sequence[_Run]) -> Any:
+def stack_runs(runs: Sequence[ResultRun]) -> object:
     """One JAX array per leaf, with a row per item."""
     if not runs:
         return jnp.zeros(0)
     _check_alike(runs, 'out="stack"', slice(None), _ONE_SHAPE)
-    positions, count = _positions(runs), sum(len(run.index) for run in runs)
+    positions = _positions(runs)
+    count = sum(len(run.index) for run in runs)
 
-    def leaf(blocks: Sequence[_Block]) -> Any:
+    def leaf(blocks: Sequence[_Block]) -> Array:
         shape = blocks[0].shape(0)
 
         def place(array: np.ndarray, number: int, data: np.ndarray) -> None:
@@ -162,14 +176,18 @@ def stack_runs(runs: Sequence[_Run]) -> Any:
     return runs[0].structure.build(map(leaf, zip(*(run.blocks for run in runs))))
 
 
-def _offsets(runs: Sequence[_Run], positions: Sequence[Any]) -> np.ndarray:
+def _offsets(runs: Sequence[ResultRun], positions: Sequence[slice | np.ndarray]) -> np.ndarray:
     """Of the items' results, if those can lie end to end."""
     advice = "that differ only in their first axis. Move the ragged axis there, or take the results as a list."
     _check_alike(runs, 'out="ragged"', slice(1, None), advice)
-    (item, *_), structure, blocks = (first := _first(runs)).index[:1].tolist(), first.structure, first.blocks
+    first = _first(runs)
+    item = int(first.index[0])
+    structure = first.structure
+    blocks = first.blocks
     if not blocks or any(slot is not None for slot in structure.slots):
         raise RaggedError(f'out="ragged" needs results that are arrays and nothing else, unlike that of item {item}.')
-    paths, lengths = structure.array_paths(), np.empty(sum(len(run.index) for run in runs), np.int64)
+    paths = structure.array_paths()
+    lengths = np.empty(sum(len(run.index) for run in runs), np.int64)
     for path, block in zip(paths, blocks):
         if not block.shapes.shape[1]:
             raise RaggedError(f'{locate(f"Item {item}", path)} gives a scalar, which has no rows. Use out="stack".')
@@ -186,19 +204,22 @@ def _offsets(runs: Sequence[_Run], positions: Sequence[Any]) -> np.ndarray:
     return offsets_of(lengths)
 
 
-def join_runs(runs: Sequence[_Run], as_jax: bool) -> Ragged:
+def join_runs(runs: Sequence[ResultRun], as_jax: bool) -> Ragged:
     if not runs:
         return Ragged((jnp if as_jax else np).zeros(0, np.float32), [0])
-    offsets = _offsets(runs, positions := _positions(runs))
+    positions = _positions(runs)
+    offsets = _offsets(runs, positions)
 
     @functools.cache
     def rows(number: int, padded: int) -> tuple[np.ndarray, np.ndarray]:
         """Which rows of a block are real, and where they go."""
-        starts, stops = offsets[:-1][positions[number], None], offsets[1:][positions[number], None]
+        starts = offsets[:-1][positions[number], None]
+        stops = offsets[1:][positions[number], None]
         targets = starts + np.arange(padded)
-        return (real := targets < stops), targets[real]
+        real = targets < stops
+        return real, targets[real]
 
-    def leaf(blocks: Sequence[_Block]) -> Any:
+    def leaf(blocks: Sequence[_Block]) -> Array:
         shape = blocks[0].shape(0)[1:]
 
         def place(array: np.ndarray, number: int, data: np.ndarray) -> None:
@@ -211,18 +232,18 @@ def join_runs(runs: Sequence[_Run], as_jax: bool) -> Ragged:
     return Ragged(runs[0].structure.build(map(leaf, zip(*(run.blocks for run in runs)))), offsets)
 
 
-def join_items(items: Sequence[Any], as_jax: bool) -> Ragged:
+def join_items(items: Sequence[object], as_jax: bool) -> Ragged:
     """As `join_runs`, for results that are already apart."""
     if not items:
         return join_runs([], as_jax)
     structures, rows = zip(*(split(item, "A result") for item in items))
     runs = [
-        _Run(np.array([index]), structure, [_Block(x.dtype, np.array([x.shape], np.int64), x) for x in row])
+        ResultRun(np.array([index]), structure, [_Block(x.dtype, np.array([x.shape], np.int64), x) for x in row])
         for index, (structure, row) in enumerate(zip(structures, rows))
     ]
     offsets = _offsets(runs, _positions(runs))
 
-    def leaf(column: Sequence[Any]) -> Any:
+    def leaf(column: Sequence[Array]) -> Array:
         if is_traced(column) or is_key(column[0].dtype):
             return jnp.concatenate(column)
         return jax.device_put(np.concatenate(column)) if as_jax else np.concatenate(column)

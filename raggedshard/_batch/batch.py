@@ -18,6 +18,7 @@ from raggedshard._core.leaves import Structure
 from raggedshard._core.mesh import DataMesh, entered
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement, split_table
 from raggedshard._plan.planner import CallPlan
 from raggedshard._plan.report import Plan, rebuild_plan
@@ -45,12 +46,10 @@ class Frame:
     unserved: frozenset[int] = frozenset()  # The coverages that the sample violates. Another set is another trace.
 
     def __eq__(self, other: object) -> bool:
-        """What is recorded later parts no batch from its copies, nor from the rest of its data set."""
-        if not isinstance(other, Frame) or (self.layout, self.data_mesh, self.tree) != (
-            other.layout,
-            other.data_mesh,
-            other.tree,
-        ):
+        """A batch stays equal to its copies, and to the others of its data set, when a later trace adds a coverage."""
+        if not isinstance(other, Frame):
+            return False
+        if (self.layout, self.data_mesh, self.tree) != (other.layout, other.data_mesh, other.tree):
             return False
         if self.unserved == other.unserved or self.sample is other.sample:
             return True
@@ -90,7 +89,7 @@ class Batch:
 
     __module__ = "raggedshard"
 
-    def __init__(self, slabs: dict[str, Any], table: Any, frame: Frame, host: Host | None = None) -> None:
+    def __init__(self, slabs: dict[str, Array], table: Array, frame: Frame, host: Host | None = None) -> None:
         self.slabs = slabs
         self._table = table
         self._frame = frame
@@ -99,7 +98,9 @@ class Batch:
 
     def _judged(self) -> Frame:
         """The frame, with the coverages that these items violate, if their sizes are known on the host."""
-        frame, placement, version = self._frame, self._host.placement, coverages.version
+        frame = self._frame
+        placement = self._host.placement
+        version = coverages.version
         if self._version != version and placement is not None and frame.tree is None:
             unserved = coverages.violated(frame.layout, frame.data_mesh, placement, frame.foreseen)
             if unserved != frame.unserved or placement is not frame.sample:
@@ -107,12 +108,12 @@ class Batch:
             self._version = version
         return frame
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Frame]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[jax.tree_util.GetAttrKey, object]], Frame]:
         key = jax.tree_util.GetAttrKey
         return ((key("slabs"), self.slabs), (key("_table"), self._table)), self._judged()
 
     @classmethod
-    def tree_unflatten(cls, frame: Frame, children: Any) -> "Batch":
+    def tree_unflatten(cls, frame: Frame, children: tuple[dict[str, Array], Array]) -> "Batch":
         return cls(children[0], children[1], frame)
 
     @property
@@ -168,6 +169,29 @@ class Batch:
         return f"<Batch: {items}capacity {self.capacity}, slabs {slabs}>"
 
 
+def frame_of(batch: Batch) -> Frame:
+    return batch._frame
+
+
+def table_of(batch: Batch) -> Array:
+    return batch._table
+
+
+def host_of(batch: Batch) -> Host:
+    return batch._host
+
+
+def note_origin(batch: Batch, in_source: np.ndarray, own: Sequence[int], foreseen: ForeseenPlacement | None) -> None:
+    """For a new batch from a `Loader`: the positions in the source of all its items, and of this process's `own`."""
+    placement = dataclasses.replace(known_placement(batch, "its origin"), in_source=in_source)
+    batch._frame = dataclasses.replace(batch._frame, sample=placement, foreseen=foreseen)
+    batch._host = batch._host._replace(placement=placement, indices=list(own))
+
+
+def inherit_indices(results: Batch, source: Batch) -> None:
+    results._host = results._host._replace(indices=source._host.indices)
+
+
 def placement_of(batch: Batch) -> Placement | None:
     """Where the items lie, unless that is known only at run time."""
     if batch._host.placement is None:
@@ -209,7 +233,8 @@ def known_placement(batch: Batch, wanted: str) -> Placement:
 
 def own_placement(batch: Batch, wanted: str) -> Placement:
     """Where this process's items lie. It needs no word from the others."""
-    layout, data_mesh = batch._frame.layout, batch._frame.data_mesh
+    layout = batch._frame.layout
+    data_mesh = batch._frame.data_mesh
     if not layout.owned:
         return known_placement(batch, wanted)
     if batch._host.placement is not None or isinstance(batch._table, compat.Tracer):
@@ -221,20 +246,20 @@ def own_placement(batch: Batch, wanted: str) -> Placement:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def count_items(layout: Layout, data_mesh: DataMesh, table: jax.Array) -> jax.Array:
+def count_items(layout: Layout, data_mesh: DataMesh, table: Array) -> jax.Array:
     return data_mesh.gathered(lambda row: row[: len(layout.cells)], lambda counts: counts.sum(dtype=np.int32))(table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _masks(layout: Layout, data_mesh: DataMesh, table: jax.Array) -> dict[str, jax.Array]:
-    def masks(row: Any) -> dict[str, jax.Array]:
+def _masks(layout: Layout, data_mesh: DataMesh, table: Array) -> dict[str, jax.Array]:
+    def masks(row: jax.Array) -> dict[str, jax.Array]:
         counts, slots = split_table(layout, row)
         return {name: _mask(layout, name, length, counts, slots) for name, length in layout.slabs}
 
     return data_mesh.per_device(jax.vmap(masks), PartitionSpec(data_mesh.axes), PartitionSpec(data_mesh.axes))(table)
 
 
-def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> jax.Array:
+def _mask(layout: Layout, name: str, length: int, counts: Array, slots: Array) -> jax.Array:
     real = jnp.zeros(length, bool)
     offset = first = 0
     for position, cell in enumerate(layout.cells):
@@ -254,7 +279,7 @@ def _mask(layout: Layout, name: str, length: int, counts: Any, slots: Any) -> ja
     return real
 
 
-def result_batch(source: Batch, layout: Layout, slabs: dict[str, Any], table: Any, *, resized: bool) -> Batch:
+def result_batch(source: Batch, layout: Layout, slabs: dict[str, Array], table: Array, *, resized: bool) -> Batch:
     """What mapping over `source` gave. If the items were `resized`, only the new table knows their lengths."""
     host = source._host._replace(placement=None, plan=None, resident=False) if resized else source._host
     old = source._frame

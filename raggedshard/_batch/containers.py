@@ -18,7 +18,7 @@ from raggedshard._jax import compat
 _ARROW = ("Array", "ChunkedArray", "Table", "RecordBatch")
 
 
-def _is(value: Any, library: str, *names: str) -> bool:
+def _is(value: object, library: str, *names: str) -> bool:
     module = sys.modules.get(library)
     return module is not None and isinstance(value, tuple(getattr(module, name, ()) for name in names))
 
@@ -38,7 +38,7 @@ def adopt(items: Any, what: str) -> Any:
     return items
 
 
-def as_list(items: Any, what: str) -> Sequence[Any]:
+def as_list(items: object, what: str) -> Sequence[object]:
     """The items of a container. Those of an array are its rows."""
     items = adopt(items, what)
     if isinstance(items, (list, tuple, Columns)):
@@ -55,13 +55,13 @@ def as_list(items: Any, what: str) -> Sequence[Any]:
             return list(items)
         return jax.device_put(list(np.asarray(items)))
     raise RaggedError(
-        f"{what} is a {type(items).__name__}{' of rank 0' * is_array(items)}, not a list of items. Pass a list, "
+        f"{what} is a {type(items).__name__}{' of rank 0' if is_array(items) else ''}, not a list of items. Pass a list, "
         "a tuple, an array of rows, a Ragged or a Batch; use in_axes=None for an argument that all items share, "
         "and rs.tree_map for the leaves of a tree."
     )
 
 
-def as_lists(containers: dict[str, Any]) -> list[Sequence[Any]]:
+def as_lists(containers: dict[str, object]) -> list[Sequence[object]]:
     """As `as_list`, by name. Beside items that are held in columns, an array of rows stays whole too."""
     found = {what: adopt(items, what) for what, items in containers.items()}
     if any(isinstance(items, (Ragged, Columns)) for items in found.values()):
@@ -88,7 +88,7 @@ def known_length(source: Any) -> int | None:
     return None
 
 
-def _check_own(arrays: Sequence[Any], what: str) -> None:
+def _check_own(arrays: Sequence[object], what: str) -> None:
     if any(
         isinstance(x, jax.Array) and not isinstance(x, compat.Tracer) and not x.is_fully_addressable for x in arrays
     ):
@@ -105,7 +105,7 @@ def _null(owner: str, verb: str) -> RaggedError:
     )
 
 
-def _from_objects(array: np.ndarray, what: str) -> list[Any]:
+def _from_objects(array: np.ndarray, what: str) -> list[object]:
     """Among arrays, pandas marks a missing one with NaN."""
     items = array.tolist()
     kinds = set(map(type, items))
@@ -117,7 +117,7 @@ def _from_objects(array: np.ndarray, what: str) -> list[Any]:
     return items
 
 
-def _from_pandas(series: Any, what: str) -> Any:
+def _from_pandas(series: Any, what: str) -> object:
     if is_columnar(series):
         return sys.modules["pyarrow"].array(series)
     if not (isinstance(series.dtype, np.dtype) and series.dtype.kind in "fc") and (missing := series.isna()).any():
@@ -130,8 +130,8 @@ class _Level(NamedTuple):
 
     nulls: np.ndarray | None = None
     numbers: np.ndarray | None = None
-    fields: dict[str, Any] | tuple[Any, ...] | None = None
-    lists: tuple[np.ndarray, Any, int | None] | None = None  # Offsets from 0, the entries, and any fixed size.
+    fields: dict[str, object] | tuple[object, ...] | None = None
+    lists: tuple[np.ndarray, object, int | None] | None = None  # Offsets from 0, the entries, and any fixed size.
     name: str = ""
 
 
@@ -147,13 +147,15 @@ def _whole(array: Any) -> Any:
 
 
 def _arrow_level(array: Any) -> _Level:
-    arrow, kind = sys.modules["pyarrow"], array.type
+    arrow = sys.modules["pyarrow"]
+    kind = array.type
     if isinstance(array, arrow.DictionaryArray):
         return _arrow_level(array.dictionary_decode())
     if array.null_count:
         return _Level(nulls=array.is_null().to_numpy(zero_copy_only=False))
     if isinstance(array, arrow.FixedShapeTensorArray):
-        rows = _rows(_arrow_level, array.storage, lambda row: f"Tensor {row}").reshape(len(array), *kind.shape)
+        flat = np.asarray(_rows(_arrow_level, array.storage, lambda row: f"Tensor {row}"))
+        rows = flat.reshape(len(array), *kind.shape)
         return _Level(numbers=rows.transpose(0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))))
     if isinstance(array, arrow.ExtensionArray):
         return _arrow_level(array.storage)
@@ -161,7 +163,8 @@ def _arrow_level(array: Any) -> _Level:
         return _Level(fields=dict(zip((field.name for field in kind), array.flatten())))
     if hasattr(array, "value_lengths") and not arrow.types.is_map(kind):
         if type(array) in (arrow.ListArray, arrow.LargeListArray) and len(array):
-            offsets = (offsets := array.offsets.to_numpy()) - offsets[0]
+            given = array.offsets.to_numpy()
+            offsets = given - given[0]
         else:
             offsets = offsets_of(array.value_lengths().to_numpy())
         return _Level(lists=(offsets, array.flatten(), getattr(kind, "list_size", None)))
@@ -193,7 +196,7 @@ _Reader = Callable[[Any], _Level]
 _Where = Callable[..., str]  # From an entry's position, and its path within the entry, to the start of a message.
 
 
-def _read(reader: _Reader, array: Any, what: str) -> Any:
+def _read(reader: _Reader, array: object, what: str) -> Ragged | np.ndarray | Columns:
     """Lists as a `Ragged`, numbers as an array of rows, and records of either as `Columns`."""
     found = _items(reader, array, functools.partial(_owner, what))
     if isinstance(found, (Ragged, np.ndarray)):
@@ -213,18 +216,25 @@ def _read(reader: _Reader, array: Any, what: str) -> Any:
     return Columns(treedef, columns)
 
 
-def _by_field(read: Callable[..., Any], reader: _Reader, fields: Any, where: _Where) -> Any:
-    def field(key: Any) -> Any:
-        return read(reader, fields[key], lambda row, path="": where(row, f"[{key!r}]{path}"))
+def _by_field(
+    read: Callable[[_Reader, object, _Where], object],
+    reader: _Reader,
+    fields: dict[str, object] | tuple[object, ...],
+    where: _Where,
+) -> object:
+    def field(key: str | int, array: object) -> object:
+        return read(reader, array, lambda row, path="": where(row, f"[{key!r}]{path}"))
 
-    return {key: field(key) for key in fields} if isinstance(fields, dict) else tuple(map(field, range(len(fields))))
+    if isinstance(fields, dict):
+        return {key: field(key, array) for key, array in fields.items()}
+    return tuple(field(number, array) for number, array in enumerate(fields))
 
 
 def _within(offsets: np.ndarray, where: _Where) -> _Where:
     return lambda row, path="": where(max(0, min(int(offsets.searchsorted(row, "right")), len(offsets) - 1) - 1), path)
 
 
-def _items(reader: _Reader, array: Any, where: _Where) -> Any:
+def _items(reader: _Reader, array: object, where: _Where) -> object:
     level = reader(array)
     if level.nulls is not None:
         raise _null(where(int(level.nulls.argmax())), "is")
@@ -236,7 +246,7 @@ def _items(reader: _Reader, array: Any, where: _Where) -> Any:
     return Ragged(_rows(reader, entries, _within(offsets, where)), offsets)
 
 
-def _rows(reader: _Reader, array: Any, where: _Where) -> Any:
+def _rows(reader: _Reader, array: object, where: _Where) -> object:
     """A pytree of arrays, with a row for each entry."""
     level = reader(array)
     if level.nulls is not None:
@@ -250,9 +260,10 @@ def _rows(reader: _Reader, array: Any, where: _Where) -> Any:
     offsets, entries, size = level.lists
     lengths = np.diff(offsets)
     size = int(lengths[:1].sum()) if size is None else size
-    if (odd := lengths != size).any():
+    if (lengths != size).any():
+        row = int((lengths != size).argmax())
         raise RaggedError(
-            f"{where(row := int(odd.argmax()))} has an inner list of {lengths[row]} where the first has {size}, but "
+            f"{where(row)} has an inner list of {lengths[row]} where the first has {size}, but "
             "only an item's first axis can vary here. Pad or flatten the inner lists, or pass a list of arrays."
         )
     rows = _rows(reader, entries, _within(offsets, where))

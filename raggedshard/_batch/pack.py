@@ -1,7 +1,8 @@
 """`pack`."""
 
 import dataclasses
-from typing import Any, Unpack
+from collections.abc import Mapping
+from typing import Unpack
 
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.containers import as_list
@@ -12,12 +13,12 @@ from raggedshard._core.options import LayoutOptions, Options, check_count
 from raggedshard._plan.buckets import check_buckets
 
 
-def layout_options(given: Any, allowed: Any = LayoutOptions) -> Options:
+def layout_options(given: Mapping[str, object], allowed: type = LayoutOptions) -> Options:
     options = Options.parse(given, allowed)
     return dataclasses.replace(options, buckets=check_buckets(options.buckets))
 
 
-def pack(items: Any, *, capacity: int | None = None, **options: Unpack[LayoutOptions]) -> Batch:
+def pack(items: object, *, capacity: int | None = None, **options: Unpack[LayoutOptions]) -> Batch:
     """Pad a list of pytrees into buckets, and place them in contiguous slabs, balanced over devices.
 
     >>> batch = rs.pack([{"x": np.arange(3), "name": "a"}, {"x": np.arange(5), "name": "b"}])

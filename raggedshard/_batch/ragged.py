@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raggedshard._batch.joined import Columns, Joined, rows_of
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import locate, paths_of
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 
 
 class _Offsets:
@@ -31,7 +33,7 @@ class _Offsets:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, _Offsets) and np.array_equal(self.array, other.array))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray]]:
         return _Offsets, (self.array,)  # Another process hashes bytes otherwise.
 
 
@@ -54,7 +56,7 @@ class Ragged(Sequence[Any]):
 
     __module__ = "raggedshard"
 
-    def __init__(self, values: Any, offsets: Any) -> None:
+    def __init__(self, values: object, offsets: ArrayLike) -> None:
         self._offsets = _Offsets(_checked_offsets(offsets))
         self._values = jax.tree.map(_as_array, values)
         columns_of(self)
@@ -67,13 +69,14 @@ class Ragged(Sequence[Any]):
     def offsets(self) -> np.ndarray:
         return self._offsets.array
 
-    def tree_flatten_with_keys(self) -> tuple[Any, _Offsets]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[jax.tree_util.GetAttrKey, object]], _Offsets]:
         return ((jax.tree_util.GetAttrKey("values"), self._values),), self._offsets
 
     @classmethod
-    def tree_unflatten(cls, offsets: _Offsets, children: Any) -> "Ragged":
+    def tree_unflatten(cls, offsets: _Offsets, children: tuple[object]) -> "Ragged":
         ragged = object.__new__(cls)
-        ragged._offsets, (ragged._values,) = offsets, children
+        ragged._offsets = offsets
+        (ragged._values,) = children
         return ragged
 
     def __len__(self) -> int:
@@ -95,7 +98,7 @@ class Ragged(Sequence[Any]):
         return jax.tree.map(lambda leaf: leaf[start:stop], self._values)
 
     def __repr__(self) -> str:
-        def spell(leaf: Any) -> str:
+        def spell(leaf: Array) -> str:
             shape = getattr(leaf, "shape", ())
             return f"{leaf.dtype}[{', '.join(['n', *map(str, shape[1:])])}]" if shape else repr(leaf)
 
@@ -118,7 +121,7 @@ def _as_array(leaf: Any) -> Any:
         ) from error
 
 
-def _checked_offsets(given: Any) -> np.ndarray:
+def _checked_offsets(given: ArrayLike) -> np.ndarray:
     if any(isinstance(leaf, compat.Tracer) for leaf in (given if isinstance(given, (list, tuple)) else [given])):
         raise RaggedError(
             "The offsets of a Ragged are traced, but they decide the items' shapes. Build the Ragged outside the "
@@ -136,14 +139,15 @@ def _checked_offsets(given: Any) -> np.ndarray:
         item = int(falls.argmax())
         raise RaggedError(
             f"Item {item} starts at offset {offsets[item]} and ends at {offsets[item + 1]}, but offsets cannot fall"
-            f"{' or be negative' * bool(offsets[item + 1] < 0)}. If these are lengths, pass np.cumsum([0, *lengths])."
+            f"{' or be negative' if offsets[item + 1] < 0 else ''}. If these are lengths, pass np.cumsum([0, *lengths])."
         )
     return (np.minimum(offsets, 2**63 - 1) if offsets.dtype == np.uint64 else offsets).astype(np.int64)
 
 
 def columns_of(ragged: Ragged) -> Columns:
     """Checks the values, which a pytree operation may have replaced."""
-    (leaves, treedef), offsets = jax.tree.flatten(ragged.values), ragged.offsets
+    leaves, treedef = jax.tree.flatten(ragged.values)
+    offsets = ragged.offsets
     if not leaves:
         raise RaggedError(f"The values of a Ragged are {ragged.values!r}. Pass an array, or a pytree of arrays.")
     for number, leaf in enumerate(leaves):

@@ -7,7 +7,7 @@ import pkgutil
 import sys
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,10 +36,11 @@ class RemoteItems(NamedTuple):
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> tuple[Callable[[str], object], tuple[str]]:
         """What is equal only to itself goes by its name in its module: a wrapped function, a lambda, a sentinel."""
         if type(obj).__eq__ is object.__eq__ and not isinstance(obj, type) and obj is not pkgutil.resolve_name:
-            home, own = getattr(obj, "__module__", ""), getattr(obj, "__name__", "")
+            home = getattr(obj, "__module__", "")
+            own = getattr(obj, "__name__", "")
             found = vars(sys.modules[home]) if home in sys.modules else {}
             for name in [own] if home == "__main__" else [own, *found]:  # A script's variables may differ by process.
                 if found.get(name) is obj:
@@ -49,7 +50,8 @@ class _Pickler(pickle.Pickler):
 
 def _pickle(group: Group) -> bytes:
     try:
-        _Pickler(file := io.BytesIO()).dump(group.kind)
+        file = io.BytesIO()
+        _Pickler(file).dump(group.kind)
         return file.getvalue()
     except Exception as error:
         raise RaggedError(
@@ -105,7 +107,8 @@ def pooled(read: Callable[[], Items], data_mesh: DataMesh, *, owned: bool) -> It
     found: list[Items] = []
 
     def outline() -> RemoteItems:
-        found.append(own := read())
+        own = read()
+        found.append(own)
         if own.traced:
             raise RaggedError(
                 "With several processes a list holds each one's own items, but traced values are common to all. "
@@ -120,7 +123,7 @@ def pooled(read: Callable[[], Items], data_mesh: DataMesh, *, owned: bool) -> It
 def confirm(data_mesh: DataMesh, layouts: Callable[[], Sequence[Layout]]) -> None:
     """Check that all processes are about to run one program. Otherwise they would hang, or mix up their data."""
 
-    def digest() -> Any:
+    def digest() -> int:
         facts = [
             ([(str(cell.signature), cell.bucket, cell.tile) for cell in one.cells], one.slabs, one.slots, one.capacity)
             for one in layouts()

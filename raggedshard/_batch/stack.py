@@ -1,8 +1,7 @@
 """One array per leaf, stacked on the devices from a `Batch`'s slabs and table."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,12 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_key
 from raggedshard._core.mesh import DataMesh
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, split_table
 from raggedshard._plan.signature import Signature
 
 
-def stack_batch(layout: Layout, parts: Sequence[Batch]) -> Any:
+def stack_batch(layout: Layout, parts: Sequence[Batch]) -> object:
     """`capacity` rows, in input order, and zero after the last item. `parts` share out the leaves."""
     signatures = [cell.signature for cell in layout.cells if not cell.vacant]
     if not signatures:
@@ -34,8 +34,8 @@ def stack_batch(layout: Layout, parts: Sequence[Batch]) -> Any:
 
 
 def _odd_one(signatures: Sequence[Signature]) -> Signature | None:
-    def form(signature: Signature) -> Any:
-        return signature.structure, [(leaf.dims, leaf.dtype) for leaf in signature.leaves]
+    def form(signature: Signature) -> Hashable:
+        return signature.structure, tuple((leaf.dims, leaf.dtype) for leaf in signature.leaves)
 
     return next((s for s in signatures if form(s) != form(signatures[0]) or any(x.ragged for x in s.leaves)), None)
 
@@ -45,11 +45,11 @@ def stackable(layout: Layout) -> bool:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _stack(layout: Layout, data_mesh: DataMesh, table: jax.Array, slabs: dict[str, jax.Array]) -> list[jax.Array]:
+def _stack(layout: Layout, data_mesh: DataMesh, table: Array, slabs: dict[str, Array]) -> list[jax.Array]:
     """Every cell has the same record, so a slab is simply a row per slot."""
     record = next(cell.record for cell in layout.cells if not cell.vacant)
 
-    def on_device(table: Any, slabs: dict[str, jax.Array]) -> dict[str, tuple[Any, Any]]:
+    def on_device(table: jax.Array, slabs: dict[str, jax.Array]) -> dict[str, tuple[Array, Array]]:
         counts, slots = split_table(layout, table)
         found = {}
         for name, size in record.sizes.items():
@@ -58,7 +58,7 @@ def _stack(layout: Layout, data_mesh: DataMesh, table: jax.Array, slabs: dict[st
             found[name] = index, slabs[name][: held * size].reshape(held, size)
         return found
 
-    def stack(found: dict[str, tuple[Any, Any]]) -> list[jax.Array]:
+    def stack(found: dict[str, tuple[Array, Array]]) -> list[jax.Array]:
         rows = {
             name: jnp.zeros((layout.capacity, own.shape[-1]), own.dtype).at[index].set(own, mode="drop")
             for name, (index, own) in found.items()

@@ -15,29 +15,30 @@ from raggedshard._batch.remote import pooled
 from raggedshard._batch.streams import pack_leaves
 from raggedshard._core.leaves import Structure, is_array, locate, paths_of, static
 from raggedshard._core.options import LayoutOptions
+from raggedshard._jax.types import PyTreeDef
 
 
 class TreeItems(NamedTuple):
     """A tree taken apart: the leaves that hold arrays are its items."""
 
-    treedef: Any
-    leaves: list[Any]
+    treedef: PyTreeDef
+    leaves: list[object]
     positions: list[int]
 
     @classmethod
-    def of(cls, tree: Any, is_leaf: Callable[[Any], bool] | None) -> "TreeItems":
+    def of(cls, tree: object, is_leaf: Callable[[Any], bool] | None) -> "TreeItems":
         leaves, treedef = jax.tree.flatten(tree, is_leaf)
         has_array = [is_array(leaf) or any(map(is_array, jax.tree.leaves(leaf))) for leaf in leaves]
         return cls(treedef, leaves, np.flatnonzero(has_array).tolist())
 
     @property
-    def items(self) -> list[Any]:
+    def items(self) -> list[object]:
         return [self.leaves[position] for position in self.positions]
 
     def name(self, index: int) -> str:
         return f"Item {index} (tree{paths_of(self.treedef)[self.positions[index]]})"
 
-    def rebuild(self, results: Sequence[Any]) -> Any:
+    def rebuild(self, results: Sequence[object]) -> object:
         leaves = list(self.leaves)
         for position, result in zip(self.positions, results):
             leaves[position] = result
@@ -58,7 +59,7 @@ def as_tree(batch: Batch, structure: Structure) -> Batch:
     return Batch(batch.slabs, batch._table, frame, batch._host)
 
 
-def pack_tree(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None, **options: Unpack[LayoutOptions]) -> Batch:
+def pack_tree(tree: object, *, is_leaf: Callable[[Any], bool] | None = None, **options: Unpack[LayoutOptions]) -> Batch:
     """Pack each array leaf of a tree as an item. `rs.unpack` gives the tree back, also under `jit`.
 
     >>> batch = rs.pack_tree({"w": np.ones((4, 3)), "b": np.ones(3), "act": "relu"})
@@ -68,7 +69,7 @@ def pack_tree(tree: Any, *, is_leaf: Callable[[Any], bool] | None = None, **opti
     Nothing is padded while the tree has no more distinct shapes than `buckets`.
 
     Args:
-        tree: Any pytree. Leaves that are not arrays come back unchanged.
+        tree: object pytree. Leaves that are not arrays come back unchanged.
         is_leaf: Marks subtrees that are to be single items.
         **options: As for `rs.pack`.
     """

@@ -86,7 +86,7 @@ def in_input_order(items: list[T], index: np.ndarray) -> list[T]:
     return list(operator.itemgetter(*order.tolist())(items))
 
 
-def stack_items(items: Sequence[object]) -> Any:
+def stack_items(items: Sequence[object]) -> object:
     """One array per leaf, with a row per item."""
     if not items:
         return jnp.zeros(0)

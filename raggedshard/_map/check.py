@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,27 +12,30 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_inexact, locate, stored_data
 from raggedshard._core.mesh import DataMesh
 from raggedshard._interop import flax
+from raggedshard._jax.types import Array
 from raggedshard._run import manual
 from raggedshard._run.function import Shared, take_apart
 from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
+from raggedshard._run.program.totals import Terms
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS, unshard
 from raggedshard._trace.results import split_result
 
 
-def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def _plain_loop(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
     """`jit(fn)` on each item at its own shape. With manual padding, a `Padded` has no padding."""
     positions = mapped_positions(task, args, kwargs)
-    whole = (graph := flax.Graph()).untie(Shared.of(task.fn, args, kwargs, positions), UNITS)
+    graph = flax.Graph()
+    whole = graph.untie(Shared.of(task.fn, args, kwargs, positions), UNITS)
     function, shared = take_apart(*jax.tree.flatten(unshard(whole)), positions, graph)
     lists = unshard([list(items) for items in item_lists(args, positions)])
     is_manual = task.options.padding == "manual"
 
     @eqx.filter_jit
-    def one(shared: list[Any], item: Any, index: Any) -> Any:
+    def one(shared: list[Array], item: object, index: Array | np.int32) -> object:
         if is_manual:
             item = jax.tree.map(_unpadded, item)
-        structure, arrays = split_result(function(shared, item, index))
+        structure, arrays = split_result(function(shared, item, jnp.asarray(index)))
         return structure.build(arrays)
 
     results = []
@@ -44,21 +46,23 @@ def _plain_loop(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     return results
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> object:
     return np.asarray(leaf) if hasattr(leaf, "__array__") and not isinstance(leaf, (jax.Array, str, type)) else leaf
 
 
-def _unpadded(leaf: Any) -> Any:
-    return manual.Padded(leaf, tuple(map(jnp.int32, leaf.shape))) if eqx.is_array(leaf) and leaf.ndim else leaf
+def _unpadded(leaf: object) -> object:
+    if isinstance(leaf, (jax.Array, np.ndarray)) and leaf.ndim:
+        return manual.Padded(leaf, tuple(map(jnp.int32, leaf.shape)))
+    return leaf
 
 
-def _cut(value: Any) -> Any:
+def _cut(value: object) -> object:
     if not isinstance(value, manual.Padded):
         return value
     return np.asarray(value.data)[tuple(slice(max(0, int(length))) for length in value.shape)]
 
 
-def _excess(got: Any, want: Any) -> tuple[float, float]:
+def _excess(got: Array, want: Array) -> tuple[float, float]:
     """The largest difference, as a multiple of what rounding explains and as it is."""
     got, want = (np.asarray(stored_data(x)) for x in (got, want))
     wide = np.complex128 if np.iscomplexobj(want) else np.float64
@@ -73,7 +77,7 @@ def _excess(got: Any, want: Any) -> tuple[float, float]:
     return gap / (tolerance * (scale + 0.01)), gap
 
 
-def _worst(got: Sequence[Any], want: Sequence[Any], name: Callable[[int], str]) -> str:
+def _worst(got: Sequence[object], want: Sequence[object], name: Callable[[int], str]) -> str:
     """The item and leaf that differ most, if any differs by more than rounding."""
     worst = (1.0, "")
     for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
@@ -92,23 +96,23 @@ def _worst(got: Sequence[Any], want: Sequence[Any], name: Callable[[int], str]) 
     return worst[1]
 
 
-def compare(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def compare(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> None:
     """Raise if any item's result differs from the loop's."""
 
-    def want() -> Sequence[Any]:
+    def want() -> Sequence[object]:
         meet = task.axis_name is not None
         return Invocation(task, args, kwargs).reference()[1] if meet else _plain_loop(task, args, kwargs)
 
-    def run(task: Task) -> Sequence[Any]:
+    def run(task: Task) -> Sequence[object]:
         return Invocation(task, args, kwargs).run(in_place=False)[1]
 
     _compare(task, run, want, "Item {}".format, Invocation(task, args, kwargs).data_mesh)
 
 
-def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def compare_gradients(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> None:
     """Raise if the loss or its gradient differs from the loop's."""
 
-    def first(terms: tuple[Any, ...] | None) -> Sequence[Any]:
+    def first(terms: Terms | None) -> Sequence[object]:
         return terms[0] if terms else ()
 
     _compare(
@@ -122,13 +126,16 @@ def compare_gradients(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 def _compare(
     task: Task,
-    run: Callable[[Task], Sequence[Any]],
-    loop: Callable[[], Sequence[Any]],
+    run: Callable[[Task], Sequence[object]],
+    loop: Callable[[], Sequence[object]],
     name: Callable[[int], str],
     data_mesh: DataMesh,
 ) -> None:
     """A fresh trace tells whether the padding is to blame."""
-    if not (found := _worst(got := run(task), want := loop(), name)):
+    got = run(task)
+    want = loop()
+    found = _worst(got, want, name)
+    if not found:
         return
     fresh = task._replace(edition=object(), options=dataclasses.replace(task.options, fallback="ignore"))
     again = run(fresh)

@@ -1,10 +1,11 @@
 """`fill`."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import layout_options
@@ -14,15 +15,17 @@ from raggedshard._core.leaves import StaticLeaf, Structure, is_array, jax_dtype
 from raggedshard._core.mesh import entered
 from raggedshard._core.options import LayoutOptions, Options
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._map.methods import as_it_is_now
 from raggedshard._plan.shapes import group_arrays
 from raggedshard._run.engine import engine_for
 from raggedshard._run.function import PerItem, Shared, check_key, take_apart
+from raggedshard._run.program.executable import ResultBatches
 from raggedshard._run.task import Task
 from raggedshard._trace.trace import is_tracing_item
 
 
-def fill(init: Callable[..., Any], shapes: Any, *, key: jax.Array, **options: Unpack[LayoutOptions]) -> Batch:
+def fill(init: Callable[..., Array], shapes: object, *, key: jax.Array, **options: Unpack[LayoutOptions]) -> Batch:
     """Initialise a tree directly in slabs, each device its own leaves. `rs.unpack` gives the tree, also under `jit`.
 
     Leaf `i` is `init(jax.random.fold_in(key, i), shape, dtype)`, with the same bits on any number of devices.
@@ -46,7 +49,10 @@ def fill(init: Callable[..., Any], shapes: Any, *, key: jax.Array, **options: Un
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
     tree = TreeItems(treedef, leaves, positions)
     structure = _structure(tree)
-    types = [(x.shape, jax_dtype(x.dtype, lambda i=i: tree.name(i))) for i, x in enumerate(tree.items)]
+    types = [
+        (leaves[at].shape, jax_dtype(leaves[at].dtype, lambda i=i: tree.name(i))) for i, at in enumerate(positions)
+    ]
+    results: list[ResultBatches] = []
     with entered(data_mesh.mesh):
         call = Shared.of(_leaf, (as_it_is_now(init), PerItem(key), None), {}, [2])
         function, shared = take_apart(*jax.tree.flatten(call), [2])
@@ -56,11 +62,11 @@ def fill(init: Callable[..., Any], shapes: Any, *, key: jax.Array, **options: Un
                 lambda index: tree.name(index).replace("Item", "leaf", 1),
                 capped="buckets" in options,
             )
-            engine.launch(prepared, shared, (results := []).append)
+            engine.launch(prepared, shared, results.append)
     return as_tree(results[0].parts[0], structure)
 
 
-def _check(init: Any, key: Any, options: Options) -> None:
+def _check(init: object, key: jax.Array, options: Options) -> None:
     if not callable(init):
         raise RaggedError(f"init must be a function of a key, a shape and a dtype; got a {type(init).__name__}.")
     try:
@@ -78,13 +84,17 @@ class _Kept(StaticLeaf):
 
     __slots__ = ()
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Array | np.generic) -> None:
         self.value = value
         self._key = id(value) if isinstance(value, jax.Array) else (value.dtype, value.shape, value.tobytes())
 
 
 def _structure(tree: TreeItems) -> Structure:
-    arrays = {position: leaf for position, leaf in enumerate(tree.leaves) if is_array(leaf)}
+    arrays = {
+        position: leaf
+        for position, leaf in enumerate(tree.leaves)
+        if isinstance(leaf, (jax.Array, np.ndarray, np.generic)) and is_array(leaf)
+    }
     for position, array in arrays.items():
         if isinstance(array, compat.Tracer):
             raise RaggedError(
@@ -95,7 +105,7 @@ def _structure(tree: TreeItems) -> Structure:
     return Structure.of(treedef, (_Kept(arrays[i]) if i in arrays else slot for i, slot in enumerate(slots)))
 
 
-def _leaf(init: Callable[..., Any], key: jax.Array, like: jax.Array) -> jax.Array:
+def _leaf(init: Callable[..., Array], key: jax.Array, like: jax.Array) -> jax.Array:
     """What is mapped. Of its item, it reads only the type."""
     leaf = init(key, like.shape, like.dtype)
     if not is_array(leaf):

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, Unpack, cast
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import widened
 from raggedshard._core.options import RunOptions, check_choice
 from raggedshard._interop import flax
+from raggedshard._jax.types import Array
 from raggedshard._lower.packed.attention.recognise import with_attention
 from raggedshard._map import check
 from raggedshard._map.map import check_axis_name, check_callable
@@ -34,11 +35,11 @@ from raggedshard._sharded.shard import UNITS, shard_like, unshard
 class _Quotient:
     """A weighted loss and its gradient. The weights may depend on the parameters too."""
 
-    weight: Any
+    weight: jax.Array
     total: Sum  # Of the loss and its gradient.
-    slopes: list[Any] | None  # The weight's gradient, unless it has none.
+    slopes: list[jax.Array] | None  # The weight's gradient, unless it has none.
 
-    def finish(self, _: Any) -> Any:
+    def finish(self, _: Array) -> object:
         loss, *grads = self.total.values
         if self.slopes is not None:
             grads = [grad - divide(loss, self.weight) * slope for grad, slope in zip(grads, self.slopes)]
@@ -50,32 +51,32 @@ class _Quotient:
 class Totals:
     """The sums behind a loss and its gradient, before any division. Those of several calls add up with `+`."""
 
-    term: Any
-    count: Any
+    term: Sum | _Quotient | None
+    count: Array | int
 
     def __add__(self, other: "Totals") -> "Totals":
         if self.term is None or other.term is None:
             return other if self.term is None else self
         return jax.tree.map(jnp.add, self, other)
 
-    def result(self) -> tuple[Any, Any]:
+    def result(self) -> tuple[jax.Array, Any]:
         """The loss and its gradient, as one call on all the items would give them."""
         if self.term is None:
             raise RaggedError("These totals are of no items, so they have no gradient. Add those of some.")
-        loss, grads = self.term.finish(self.count)
+        loss, grads = cast(tuple[jax.Array, object], self.term.finish(jnp.asarray(self.count)))
         return loss, flax.tied(grads)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Undivided:
-    term: Any
+    term: Sum | _Quotient
 
-    def finish(self, count: Any) -> Totals:
+    def finish(self, count: Array) -> Totals:
         return Totals(self.term, count)
 
 
-def _scalar(loss: Any) -> Any:
+def _scalar(loss: Any) -> jax.Array:
     is_number = isinstance(loss, float) or eqx.is_array(loss)
     if not is_number or jnp.ndim(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
         found = f"{jnp.result_type(loss)}{list(jnp.shape(loss))}" if eqx.is_array(loss) else f"a {type(loss).__name__}"
@@ -86,10 +87,10 @@ def _scalar(loss: Any) -> Any:
     return jnp.asarray(loss)
 
 
-def _noting_derivative(value: Any, moved: list[bool]) -> Any:
+def _noting_derivative(value: jax.Array, moved: list[bool]) -> jax.Array:
     """`value`, noting in `moved` if it is being differentiated."""
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
         moved.append(True)
         return primals[0], tangents[0]
 
@@ -101,24 +102,25 @@ def _noting_derivative(value: Any, moved: list[bool]) -> Any:
 class _Differentiated(eqx.Module):
     """From one item's arguments to its terms and its per-item part."""
 
-    fn: Callable[..., Any]
+    fn: Callable[..., object]
     reduce: str = eqx.field(static=True)
     has_aux: bool = eqx.field(static=True)
     aux_reduce: str | None = eqx.field(static=True)
     out_axes: OutAxes | None = eqx.field(static=True)
     divides: bool = eqx.field(static=True, default=True)
 
-    def __call__(self, params: Any, /, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], Any]:
+    def __call__(self, params: object, /, *args: object, **kwargs: object) -> tuple[tuple[object, ...], object]:
         crossing = Crossing(params, (self.fn, args, kwargs))
         moving, fixed = eqx.partition(crossing.params, eqx.is_inexact_array)
         weight_moves: list[bool] = []
         aux = [None]
 
         @with_attention
-        def forward(moving: Any) -> tuple[list[jax.Array], Any]:
+        def forward(moving: object) -> tuple[list[jax.Array], object]:
             whole, (fn, args, kwargs) = crossing.enter(eqx.combine(moving, fixed))
             given = Unchanged({"params": whole}, skips_objects=True)
-            result, extra = fn(whole, *args, **kwargs), None
+            result = fn(whole, *args, **kwargs)
+            extra = None
             given.check()
             if self.has_aux:
                 if not (isinstance(result, (tuple, list)) and len(result) == 2):
@@ -130,7 +132,7 @@ class _Differentiated(eqx.Module):
             total, weight = weighted_pair(result)
             return [_scalar(total), weight], extra
 
-        def evaluate(moving: Any) -> tuple[list[jax.Array], Any]:
+        def evaluate(moving: object) -> tuple[list[jax.Array], object]:
             (loss, *weights), extra = forward(moving)
             if not weights:
                 return [loss], extra
@@ -139,7 +141,7 @@ class _Differentiated(eqx.Module):
 
         (loss, *weights), pull_back, extra = jax.vjp(evaluate, moving, has_aux=True)
         (grads,) = pull_back([jnp.ones_like(loss), *map(jnp.zeros_like, weights)])
-        term: Any = Sum.of((loss, crossing.with_aliases(grads)), mean=self.reduce != "sum")
+        term = Sum.of((loss, crossing.with_aliases(grads)), mean=self.reduce != "sum")
         if self.reduce == "weighted":
             extra, weight = extra
             slopes = jax.tree.leaves(pull_back([jnp.zeros_like(loss), jnp.ones_like(weight)])) if weights else None
@@ -155,15 +157,18 @@ class _Differentiated(eqx.Module):
 class ValueAndGrad:
     """What `rs.value_and_grad` returns. It has a name, and binds as a method, as a function does."""
 
-    def __init__(self, task: Task) -> None:
-        self._task, self.__name__ = task, "loss_and_gradients"
+    def __init__(self, task: Task, fn: _Differentiated) -> None:
+        self._task = task
+        self._fn = fn
+        self.__name__ = "loss_and_gradients"
         self.__signature__ = inspect.signature(self.__call__)  # With `__get__`, `inspect` takes it for a builtin.
 
-    def __get__(self, instance: Any, _: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def __get__(self, instance: object, _: type | None = None) -> "ValueAndGrad":
+        return self if instance is None else cast(ValueAndGrad, types.MethodType(self, instance))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        invocation, params = Invocation(self._task, args, kwargs), args[0]
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        invocation = Invocation(self._task, args, kwargs)
+        params = args[0]
         found, aux = self._run(self._task, invocation)
         if found is None:  # No items, so nothing was traced.
             found = jnp.zeros(()), jax.tree.map(jnp.zeros_like, eqx.filter(unshard(params), eqx.is_inexact_array))
@@ -172,50 +177,50 @@ class ValueAndGrad:
             grads = flax.tied_like(params, shard_like(flax.tied(grads), params), UNITS)
         else:
             grads = shard_like(grads, params)
-        return (loss, aux) if self._task.fn.has_aux else loss, grads
+        return (loss, aux) if self._fn.has_aux else loss, grads
 
-    def totals(self, params: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def totals(self, params: object, /, *args: object, **kwargs: object) -> Any:
         """Sums to add up over micro-batches with `+`, and to finish with `.result()`; with `has_aux`, `aux` too."""
-        task = self._task._replace(fn=dataclasses.replace(self._task.fn, divides=False))
+        task = self._task._replace(fn=dataclasses.replace(self._fn, divides=False))
         found, aux = self._run(task, Invocation(task, (params, *args), kwargs))
         found = Totals(None, 0) if found is None else found
-        return (found, aux) if task.fn.has_aux else found
+        return (found, aux) if self._fn.has_aux else found
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan of a call with these arguments. It traces the loss and its gradient, and runs nothing."""
         return Invocation(self._task, args, kwargs, abstract=True).plan()
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program of a call with these arguments, as `jax.jit`'s `.lower` gives it. Nothing is sent or run.
 
         Shared arguments may be `jax.ShapeDtypeStruct`s, and the mesh may be of compile-only devices.
         """
         return Invocation(self._task, args, kwargs, abstract=True).lower()
 
-    def check(self, /, *args: Any, **kwargs: Any) -> None:
+    def check(self, /, *args: object, **kwargs: object) -> None:
         """Compare the loss and its gradient with the plain loop's, and raise an error naming the worst leaf."""
         check.compare_gradients(self._task._replace(keeps_items=False), args, kwargs)
 
     def _run(self, task: Task, invocation: Invocation) -> tuple[Any, Any]:
         """The first term, if there are items, and `aux`."""
         terms, aux = invocation.run()
-        reduced = task.fn.aux_reduce is not None
+        reduced = self._fn.aux_reduce is not None
         if reduced:
             aux = jnp.zeros(()) if terms is None else terms[1]
-        if (axes := task.fn.out_axes) is not None:
+        if (axes := self._fn.out_axes) is not None:
             aux = axes.join(aux, terms and terms[1 + reduced], listed=not reduced and task.options.out != "stack")
         return terms and terms[0], aux
 
 
 def value_and_grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     *,
     in_axes: tuple[int | None, ...] = (None, 0),
     reduce: Literal["sum", "mean", "weighted"] = "mean",
     has_aux: bool = False,
     aux_reduce: Literal["sum", "mean"] | None = None,
     axis_name: Hashable = None,
-    out_axes: Any = 0,
+    out_axes: object = 0,
     **options: Unpack[RunOptions],
 ) -> ValueAndGrad:
     """The loss over mixed-size items, and its gradient with respect to the first argument.
@@ -242,7 +247,8 @@ def value_and_grad(
     check_callable(fn)
     check_choice("reduce", reduce, ("sum", "mean", "weighted"))
     check_choice("aux_reduce", aux_reduce, (None, "sum", "mean"))
-    axes, parsed = check_in_axes(in_axes), layout_options(options, RunOptions)
+    axes = check_in_axes(in_axes)
+    parsed = layout_options(options, RunOptions)
     if axes[0] is not None:
         raise RaggedError(
             f"in_axes is {in_axes!r}, but the first argument is the parameters, which all items share. Start it "
@@ -257,4 +263,6 @@ def value_and_grad(
         raise RaggedError("out= says how per-item aux comes back, so it needs has_aux=True and no aux_reduce.")
     differentiated = _Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce, parts)
     task = Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item)
-    return ValueAndGrad(task._replace(axis_name=check_axis_name(axis_name), losses=1 + (reduce == "weighted")))
+    return ValueAndGrad(
+        task._replace(axis_name=check_axis_name(axis_name), losses=2 if reduce == "weighted" else 1), differentiated
+    )

@@ -1,7 +1,7 @@
 """`map` and `tree_map`."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any, Literal, Unpack
 
 import jax
@@ -24,18 +24,25 @@ from raggedshard._run.task import Task
 from raggedshard._sharded.shard import unshard
 
 
-def check_callable(fn: Any) -> None:
+def check_callable(fn: object) -> None:
     if not callable(fn):
         raise RaggedError(f"The first argument must be the function to run; got a {type(fn).__name__}.")
 
 
-def check_axis_name(axis_name: Any) -> Hashable:
+def check_axis_name(axis_name: object) -> Hashable:
     if isinstance(axis_name, (int, tuple)) or not isinstance(axis_name, Hashable):
         raise RaggedError(f'axis_name must be one name, such as "batch"; got {axis_name!r}.')
     return axis_name
 
 
-def _task(fn: Callable[..., Any], in_axes: Any, out_axes: Any, axis_name: Any, reduce: str | None, given: Any) -> Task:
+def _task(
+    fn: Callable[..., object],
+    in_axes: object,
+    out_axes: object,
+    axis_name: object,
+    reduce: str | None,
+    given: RunOptions,
+) -> Task:
     check_callable(fn)
     check_choice("reduce", reduce, (None, "sum", "mean", "weighted"))
     options = layout_options(given, RunOptions)
@@ -52,16 +59,18 @@ def _task(fn: Callable[..., Any], in_axes: Any, out_axes: Any, axis_name: Any, r
     )
 
 
-def _run(task: Task, args: Any, kwargs: dict[str, Any], leaves: TreeItems | None = None) -> Any:
+def _run(task: Task, args: Sequence[object], kwargs: dict[str, object], leaves: TreeItems | None = None) -> Any:
     """If the items are the `leaves` of a tree, so are their results."""
 
-    def as_given(results: Any) -> Any:
+    def as_given(results: Any) -> object:
         if leaves is None or not listed:
             return results
         return as_tree(results, leaves.structure()) if task.options.out == "batch" else leaves.rebuild(results)
 
     terms, results = Invocation(task, args, kwargs, leaves and leaves.name).run()
-    own = results if task.keeps_items else jnp.zeros(()) if terms is None else terms[0]
+    own = results
+    if not task.keeps_items:
+        own = jnp.zeros(()) if terms is None else terms[0]
     listed = task.keeps_items and task.options.out != "stack"
     if task.out_axes is None:
         return as_given(own)
@@ -74,10 +83,10 @@ class Mapped:
     def __init__(self, task: Task) -> None:
         self._task = task
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return _run(self._task, args, kwargs)
 
-    def stream(self, /, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Generator[Any, None, None]:
+    def stream(self, /, *args: object, batch_size: int | None = None, **kwargs: object) -> Generator[Any, None, None]:
         """Yield each item's result, in order and with bounded memory. Mapped arguments are iterables, perhaps endless.
 
         >>> import itertools
@@ -95,30 +104,30 @@ class Mapped:
         """
         return stream(self._task, args, kwargs, batch_size)
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan of a call with these arguments. It traces the function, and runs nothing."""
         return Invocation(self._task, args, kwargs, abstract=True).plan()
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program of a call with these arguments, as `jax.jit`'s `.lower` gives it. Nothing is sent or run.
 
         Shared arguments may be `jax.ShapeDtypeStruct`s, and the mesh may be of compile-only devices.
         """
         return Invocation(self._task, args, kwargs, abstract=True).lower()
 
-    def check(self, /, *args: Any, **kwargs: Any) -> None:
+    def check(self, /, *args: object, **kwargs: object) -> None:
         """Compare each item's result with the plain loop's, and raise an error naming the worst item and leaf."""
         options = dataclasses.replace(self._task.options, out="numpy")
         check.compare(self._task._replace(reduce=None, options=options, keeps_items=True, out_axes=None), args, kwargs)
 
 
 def map(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     *,
     in_axes: int | tuple[int | None, ...] | None = 0,
     reduce: Literal["sum", "mean", "weighted"] | None = None,
     axis_name: Hashable = None,
-    out_axes: Any = 0,
+    out_axes: object = 0,
     **options: Unpack[RunOptions],
 ) -> Mapped:
     """Run `fn` on each of many mixed-size items, on all devices, with few compiles.
@@ -160,13 +169,13 @@ def map(
 
 
 def tree_map(
-    fn: Callable[..., Any],
-    tree: Any,
-    *rest: Any,
+    fn: Callable[..., object],
+    tree: object,
+    *rest: object,
     is_leaf: Callable[[Any], bool] | None = None,
     reduce: Literal["sum", "mean", "weighted"] | None = None,
     axis_name: Hashable = None,
-    out_axes: Any = 0,
+    out_axes: object = 0,
     **options: Unpack[RunOptions],
 ) -> Any:
     """Run `fn` on each array leaf of a tree, balanced over devices, and return the same tree.
@@ -193,13 +202,13 @@ def tree_map(
         task = task._replace(options=dataclasses.replace(task.options, out=task.options.out or "batch"))
         tree = unpack(tree)
     leaves = TreeItems.of(unshard(tree), is_leaf)
-    args: list[Any] = [leaves.items]
+    args: list[object] = [leaves.items]
     for number, other in enumerate(rest, 2):
         args.append(other if isinstance(other, PerItem) else _matching(leaves, other, number))
     return _run(task, args, {}, leaves)
 
 
-def _matching(leaves: TreeItems, other: Any, number: int) -> list[Any]:
+def _matching(leaves: TreeItems, other: object, number: int) -> list[object]:
     try:
         subtrees = leaves.treedef.flatten_up_to(unpack(other) if isinstance(other, Batch) else unshard(other))
     except (ValueError, TypeError) as error:

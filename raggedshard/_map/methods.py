@@ -5,7 +5,6 @@ import io
 import pickle
 import types
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -19,9 +18,10 @@ _BY_IDENTITY = (jax.Array, type, types.FunctionType, types.ModuleType)
 class _State(pickle.Pickler):
     """All that an object holds now. Nothing is ever unpickled."""
 
-    def __init__(self, owner: Any) -> None:
-        super().__init__(file := io.BytesIO(), protocol=5)
-        self._held: list[Any] = []  # Kept alive, so that no other object takes their `id`.
+    def __init__(self, owner: object) -> None:
+        file = io.BytesIO()
+        super().__init__(file, protocol=5)
+        self._held: list[object] = []  # Kept alive, so that no other object takes their `id`.
         try:
             self.dump((owner, getattr(owner, "__dict__", None)))
             self._digest = hash(file.getvalue())
@@ -30,7 +30,7 @@ class _State(pickle.Pickler):
         self.clear_memo()
         file.truncate(0)
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: object) -> int | None:
         if isinstance(obj, _BY_IDENTITY):
             self._held.append(obj)
             return id(obj)
@@ -44,17 +44,19 @@ class _Method:
     """Stands for a bound method in one state of its object, and is equal only to itself."""
 
     def __init__(self, method: types.MethodType, state: _State) -> None:
-        self.method, self.state, self.outdated = method, state, False
+        self.method = method
+        self.state = state
+        self.outdated = False
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         self.outdated = self.outdated or not self.state.matches(_State(self.method.__self__))
         return self.method(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[types.MethodType]]:
         return as_it_is_now, (self.method,)
 
 
-def as_it_is_now(fn: Callable[..., Any]) -> Callable[..., Any]:
+def as_it_is_now(fn: Callable[..., object]) -> Callable[..., object]:
     """`fn`, or for a bound method something that shares its traces only while the object is unchanged."""
     if not inspect.ismethod(fn):
         return fn

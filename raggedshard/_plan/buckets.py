@@ -1,8 +1,7 @@
 """`Buckets`: padded shapes that are fixed in advance, and their stored form."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from raggedshard._core import formats, sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.options import DEFAULT_BUCKETS, check_count
 from raggedshard._core.sizes import Shape
-from raggedshard._plan.costs import given_cost, plain_cost
+from raggedshard._plan.costs import CostFunction, given_cost, plain_cost
 from raggedshard._plan.fit import fit_buckets
 from raggedshard._plan.shapes import group_shapes, read_shapes
 from raggedshard._plan.signature import infer, split_dims
@@ -31,13 +30,13 @@ class Buckets:
 
     __module__ = "raggedshard"
 
-    def __init__(self, shapes: Iterable[Any]) -> None:
+    def __init__(self, shapes: Iterable[object]) -> None:
         entries = (tuple(shape for shape in leaves if shape) for _, leaves in read_shapes(shapes, "Bucket"))
         self._entries: tuple[tuple[Shape, ...], ...] = tuple(sorted(set(filter(None, entries))))
 
     @classmethod
     def fit(
-        cls, shapes: Iterable[Any], *, count: int = DEFAULT_BUCKETS, cost: Callable[[Any], float] | None = None
+        cls, shapes: Iterable[object], *, count: int = DEFAULT_BUCKETS, cost: CostFunction | None = None
     ) -> "Buckets":
         """The at most `count` buckets per kind that minimise the padded cost of these shapes.
 
@@ -85,11 +84,11 @@ class Buckets:
         return f"Buckets({[entry[0] if len(entry) == 1 else entry for entry in self._entries]})"
 
 
-def _is_stored_shape(shape: Any) -> bool:
+def _is_stored_shape(shape: object) -> bool:
     return isinstance(shape, list) and set(map(type, shape)) == {int}
 
 
-def check_buckets(buckets: Any) -> int | Buckets:
+def check_buckets(buckets: object) -> int | Buckets:
     if isinstance(buckets, (list, tuple)):
         raise RaggedError(f"buckets must be a number or an rs.Buckets. Pass buckets=rs.Buckets({buckets!r}).")
     return buckets if isinstance(buckets, Buckets) else check_count("buckets", buckets)

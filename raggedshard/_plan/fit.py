@@ -30,11 +30,13 @@ def fit_buckets(
 def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Distinct rows and how often they occur, rounded up on an ever coarser grid until they are few."""
     points, weights = distinct_rows(lengths)
-    fine, top, step = points, points.max(axis=0), 0.004
-    merged = weights
+    fine: np.ndarray = points
+    top: np.ndarray = points.max(axis=0)
+    step = 0.004
+    merged: np.ndarray = weights
     while len(points) > _MOST_POINTS:
-        cells = np.floor(np.log(top / fine) / step).astype(np.int64)
-        inverse = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
+        cells: np.ndarray = np.floor(np.log(top / fine) / step).astype(np.int64)
+        inverse: np.ndarray = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
         points = np.zeros((inverse.max() + 1, fine.shape[1]), np.int64)
         np.maximum.at(points, inverse, fine)
         merged = np.bincount(inverse, weights)
@@ -47,13 +49,14 @@ def _best_cuts(
     points: np.ndarray, weights: np.ndarray, costs: np.ndarray, count: int, least: float, toll: float
 ) -> np.ndarray:
     """The optimum in one dimension, by dynamic programming over where each bucket ends."""
-    before = np.concatenate([[0], np.cumsum(weights)])
+    before: np.ndarray = np.concatenate([[0], np.cumsum(weights)])
     # span[i, j]: the cost of padding points i to j, inclusive, to point j.
-    span = (before[None, 1:] - before[:-1, None]) * costs[None, :]
+    span: np.ndarray = (before[None, 1:] - before[:-1, None]) * costs[None, :]
     span[np.tril_indices(len(points), -1)] = np.inf
-    best, starts = span[0], [np.zeros(len(points), np.int64)]
+    best: np.ndarray = span[0]
+    starts: list[np.ndarray] = [np.zeros(len(points), np.int64)]
     while len(starts) < count:
-        options = np.concatenate([[0], best[:-1]])[:, None] + span
+        options: np.ndarray = np.concatenate([[0], best[:-1]])[:, None] + span
         if best[-1] - options[:, -1].min() <= least * best[-1] + toll:
             break
         best = options.min(axis=0)
@@ -95,29 +98,34 @@ def _greedy_with_swaps(
     toll: float,
 ) -> np.ndarray:
     boxes = _candidates(points, weights)
-    holds = np.ones((len(boxes), len(points)), bool)
+    holds: np.ndarray = np.ones((len(boxes), len(points)), bool)
     for axis in range(points.shape[1]):
         holds &= boxes[:, None, axis] >= points[None, :, axis]
     costs = cost(boxes)
-    price = np.where(holds, (costs / max(costs.max(), 1e-300)).astype(np.float32)[:, None], np.float32(1e20))
-    share = weights.astype(np.float32)
+    price: np.ndarray = np.where(
+        holds, (costs / max(costs.max(), 1e-300)).astype(np.float32)[:, None], np.float32(1e20)
+    )
+    share: np.ndarray = weights.astype(np.float32)
 
     def best_addition(chosen: list[int]) -> tuple[int, float]:
         totals = (np.minimum(price, price[chosen].min(axis=0)) if chosen else price) @ share
         return int(totals.argmin()), float(totals.min())
 
-    chosen, total = [0], float(price[0] @ share)
+    chosen = [0]
+    total = float(price[0] @ share)
     while len(chosen) < count:
         box, improved = best_addition(chosen)
         if total - improved <= least * total + toll / max(costs.max(), 1e-300):
             break
-        chosen, total = [*chosen, box], improved
+        chosen.append(box)
+        total = improved
     for _ in range(3):
         start = total
         for position in range(len(chosen)):
             box, improved = best_addition(chosen[:position] + chosen[position + 1 :])
             if improved < total * (1 - 1e-5):
-                chosen[position], total = box, improved
+                chosen[position] = box
+                total = improved
         if total == start:
             break
     owner = price[chosen].argmin(axis=0)

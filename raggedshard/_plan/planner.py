@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -174,7 +174,7 @@ class Planner:
             if options.padding == "none":
                 unpadded.append(group)
                 continue
-            outcomes = traces.divide(signature, signature.solve(group.dims), lambda row, g=group: name(g.index[row]))
+            outcomes = traces.outcomes(signature, signature.solve(group.dims), lambda row, g=group: name(g.index[row]))
             rivals = sum(outcome.trace is not None for _, outcome, _ in outcomes)
             for number, outcome, rows in outcomes:
                 part = group if len(outcomes) == 1 else group.take(rows)
@@ -299,7 +299,7 @@ def _sign(
 
 
 def plan(
-    shapes: Iterable[Any],
+    shapes: Iterable[object],
     *,
     devices: int,
     buckets: int | Buckets = DEFAULT_BUCKETS,

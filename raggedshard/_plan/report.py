@@ -65,7 +65,7 @@ class PartialPlan:
         )
 
 
-def _padded_shapes(cell: Cell) -> Any:
+def _padded_shapes(cell: Cell) -> object:
     return cell.signature.shapes([sizes.padded(dim, cell.bucket) for dim in cell.signature.dims])
 
 
@@ -106,7 +106,7 @@ class Plan:
     @property
     def padded_shapes(self) -> list[Any]:
         """For each item, the shape at which what is padded runs, or else its own; a pytree for a pytree item."""
-        shapes: list[Any] = [None] * len(self)
+        shapes: list[object] = [None] * len(self)
         for part in self._parts:
             options = [_padded_shapes(cell) for cell in part.cells]
             own = itertools.repeat(()) if part.unpadded is None else part.unpadded.tolist()
@@ -147,7 +147,7 @@ class Plan:
         return picture.svg(self._chart())
 
     def _chart(self) -> picture.Chart:
-        buckets = [picture.Bucket(_PACKED, *self._packed[1:])] * bool(self._packed[0])
+        buckets = [picture.Bucket(_PACKED, *self._packed[1:])] if self._packed[0] else []
         for part in self._parts:
             real = np.zeros(part.work.shape)
             np.add.at(real, (part.device, part.cell), part.cost)
@@ -161,19 +161,22 @@ class Plan:
     def _summary(self) -> str:
         buckets = sum(len(part.padded_cells) for part in self._parts)
         counts = [(len(self), "item"), (buckets, "bucket"), (self._devices, "device")]
-        items, used, devices = (f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts)
-        used = " and ".join([_PACKED, *[used] * bool(buckets)]) if self._packed[0] else used
+        items, used, devices = (f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s" for n, noun in counts)
+        if self._packed[0]:
+            used = f"{_PACKED} and {used}" if buckets else _PACKED
         return f"{items} in {used} on {devices}, efficiency {self.efficiency:.2f}"
 
     def __str__(self) -> str:
-        buckets, (items, real, run) = [], self._packed
+        buckets = []
+        items, real, run = self._packed
         if items:
             buckets.append(
                 (_PACKED, items, "", f"{run.sum() / self._loads.sum():.0%}", f"{1 - real.sum() / run.sum():.0%}")
             )
         for part in self._parts:
             for position in part.padded_cells:
-                members, work = part.cell == position, part.work[:, position].sum()
+                members = part.cell == position
+                work = part.work[:, position].sum()
                 share = work / self._loads.sum() if work else 0
                 padding = max(0, 1 - part.cost[members].sum() / work) if work else 0
                 cell = part.cells[position]
@@ -186,15 +189,16 @@ class Plan:
         return "\n".join([self._summary(), *tables, *_table(("device", "items", "load"), devices), *notes])
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], most: int = 32) -> list[str]:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], most: int = 32) -> list[str]:
     text = [[str(value) for value in row] for row in [header, *rows[:most]]]
     widths = [max(map(len, column)) for column in zip(*text)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in text]
-    return lines + [f"... and {len(rows) - most} more"] * (len(rows) > most)
+    return [*lines, f"... and {len(rows) - most} more"] if len(rows) > most else lines
 
 
 def rebuild_plan(layout: Layout, placement: Placement) -> Plan:
-    cost, work = np.zeros(len(placement.index)), np.zeros(placement.counts.shape)
+    cost = np.zeros(len(placement.index))
+    work = np.zeros(placement.counts.shape)
     for device, position, run in placement.runs:
         cell = layout.cells[position]
         cost[run] = element_count(cell.signature, placement.lengths[run])

@@ -2,8 +2,9 @@
 
 import itertools
 import numbers
+import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -11,30 +12,32 @@ import numpy as np
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
 from raggedshard._core.sizes import Shape
+from raggedshard._jax.types import PyTreeDef
 from raggedshard._plan.signature import Group, Kind
 
 _FLOAT = np.dtype(np.float32)
 _LONGEST = 2**63 - 1
 
 
-def _is_shape(value: Any) -> bool:
+def _is_shape(value: object) -> bool:
     return isinstance(value, (tuple, list)) and all(isinstance(size, numbers.Number) for size in value)
 
 
-def _as_shape(value: Any, owner: str) -> Shape:
+def _as_shape(value: object, owner: str) -> Shape:
     shape = (value,) if isinstance(value, numbers.Number) else getattr(value, "shape", value)
-    if _is_shape(shape) and all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in shape):
-        if max(shape, default=0) > _LONGEST:  # pyright: ignore[reportArgumentType]
+    if isinstance(shape, (tuple, list)) and all(isinstance(n, numbers.Integral) and type(n) is not bool for n in shape):
+        whole = tuple(map(operator.index, cast(Sequence[int], shape)))
+        if max(whole, default=0) > _LONGEST:
             raise RaggedError(f"{owner} has the shape {value!r}, but no axis can exceed 2**63 - 1. Correct the shape.")
-        if min(shape, default=0) >= 0:  # pyright: ignore[reportArgumentType]
-            return tuple(map(int, shape))  # pyright: ignore[reportArgumentType]
+        if min(whole, default=0) >= 0:
+            return whole
     raise RaggedError(
         f"{owner} has the shape {value!r}. A shape is a tuple of integers that are not negative, such as "
         "(3, 480, 640); for a pytree item, give a pytree of shapes."
     )
 
 
-def read_shapes(shapes: Iterable[Any], noun: str) -> list[tuple[Any, tuple[Shape, ...]]]:
+def read_shapes(shapes: Iterable[object], noun: str) -> list[tuple[PyTreeDef, tuple[Shape, ...]]]:
     """The tree structure and the leaf shapes of each entry. A 2-D array is read as one shape a row."""
     if isinstance(shapes, np.ndarray):
         shapes = shapes.tolist()
@@ -47,7 +50,7 @@ def read_shapes(shapes: Iterable[Any], noun: str) -> list[tuple[Any, tuple[Shape
     return entries
 
 
-def _plain_table(shapes: Any) -> np.ndarray | None:
+def _plain_table(shapes: object) -> np.ndarray | None:
     """The shapes of single arrays of one rank, none of them empty, without a Python call per item."""
     if isinstance(shapes, list) and set(map(type, shapes)) == {tuple} and len(set(map(len, shapes))) == 1:
         shapes = np.array(shapes) if set(map(type, itertools.chain.from_iterable(shapes))) == {int} else None
@@ -59,20 +62,20 @@ def _plain_table(shapes: Any) -> np.ndarray | None:
     return None
 
 
-def _kind(treedef: Any, shapes: Sequence[Shape], dtype: Any = _FLOAT) -> Kind:
+def _kind(treedef: PyTreeDef, shapes: Sequence[Shape], dtype: np.dtype = _FLOAT) -> Kind:
     empty = tuple(column for column, size in enumerate(itertools.chain.from_iterable(shapes)) if size == 0)
     dtypes = ((dtype, False),) * len(shapes)
     return Kind(Structure.of(treedef, (None,) * len(shapes)), dtypes, tuple(map(len, shapes)), empty)
 
 
-def group_shapes(shapes: Iterable[Any]) -> list[Group]:
+def group_shapes(shapes: Iterable[object]) -> list[Group]:
     """Group imaginary float32 items of these shapes by kind."""
     if (table := _plain_table(shapes)) is not None:
         return [Group(_kind(jax.tree.structure(0), [table[0].tolist()]), np.arange(len(table)), table)]
     return _groups((_kind(treedef, leaves), leaves) for treedef, leaves in read_shapes(shapes, "Item"))
 
 
-def group_arrays(types: Iterable[tuple[Shape, Any]]) -> list[Group]:
+def group_arrays(types: Iterable[tuple[Shape, np.dtype]]) -> list[Group]:
     """Group single arrays, given the shape and the dtype of each."""
     return _groups((_kind(jax.tree.structure(0), [shape], dtype), [shape]) for shape, dtype in types)
 

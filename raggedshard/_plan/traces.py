@@ -45,9 +45,11 @@ class Outcome(Protocol):
 class Traces(Protocol):
     arguments: int  # How many of the function's are mapped.
 
-    def divide(
+    def outcomes(
         self, signature: Signature, lengths: np.ndarray, name: Callable[[int], str]
-    ) -> Sequence[tuple[int, Outcome, np.ndarray | slice]]: ...
+    ) -> Sequence[tuple[int, Outcome, np.ndarray | slice]]:
+        """Each that some rows of `lengths` have, with its number and those rows."""
+        ...
 
     def takes(self, signature: Signature, lengths: np.ndarray) -> bool: ...
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import AxisType
@@ -38,7 +38,7 @@ class Branch(NamedTuple):
     """The items that pass `guards` run `trace`; if there is none, `reason` says why."""
 
     guards: tuple[Condition, ...]
-    trace: Any
+    trace: ItemTrace | None
     reason: str = ""
 
     @property
@@ -56,15 +56,22 @@ class _ByHand(NamedTuple):
     takes_dense: bool = False
 
 
+class _ByHandBranch(NamedTuple):
+    trace: _ByHand
+    reason: str = ""
+
+
 class TraceTable:
     """The traces of one task."""
 
     def __init__(self, task: Task, data_mesh: DataMesh) -> None:
-        mesh, self._backend = data_mesh.mesh.abstract_mesh, data_mesh.backend
+        mesh = data_mesh.mesh.abstract_mesh
+        self._backend = data_mesh.backend
         self.branches: dict[Signature, tuple[Branch, ...]] = {}
         self.holds_tracers = False  # Whether the function closes over traced values, and so must not be kept.
-        self.arguments = len(task.fn.positions)
-        self.task, self._mesh = task, mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        self.arguments = len(task.function.positions)
+        self.task = task
+        self._mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._concrete: Cache[ItemTrace] = Cache(4096)
         self._failed: Cache[dict[Signature, tuple[Condition, ...]]] = Cache(256)  # Narrowings, and for whom.
         self._pinned: Cache[ItemTrace] = Cache(256)
@@ -100,7 +107,7 @@ class TraceTable:
             return _ByHand(self._trace(signature, signature, PendingTrace(witness, self._mesh, settle=True)).work)
         return _ByHand(None)
 
-    def agree(self, used: Sequence[tuple[Any, ItemTrace]]) -> ItemTrace | None:
+    def agree(self, used: Sequence[tuple[int, ItemTrace]]) -> ItemTrace | None:
         """Check that the traces, each named by one of its items, give results that can be combined. Returns one."""
         if not used:
             return None
@@ -123,7 +130,11 @@ class TraceTable:
         return trace if not self.task.fixed or trace.cut or trace.results_form == example.results_form else None
 
     def _trace(
-        self, signature: Signature, seen: Signature, pending: PendingTrace | None = None, usual: Any = None
+        self,
+        signature: Signature,
+        seen: Signature,
+        pending: PendingTrace | None = None,
+        usual: np.ndarray | None = None,
     ) -> ItemTrace:
         pending = pending or PendingTrace((), self._mesh)
         with phase(f"tracing for {seen}", self.task.options.progress):
@@ -131,13 +142,22 @@ class TraceTable:
         self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
         return trace
 
+    def outcomes(
+        self, signature: Signature, lengths: np.ndarray, name: Callable[[int], str]
+    ) -> Sequence[tuple[int, Branch | _ByHandBranch, np.ndarray | slice]]:
+        """`divide`, for the planner."""
+        if self.task.manual:
+            counted = self._by_hand.get(signature, lambda: self._count(signature, lengths[0].tolist()))
+            return [(0, _ByHandBranch(counted), slice(None))]
+        known = self.branches.get(signature, ())
+        if len(known) == 1 and known[0].trace and not known[0].conditions:
+            return [(0, known[0], slice(None))]
+        return self.divide(signature, lengths, name)
+
     def divide(
         self, signature: Signature, lengths: np.ndarray, name: Callable[[int], str]
     ) -> list[tuple[int, Branch, np.ndarray]]:
         """Each branch that some rows of `lengths` take, with its number and those rows."""
-        if self.task.manual:
-            counted = self._by_hand.get(signature, lambda: self._count(signature, lengths[0].tolist()))
-            return [(0, Branch((), counted), np.arange(len(lengths)))]
         if not signature.symbols:
             return [(0, Branch((), self.at_shape(signature, (), lambda: name(0))), np.arange(len(lengths)))]
         found: list[tuple[int, Branch, np.ndarray]] = []
@@ -221,7 +241,8 @@ class TraceTable:
         """The first row is the witness."""
         usual = _usual(lengths) if narrowed is signature else None
         same = tuple(Condition(sizes.sub(a, b), "==") for a, b in zip(signature.dims, narrowed.dims) if a != b)
-        reason, pending = "", None
+        reason = ""
+        pending = None
         for settle in (False, True):  # Settling `min(n, 512)` supplies the bound that a position table needs.
             pending = PendingTrace(lengths[0].tolist(), self._mesh, settle, longest=lengths.max(axis=0).tolist())
             try:
@@ -238,7 +259,7 @@ class TraceTable:
         return Branch((*same, *(pending.guards if pending else ())), None, reason)
 
 
-def _not_meeting(*pair: tuple[Any, ItemTrace]) -> RaggedError:
+def _not_meeting(*pair: tuple[int, ItemTrace]) -> RaggedError:
     (first, one), (second, other) = pair
     for ours, theirs in itertools.zip_longest(one.collectives, other.collectives):
         if ours is None or theirs is None or ours.form != theirs.form:

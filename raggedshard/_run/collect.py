@@ -1,12 +1,10 @@
 """From the results of launches to what the caller asked for."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from raggedshard._batch.assemble import is_traced, join_items, join_runs, read_runs, stack_runs
-from raggedshard._batch.batch import own_placement, placement_of
+from raggedshard._batch.assemble import ResultRun, is_traced, join_items, join_runs, read_runs, stack_runs
+from raggedshard._batch.batch import host_of, own_placement, placement_of
 from raggedshard._batch.stack import stack_batch, stackable
 from raggedshard._batch.unpack import build_items, has_text, in_input_order, read_leaves, stack_items
 from raggedshard._core.errors import RaggedError
@@ -14,7 +12,7 @@ from raggedshard._core.leaves import Structure
 from raggedshard._jax import compat
 from raggedshard._plan.layout import Placement
 from raggedshard._run.program.executable import ResultBatches
-from raggedshard._run.program.totals import combine
+from raggedshard._run.program.totals import Finished, LaunchTotals, Terms, combine
 
 
 class Collector:
@@ -24,22 +22,30 @@ class Collector:
     """
 
     def __init__(self, out: str | None, *, launches: int, copy: bool, as_jax: bool) -> None:
-        self._out, self._only, self._copy, self._as_jax = out, launches == 1, copy, as_jax
-        self._runs: list[Any] = []
-        self._totals, self._items, self._index, self._whole = [], [], [], []
+        self._out = out
+        self._only = launches == 1
+        self._copy = copy
+        self._as_jax = as_jax
+        self._reduced: list[Finished | LaunchTotals | None] = []
+        self._whole: list[object] = []  # The results in their final form, if one launch gave it.
+        self._runs: list[ResultRun] = []  # Or else those that are to be joined,
+        self._items: list[object] = []  # or listed,
+        self._index: list[np.ndarray] = []  # with their positions.
 
     def add(self, results: ResultBatches) -> None:
-        self._totals.append(results.reduced)
-        out, first = self._out, results.parts[0]
+        self._reduced.append(results.reduced)
+        out = self._out
+        first = results.parts[0]
         traced_stack = out == "stack" and compat.tracing()
         if out == "batch":
             self._whole.append(first)
         elif traced_stack and self._only and (placement_of(first) is None or stackable(results.layout)):
             self._whole.append(_stacked(results))
-        elif out == "stack" and first._host.resident and self._only and _stacks_on_devices(results):
+        elif out == "stack" and host_of(first).resident and self._only and _stacks_on_devices(results):
             self._whole.append(jax.tree.map(compat.uncommitted, _stacked(results)))
         elif out == "ragged" or (out == "stack" and not self._items and self._stacks_whole(results)):
-            placement, traced = own_placement(first, f'out="{out}"'), compat.tracing()
+            placement = own_placement(first, f'out="{out}"')
+            traced = compat.tracing()
             self._runs += read_runs(results.layout, placement, results.parts, copy=self._copy, among_traced=traced)
         elif out is not None:
             placement = own_placement(first, "a list of results")
@@ -50,13 +56,14 @@ class Collector:
         """Strings are compared one by one."""
         return bool(self._runs) or not has_text(results.layout)
 
-    def terms(self, structure: Structure | None) -> tuple[Any, ...] | None:
+    def terms(self, structure: Structure | None) -> Terms | None:
         """The finished terms, if a function was traced."""
-        if not self._totals or self._totals[0] is None:
+        first = self._reduced[0] if self._reduced else None
+        if first is None:
             return None
-        return (self._totals[0] if self._only else combine(structure, self._totals)).value()
+        return (first if isinstance(first, Finished) else combine(structure, self._reduced)).value()
 
-    def each(self) -> Any:
+    def each(self) -> object:
         if self._whole or self._out is None:
             return self._whole[0] if self._whole else None
         if self._out == "ragged":
@@ -69,7 +76,7 @@ class Collector:
         return stack_items(items) if self._out == "stack" else items
 
 
-def as_asked(results: list[Any], out: str, as_jax: bool) -> Any:
+def as_asked(results: list[object], out: str, as_jax: bool) -> object:
     """For a list of results whose arrays are on the host, or are traced."""
     if out == "stack":
         return stack_items(results)
@@ -83,20 +90,21 @@ def as_asked(results: list[Any], out: str, as_jax: bool) -> Any:
         return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, results)
 
 
-def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: bool) -> list[Any]:
+def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: bool) -> list[object]:
     runs, *others = [read_leaves(part, placement, as_jax, copy) for part in results.parts]
     for more in others:
         runs = [columns + further for columns, further in zip(runs, more)]
-    return build_items(results.layout, placement, runs, results.parts[0]._host.texts)
+    return build_items(results.layout, placement, runs, host_of(results.parts[0]).texts)
 
 
 def _stacks_on_devices(results: ResultBatches) -> bool:
     return stackable(results.layout) and not has_text(results.layout)
 
 
-def _stacked(results: ResultBatches) -> Any:
+def _stacked(results: ResultBatches) -> object:
     """Results stacked on the devices, straight from the slabs."""
-    stacked, placement = stack_batch(results.layout, results.parts), placement_of(results.parts[0])
+    stacked = stack_batch(results.layout, results.parts)
+    placement = placement_of(results.parts[0])
     if placement is None:
         return stacked
     return jax.tree.map(lambda x: x[: len(placement.index)] if isinstance(x, jax.Array) else x, stacked)

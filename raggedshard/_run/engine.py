@@ -7,12 +7,12 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from raggedshard._batch.batch import Batch, placement_of
+from raggedshard._batch.batch import Batch, frame_of, placement_of
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import confirm
 from raggedshard._batch.repack import UnsuitableBatchError
@@ -24,6 +24,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh
 from raggedshard._hosts import liveness
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._lower.padded.foreign import lowers_by_foreign_code
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, Placement
@@ -35,7 +36,7 @@ from raggedshard._run.branches import RAGGED_RESULT, TraceTable
 from raggedshard._run.given_layout import Served, complaint, serve
 from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._run.program.accounts import counted_plan
-from raggedshard._run.program.executable import Executable, ResultBatches
+from raggedshard._run.program.executable import Executable, Operands, ResultBatches
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
@@ -80,8 +81,9 @@ class Engine:
     """The traces, sticky layouts and executables of one task on one mesh. Get one from `engine_for`."""
 
     def __init__(self, task: Task, data_mesh: DataMesh) -> None:
-        self._task, self._data_mesh = task, data_mesh
-        self.function = task.fn  # Of all that are equal, the one that is traced.
+        self._task = task
+        self._data_mesh = data_mesh
+        self.function = task.function  # Of all that are equal, the one that is traced.
         self._table = TraceTable(task, data_mesh)
         self._planner = Planner(task.options, data_mesh, self._table)
         self._shapes = ShapeCache(data_mesh)
@@ -157,13 +159,13 @@ class Engine:
                 'but a longer compile for each. To avoid that, mask by hand with padding="manual".'
             )
             self._warned = True
-        executable = self._executable(batch._frame.layout, served.traces, served.example, single, served=served)
+        executable = self._executable(frame_of(batch).layout, served.traces, served.example, single, served=served)
         return Prepared([Launch(executable, lambda: batch, placement_of(batch))], served.example)
 
     def launch(
         self,
         prepared: Prepared,
-        shared: Sequence[Any],
+        shared: Sequence[Array],
         collect: Callable[[ResultBatches], None],
         fallback: str = "warn",
     ) -> None:
@@ -171,20 +173,22 @@ class Engine:
 
         Raises `UnfitProgramError` only while running the items again would go unnoticed.
         """
-        launches, task, data_mesh = prepared.launches, self._task, self._data_mesh
+        launches = prepared.launches
+        task = self._task
+        data_mesh = self._data_mesh
         if prepared.items is not None:
             if not (self._launched or compat.tracing()):
                 kinds = tuple(group.kind for group in prepared.items.groups)
-                note_new_function(task.fn.structure, (task.options, data_mesh, task.reduce, kinds))
+                note_new_function(task.function.structure, (task.options, data_mesh, task.reduce, kinds))
         if prepared.items is not None or not compat.tracing():  # For a `Batch`, to notice a lost process in time.
             confirm(data_mesh, lambda: [launch.executable.layout for launch in launches])
         self._launched = True
         held = (np.zeros(data_mesh.devices) if one is None else one.counts.sum(axis=1) for *_, one in launches)
         marks = call_marks(list(held)) if task.options.progress and launches else iter(())
         pending: list[ResultBatches] = []
-        if noticeable := len(launches) > 1 and any(
-            code.calls_host for one in launches for code in one.executable.codes
-        ):
+        # If a launch has effects, all are compiled first, so that no item runs again in the last resort.
+        noticeable = len(launches) > 1 and any(code.calls_host for code in prepared.traces())
+        if noticeable:
             mark = next(call_marks([np.zeros(data_mesh.devices)])) if task.options.progress else None
             for executable, pack, _ in launches[1:]:
                 if id(executable) not in self._vetted:
@@ -195,7 +199,8 @@ class Engine:
                 collect(pending.pop(0))
                 gc.collect(0)  # JAX lets go of a finished launch's host buffers only when something prompts it.
             may_yield = not (task.fills or (noticeable and number))
-            operands = executable.operands(shared, batch := pack(), next(marks, None))
+            batch = pack()
+            operands = executable.operands(shared, batch, next(marks, None))
             self._compile(executable, operands, may_yield=may_yield)
             if prepared.notice and not number and not compat.tracing():
                 prepared.notice(fallback)
@@ -212,7 +217,7 @@ class Engine:
         while pending:
             collect(pending.pop(0))
 
-    def _compile(self, executable: Executable, operands: Any, *, may_yield: bool, ahead: bool = False) -> None:
+    def _compile(self, executable: Executable, operands: Operands, *, may_yield: bool, ahead: bool = False) -> None:
         """Under a trace the caller compiles, too late for a way out. So what may fail is lowered `ahead` of that."""
         is_new = id(executable) not in self._vetted
         try:
@@ -287,7 +292,7 @@ class Engine:
                 layout=layout,
                 data_mesh=self._data_mesh,
                 traces=traces,
-                shared=len(task.fn.types),
+                shared=len(task.function.types),
                 finished=finished,
                 apart=apart,
                 fills=task.fills,
@@ -315,8 +320,10 @@ class Engine:
         fallbacks = [(why, g) for why, g in planned.fallbacks if why != RAGGED_RESULT or len(g.by_columns()) > 1]
         if not fallbacks:
             return
-        count, (reason, group) = sum(len(group.index) for _, group in fallbacks), fallbacks[0]
-        message = f"cannot run padded for {name(group.index[0])}{f' and {count - 1} more' * (count > 1)}: {reason}."
+        count = sum(len(group.index) for _, group in fallbacks)
+        reason, group = fallbacks[0]
+        more = f" and {count - 1} more" if count > 1 else ""
+        message = f"cannot run padded for {name(group.index[0])}{more}: {reason}."
         if self._task.fills:
             subject, price, ways = "init", "a longer compile", 'Accept that with padding="none".'
         else:
@@ -347,7 +354,7 @@ def engine_for(task: Task, data_mesh: DataMesh) -> Iterator[Engine]:
             _engines.discard(key)
 
 
-def _fails_to_lower(executable: Executable, operands: Any, error: Exception) -> bool:
+def _fails_to_lower(executable: Executable, operands: Operands, error: Exception) -> bool:
     """Whether the error comes without running. Under `grad`, one call traces, compiles and runs."""
     try:
         executable.lower(operands)
@@ -357,4 +364,8 @@ def _fails_to_lower(executable: Executable, operands: Any, error: Exception) -> 
 
 
 def _lower(name: Callable[[int], str]) -> Callable[[int], str]:
-    return lambda index: (text := name(int(index)))[0].lower() + text[1:]
+    def lowered(index: int) -> str:
+        text = name(int(index))
+        return text[0].lower() + text[1:]
+
+    return lowered

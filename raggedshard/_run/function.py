@@ -40,7 +40,7 @@ class PerItem:
 
     __module__ = "raggedshard"
 
-    key: Any
+    key: jax.Array
 
 
 @jax.tree_util.register_dataclass
@@ -48,7 +48,7 @@ class PerItem:
 class Rows:
     """A mapped array beside a traced `Batch`: it is shared, and item `i` reads row `i`."""
 
-    array: Any
+    array: Array
 
 
 @jax.tree_util.register_dataclass
@@ -56,27 +56,29 @@ class Rows:
 class Continued:
     """In the place of `fn`, for a batch of a stream: its items draw their random keys from position `first` on."""
 
-    fn: Callable[..., Any]
-    first: Any
+    fn: Callable[..., object]
+    first: Array
 
 
 class Shared(NamedTuple):
     """The fields name the roots of the paths in error messages."""
 
-    fn: Any
-    args: tuple[Any, ...]  # With `None` for each mapped argument.
-    kwargs: dict[str, Any]
+    fn: Callable[..., object]
+    args: tuple[object, ...]  # With `None` for each mapped argument.
+    kwargs: dict[str, object]
 
     @classmethod
-    def of(cls, fn: Any, args: Sequence[Any], kwargs: dict[str, Any], positions: Sequence[int]) -> "Shared":
+    def of(
+        cls, fn: Callable[..., object], args: Sequence[object], kwargs: dict[str, object], positions: Sequence[int]
+    ) -> "Shared":
         return cls(fn, tuple(None if i in positions else arg for i, arg in enumerate(args)), kwargs)
 
 
-def _is_indexed(value: Any) -> bool:
+def _is_indexed(value: object) -> bool:
     return isinstance(value, (PerItem, Rows))
 
 
-def _for_item(value: Any, index: Any) -> Any:
+def _for_item(value: object, index: Array) -> object:
     if isinstance(value, PerItem):
         return jax.random.fold_in(value.key, index)
     return value.array[index] if isinstance(value, Rows) else value
@@ -90,7 +92,7 @@ class Function(NamedTuple):
     positions: tuple[int, ...]  # Of the mapped arguments. With several, an item is the tuple of theirs.
     drawn: Drawn | None = None  # If there are NNX objects, which are then untied.
 
-    def __call__(self, shared: Sequence[Any], item: Any, index: Any) -> Any:
+    def __call__(self, shared: Sequence[Array], item: Any, index: Array) -> object:
         whole: Shared = self.structure.build(shared)
         fn, args, kwargs = whole
         if isinstance(fn, Continued):
@@ -109,7 +111,7 @@ class Function(NamedTuple):
         return variables.finish(result) if variables else result
 
 
-def _is_state(value: Any) -> bool:
+def _is_state(value: object) -> bool:
     """Equinox uses one up in making the next, and itself refuses a second use."""
     return isinstance(value, eqx.nn.State)
 
@@ -117,8 +119,9 @@ def _is_state(value: Any) -> bool:
 class Unchanged:
     """Watches shared values for a mutation, which would be lost."""
 
-    def __init__(self, shared: Any, *, skips_objects: bool) -> None:
-        self._shared, self._is_leaf = shared, lambda x: _is_state(x) or (skips_objects and flax.is_object(x))
+    def __init__(self, shared: object, *, skips_objects: bool) -> None:
+        self._shared = shared
+        self._is_leaf = lambda x: _is_state(x) or (skips_objects and flax.is_object(x))
         self._leaves, self._treedef = jax.tree.flatten(shared, self._is_leaf)
 
     def check(self) -> None:
@@ -173,6 +176,8 @@ def take_apart(
 
 def check_key(value: PerItem) -> None:
     key = value.key
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is None or not (shape == () if is_key(dtype) else dtype == np.uint32 and len(shape or ()) == 1):
+    dtype = getattr(key, "dtype", None)
+    rank = len(getattr(key, "shape", ()))
+    is_raw = dtype is not None and not is_key(dtype) and dtype == np.uint32
+    if not ((is_key(dtype) and rank == 0) or (is_raw and rank == 1)):
         raise RaggedError(f"rs.PerItem takes a single random key, such as jax.random.key(0); got {key!r}.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._batch.batch import Batch, placement_of
+from raggedshard._batch.batch import Batch, frame_of, placement_of
 from raggedshard._batch.coverage import Witness, coverages
 from raggedshard._batch.repack import UnsuitableBatchError, announce, can_repack
 from raggedshard._core.sizes import Condition
@@ -44,7 +44,8 @@ class Served(NamedTuple):
 
 def serve(table: TraceTable, batch: Batch, fallback: str) -> Served:
     """Raises `UnsuitableBatchError` if the items must be planned again."""
-    layout, placement = batch._frame.layout, placement_of(batch)
+    layout = frame_of(batch).layout
+    placement = placement_of(batch)
     try:
         if placement is not None:
             return _placed(table, layout, _by_signature(layout, _members(layout, placement)))
@@ -54,7 +55,8 @@ def serve(table: TraceTable, batch: Batch, fallback: str) -> Served:
             f"This Batch does not suit the function: {refusal}. Under jit it cannot be "
             f"planned again. {_WAY_OUT} Or use rs.jit, or map outside jit."
         )
-        error.frame, error.reason = batch._frame, str(refusal)
+        error.frame = frame_of(batch)
+        error.reason = str(refusal)
         raise error from None
     announce(batch, served.checks, served.witnesses)
     return served
@@ -104,7 +106,8 @@ def _idle_branch(table: TraceTable, layout: Layout, signature: Signature, may_fi
 
 def _placed(table: TraceTable, layout: Layout, members: dict[Signature, Members], may_fill: bool = False) -> Served:
     """For items that need no check at run time. They run as they lie if each signature's take one trace."""
-    may_fill, manual = may_fill or not any(len(own.position) for own in members.values()), table.task.manual
+    may_fill = may_fill or not any(len(own.position) for own in members.values())
+    manual = table.task.manual
     chosen: dict[Signature, ItemTrace | None] = {}
     for signature, own in members.items() if not manual else ():
         if not len(own.position):
@@ -113,7 +116,8 @@ def _placed(table: TraceTable, layout: Layout, members: dict[Signature, Members]
         chosen[signature], *others = {branch.trace for branch, _ in divide(table, signature, own)}
         if others or chosen[signature] is None:
             raise Refusal("its items do not take one trace")
-    traces, used = [], []
+    traces = []
+    used = []
     for cell in layout.cells:
         index = members[cell.signature].position if not cell.vacant else np.zeros(0)
         if manual:
@@ -126,7 +130,8 @@ def _placed(table: TraceTable, layout: Layout, members: dict[Signature, Members]
 
 def _traced(table: TraceTable, batch: Batch, fallback: str) -> Served:
     """For this batch's items, and if possible for all others that the program is known to meet."""
-    frame, layout = batch._frame, batch._frame.layout
+    frame = frame_of(batch)
+    layout = frame.layout
     sample = _members(layout, frame.sample)
     if table.task.manual:
         served = _placed(table, layout, _by_signature(layout, sample), may_fill=True)
@@ -143,7 +148,8 @@ def _traced(table: TraceTable, batch: Batch, fallback: str) -> Served:
     if own is not None and not own.checks and not own.alternatives:
         return own
     if (more := _further_members(batch)) is not None:
-        known, complete = Members(*map(np.concatenate, zip(sample, more))), frame.foreseen is not None
+        known = Members(*map(np.concatenate, zip(sample, more)))
+        complete = frame.foreseen is not None
         most_exact = 0 if strict or (can_repack() and not complete) else MOST_EXACT_SHAPES
         try:
             with table.tentatively():
@@ -160,7 +166,8 @@ def _traced(table: TraceTable, batch: Batch, fallback: str) -> Served:
 
 def _further_members(batch: Batch) -> Members | None:
     """All the items of its data set, or else those that the traces before this one serve."""
-    frame, layout = batch._frame, batch._frame.layout
+    frame = frame_of(batch)
+    layout = frame.layout
     if frame.foreseen is not None:
         return _members(layout, frame.foreseen.whole)
     if not (witnesses := coverages.witnesses(layout, frame.data_mesh, frame.unserved)):
@@ -185,7 +192,8 @@ def _serving(
             idle = _idle_branch(table, layout, signature, may_fill=True)
             outcomes[signature] = [Outcome(idle.trace, idle.conditions, own.position, [])] if idle.trace else []
     example = table.agree(used or [(0, outcome.trace) for found in outcomes.values() for outcome in found][:1])
-    witnesses, fallback = [], ""
+    witnesses = []
+    fallback = ""
     for signature, own in members.items():
         outcomes[signature] = [one for one in outcomes[signature] if table.compatible(one.trace, example)]
         for outcome in outcomes[signature]:
@@ -193,14 +201,17 @@ def _serving(
             if outcome.fallback and not fallback:
                 fallback = f"{own.name(outcome.rows[0])}: {outcome.fallback}"
 
-    traces, alternatives, checks = [], [], []
+    traces = []
+    alternatives = []
+    checks = []
     for position, cell in enumerate(layout.cells):
         own = members.get(cell.signature)
         found = [] if own is None else outcomes_in(cell, position, outcomes[cell.signature], own, complete)
         traces.append(found[0].trace if found else None)
         conditions = found[0].conditions if found else (_NEVER,)
         if own is not None and len(found) > 1:
-            alternatives.append((position, chosen := alternatives_of(cell, found, own, table.task.fixed)))
+            chosen = alternatives_of(cell, found, own, table.task.fixed)
+            alternatives.append((position, chosen))
             conditions = any_of(conditions for _, conditions in chosen.options)
         checks += [(position, condition) for condition in conditions if not condition.proven(cell.bucket)]
     return Served(traces, example, tuple(alternatives), tuple(checks), tuple(witnesses), fallback)

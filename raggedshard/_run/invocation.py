@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from raggedshard._batch.batch import Batch, placement_of
+from raggedshard._batch.batch import Batch, frame_of, host_of, inherit_indices, placement_of
 from raggedshard._batch.containers import as_lists, is_columnar
 from raggedshard._batch.items import Items, number_item, read_items
 from raggedshard._batch.joined import zipped
@@ -30,6 +30,8 @@ from raggedshard._run.engine import Engine, Prepared, engine_for
 from raggedshard._run.function import PerItem, Rows, Shared, check_key, take_apart
 from raggedshard._run.last_resort import ORDERED, Loop, UnfitProgramError, refusal
 from raggedshard._run.lowering import lower, refuse_types
+from raggedshard._run.program.executable import ResultBatches
+from raggedshard._run.program.totals import Terms
 from raggedshard._run.shortcut import MOST_ITEMS
 from raggedshard._run.task import Task
 from raggedshard._run.variables import write_back
@@ -37,9 +39,10 @@ from raggedshard._sharded.shard import UNITS, has_sharded, sharded_leaves, true_
 from raggedshard._trace.trace import is_tracing_item
 
 T = TypeVar("T")
+Answer: TypeAlias = tuple[Terms | None, Any]  # The finished terms, if any item was traced, and the per-item results.
 
 
-def check_in_axes(in_axes: Any) -> tuple[int | None, ...]:
+def check_in_axes(in_axes: object) -> tuple[int | None, ...]:
     axes = tuple(in_axes) if isinstance(in_axes, (tuple, list)) else (in_axes,)
     if not axes or not all(axis is None or (type(axis) is int and axis == 0) for axis in axes):
         raise RaggedError(
@@ -48,7 +51,7 @@ def check_in_axes(in_axes: Any) -> tuple[int | None, ...]:
     return axes
 
 
-def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+def mapped_positions(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> list[int]:
     for arg in (*args, *kwargs.values()):
         if isinstance(arg, PerItem):
             check_key(arg)
@@ -62,13 +65,13 @@ def mapped_positions(task: Task, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return positions
 
 
-def _container(arg: Any) -> Any:
+def _container(arg: object) -> object:
     if isinstance(arg, Batch):
         return unpack_items(arg, None)
     return arg if isinstance(arg, (list, tuple)) else unshard(arg)
 
 
-def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[Any]]:
+def item_lists(args: Sequence[object], positions: Sequence[int]) -> list[Sequence[object]]:
     lists = as_lists({f"Argument {i}": _container(args[i]) for i in positions})
     for position, items in zip(positions, lists):
         if len(items) != len(lists[0]):
@@ -82,7 +85,7 @@ def item_lists(args: Sequence[Any], positions: Sequence[int]) -> list[Sequence[A
 
 def _as_jax(items: Items | None, batch: Batch | None) -> bool:
     """Results are like the items."""
-    return compat.tracing() or (items.on_device if items else batch is not None and not batch._host.from_numpy)
+    return compat.tracing() or (items.on_device if items else batch is not None and not host_of(batch).from_numpy)
 
 
 class Invocation:
@@ -94,8 +97,8 @@ class Invocation:
     def __init__(
         self,
         task: Task,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        args: Sequence[object],
+        kwargs: dict[str, object],
         name: Callable[[int], str] | None = None,
         *,
         abstract: bool = False,
@@ -105,10 +108,12 @@ class Invocation:
                 "A mapping cannot run inside another mapping, whose items' sizes are symbolic. Use a Python loop or "
                 "jax.vmap for the inner one."
             )
-        self._task, self._args, self._name = task, list(args), name
+        self._task = task
+        self._args = list(args)
+        self._name = name
         self._abstract = abstract
         self._positions = mapped_positions(task, args, kwargs)
-        batches = [args[i] for i in self._positions if isinstance(args[i], Batch)]
+        batches = [arg for arg in self._mapped if isinstance(arg, Batch)]
         self._source: Batch | None = batches[0] if batches else None
         if len(self._positions) > 1 and any(placement_of(batch) is None for batch in batches):
             self._read_rows_by_index()
@@ -126,7 +131,11 @@ class Invocation:
         function, self._shared = take_apart(leaves, treedef, self._positions, graph, abstract=abstract)
         if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
             self._shared = varied(self._shared, varying_in((self._shared, self._args)))
-        self._task = task._replace(fn=function, joined=any(is_columnar(self._args[i]) for i in self._positions))
+        self._task = task._replace(fn=function, joined=any(map(is_columnar, self._mapped)))
+
+    @property
+    def _mapped(self) -> list[object]:
+        return [self._args[i] for i in self._positions]
 
     def _without_shards(self, whole: Shared) -> Shared:
         """With each sharded array as its true one. Where no mesh is named, the items go to theirs."""
@@ -147,8 +156,8 @@ class Invocation:
         options = self._task.options
         if self._source is None:
             return options.data_mesh()
-        own = self._source._frame.data_mesh
-        if compat.in_manual_region():  # One whose sizes are known is packed again, for the device at hand.
+        own = frame_of(self._source).data_mesh
+        if compat.in_manual_region():  # One whose sizes are known is packed again, for this one device.
             return own if placement_of(self._source) is None else options.data_mesh()
         if options.mesh in (None, own.mesh):
             return own if options.data_axis is None else Options(mesh=own.mesh, data_axis=options.data_axis).data_mesh()
@@ -156,8 +165,10 @@ class Invocation:
 
     def _read_rows_by_index(self) -> None:
         """Beside a traced batch, an array with `capacity` rows is shared, and indexed by each item."""
-        (position, *more) = [i for i in self._positions if isinstance(self._args[i], Batch)]
-        capacity, owned = self._args[position].capacity, self._args[position]._frame.layout.owned
+        batches = {i: arg for i, arg in enumerate(self._args) if i in self._positions and isinstance(arg, Batch)}
+        (position, batch), *more = batches.items()
+        capacity = batch.capacity
+        note = " Those are the global batch's rows, the same in all processes." if frame_of(batch).layout.owned else ""
         for other in self._positions:
             value = self._args[other]
             if other != position:
@@ -165,9 +176,7 @@ class Invocation:
                     raise RaggedError(
                         f"Under jit, argument {other} cannot be matched to the items of the Batch. Pack the "
                         f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
-                        "the batch's capacity."
-                        + " Those are the global batch's rows, the same in all processes."
-                        * owned
+                        f"the batch's capacity.{note}"
                     )
                 self._args[other] = Rows(value)
         self._positions = [position]
@@ -182,17 +191,18 @@ class Invocation:
                 return read_items(unshard(list(values)), hide_text=hide_text, name=self._name or number_item)
             return items
 
-        owned = self._name is None and (self._source is None or self._source._frame.layout.owned)
+        owned = self._name is None and (self._source is None or frame_of(self._source).layout.owned)
         items = pooled(read, self.data_mesh, owned=owned)
-        placement = None if self._source is None else self._source._host.placement
+        placement = None if self._source is None else host_of(self._source).placement
         if placement and (in_source := placement.in_source) is not None:
             return items._replace(name=lambda index: number_item(in_source.item(index)))
         return items
 
     def _prepare(self, engine: Engine, fallback: str) -> Prepared:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
-        batch, single = self._source, self._out == "batch" or self._task.axis_name is not None
-        if batch is not None and len(self._positions) == 1 and batch._frame.data_mesh == self.data_mesh:
+        batch = self._source
+        single = self._out == "batch" or self._task.axis_name is not None
+        if batch is not None and len(self._positions) == 1 and frame_of(batch).data_mesh == self.data_mesh:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
         return engine.choose_layout(self._read, single=single, tree=self._name is not None)
@@ -200,8 +210,8 @@ class Invocation:
     def _few_items(self) -> Sequence[object] | None:
         """The items, if the call is of a form that may take the shortcut."""
         task = self._task
-        lists = [self._args[i] for i in self._positions]
-        if not isinstance(lists[0], (list, tuple)) or not 0 < len(lists[0]) <= MOST_ITEMS:
+        lists = [arg for arg in self._mapped if isinstance(arg, (list, tuple))]
+        if len(lists) < len(self._positions) or not 0 < len(lists[0]) <= MOST_ITEMS:
             return None
         if self._name or task.manual or task.options.progress or self._out not in (None, "numpy"):
             return None
@@ -209,7 +219,7 @@ class Invocation:
             return None
         if len(lists) == 1:
             return lists[0]
-        if all(isinstance(items, (list, tuple)) and len(items) == len(lists[0]) for items in lists):
+        if all(len(items) == len(lists[0]) for items in lists):
             return list(zip(*lists))
         return None
 
@@ -217,7 +227,7 @@ class Invocation:
         """What the device program is to run, unless its effects would come out of order."""
         prepared = self._prepare(engine, policy)
         if compat.in_manual_region():
-            manual_region.vet(prepared, self._task, self._shared, [self._args[i] for i in self._positions])
+            manual_region.vet(prepared, self._task, self._shared, self._mapped)
         if prepared.has_ordered_effects():
             runs = self.data_mesh.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
             if not (runs and self._bars_loop()):
@@ -264,7 +274,8 @@ class Invocation:
             )
 
         def loop(engine: Engine, chosen: Loop) -> Plan:
-            plan, engine.loop = chosen.plan(self._read, self._shared), chosen
+            plan = chosen.plan(self._read, self._shared)
+            engine.loop = chosen
             chosen.report(policy)
             return plan
 
@@ -286,7 +297,7 @@ class Invocation:
     def _out_for(self, items: Items | None) -> str:
         return self._out or ("jax" if _as_jax(items, self._source) else "numpy")
 
-    def _run_program(self, engine: Engine, *, wait: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
+    def _run_program(self, engine: Engine, *, wait: bool = True) -> Answer:
         if self.data_mesh.is_compile_only and not compat.tracing():
             raise RaggedError("The mesh's devices can be compiled for, but run nothing. Call .lower(...) instead.")
         few = self._few_items()
@@ -300,26 +311,28 @@ class Invocation:
             # An enclosing `rs.jit` would repack the batch, which is a fallback.
             raise (RaggedError(*error.args) if self._task.options.fallback == "error" else error) from None
         programs = [id(launch.executable) for launch in prepared.launches]
-        out, large = self._out_for(prepared.items), len(set(programs)) < len(programs)
+        out = self._out_for(prepared.items)
+        large = len(set(programs)) < len(programs)
         as_jax = _as_jax(prepared.items, self._source)
         collector = Collector(
             out if self._task.keeps_items else None, launches=len(programs), copy=large, as_jax=as_jax
         )
-        running: list[Any] = []
+        running: list[ResultBatches] = []
         collect = collector.add if wait or large else running.append
         engine.launch(prepared, self._shared, collect, self._task.options.fallback)
         if few:
             engine.remember(prepared, few)
 
-        def each() -> Any:
+        def each() -> object:
             while running:
                 collector.add(running.pop(0))
             return collector.each()
 
         return (collector.terms(prepared.example and prepared.example.terms), each()) if wait else (None, each)
 
-    def _run_loop(self, engine: Engine, loop: Loop) -> tuple[tuple[Any, ...] | None, Any]:
-        schedule, engine.loop = loop.prepare(self._read, self._shared), loop
+    def _run_loop(self, engine: Engine, loop: Loop) -> Answer:
+        schedule = loop.prepare(self._read, self._shared)
+        engine.loop = loop
         if schedule.shares:
             self._prepare(engine, "ignore")
         loop.report(self._task.options.fallback)
@@ -328,13 +341,14 @@ class Invocation:
             return terms, None
         if (out := self._out_for(schedule.items)) != "batch":
             return terms, as_asked(results, out, _as_jax(schedule.items, None))
-        source, options = self._source, Options(padding="none" if self._task.options.padding == "none" else "auto")
+        source = self._source
+        options = Options(padding="none" if self._task.options.padding == "none" else "auto")
         items = read_items(results)._replace(on_device=schedule.items.on_device)
-        if self._name is not None or (source is not None and source._frame.tree is not None):
+        if self._name is not None or (source is not None and frame_of(source).tree is not None):
             return terms, pack_leaves(items, options, self.data_mesh)
         return terms, pack_in_stream(items, options, self.data_mesh, None if source is None else source.capacity)
 
-    def reference(self) -> tuple[tuple[Any, ...] | None, Any]:
+    def reference(self) -> Answer:
         """As `run`, with no padding: as a jitted loop, or at exact shapes where there can be none."""
         if self._bars_loop():
             self._task = self._task._replace(options=dataclasses.replace(self._task.options, padding="none"))
@@ -350,20 +364,21 @@ class Invocation:
                 engine, lambda engine: self._run_program(engine, wait=False), self._run_loop
             )
 
-        def finish() -> Any:
+        def finish() -> object:
             with entered(self.data_mesh.mesh):
                 return results() if callable(results) else results
 
         return finish
 
-    def run(self, *, in_place: bool = True) -> tuple[tuple[Any, ...] | None, Any]:
-        """The finished terms, if any item was traced, and the per-item results. NNX objects change `in_place`."""
+    def run(self, *, in_place: bool = True) -> Answer:
+        """NNX objects change `in_place`."""
         with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
             terms, results = self._program_or_loop(engine, self._run_program, self._run_loop)
             if self.graph.objects and in_place:
                 write_back(self.graph, engine.function.drawn, terms, may_be_empty=self._source is not None)
         if self._source is not None and isinstance(results, Batch):
-            results._host = results._host._replace(indices=self._source._host.indices)
-            if self._source._frame.tree is not None:
-                results = as_tree(results, self._source._frame.tree.structure)
+            inherit_indices(results, self._source)
+            tree = frame_of(self._source).tree
+            if tree is not None:
+                results = as_tree(results, tree.structure)
         return terms, results

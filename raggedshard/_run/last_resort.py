@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -18,12 +18,13 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_key
 from raggedshard._core.mesh import DataMesh
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array, Device
 from raggedshard._plan.costs import ask_cost
 from raggedshard._plan.layout import Cell
 from raggedshard._plan.report import PartialPlan, Plan
 from raggedshard._plan.signature import Signature
 from raggedshard._run import manual
-from raggedshard._run.program.totals import combine
+from raggedshard._run.program.totals import Terms, combine
 from raggedshard._run.task import Task, terms_and_part
 from raggedshard._trace import blame
 from raggedshard._trace.results import split_result
@@ -60,29 +61,35 @@ def refusal(cause: str, way_out: str) -> RaggedError:
 class _Part:
     """An item's terms or its result, in a form that can leave `jit` whatever its leaves are."""
 
-    arrays: list[Any]
+    arrays: list[Array]
     structure: Structure = dataclasses.field(metadata={"static": True})
+
+
+_Operands: TypeAlias = tuple[list[Array], Array | np.int32, list[Array]]
+_Outputs: TypeAlias = tuple[_Part, _Part, list[tuple[Array, ...] | None]]  # The last has each result's true shape.
 
 
 class _Exact:
     """The function at one exact shape. It takes the shared arrays, an item's index and the item's leaves."""
 
-    def __init__(self, task: Task, signature: Signature, example: tuple[Any, ...]) -> None:
+    def __init__(self, task: Task, signature: Signature, example: _Operands) -> None:
         self.shares = False
 
-        def one_item(shared: list[Any], index: Any, arrays: list[Any]) -> tuple[_Part, _Part, list[Any]]:
+        def one_item(shared: list[Array], index: Array, arrays: list[Array]) -> _Outputs:
             with tracing_item():
-                arrays = manual.wrap(signature.leaves, arrays, ()) if task.manual else arrays
-                result = task.fn(shared, signature.structure.build(arrays), index)
+                leaves = manual.wrap(signature.leaves, arrays, ()) if task.manual else arrays
+                result = task.function(shared, signature.structure.build(leaves), index)
             terms, each, once = terms_and_part(task, result, index)
             self.shares = bool(once)
             each, shapes = manual.unwrap(each) if task.manual else (each, {})
             (terms, summed), (each, results) = split_result(terms), split_result(each)
             return _Part(summed, terms), _Part(results, each), [shapes.get(id(result)) for result in results]
 
-        self.signature, self.jitted = signature, jax.jit(one_item)
+        self.signature = signature
+        self.jitted = jax.jit(one_item)
         traced = self.jitted.trace(*example)
-        self.work, self.ordered = counted_cost(compat.open_jaxpr(traced.jaxpr)[0]), compat.ordered_effects(traced.jaxpr)
+        self.work = counted_cost(compat.open_jaxpr(traced.jaxpr)[0])
+        self.ordered = compat.ordered_effects(traced.jaxpr)
         self.forms = [(part.structure, [(x.shape, x.dtype) for x in part.arrays]) for part in traced.out_info[:2]]
         self.homes: set[int] = set()  # The devices for which it is compiled.
 
@@ -112,16 +119,17 @@ class Loop:
     """One task's jitted loop on one mesh, with all that it has traced and compiled."""
 
     def __init__(self, task: Task, data_mesh: DataMesh, cause: str) -> None:
-        self._task, self._data_mesh, self._cause = task, data_mesh, cause
+        self._task = task
+        self._data_mesh = data_mesh
+        self._cause = cause
         axes = [data_mesh.mesh.axis_names.index(axis) for axis in data_mesh.axes]
-        self._devices: Any = np.moveaxis(data_mesh.mesh.devices, axes, range(len(axes))).reshape(data_mesh.devices, -1)[
-            :, 0
-        ]
+        by_row = np.moveaxis(data_mesh.mesh.devices, axes, range(len(axes))).reshape(data_mesh.devices, -1)
+        self._devices: list[Device] = by_row[:, 0].tolist()
         self._shapes: Cache[_Exact] = Cache(4096)
         self._hides_text = self._deals = True
         self._warned = False
 
-    def plan(self, read: Callable[[bool], Items], shared: Sequence[Any]) -> Plan:
+    def plan(self, read: Callable[[bool], Items], shared: Sequence[Array]) -> Plan:
         schedule = self._settle(read, shared, compiles=False)
         work = np.zeros((self._data_mesh.devices, len(schedule.shapes)))
         np.add.at(work, (schedule.device, schedule.shape), schedule.cost)
@@ -129,7 +137,7 @@ class Loop:
         part = PartialPlan(np.arange(len(schedule.shape)), schedule.device, schedule.shape, schedule.cost, cells, work)
         return Plan([part], self._data_mesh.devices)
 
-    def prepare(self, read: Callable[[bool], Items], shared: Sequence[Any]) -> _Schedule:
+    def prepare(self, read: Callable[[bool], Items], shared: Sequence[Array]) -> _Schedule:
         """Trace and compile, and run nothing. An error here is the function's own."""
         return self._settle(read, shared, compiles=not (compat.tracing() or jax.config.values["jax_disable_jit"]))
 
@@ -143,10 +151,12 @@ class Loop:
             )
             self._warned = True
 
-    def run(self, schedule: _Schedule, shared: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
+    def run(self, schedule: _Schedule, shared: Sequence[Array]) -> tuple[Terms | None, list[object]]:
         """The finished terms, if there are any, and each item's result: on the host, unless it is traced."""
-        items, results, totals = schedule.items, [], []
-        pending: collections.deque[tuple[_Part, _Part, list[Any]]] = collections.deque()
+        items = schedule.items
+        results: list[object] = []
+        totals: list[Array] = []
+        pending: collections.deque[_Outputs] = collections.deque()
         operands = self._operands(schedule, shared)
 
         def collect() -> None:
@@ -168,7 +178,7 @@ class Loop:
                 collect()
         return self._finish(schedule.shapes[0].forms[0][0], totals, len(results)) if results else None, results
 
-    def _finish(self, structure: Structure, totals: list[Any], count: int) -> tuple[Any, ...] | None:
+    def _finish(self, structure: Structure, totals: list[Array], count: int) -> Terms | None:
         if not structure.treedef.children():
             return None
         sums = [(totals, np.int32(count))]
@@ -176,9 +186,10 @@ class Loop:
             structure, sums if compat.tracing() else jax.device_put(sums, self._data_mesh.replicated)
         ).value()
 
-    def _settle(self, read: Callable[[bool], Items], shared: Sequence[Any], *, compiles: bool) -> _Schedule:
+    def _settle(self, read: Callable[[bool], Items], shared: Sequence[Array], *, compiles: bool) -> _Schedule:
         """Come closer to the plain loop until it works: the function may read strings, or use devices of its own."""
-        hides_text, dealt = self._hides_text, self._deals and not compat.tracing()
+        hides_text = self._hides_text
+        dealt = self._deals and not compat.tracing()
         while True:
             items = read(hides_text)
             try:
@@ -194,25 +205,31 @@ class Loop:
                 else:
                     raise
             else:
-                self._hides_text, self._deals = hides_text, self._deals if compat.tracing() else dealt
+                self._hides_text = hides_text
+                if not compat.tracing():
+                    self._deals = dealt
                 return schedule
 
-    def _schedule(self, items: Items, shared: Sequence[Any], dealt: bool) -> _Schedule:
-        task, count = self._task, items.arrays.size
+    def _schedule(self, items: Items, shared: Sequence[Array], dealt: bool) -> _Schedule:
+        task = self._task
+        count = items.arrays.size
         groups = sorted((alike for group in items.groups for alike in group.by_columns()), key=lambda g: g.index[0])
-        shapes, shape, cost = [], np.zeros(count, np.int64), np.zeros(count)
+        shapes: list[_Exact] = []
+        shape = np.zeros(count, np.int64)
+        cost = np.zeros(count)
         for number, group in enumerate(groups):
-            signature, first = Signature.of(group.kind, group.dims[0].tolist()), int(group.index[0])
+            signature = Signature.of(group.kind, group.dims[0].tolist())
+            first = int(group.index[0])
             example = list(shared), np.int32(first), _leaves(items, first, signature)
             if dealt:
                 example = jax.tree.map(_type_of, example)
             with _blaming(items, first, signature, "tracing"):
                 shapes.append(self._shapes.get((signature, dealt), functools.partial(_Exact, task, signature, example)))
             asked = task.options.cost and ask_cost(task.options.cost, signature.shapes(signature.dims), f"item {first}")
-            shape[group.index], cost[group.index] = number, shapes[-1].work if task.options.cost is None else asked
-            for option, ours, theirs in zip(
-                ["reduce", *['out="stack"'] * task.fixed], shapes[0].forms, shapes[-1].forms
-            ):
+            shape[group.index] = number
+            cost[group.index] = shapes[-1].work if task.options.cost is None else asked
+            options = ["reduce", 'out="stack"'] if task.fixed else ["reduce"]
+            for option, ours, theirs in zip(options, shapes[0].forms, shapes[-1].forms):
                 if ours != theirs and (option == "reduce" or not task.manual):
                     raise unequal_results(option, (0, *ours), (first, *theirs))
         device = np.zeros(count, np.int64)
@@ -222,7 +239,7 @@ class Loop:
             )
         return _Schedule(items, shapes, shape, device, cost, dealt)
 
-    def _compile(self, schedule: _Schedule, shared: Sequence[Any]) -> None:
+    def _compile(self, schedule: _Schedule, shared: Sequence[Array]) -> None:
         operands = self._operands(schedule, shared)
         for first, shape, device in schedule.members():
             if device not in shape.homes:
@@ -230,11 +247,11 @@ class Loop:
                     shape.jitted.lower(*operands(first)).compile()
                 shape.homes.add(device)
 
-    def _operands(self, schedule: _Schedule, shared: Sequence[Any]) -> Callable[[int], tuple[Any, ...]]:
+    def _operands(self, schedule: _Schedule, shared: Sequence[Array]) -> Callable[[int], _Operands]:
         """From an item's index to the arguments of its call."""
         copies = functools.cache(lambda device: jax.device_put(list(shared), device))
 
-        def operands(index: int) -> tuple[Any, ...]:
+        def operands(index: int) -> _Operands:
             own = np.int32(index), _leaves(schedule.items, index, schedule.shapes[schedule.shape[index]].signature)
             device = self._devices[schedule.device[index]]
             return (copies(device), *jax.device_put(own, device)) if schedule.dealt else (list(shared), *own)
@@ -244,7 +261,8 @@ class Loop:
 
 def _deal(members: list[np.ndarray], homes: list[set[int]], cost: np.ndarray, device: np.ndarray, devices: int) -> None:
     """Fill in `device`. A shape gets one per fair share of the work, and a new one only to save that much."""
-    loads, fair = np.zeros(devices), cost.sum() / devices
+    loads = np.zeros(devices)
+    fair = cost.sum() / devices
     for index, known in sorted(zip(members, homes), key=lambda pair: -cost[pair[0]].sum()):
         wanted = max(1, min(len(index), round(cost[index].sum() / fair) if fair else 1))
         chosen = np.array(sorted(range(devices), key=lambda d: loads[d] + fair * (d not in known))[:wanted])
@@ -252,7 +270,7 @@ def _deal(members: list[np.ndarray], homes: list[set[int]], cost: np.ndarray, de
         np.add.at(loads, device[index], cost[index])
 
 
-def _scope(dealt: bool) -> contextlib.AbstractContextManager[Any]:
+def _scope(dealt: bool) -> contextlib.AbstractContextManager[object]:
     """A call on one device cannot have a mesh in scope."""
     return jax.set_mesh(None) if dealt and compat.current_mesh() else contextlib.nullcontext()
 
@@ -262,25 +280,26 @@ def _blaming(items: Items, index: int, signature: Signature, doing: str) -> Iter
     try:
         yield
     except Exception as error:
-        name, shape = items.name(index), signature.shapes(signature.dims)
+        name = items.name(index)
+        shape = signature.shapes(signature.dims)
         error.add_note(f"raggedshard: raised while {doing} {name[0].lower()}{name[1:]}, of shape {shape}.")
         raise
 
 
-def _leaves(items: Items, index: int, signature: Signature) -> list[Any]:
+def _leaves(items: Items, index: int, signature: Signature) -> list[Array]:
     pairs = zip(items.arrays.of(index), signature.leaves)
     return [
         value if leaf.weak or isinstance(value, jax.Array) else np.asarray(value, leaf.dtype) for value, leaf in pairs
     ]
 
 
-def _type_of(value: Any) -> jax.ShapeDtypeStruct:
+def _type_of(value: Array) -> jax.ShapeDtypeStruct:
     """Without the mesh that it may be on."""
     aval = jax.typeof(value)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def _fetch(value: Any) -> Any:
+def _fetch(value: Array) -> Array:
     """Results leave the device that ran them, so that they can meet each other."""
     if isinstance(value, compat.Tracer):
         return value
@@ -290,7 +309,7 @@ def _fetch(value: Any) -> Any:
         return np.asarray(value)
 
 
-def _cut(value: Any, shape: Sequence[Any] | None) -> Any:
+def _cut(value: Array, shape: Sequence[Array] | None) -> Array:
     if is_traced(shape):
         raise RaggedError("A traced rs.Padded cannot be cut to its shape in a jitted loop. Return its data and mask.")
     return value[tuple(slice(int(length)) for length in shape)] if shape else value

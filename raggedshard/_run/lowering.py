@@ -10,11 +10,13 @@ from raggedshard._batch.items import Items
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import locate, paths_of
 from raggedshard._core.mesh import DataMesh
+from raggedshard._jax.types import Array
 from raggedshard._plan.layout import table_length
 from raggedshard._run.engine import Prepared
+from raggedshard._run.program.executable import Operands
 
 
-def lower(prepared: Prepared, shared: Sequence[jax.Array | np.ndarray | jax.ShapeDtypeStruct]) -> jax.stages.Lowered:
+def lower(prepared: Prepared, shared: Sequence[Array]) -> jax.stages.Lowered:
     programs = {(launch.executable, launch.executable.result_lengths(launch.placement)) for launch in prepared.launches}
     if not programs or prepared.example is None:
         raise RaggedError("The call has no items, so it has no program. Pass some like those that it is to run.")
@@ -24,7 +26,8 @@ def lower(prepared: Prepared, shared: Sequence[jax.Array | np.ndarray | jax.Shap
             "Lower it for items that share one, as .plan shows them, or for a Batch from rs.pack."
         )
     ((executable, lengths),) = programs
-    layout, data_mesh = executable.layout, executable.data_mesh
+    layout = executable.layout
+    data_mesh = executable.data_mesh
     marks = np.zeros((data_mesh.devices, 3), np.int32)
     pool = [_as_placed(array, data_mesh) for array in executable.pool(shared, marks)]
     table = jax.ShapeDtypeStruct((data_mesh.devices, table_length(layout)), np.int32, sharding=data_mesh.by_device)
@@ -32,7 +35,7 @@ def lower(prepared: Prepared, shared: Sequence[jax.Array | np.ndarray | jax.Shap
         name: jax.ShapeDtypeStruct((data_mesh.devices, n), name, sharding=data_mesh.by_device)
         for name, n in layout.slabs
     }
-    return executable.lower((lengths, pool, table, slabs))
+    return executable.lower(Operands(lengths, pool, table, slabs))
 
 
 def refuse_types(items: Items) -> None:

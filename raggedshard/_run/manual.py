@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Leaf, is_key
 from raggedshard._core.sizes import Shape
+from raggedshard._jax.types import Array
 
 
 @jax.tree_util.register_dataclass
@@ -33,8 +33,8 @@ class Padded:
 
     __module__ = "raggedshard"
 
-    data: Any
-    shape: tuple[Any, ...]
+    data: Array
+    shape: tuple[Array | int, ...]
 
     @property
     def mask(self) -> jax.Array:
@@ -46,12 +46,12 @@ class Padded:
         return real
 
 
-def _zeroed(padded: Padded) -> Any:
+def _zeroed(padded: Padded) -> Array:
     data = padded.data
     return data if is_key(data.dtype) else lax.select(padded.mask, data, lax.full_like(data, 0))
 
 
-def wrap(leaves: Sequence[Leaf], arrays: Sequence[Any], lengths: Any) -> list[Any]:
+def wrap(leaves: Sequence[Leaf], arrays: Sequence[Array], lengths: Array | Sequence[int]) -> list[Array | Padded]:
     wrapped = []
     for leaf, array in zip(leaves, arrays):
         shape = tuple(jnp.asarray(sizes.evaluate(dim, lengths, jnp), np.int32) for dim in leaf.dims)
@@ -59,11 +59,11 @@ def wrap(leaves: Sequence[Leaf], arrays: Sequence[Any], lengths: Any) -> list[An
     return wrapped
 
 
-def unwrap(result: Any) -> tuple[Any, dict[int, tuple[Any, ...]]]:
+def unwrap(result: object) -> tuple[object, dict[int, tuple[Array, ...]]]:
     """The result with plain arrays for its `Padded`s, and their true shapes by the arrays' `id`."""
     shapes = {}
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         if not isinstance(value, Padded):
             return value
         data = jnp.asarray(value.data)

@@ -1,25 +1,26 @@
 """`out_axes`: which parts of a result are each item's own, and which all items share."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from raggedshard._core.errors import RaggedError
+from raggedshard._jax.types import PyTreeDef
 
 
-def _is_none(value: Any) -> bool:
+def _is_none(value: object) -> bool:
     return value is None
 
 
 @dataclasses.dataclass(frozen=True)
 class OutAxes:
-    treedef: Any
+    treedef: PyTreeDef
     shared: tuple[bool, ...]  # By leaf of the prefix.
 
     @classmethod
-    def parse(cls, out_axes: Any, out: str | None, reduce: str | None) -> "OutAxes | None":
+    def parse(cls, out_axes: object, out: str | None, reduce: str | None) -> "OutAxes | None":
         """`None` for the default."""
         leaves, treedef = jax.tree.flatten(out_axes, _is_none)
         if not all(axis is None or (type(axis) is int and axis == 0) for axis in leaves):
@@ -30,7 +31,7 @@ class OutAxes:
             raise _one_part(f'out="{out}"' if reduce is None else 'reduce="weighted"')
         return None if out_axes == 0 else cls(treedef, tuple(axis is None for axis in leaves))
 
-    def divide(self, result: Any) -> tuple[Any, list[Any]]:
+    def divide(self, result: object) -> tuple[object, list[object]]:
         """The item's own parts, as a tuple unless there is just one, and the shared ones."""
         try:
             parts = self.treedef.flatten_up_to(result)
@@ -40,22 +41,29 @@ class OutAxes:
         own = [part for part, shared in zip(parts, self.shared) if not shared]
         return own[0] if len(own) == 1 else tuple(own), [part for part, shared in zip(parts, self.shared) if shared]
 
-    def join(self, own: Any, common: Sequence[Any] | None, *, listed: bool, then: Any = lambda part: part) -> Any:
+    def join(
+        self,
+        own: object,
+        common: Sequence[object] | None,
+        *,
+        listed: bool,
+        then: Callable[[Any], object] = lambda part: part,
+    ) -> object:
         """The inverse, for all items, whose own parts are `listed`, or else stacked or reduced.
 
         Each own part is `then` given its final form. With no items, a shared part is `None`.
         """
 
-        def part(number: int) -> Any:
-            if listed and not isinstance(own, list):
+        def part(number: int) -> object:
+            if not listed:
+                return own[number] if isinstance(own, tuple) else own
+            if not isinstance(own, list):
                 raise _one_part("A Batch of results")
-            return [item[number] for item in own] if listed else own[number] if isinstance(own, tuple) else own
+            return [item[number] for item in own]
 
         count = self.shared.count(False)
-        parts, once = (
-            map(then, [own] if count == 1 else map(part, range(count))),
-            iter(common or [None] * len(self.shared)),
-        )
+        parts = map(then, [own] if count == 1 else map(part, range(count)))
+        once = iter(common or [None] * len(self.shared))
         return self.treedef.unflatten([next(once if shared else parts) for shared in self.shared])
 
 

@@ -1,7 +1,7 @@
 """The traces that a signature's items take in a given layout, and which of them each cell chooses among."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._trace.disjunction import any_of
 
 MOST_EXACT_SHAPES = 32
-_OPPOSITES: dict[str, Any] = {"==": "!=", "!=": "==", ">=": "<", "<": ">="}
+_OPPOSITES: dict[str, Literal["==", "!=", ">=", "<"]] = {"==": "!=", "!=": "==", ">=": "<", "<": ">="}
 
 
 class Refusal(Exception):
@@ -29,7 +29,7 @@ class Members(NamedTuple):
     position: np.ndarray  # In the batch, or in the data set.
     lengths: np.ndarray
 
-    def take(self, rows: Any) -> "Members":
+    def take(self, rows: np.ndarray | slice) -> "Members":
         return Members(self.cell[rows], self.position[rows], self.lengths[rows])
 
     def name(self, row: int) -> str:
@@ -112,7 +112,7 @@ def alternatives_of(cell: Cell, outcomes: Sequence[Outcome], members: Members, s
     """The outcomes, with one record for their results. Each must give its shapes, which is a further condition."""
     first = outcomes[0].trace
 
-    def form(trace: ItemTrace) -> Any:
+    def form(trace: ItemTrace) -> object:
         return trace.structure, [(len(leaf.dims), leaf.dtype, leaf.weak and not stacked) for leaf in trace.results]
 
     def refusal(other: Outcome) -> Refusal:

@@ -1,8 +1,8 @@
 """Notice a lambda or closure that is made anew for every call, and so is traced and compiled every time."""
 
 import functools
+import types
 from collections.abc import Hashable
-from typing import Any
 
 from raggedshard._core import errors
 from raggedshard._core.cache import Cache
@@ -12,17 +12,17 @@ _PATIENCE = 4
 _seen: Cache[set[int]] = Cache(256)
 
 
-def _essence(fn: Any) -> tuple[Any, Hashable] | None:
+def _essence(fn: object) -> tuple[types.CodeType, Hashable] | None:
     """A function's code, and what it holds apart from arrays. Twins agree in both."""
-    held: Any = None
+    held = None
     if isinstance(fn, functools.partial):
         fn, held = fn.func, (fn.args, fn.keywords)
     code = getattr(fn, "__code__", None)
     if code is None:
         return None
     try:
-        cells = [cell.cell_contents for cell in fn.__closure__ or ()]
-        return code, split((held, cells, fn.__defaults__), "")[0]
+        cells = [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
+        return code, split((held, cells, getattr(fn, "__defaults__", None)), "")[0]
     except ValueError:  # An empty cell, or a value that cannot be hashed.
         return None
 

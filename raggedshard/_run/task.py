@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.options import Options
+from raggedshard._jax.types import Array
 from raggedshard._lower.across.axis import binding
 from raggedshard._lower.across.collectives import OpenTrace
 from raggedshard._lower.across.phases import PhasedTrace
@@ -23,6 +24,7 @@ from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.linear_algebra import FACTORISATIONS
 from raggedshard._plan.signature import Signature
 from raggedshard._run import manual
+from raggedshard._run.function import Function
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.reduce import Once, term
@@ -40,7 +42,7 @@ _INT = np.dtype(np.int32)
 class Task(NamedTuple):
     """A mapping. Once it has arguments, `fn` is their static `Function`, and equal tasks share an engine."""
 
-    fn: Any
+    fn: Callable[..., object]
     options: Options
     reduce: str | None = None
     divided: bool = False  # Whether `fn` itself gives a tuple of terms to add up, and a part per item.
@@ -54,6 +56,11 @@ class Task(NamedTuple):
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
+    def function(self) -> Function:
+        assert isinstance(self.fn, Function), "It has no arguments yet."
+        return self.fn
+
+    @property
     def manual(self) -> bool:
         return self.options.padding == "manual"
 
@@ -63,7 +70,7 @@ class Task(NamedTuple):
         return self.options.out == "stack"
 
 
-def terms_and_part(task: Task, result: Any, index: Any) -> tuple[tuple[Any, ...], Any, list[Once]]:
+def terms_and_part(task: Task, result: Any, index: Array) -> tuple[tuple[object, ...], object, list[Once]]:
     """From the function's result: what is added up over items, the item's own part, and what all items share."""
     result, *changed = result if type(result) is Changed else [result]
     if task.divided:
@@ -77,7 +84,7 @@ def terms_and_part(task: Task, result: Any, index: Any) -> tuple[tuple[Any, ...]
     return tuple(one.of_item(index) if isinstance(one, Once) else one for one in terms), each, once
 
 
-def shared_parts(parts: list[Any]) -> Once:
+def shared_parts(parts: list[object]) -> Once:
     return Once.of(parts, lambda path: f"The part {path} of those that out_axes marks with None")
 
 
@@ -87,7 +94,7 @@ def trace_item(
     signature: Signature,
     leaves: Sequence[Leaf],
     backend: Backend,
-    usual: Any,
+    usual: np.ndarray | None,
     pinned: Cache[ItemTrace],
 ) -> ItemTrace:
     """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`.
@@ -95,14 +102,14 @@ def trace_item(
     Given their `usual` lengths, it is cut into stages if that pays. `pinned` holds the traces in which Python
     looked up a length, so that lengths for which it found the same share one.
     """
-    shared = len(task.fn.types)
+    shared = len(task.function.types)
     seen: dict[str, Any] = {}
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: jax.Array) -> list[jax.Array]:
         index, lengths, *arrays = args[shared:]
         if task.manual:
             arrays = manual.wrap(signature.leaves, arrays, lengths)
-        result = task.fn(args[:shared], signature.structure.build(arrays), index)
+        result = task.function(args[:shared], signature.structure.build(arrays), index)
         terms, each, once = terms_and_part(task, result, index)
         seen["names"] = [name for one in once for name in one.names]
         each, shapes = manual.unwrap(each) if task.manual else (each, {})
@@ -112,7 +119,7 @@ def trace_item(
         slot = [index, *(length + 1 for result in results for length in shapes.get(id(result), ()))]
         return [*summed, *results, *([jnp.stack(slot)] if task.manual else []), *jax.tree.leaves(once)]
 
-    inputs = [*task.fn.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
+    inputs = [*task.function.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
     try:
         make = functools.partial(pending.trace, flat, inputs, shared, binding(task.axis_name))
         fuses = backend.straight and usual is not None and pending.witness

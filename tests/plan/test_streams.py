@@ -11,6 +11,7 @@ from jax import lax
 import raggedshard as rs
 from raggedshard._plan.layout import table_length
 from raggedshard._run.engine import Prepared
+from raggedshard._run.program.executable import Operands
 from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
 
 MIB = 2**20
@@ -44,7 +45,7 @@ def program_bytes(launch):
         return jax.ShapeDtypeStruct((layout.devices, length), dtype, sharding=executable.data_mesh.by_device)
 
     slabs = {name: rows(length, name) for name, length in layout.slabs}
-    operands = executable.result_lengths(launch.placement), [], rows(table_length(layout), np.int32), slabs
+    operands = Operands(executable.result_lengths(launch.placement), [], rows(table_length(layout), np.int32), slabs)
     return total_bytes(executable.lower(operands))
 
 

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch
+from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch, table_of
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.mesh import DataMesh, anchor
 from raggedshard._core.sizes import Condition
@@ -26,17 +26,24 @@ from raggedshard._run.program.derivative import run
 from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._run.program.phases import run_phases
 from raggedshard._run.program.program import Program, Step, choice
-from raggedshard._run.program.totals import Finished, finish
+from raggedshard._run.program.totals import Finished, LaunchTotals, finish
 from raggedshard.progress._phases import phase
 
 _SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
 _Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
 
 
+class Operands(NamedTuple):
+    lengths: _Lengths  # They choose the program, which takes the rest.
+    pool: Sequence[Array | jax.ShapeDtypeStruct]
+    table: Array | jax.ShapeDtypeStruct
+    slabs: Mapping[str, Array | jax.ShapeDtypeStruct]
+
+
 class ResultBatches(NamedTuple):
     """What one launch gives."""
 
-    reduced: Any  # `totals.Finished`, or else the totals and the count.
+    reduced: Finished | LaunchTotals | None
     layout: Layout  # Of the per-item results, were they in one batch.
     parts: list[Batch]  # They share out the results' leaves, in order.
 
@@ -57,33 +64,34 @@ class Executable:
     alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
-    _jitted: dict[_Lengths, Any] = dataclasses.field(default_factory=dict, compare=False)
+    _jitted: dict[_Lengths, tuple[jax.stages.Wrapped, list[Layout]]] = dataclasses.field(
+        default_factory=dict, compare=False
+    )
     _compiled: set[_Lengths] = dataclasses.field(default_factory=set, compare=False)
 
-    def operands(self, shared: Sequence[Any], batch: Batch, marks: Any) -> tuple[Any, ...]:
-        """What the three steps take: the result slabs' lengths, and then the program's arguments."""
+    def operands(self, shared: Sequence[Array], batch: Batch, marks: np.ndarray | None) -> Operands:
         lengths = (self.layout.slabs,) if self.fills else self.result_lengths(placement_of(batch))
-        return lengths, on_mesh(self.pool(shared, marks), self.data_mesh), batch._table, batch.slabs
+        return Operands(lengths, on_mesh(self.pool(shared, marks), self.data_mesh), table_of(batch), batch.slabs)
 
-    def pool(self, shared: Sequence[Any], marks: np.ndarray | None) -> list[Any]:
+    def pool(self, shared: Sequence[Array], marks: np.ndarray | None) -> list[Array]:
         """All the arrays that items share: the arguments, the traces' constants, and any bars' marks."""
-        return [*shared, *self._consts, *[marks] * self.progress]
+        return [*shared, *self._consts, *([marks] if self.progress and marks is not None else [])]
 
-    def lower(self, operands: tuple[Any, ...]) -> Any:
-        return self._program(operands[0])[0].lower(*operands[1:])
+    def lower(self, operands: Operands) -> jax.stages.Lowered:
+        return self._program(operands.lengths)[0].lower(*operands[1:])
 
-    def compile(self, operands: tuple[Any, ...]) -> None:
+    def compile(self, operands: Operands) -> None:
         """Ahead of a launch, which then finds the program in `jit`'s cache. Under a trace, the caller compiles."""
-        if operands[0] not in self._compiled and not (compat.tracing() or jax.config.values["jax_disable_jit"]):
+        if operands.lengths not in self._compiled and not (compat.tracing() or jax.config.values["jax_disable_jit"]):
             count = sum(trace is not None for trace in self.traces)
-            with phase(f"compiling {count} bucket{'s' * (count != 1)}", self.progress):
+            with phase(f"compiling {count} {'bucket' if count == 1 else 'buckets'}", self.progress):
                 self.lower(operands).compile()
-            self._compiled.add(operands[0])
+            self._compiled.add(operands.lengths)
 
-    def launch(self, operands: tuple[Any, ...], batch: Batch) -> ResultBatches:
-        jitted, layouts = self._program(operands[0])
+    def launch(self, operands: Operands, batch: Batch) -> ResultBatches:
+        jitted, layouts = self._program(operands.lengths)
         reduced, outputs, table = call_untyped(jitted, *operands[1:])
-        table = batch._table if table is None else table
+        table = table_of(batch) if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
         return ResultBatches(reduced, self._whole, parts)
 
@@ -109,7 +117,7 @@ class Executable:
         return [trace.code for trace in traces if trace]
 
     @functools.cached_property
-    def _consts(self) -> list[Any]:
+    def _consts(self) -> list[Array]:
         return list({id(const): const for code in self.codes for const in code.trace.consts}.values())
 
     @functools.cached_property
@@ -179,9 +187,12 @@ class Executable:
         return choice([self._plain_step(position, one)._replace(when=when) for one, when in several.options])
 
     def _plain_step(self, position: int, trace: ItemTrace) -> Step:
-        cell, places = self.layout.cells[position], {id(c): self.shared + i for i, c in enumerate(self._consts)}
+        cell = self.layout.cells[position]
+        places = {id(c): self.shared + i for i, c in enumerate(self._consts)}
         results = cell.signature.leaves if self.fills else self._results[position]
         outputs = [results[share] for share in self._shares]
+        if self._cut:  # The item's new slot.
+            outputs.append((Leaf((self._whole.width,), np.dtype(np.int32)),))
         return Step(
             code=trace.code,
             staged=trace.staged,
@@ -189,32 +200,39 @@ class Executable:
             shared=tuple(range(self.shared)),
             inputs=() if self.fills else (cell.signature.leaves,),
             adds=tuple(range(len(trace.summed))),
-            outputs=(*outputs, *[(Leaf((self._whole.width,), np.dtype(np.int32)),)] * self._cut),
+            outputs=tuple(outputs),
             tile=trace.code.tile(cell.tile, cell.bucket, self.data_mesh.backend),
         )
 
-    def _program(self, lengths: _Lengths) -> tuple[Any, list[Layout]]:
+    def _program(self, lengths: _Lengths) -> tuple[jax.stages.Wrapped, list[Layout]]:
         """The jitted function, and the layout of each result batch."""
         if lengths in self._jitted:
             return self._jitted[lengths]
-        layout, data_mesh, cut, fills, finished = self.layout, self.data_mesh, self._cut, self.fills, self.finished
-        rows, first = PartitionSpec(data_mesh.axes), next(filter(None, self.traces), None)
+        # The jitted function must not refer to `self`, which holds it.
+        layout = self.layout
+        data_mesh = self.data_mesh
+        cut = self._cut
+        fills = self.fills
+        finished = self.finished
+        rows = PartitionSpec(data_mesh.axes)
+        first = next(filter(None, self.traces), None)
+        slots = [(("int32", layout.slots * self._whole.width),)] if cut else []
         program = Program(
             layout=layout,
             data_mesh=data_mesh,
             steps=tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces)),
             totals=first.summed if first else (),
-            slabs=(*lengths, *[(("int32", layout.slots * self._whole.width),)] * cut),
+            slabs=(*lengths, *slots),
             checks=self.checks,
             complaint=self.complaint,
             progress=self.progress,
             merges=self.merges,
         )
 
-        def with_slots(table: Any, slots: Any) -> Any:
+        def with_slots(table: jax.Array, slots: jax.Array) -> jax.Array:
             return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
 
-        def ragged_map(pool: list[Any], table: Any, slabs: dict[str, Any]) -> tuple[Any, ...]:
+        def ragged_map(pool: list[jax.Array], table: jax.Array, slabs: dict[str, jax.Array]) -> tuple[object, ...]:
             totals, outputs = (run_phases if first and first.phased else run)(
                 program, pool, table, [] if fills else [slabs]
             )

@@ -1,12 +1,16 @@
 """From the sums that launches give to the reduced result."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 from raggedshard._core.leaves import Structure
+from raggedshard._jax.types import Array
 from raggedshard._trace.results import split_result
+
+Terms: TypeAlias = tuple[Any, ...]  # What a call has reduced: a pytree of the user's for each term.
+LaunchTotals: TypeAlias = tuple[list[Array], Array]  # With the number of its items.
 
 
 @jax.tree_util.register_dataclass
@@ -14,21 +18,21 @@ from raggedshard._trace.results import split_result
 class Finished:
     """A reduced pytree, in a form that can leave `jit` whatever its leaves are."""
 
-    arrays: list[Any]
+    arrays: list[Array]
     structure: Structure = dataclasses.field(metadata={"static": True})
 
-    def value(self) -> Any:
+    def value(self) -> Terms:
         return self.structure.build(self.arrays)
 
 
-def finish(structure: Structure, totals: list[Any], count: Any) -> Finished:
+def finish(structure: Structure, totals: list[Array], count: Array) -> Finished:
     """`structure` is that of a tuple of terms, each with a `finish` method."""
     done, arrays = split_result(tuple(part.finish(count) for part in structure.build(totals)))
     return Finished(arrays, done)
 
 
 @jax.jit(static_argnums=0)
-def combine(structure: Structure, launches: list[tuple[list[Any], Any]]) -> Finished:
+def combine(structure: Structure, launches: list[LaunchTotals]) -> Finished:
     """`finish`, for the totals and the counts of several launches."""
     totals, count = jax.tree.map(lambda *values: sum(values[1:], values[0]), *launches)
     return finish(structure, totals, count)
