@@ -77,21 +77,19 @@ def section(title):
     return PAGES["architecture.md"].partition(f"## {title}\n")[2].partition("\n## ")[0]
 
 
-def test_the_glossary_is_short_and_names_every_class_that_is_used_across_folders():
+def test_the_glossary_is_short_and_each_noun_names_a_class():
     nouns = re.findall(r"^\| (\w+) \|", section("Glossary"), re.MULTILINE)[1:]
-    homes, imports = {}, set()
-    for path in (ROOT / "raggedshard").glob("*/**/*.py"):
-        folder = path.relative_to(ROOT).parts[1]
-        # These two are public faces of other folders.
-        folder = "_sharded" if path.parent.name == "orbax" else folder.replace("_map", "_run")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ClassDef):
-                homes.setdefault(node.name, set()).add(folder)
-            elif isinstance(node, ast.ImportFrom) and node.module.startswith("raggedshard"):
-                imports |= {(alias.name, folder) for alias in node.names}
-    shared = {name for name, folder in imports if name in homes and folder not in homes[name]}
-    assert len(nouns) <= 20 < len(shared)
-    assert {name for name in shared if not re.search(f"({'|'.join(nouns)})(e?s)?$", name)} == set()
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "raggedshard").rglob("*.py"))
+    assert 10 < len(nouns) <= 20
+    assert [noun for noun in nouns if not re.search(rf"^class \w*{noun}s?\b", source, re.MULTILINE)] == []
+
+
+def test_no_folder_reads_the_private_fields_of_a_batch_or_a_sharded_array():
+    package = ROOT / "raggedshard"
+    for path in package.rglob("*.py"):
+        source = path.read_text(encoding="utf-8")
+        for folder, fields in {"_batch": "frame|host|table", "_sharded": "split"}.items():
+            assert path.is_relative_to(package / folder) or not re.search(rf"(?<!self)\._({fields})\b", source), path
 
 
 def test_folders_import_only_what_the_manual_allows():

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from raggedshard._batch.joined import Joined
+from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 
 _FEW = 32  # Items, which are picked sooner than NumPy can tell whether they are consecutive.
@@ -36,6 +37,9 @@ class Arrays(NamedTuple):
             places[index, 1] = np.arange(len(index))
         return cls([columns for _, columns in tables], size, places)
 
+    def on_host(self) -> Self:
+        return self._replace(tables=[list(map(_on_host, columns)) for columns in self.tables])
+
     def take(self, index: np.ndarray) -> list[Column]:
         """The leaves of these items, which are of one kind."""
         rows = index - self.first if self.first else index
@@ -63,6 +67,13 @@ class Arrays(NamedTuple):
         row = index - self.first
         table, row = (0, row) if self.places is None else self.places[row].tolist()
         return [values[row] for values, _ in self.tables[table]]
+
+
+def _on_host(column: Column) -> Column:
+    values = column.values
+    if column.ready or not isinstance(values, Joined) or isinstance(values.rows, compat.Tracer):
+        return column
+    return Column(values.on_host(), True)
 
 
 def _rises(rows: np.ndarray) -> bool:

@@ -35,7 +35,7 @@ class _Block(NamedTuple):
     dtype: np.dtype
     shapes: np.ndarray  # A row for each item, or one for all.
     data: np.ndarray  # `(items, *padded)`. Keys come as their data.
-    slab: Array | None = None  # If it is traced. `data` then has addresses in it.
+    slab: Array | None = None  # If it stays on the devices. `data` then has addresses in it.
     data_mesh: DataMesh | None = None
 
     def shape(self, row: int) -> tuple[int, ...]:
@@ -57,11 +57,11 @@ def is_traced(tree: object) -> bool:
 
 
 def read_runs(
-    layout: Layout, placement: Placement, parts: Sequence[Batch], *, copy: bool = False, among_traced: bool = False
+    layout: Layout, placement: Placement, parts: Sequence[Batch], *, copy: bool = False, on_devices: bool = False
 ) -> list[ResultRun]:
     """`parts` share out the leaves of `layout`. With `copy`, the runs are no views of their slabs.
 
-    Runs that are to lie `among_traced` ones are read as those are.
+    With `on_devices`, and for traced slabs, only addresses are read, so that the devices gather the results.
     """
     runs = [
         ResultRun(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs
@@ -69,7 +69,7 @@ def read_runs(
     for part in parts:
         own = part._frame.layout
         slabs = part.slabs
-        by_address = is_traced(slabs) or (among_traced and not own.owned)
+        by_address = is_traced(slabs) or (on_devices and not own.owned)
         if by_address and own.owned:
             raise RaggedError(
                 "With several processes each has its own results, but traced values are common to all. "
@@ -142,6 +142,7 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: _Place, 
     data_mesh = blocks[0].data_mesh
     if slabs and data_mesh:
         array = traced.take(data_mesh, list(slabs.values()), array)
+        array = array if compat.tracing() else compat.uncommitted(array)
     elif as_jax:
         with compat.eagerly():
             array = jax.device_put(array)

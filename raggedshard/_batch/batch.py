@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from raggedshard._batch.coverage import ForeseenPlacement, coverages
 from raggedshard._batch.eager import from_devices
+from raggedshard._batch.items import Residence
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
@@ -68,7 +69,7 @@ class Host(NamedTuple):
     texts: dict[int, list[str]] | None = None
     from_numpy: bool = False
     indices: Sequence[int] | None = None
-    resident: bool = False  # Whether it was packed on the devices, and is to be unpacked there.
+    resident: Residence = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -108,7 +109,7 @@ class Batch:
             self._version = version
         return frame
 
-    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[jax.tree_util.GetAttrKey, object]], Frame]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, object]], Frame]:
         key = jax.tree_util.GetAttrKey
         return ((key("slabs"), self.slabs), (key("_table"), self._table)), self._judged()
 
@@ -281,7 +282,7 @@ def _mask(layout: Layout, name: str, length: int, counts: Array, slots: Array) -
 
 def result_batch(source: Batch, layout: Layout, slabs: dict[str, Array], table: Array, *, resized: bool) -> Batch:
     """What mapping over `source` gave. If the items were `resized`, only the new table knows their lengths."""
-    host = source._host._replace(placement=None, plan=None, resident=False) if resized else source._host
+    host = source._host._replace(placement=None, plan=None, resident=None) if resized else source._host
     old = source._frame
     frame = (
         Frame(layout, old.data_mesh)

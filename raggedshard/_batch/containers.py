@@ -54,22 +54,28 @@ def as_list(items: object, what: str) -> Sequence[object]:
         if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
             return list(items)
         return jax.device_put(list(np.asarray(items)))
+    rank = " of rank 0" if is_array(items) else ""
     raise RaggedError(
-        f"{what} is a {type(items).__name__}{' of rank 0' if is_array(items) else ''}, not a list of items. Pass a list, "
+        f"{what} is a {type(items).__name__}{rank}, not a list of items. Pass a list, "
         "a tuple, an array of rows, a Ragged or a Batch; use in_axes=None for an argument that all items share, "
         "and rs.tree_map for the leaves of a tree."
     )
 
 
 def as_lists(containers: dict[str, object]) -> list[Sequence[object]]:
-    """As `as_list`, by name. Beside items that are held in columns, an array of rows stays whole too."""
+    """As `as_list`, by name. An array of rows stays whole beside items in columns, or if all are on devices."""
     found = {what: adopt(items, what) for what, items in containers.items()}
-    if any(isinstance(items, (Ragged, Columns)) for items in found.values()):
+    if any(isinstance(items, (Ragged, Columns)) for items in found.values()) or all(map(_is_resident, found.values())):
         for what, items in found.items():
             if isinstance(items, (np.ndarray, jax.Array)) and items.ndim > 0:
                 _check_own([items], what)
                 found[what] = Columns(jax.tree.structure(0), [Joined.of_rows(items)])
     return [as_list(items, what) for what, items in found.items()]
+
+
+def _is_resident(items: object) -> bool:
+    is_concrete = isinstance(items, jax.Array) and not isinstance(items, compat.Tracer)
+    return is_concrete and isinstance(getattr(items, "dtype", None), np.dtype)
 
 
 def is_columnar(items: Any) -> bool:

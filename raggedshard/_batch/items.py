@@ -5,7 +5,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -35,6 +35,11 @@ NUMBERS = (bool, int, float, complex)
 _LEAF = jax.tree.structure(0)
 
 
+# Items that are packed on the devices: many arrays, or a few that hold them end to end. Their results are stacked or
+# joined there too. A list of results is cut there only for the first, as that compiles for each list of shapes.
+Residence: TypeAlias = Literal["arrays", "columns"] | None
+
+
 class Items(NamedTuple):
     groups: list[Group]
     arrays: Arrays
@@ -43,7 +48,11 @@ class Items(NamedTuple):
     traced: bool
     name: Callable[[int], str]
     shares: tuple[int, ...] = ()  # If several processes bring their own, how many each.
-    resident: bool = False  # Whether they are packed on the devices, and their results unpacked there.
+    resident: Residence = None
+
+    def on_host(self) -> "Items":
+        """With the columns that lie whole on a device copied from there. Traced ones stay."""
+        return self._replace(arrays=self.arrays.on_host()) if self.on_device else self
 
 
 class _ArrayType(NamedTuple):
@@ -74,7 +83,7 @@ class _Alike(NamedTuple):
     """Items that share a tree structure, leaf by leaf."""
 
     treedef: PyTreeDef
-    index: np.ndarray
+    positions: np.ndarray
     leaves: list[_Leaves]
 
 
@@ -139,15 +148,15 @@ def _read_arrays(values: Sequence[np.ndarray]) -> _Leaves | None:
 
 
 def _read_joined(given: Joined) -> _Leaves | None:
-    """JAX arrays come to the host whole, unless they are traced."""
     rows = given.rows
     if is_key(rows.dtype) or isinstance(rows, np.ma.MaskedArray):
         return None
     traced = isinstance(rows, compat.Tracer)
     own = _ArrayType(jax_dtype(rows.dtype, str), bool(getattr(rows, "weak_type", False)), rows.ndim - given.single)
-    if not traced:
-        given = given.on_host().trimmed().converted(own.dtype)
-    return _Leaves(given, [own], isinstance(rows, jax.Array), traced, given.shapes, ready=not traced)
+    on_device = isinstance(rows, jax.Array)
+    if not on_device:
+        given = given.on_host().converted(own.dtype)
+    return _Leaves(given, [own], on_device, traced, given.shapes, ready=not on_device)
 
 
 def _read_in_bulk(values: Sequence[object], is_data: bool) -> _Leaves | None:
@@ -212,10 +221,14 @@ def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves]) -> list[Gr
     return found
 
 
-def read_items(items: Sequence[object], *, hide_text: bool = True, name: Callable[[int], str] = number_item) -> Items:
+def read_items(
+    items: Sequence[object], *, hide_text: bool = True, name: Callable[[int], str] = number_item, fetch: bool = True
+) -> Items:
+    """Without `fetch`, the caller decides whether to take them `on_host`."""
     too_deep = RecursionError, SystemError  # On Python 3.11, jaxlib raises the latter from the former.
     try:
-        return _read_items(items, hide_text, name)
+        found = _read_items(items, hide_text, name)
+        return found.on_host() if fetch else found
     except too_deep:
         for index, item in enumerate(items):
             try:

@@ -81,7 +81,10 @@ class Joined(Sequence[Array]):
         return np.ravel(self.rows[self.offsets[0] : self.offsets[-1]])
 
     def on_host(self) -> "Joined":
-        return Joined(np.asarray(self.rows), self.offsets, self.single)
+        """Without the rows that belong to no array."""
+        first = int(self.offsets[0])
+        rows = np.asarray(self.rows)[first : self.offsets[-1]]
+        return Joined(rows, self.offsets - first if first else self.offsets, self.single)
 
     def converted(self, dtype: np.dtype) -> "Joined":
         """Raises if an integer would change."""
@@ -89,14 +92,6 @@ class Joined(Sequence[Array]):
             return self
         check_fits(self.rows, dtype, str)
         return Joined(self.rows.astype(dtype), self.offsets, self.single)
-
-    def trimmed(self) -> "Joined":
-        """Without the rows that belong to no array."""
-        first = int(self.offsets[0])
-        last = int(self.offsets[-1])
-        if (first, last) == (0, len(self.rows)):
-            return self
-        return Joined(self.rows[first:last], self.offsets - first, self.single)
 
     def take(self, index: np.ndarray) -> Sequence[Array]:
         if self.rows.size * self.rows.dtype.itemsize > _MOST_BYTES_EACH * len(self):

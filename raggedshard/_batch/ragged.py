@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -69,7 +69,7 @@ class Ragged(Sequence[Any]):
     def offsets(self) -> np.ndarray:
         return self._offsets.array
 
-    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[jax.tree_util.GetAttrKey, object]], _Offsets]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, object]], _Offsets]:
         return ((jax.tree_util.GetAttrKey("values"), self._values),), self._offsets
 
     @classmethod
@@ -137,9 +137,10 @@ def _checked_offsets(given: ArrayLike) -> np.ndarray:
         raise RaggedError(f"Item 0 starts at offset {offsets[0]}, which is negative. Count from the values' start.")
     if (falls := offsets[1:] < offsets[:-1]).any():
         item = int(falls.argmax())
+        what = "fall or be negative" if offsets[item + 1] < 0 else "fall"
         raise RaggedError(
-            f"Item {item} starts at offset {offsets[item]} and ends at {offsets[item + 1]}, but offsets cannot fall"
-            f"{' or be negative' if offsets[item + 1] < 0 else ''}. If these are lengths, pass np.cumsum([0, *lengths])."
+            f"Item {item} starts at offset {offsets[item]} and ends at {offsets[item + 1]}, but offsets "
+            f"cannot {what}. If these are lengths, pass np.cumsum([0, *lengths])."
         )
     return (np.minimum(offsets, 2**63 - 1) if offsets.dtype == np.uint64 else offsets).astype(np.int64)
 

@@ -1,9 +1,10 @@
-"""Pack and unpack with JAX operations, for tracers and for arrays that stay on devices. The placement is static."""
+"""Pack and unpack with JAX operations, for tracers and for arrays that stay on devices."""
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from raggedshard._batch.arrays import Arrays
-from raggedshard._batch.eager import blocks, to_devices
+from raggedshard._batch.eager import to_devices
 from raggedshard._batch.joined import Joined, offsets_of
 from raggedshard._core import sizes
 from raggedshard._core.leaves import check_fits, is_key
@@ -20,7 +21,14 @@ from raggedshard._core.mesh import DataMesh, anchor, constrained, with_auto_axes
 from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
-from raggedshard._plan.layout import Layout, Placement
+from raggedshard._plan.layout import Layout, LeafLayout, Placement
+
+_Offsets: TypeAlias = dict[tuple[int, Shape | None], np.ndarray]  # By leaf and shape of its rows, among the sources.
+
+
+def _padded(array: Array, shape: Shape) -> jax.Array:
+    """With zeros at the end of each axis, or cut there."""
+    return lax.pad(array, np.zeros((), array.dtype), [(0, new - old, 0) for new, old in zip(shape, array.shape)])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -32,8 +40,7 @@ def _write(
         for (device, cell), leaves in zip(where, arrays):
             for field, leaf in zip(layout.cells[cell].record.fields, leaves):
                 data = jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf.astype(field.slab)
-                widths = [(0, 0 if layout.dense else padded - true, 0) for padded, true in zip(field.shape, data.shape)]
-                rows[field.slab][device].append(lax.pad(data, np.zeros((), data.dtype), widths).ravel())
+                rows[field.slab][device].append((data if layout.dense else _padded(data, field.shape)).ravel())
         slabs = {}
         for name, length in layout.slabs:
             filled = [[*row, jnp.zeros(length - sum(piece.size for piece in row), name)] for row in rows[name]]
@@ -44,16 +51,19 @@ def _write(
     return anchor(with_auto_axes(build, data_mesh.mesh, PartitionSpec(data_mesh.axes))(arrays), data_mesh.by_device)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _gather(data_mesh: DataMesh, spec: PartitionSpec, sources: Sequence[Array], addresses: Array) -> jax.Array:
+def _elements_at(sources: Sequence[Array], addresses: Array) -> jax.Array:
     """From the sources' elements, end to end. Past the last lies a zero."""
+    sources = constrained(sources, PartitionSpec())
+    pool = jnp.concatenate([*(x.ravel() for x in sources), np.zeros(1, sources[0].dtype)])
+    return pool.at[addresses].get(mode="clip", wrap_negative_indices=False)
 
-    def gather(sources: Sequence[Array], addresses: Array) -> jax.Array:
-        sources = constrained(sources, PartitionSpec())
-        pool = jnp.concatenate([*(x.ravel() for x in sources), np.zeros(1, sources[0].dtype)])
-        return constrained(pool.at[addresses].get(mode="clip", wrap_negative_indices=False), spec)
 
-    return with_auto_axes(gather, data_mesh.mesh, spec)(sources, addresses)
+@functools.partial(jax.jit, static_argnums=0)
+def _take(data_mesh: DataMesh, slabs: Sequence[Array], addresses: Array) -> jax.Array:
+    def gather(slabs: Sequence[Array], addresses: Array) -> jax.Array:
+        return constrained(_elements_at(slabs, addresses), PartitionSpec())
+
+    return with_auto_axes(gather, data_mesh.mesh, PartitionSpec())(anchor(slabs, data_mesh.by_device), addresses)
 
 
 def _narrowed(addresses: np.ndarray) -> np.ndarray:
@@ -63,63 +73,124 @@ def _narrowed(addresses: np.ndarray) -> np.ndarray:
 
 
 def take(data_mesh: DataMesh, slabs: list[Array], addresses: np.ndarray) -> jax.Array:
-    return _gather(data_mesh, PartitionSpec(), anchor(slabs, data_mesh.by_device), _narrowed(addresses))
+    return _take(data_mesh, slabs, _narrowed(addresses))
 
 
-def _pooled(column: Sequence[Array], dtype: str) -> tuple[list[Array], np.ndarray]:
-    """Arrays that hold the column's elements, and the offset of each item among those."""
+class _Source(NamedTuple):
+    """An array to copy spans from, and the shape to which it is padded first."""
+
+    array: Array
+    shape: Shape
+
+
+def _pooled(column: Sequence[Array], dtype: str, row: Shape | None) -> tuple[list[_Source], np.ndarray]:
+    """What holds the column's elements, and the offset of each item there. Joined items get rows of that shape."""
     if isinstance(column, Joined):
-        return [column.rows], column.offsets * column.width
+        shape = column.rows.shape
+        shape = shape if row is None else (*shape[: len(shape) - len(row)], *row)
+        return [_Source(column.rows, shape)], column.offsets * math.prod(shape[1:])
     flat = [x if isinstance(x, compat.Tracer) else np.asarray(x, dtype).ravel() for x in column]
-    is_traced = any(isinstance(x, compat.Tracer) for x in flat)
-    return flat if is_traced else [np.concatenate(flat)], offsets_of([x.size for x in flat])
+    arrays = flat if any(isinstance(x, compat.Tracer) for x in flat) else [np.concatenate(flat)]
+    return [_Source(x, x.shape) for x in arrays], offsets_of([x.size for x in flat])
+
+
+def _row_of(field: LeafLayout, layout: Layout) -> Shape | None:
+    """The shape of the leaf's rows in a record, if they may be padded."""
+    return field.shape[1:] if field.has_ragged_rows and not layout.dense else None
+
+
+def _sources(
+    layout: Layout, placement: Placement, name: str, columns: Sequence[Sequence[Array]]
+) -> tuple[list[_Source], _Offsets]:
+    """For a slab. They serve all cells of the items' signatures, so that they do not depend on which are used."""
+    signatures = {layout.cells[cell].signature for _, cell, _ in placement.runs}
+    sources = [_Source(np.zeros(0, name), (0,))]
+    offsets: _Offsets = {}
+    for cell in (cell for cell in layout.cells if cell.signature in signatures):
+        for leaf in cell.record.leaves.get(name, ()):
+            row = _row_of(cell.record.fields[leaf], layout)
+            if (leaf, row) not in offsets:
+                own, bounds = _pooled(columns[leaf], name, row)
+                offsets[leaf, row] = bounds + sum(math.prod(source.shape) for source in sources)
+                sources += own
+    return sources, offsets
+
+
+def _spans(layout: Layout, placement: Placement, name: str, offsets: _Offsets) -> np.ndarray:
+    """By device, what to copy into a slab, in order: rows of a target, a source and a count."""
+    leaves = max(len(cell.record.leaves.get(name, ())) for cell in layout.cells)
+    spans = np.zeros((layout.devices, max(1, layout.slots * leaves), 3), np.int64)
+    spans[..., 0] = dict(layout.slabs)[name]
+    held = [0] * layout.devices
+    for (device, cell, run), starts in zip(placement.runs, placement.starts(layout)):
+        index = placement.index[run]
+        record = layout.cells[cell].record
+        positions = record.leaves.get(name, ())
+        own = spans[device, held[device] : held[device] + len(index) * len(positions)]
+        held[device] += len(own)
+        for number, leaf in enumerate(positions):
+            field = record.fields[leaf]
+            bounds = offsets[leaf, _row_of(field, layout)]
+            targets = starts[name] + np.arange(len(index)) * record.sizes[name] + field.start
+            own[number :: len(positions)] = np.column_stack([targets, bounds[index], bounds[index + 1] - bounds[index]])
+    if layout.dense:
+        spans[..., 0] = spans[..., 2].cumsum(axis=1) - spans[..., 2]
+    return spans
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _copy_spans(
+    data_mesh: DataMesh, length: int, shapes: tuple[Shape, ...], sources: Sequence[Array], spans: Array
+) -> jax.Array:
+    """A slab of that `length`, with zeros between the spans. Their number is fixed, so new offsets compile nothing."""
+    spec = PartitionSpec(data_mesh.axes)
+
+    def addresses(spans: jax.Array) -> jax.Array:
+        target, source, count = jnp.unstack(spans, axis=1)
+        span = jnp.zeros(length, np.int32).at[target].add(1, mode="drop").cumsum(dtype=np.int32) - 1
+        within = jnp.arange(length, dtype=spans.dtype) - target[span]
+        return jnp.where((span >= 0) & (within < count[span]), source[span] + within, sum(map(math.prod, shapes)))
+
+    def copy(sources: Sequence[Array], spans: Array) -> jax.Array:
+        spans = lax.optimization_barrier(constrained(spans, spec))  # The compiler is slow to fold them as constants.
+        sources = [_padded(x, shape) for x, shape in zip(sources, shapes)]
+        return constrained(_elements_at(sources, jax.vmap(addresses)(spans)), spec)
+
+    return anchor(with_auto_axes(copy, data_mesh.mesh, spec)(sources, spans), data_mesh.by_device)
 
 
 def _write_columns(
     layout: Layout, data_mesh: DataMesh, placement: Placement, columns: Sequence[Sequence[Array]]
 ) -> dict[str, Array]:
     """One gather for each slab, however many items there are."""
-    sources: dict[str, list[Array]] = {name: [] for name, _ in layout.slabs}
-    starts = []
-    for field, column in zip(layout.cells[placement.cell[0]].record.fields, columns):
-        own, offsets = _pooled(column, field.slab)
-        starts.append(offsets + sum(x.size for x in sources[field.slab]))
-        sources[field.slab] += own
-    zero = {name: sum(x.size for x in own) for name, own in sources.items()}
-    slabs = {name: np.full((layout.devices, length), zero[name]) for name, length in layout.slabs}
-    rows = {name: dict(enumerate(slab)) for name, slab in slabs.items()}
-    for (_, _, run), views in zip(placement.runs, blocks(layout, placement, rows)):
-        for (field, block), first in zip(views, starts):
-            column = (-1, *[1] * len(field.shape))
-            shapes, within, real = sizes.tabulate(field.leaf.dims, placement.lengths[run]), 0, np.True_
-            for true, coordinate in zip(shapes.T, np.indices(field.shape, sparse=True)):
-                within, real = within * true.reshape(column) + coordinate, real & (coordinate < true.reshape(column))
-            np.copyto(block, first[placement.index[run]].reshape(column) + within, where=real)
-    spec = PartitionSpec(data_mesh.axes)
-    found = {
-        name: _gather(data_mesh, spec, sources[name] or [np.zeros(0, name)], _narrowed(slabs[name])) for name in slabs
-    }
-    return anchor(found, data_mesh.by_device)
+    slabs: dict[str, Array] = {}
+    for name, length in layout.slabs:
+        sources, offsets = _sources(layout, placement, name, columns)
+        arrays = [_reachable(source.array, data_mesh) for source in sources]
+        spans = _narrowed(_spans(layout, placement, name, offsets))
+        slabs[name] = _copy_spans(data_mesh, length, tuple(source.shape for source in sources), arrays, spans)
+    return slabs
+
+
+def _is_one_span(field: LeafLayout, column: Sequence[Array], layout: Layout) -> bool:
+    """Whether each item's elements lie together, both in the column and in a record."""
+    return not is_key(field.leaf.dtype) and (isinstance(column, Joined) or _row_of(field, layout) is None)
 
 
 def write(layout: Layout, data_mesh: DataMesh, placement: Placement, arrays: Arrays) -> dict[str, Array]:
     columns = [values for values, _ in arrays.tables[0]]
     if len(arrays.tables) == 1 and any(isinstance(column, Joined) for column in columns):
-        if not any(is_key(leaf.dtype) for leaf in layout.cells[placement.cell[0]].signature.leaves):
+        cells = [layout.cells[cell] for _, cell, _ in placement.runs]
+        if all(_is_one_span(*pair, layout) for cell in cells for pair in zip(cell.record.fields, columns)):
             return _write_columns(layout, data_mesh, placement, columns)
     where = tuple(zip(placement.device.tolist(), placement.cell.tolist()))
-    leaves = [arrays.of(index) for index in placement.index.tolist()]
-    return _write(
-        layout,
-        data_mesh,
-        where,
-        leaves if compat.tracing() else [[_reachable(x, data_mesh) for x in own] for own in leaves],
-    )
+    leaves = [[_reachable(x, data_mesh) for x in arrays.of(index)] for index in placement.index.tolist()]
+    return _write(layout, data_mesh, where, leaves)
 
 
 def _reachable(x: Array, data_mesh: DataMesh) -> Array:
     """A program on the mesh cannot take an array that is committed elsewhere."""
-    if isinstance(x, compat.Tracer) or not isinstance(x, jax.Array) or not x.committed:
+    if compat.tracing() or isinstance(x, compat.Tracer) or not isinstance(x, jax.Array) or not x.committed:
         return x
     return x if getattr(x.sharding, "mesh", None) == data_mesh.mesh else jax.device_put(x, data_mesh.replicated)
 

@@ -38,7 +38,7 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = F
                 'Use reduce= or out="stack".'
             )
         runs = traced.read(layout, data_mesh, placement, batch.slabs)
-    elif as_jax and batch._host.resident and not compat.tracing():
+    elif as_jax and batch._host.resident == "arrays" and not compat.tracing():
         runs = jax.tree.map(compat.uncommitted, traced.read(layout, data_mesh, placement, batch.slabs))
     else:
         runs = eager.read(layout, placement, batch.slabs, copy)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raggedshard._batch.batch import Batch
+from raggedshard._batch.batch import Batch, frame_of, note_origin
 from raggedshard._batch.coverage import ForeseenPlacement
 from raggedshard._batch.items import Items
 from raggedshard._batch.streams import pack_with
@@ -66,27 +66,24 @@ class Packer:
         settings = self.planner.settings(items.shares, capacity=self.capacity, budget=self.budget)
         known = {*self.planner.signatures, *(group.kind for group in self.examples)}
         if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
-            self.examples, self.everything = (*self.examples, *new), None
+            self.examples = (*self.examples, *new)
+            self.everything = None
             groups, draws = self.forecast
             self.foreseen |= self.planner.foresee(groups, self.examples, draws, settings)
         before = self.planner.layouts
         refit &= not self.foreseen
-        with by_position(
-            items.groups, everyones, lambda groups: self.planner.copy().plan(groups, self.planner.settings())
-        ):
+
+        def plan_again(groups: list[Group]) -> None:
+            self.planner.copy().plan(groups, self.planner.settings())
+
+        with by_position(items.groups, everyones, plan_again):
             batch = pack_with(self.planner, items, self.data_mesh, settings._replace(refit=refit))
-        self.outgrown |= self.foreseen and batch._frame.layout not in before
+        layout = frame_of(batch).layout
+        self.outgrown |= self.foreseen and layout not in before
         if self.forecast is not None and self.foreseen:
-            layout = batch._frame.layout
             if self.everything is None or self.everything.layout != layout:
                 place = functools.partial(place_all, self.forecast.groups, self.examples, layout)
                 self.everything = ForeseenPlacement(layout, place)
-            batch._frame = dataclasses.replace(batch._frame, foreseen=self.everything)
-        assert batch._host.placement is not None
-        placement = dataclasses.replace(batch._host.placement, in_source=everyones)
-        batch._frame = dataclasses.replace(batch._frame, sample=placement)
-        batch._host = batch._host._replace(
-            placement=placement, indices=np.array(positions[self.data_mesh.rank], np.int64)
-        )
+        note_origin(batch, everyones, positions[self.data_mesh.rank], self.everything)
         jax.block_until_ready(batch)
         return batch

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from raggedshard._batch.batch import Batch
+from raggedshard._batch.batch import Batch, frame_of
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
 from raggedshard._core import worker
@@ -120,7 +120,7 @@ class Pass:
         while coming is not None:
             if isinstance(coming, Exception):
                 raise coming
-            confirm(data_mesh, lambda packed=coming: [packed.result().batch._frame.layout])
+            confirm(data_mesh, lambda packed=coming: [frame_of(packed.result().batch).layout])
             delivery = coming.result()
             coming = begin()
             yield delivery

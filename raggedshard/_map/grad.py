@@ -132,7 +132,7 @@ class _Differentiated(eqx.Module):
             total, weight = weighted_pair(result)
             return [_scalar(total), weight], extra
 
-        def evaluate(moving: object) -> tuple[list[jax.Array], object]:
+        def evaluate(moving: object) -> tuple[list[jax.Array], Any]:
             (loss, *weights), extra = forward(moving)
             if not weights:
                 return [loss], extra

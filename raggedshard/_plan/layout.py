@@ -14,7 +14,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -25,6 +25,8 @@ from raggedshard._core.leaves import Leaf, StaticLeaf, Structure
 from raggedshard._core.rungs import PackLayout
 from raggedshard._core.sizes import INT32_MAX, Shape, Size
 from raggedshard._plan.signature import Signature
+
+Table = TypeVar("Table", np.ndarray, jax.Array)
 
 _NOTHING = Structure.of(jax.tree.structure(0), (StaticLeaf(object()),))
 
@@ -291,7 +293,8 @@ def table_length(layout: Layout) -> int:
     return len(layout.cells) + layout.slots * layout.width
 
 
-def split_table(layout: Layout, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The counts and the slots, of one device's table or of all. It also takes JAX arrays."""
+def split_table(layout: Layout, table: Table) -> tuple[Table, Table]:
+    """The counts and the slots, of one device's table or of all."""
     cells = len(layout.cells)
-    return table[..., :cells], table[..., cells:].reshape(*table.shape[:-1], layout.slots, layout.width)
+    slots = table[..., cells:].reshape(*table.shape[:-1], layout.slots, layout.width)
+    return cast("tuple[Table, Table]", (table[..., :cells], slots))

@@ -34,7 +34,7 @@ def few_buckets(workload: Workload, sample: np.ndarray, count: int, items: float
 
 def large_tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:
     """For a device's `members`. A tile of `t` costs `members / t` steps, and half a tile of filler in the last."""
-    work = workload.trace and workload.trace.work
+    work = workload.trace.work if workload.trace else None
     if not (work and workload.cost.step_price and cost):
         return members / 2
     best = math.sqrt(2 * members * workload.cost.step_price / cost)

@@ -134,7 +134,7 @@ class TraceTable:
         signature: Signature,
         seen: Signature,
         pending: PendingTrace | None = None,
-        usual: np.ndarray | None = None,
+        usual: Sequence[int] | None = None,
     ) -> ItemTrace:
         pending = pending or PendingTrace((), self._mesh)
         with phase(f"tracing for {seen}", self.task.options.progress):
@@ -292,9 +292,9 @@ def _merged(
     return padded + [entry for entry in found if entry[1].trace is None]
 
 
-def _usual(lengths: np.ndarray) -> np.ndarray:
+def _usual(lengths: np.ndarray) -> list[int]:
     """The root mean square, as long items weigh more."""
-    return np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int)
+    return np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int).tolist()
 
 
 def _narrowings(signature: Signature, lengths: np.ndarray) -> Iterator[Signature]:

@@ -45,8 +45,8 @@ class Collector:
             self._whole.append(jax.tree.map(compat.uncommitted, _stacked(results)))
         elif out == "ragged" or (out == "stack" and not self._items and self._stacks_whole(results)):
             placement = own_placement(first, f'out="{out}"')
-            traced = compat.tracing()
-            self._runs += read_runs(results.layout, placement, results.parts, copy=self._copy, among_traced=traced)
+            stay = compat.tracing() or (out == "ragged" and host_of(first).resident == "columns")
+            self._runs += read_runs(results.layout, placement, results.parts, copy=self._copy, on_devices=stay)
         elif out is not None:
             placement = own_placement(first, "a list of results")
             self._items += _items(results, placement, out == "jax" or traced_stack, self._copy)

@@ -96,6 +96,10 @@ class Engine:
         self.loop: Loop | None = None  # Once the device program has proved unfit.
         self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
+    @property
+    def holds_tracers(self) -> bool:
+        return self._table.holds_tracers
+
     def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool) -> Prepared:
         """Trace and plan. `read` is told whether strings stay on the host. With `single`, there is one launch."""
         items = read(not self._reads_text)
@@ -107,8 +111,7 @@ class Engine:
             items = read(False)  # Perhaps it reads a string. Then each distinct one is a kind.
             planned = self._plan_items(items, single, tree)
             self._reads_text = True
-        if self._shapes.stays(items, tree=tree):
-            items = items._replace(resident=True)
+        items = self._shapes.placed(items, tree=tree)
         launches, example = self._launches(planned, functools.partial(send, items), single)
         notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
         if self.shortcut and len(launches) == 1 and self.shortcut.executable is not launches[0].executable:
@@ -350,7 +353,7 @@ def engine_for(task: Task, data_mesh: DataMesh) -> Iterator[Engine]:
         with liveness.explaining_loss():
             yield engine
     finally:
-        if engine._table.holds_tracers:
+        if engine.holds_tracers:
             _engines.discard(key)
 
 

@@ -57,7 +57,7 @@ class Continued:
     """In the place of `fn`, for a batch of a stream: its items draw their random keys from position `first` on."""
 
     fn: Callable[..., object]
-    first: Array
+    first: Array | np.uint32
 
 
 class Shared(NamedTuple):

@@ -1,6 +1,7 @@
 """What `map`, `tree_map` and `value_and_grad` share: sort out the arguments, find the engine, run."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,7 +49,7 @@ def check_in_axes(in_axes: object) -> tuple[int | None, ...]:
         raise RaggedError(
             f"in_axes must be 0 (mapped), None (shared) or a tuple of those, one per argument; got {in_axes!r}."
         )
-    return axes
+    return tuple(None if axis is None else 0 for axis in axes)
 
 
 def mapped_positions(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> list[int]:
@@ -181,10 +182,10 @@ class Invocation:
                 self._args[other] = Rows(value)
         self._positions = [position]
 
-    def _read(self, hide_text: bool) -> Items:
+    def _read(self, hide_text: bool, fetch: bool = True) -> Items:
         def read() -> Items:
             values = zipped(item_lists(self._args, self._positions))
-            items = read_items(values, hide_text=hide_text, name=self._name or number_item)
+            items = read_items(values, hide_text=hide_text, name=self._name or number_item, fetch=fetch)
             if self._abstract:
                 refuse_types(items)
             if any(has_sharded(group.kind.structure.treedef) for group in items.groups):
@@ -205,7 +206,9 @@ class Invocation:
         if batch is not None and len(self._positions) == 1 and frame_of(batch).data_mesh == self.data_mesh:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
-        return engine.choose_layout(self._read, single=single, tree=self._name is not None)
+        return engine.choose_layout(
+            functools.partial(self._read, fetch=False), single=single, tree=self._name is not None
+        )
 
     def _few_items(self) -> Sequence[object] | None:
         """The items, if the call is of a form that may take the shortcut."""
@@ -374,7 +377,7 @@ class Invocation:
         """NNX objects change `in_place`."""
         with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
             terms, results = self._program_or_loop(engine, self._run_program, self._run_loop)
-            if self.graph.objects and in_place:
+            if engine.function.drawn and in_place:
                 write_back(self.graph, engine.function.drawn, terms, may_be_empty=self._source is not None)
         if self._source is not None and isinstance(results, Batch):
             inherit_indices(results, self._source)

@@ -1,8 +1,9 @@
 """A task: what a mapping does with each item, and how it is traced."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -88,13 +89,29 @@ def shared_parts(parts: list[object]) -> Once:
     return Once.of(parts, lambda path: f"The part {path} of those that out_axes marks with None")
 
 
+@contextlib.contextmanager
+def _explaining_unbound_axes(axis_name: Hashable) -> Iterator[None]:
+    try:
+        yield
+    except NameError as error:
+        lines = blame.lines_of(error)
+        if not lines[0][0].startswith(blame.JAX):  # JAX itself raises one only for an unbound axis.
+            raise
+        bound = "" if axis_name is None else f" The mapping's axis_name is {axis_name!r}."
+        raise RaggedError(
+            f"The function uses a collective over an axis that nothing binds ({str(error).split('.')[0]})"
+            f"{blame.place(lines, None)}.{bound} To combine items, give the mapping that name as "
+            "axis_name=. For BatchNorm without batch statistics, use eqx.nn.inference_mode or the like."
+        ) from error
+
+
 def trace_item(
     task: Task,
     pending: PendingTrace,
     signature: Signature,
     leaves: Sequence[Leaf],
     backend: Backend,
-    usual: np.ndarray | None,
+    usual: Sequence[int] | None,
     pinned: Cache[ItemTrace],
 ) -> ItemTrace:
     """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`.
@@ -109,7 +126,8 @@ def trace_item(
         index, lengths, *arrays = args[shared:]
         if task.manual:
             arrays = manual.wrap(signature.leaves, arrays, lengths)
-        result = task.function(args[:shared], signature.structure.build(arrays), index)
+        with _explaining_unbound_axes(task.axis_name):
+            result = task.function(args[:shared], signature.structure.build(arrays), index)
         terms, each, once = terms_and_part(task, result, index)
         seen["names"] = [name for one in once for name in one.names]
         each, shapes = manual.unwrap(each) if task.manual else (each, {})
@@ -120,19 +138,9 @@ def trace_item(
         return [*summed, *results, *([jnp.stack(slot)] if task.manual else []), *jax.tree.leaves(once)]
 
     inputs = [*task.function.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
-    try:
-        make = functools.partial(pending.trace, flat, inputs, shared, binding(task.axis_name))
-        fuses = backend.straight and usual is not None and pending.witness
-        trace, notes = recognised(make, differentiates=bool(task.losses)) if fuses else (make(), [])
-    except NameError as error:
-        if "unbound axis name" not in str(error):
-            raise
-        bound = "" if task.axis_name is None else f" The mapping's axis_name is {task.axis_name!r}."
-        raise RaggedError(
-            f"The function uses a collective over an axis that nothing binds ({str(error).split('.')[0]})"
-            f"{blame.place(blame.lines_of(error), None)}.{bound} To combine items, give the mapping that name as "
-            "axis_name=. For BatchNorm without batch statistics, use eqx.nn.inference_mode or the like."
-        ) from error
+    make = functools.partial(pending.trace, flat, inputs, shared, binding(task.axis_name))
+    fuses = backend.straight and usual is not None and pending.witness
+    trace, notes = recognised(make, differentiates=bool(task.losses)) if fuses else (make(), [])
     if any(isinstance(const, jax.Ref) for const in trace.consts):
         raise RaggedError(
             "The function uses a shared jax.Ref, but items do not see each other, so a write would be lost. "

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from raggedshard._batch.batch import Batch
+from raggedshard._batch.batch import Batch, frame_of
 from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_array, is_array_or_struct, split
@@ -32,7 +32,7 @@ _CLOSURE_NOTE = "raggedshard: if the function closes over an array on the Explic
 
 
 def _mesh_of(unit: ShardedArray | Batch) -> Mesh:
-    return unit._frame.data_mesh.mesh if isinstance(unit, Batch) else unit._split.mesh
+    return frame_of(unit).data_mesh.mesh if isinstance(unit, Batch) else unit._split.mesh
 
 
 def _common_mesh(tree: object) -> Mesh | None:
@@ -77,7 +77,7 @@ def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[Name
     found = []
     for leaf in jax.tree.leaves(result, is_unit):
         if isinstance(leaf, Batch):
-            found += [leaf._frame.data_mesh.by_device] * len(jax.tree.leaves(leaf))
+            found += [frame_of(leaf).data_mesh.by_device] * len(jax.tree.leaves(leaf))
         elif isinstance(leaf, ShardedArray) and is_array(leaf.data):
             found.append(leaf._split.sharding)
         elif is_array(leaf):

@@ -41,7 +41,7 @@ def test_round_trip_is_bit_exact(out):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, bool, jnp.bfloat16, ">f4"])
 @pytest.mark.parametrize("view", [np.copy, np.asfortranarray, np.flipud], ids=["c", "fortran", "strided"])
 def test_many_small_items_round_trip_in_any_memory_order(dtype, view, monkeypatch):
-    monkeypatch.setattr(eager, "_JOINED_BYTES", 3000)
+    monkeypatch.setattr(eager, "_CACHED_BYTES", 3000)
     rng = np.random.default_rng(0)
     items = [tuple(view(rng.integers(0, 9, (rows, 3)).astype(dtype)) for rows in (n % 7 + 1, 2)) for n in range(200)]
     got = rs.unpack(rs.pack(items, buckets=2, mesh=mesh_of(2)))

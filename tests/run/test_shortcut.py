@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from raggedshard._run.shortcut import Shortcut
 
 import raggedshard as rs
 from raggedshard._run.engine import Engine
+from raggedshard._run.shortcut import Shortcut
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing
 
 pytestmark = pytest.mark.cpu_profile

@@ -1,7 +1,7 @@
 """What a bucket does not prove of a traced batch's items is checked on the devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -31,7 +31,7 @@ def run_checked(
     An exported program has no way to raise. It gives NaN instead, or the largest value of another dtype.
     """
 
-    def fails(row: Any) -> jax.Array:
+    def fails(row: jax.Array) -> jax.Array:
         counts, slots = split_table(layout, row)
         cell_of_slot = (jnp.arange(len(slots))[:, None] >= jnp.cumsum(counts)).sum(axis=1)
         failed = jnp.zeros((), bool)

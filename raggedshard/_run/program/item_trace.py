@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import Leaf, Structure
 from raggedshard._core.sizes import Condition, Shape, Size
+from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.staged import StagedTrace
+from raggedshard._trace.work import Work
 
 _Form: TypeAlias = tuple[Structure, list[tuple[tuple[Size, ...], np.dtype]]]  # With each array's dims and dtype.
 
@@ -38,7 +39,7 @@ class ItemTrace:
         return isinstance(self.code, PhasedTrace)
 
     @property
-    def collectives(self) -> list[Any]:
+    def collectives(self) -> list[Collective]:
         return self.code.collectives if self.phased else []
 
     @functools.cached_property
@@ -55,7 +56,7 @@ class ItemTrace:
         return self.structure, [(leaf.dims, leaf.dtype) for leaf in self.results]
 
     @property
-    def work(self) -> Any:
+    def work(self) -> Work:
         """The part of an item's work that depends on its bucket."""
         return self.code.trace.work if self.staged is None else self.staged.padded_work
 
@@ -72,12 +73,6 @@ class ItemTrace:
     def cost(self, lengths: np.ndarray) -> np.ndarray:
         """All the work of items with these lengths."""
         return self.code.trace.work(lengths)
-
-    def compile_price(self, backend: Backend) -> float:
-        return backend.compile_price(self.code.trace.work.operations)
-
-    def launch_price(self, backend: Backend) -> float:
-        return backend.step_price(self.code.trace.work.operations)
 
     @property
     def takes_dense(self) -> bool:

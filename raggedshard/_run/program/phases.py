@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,7 @@ def _extreme(program: Program, name: str, leaf: Leaf, table: jax.Array, slabs: S
         return jnp.zeros(shape, leaf.dtype)
     reduction, identity = ("reduce_max", lowest) if name == "pmax" else ("reduce_min", highest)
 
-    def on_device(table: Any, slab: jax.Array) -> jax.Array:
+    def on_device(table: jax.Array, slab: jax.Array) -> jax.Array:
         values = slab[: len(slab) // size * size].reshape(-1, *shape)
         real = lax.broadcasted_iota("int32", values.shape, 0) < split_table(program.layout, table)[0].sum()
         return extremes.reduce(reduction, jnp.where(real, values, identity(leaf.dtype)), [0])

@@ -99,7 +99,7 @@ def execute(program: Program, pool: list[jax.Array], table: jax.Array, sets: lis
     axes = jax.sharding.get_abstract_mesh().manual_axes or data_mesh.axes
 
     @safe_to_split
-    def on_row(table: Any, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
+    def on_row(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
         counts, slots = split_table(layout, table)
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
         outputs = _blank(program)
@@ -156,7 +156,7 @@ class _Loop:
     pool: list[jax.Array]
     sets: list[Slabs]
     starts: list[Starts]  # Of the input sets, and then the output sets.
-    slots: Any
+    slots: jax.Array
     first: Any  # The slot of the loop's first item: traced, or a plain 0 in the first loop.
     counts: jax.Array  # By cell.
     advance: Callable[[Told, jax.Array], Told]

@@ -15,6 +15,7 @@ from raggedshard._core import sizes
 from raggedshard._core.leaves import Leaf, is_key, stored_data
 from raggedshard._core.sizes import Shape, Size
 from raggedshard._jax import compat
+from raggedshard._lower.packed.nodes import Block
 from raggedshard._lower.padded.extent import fenced
 
 Slabs: TypeAlias = dict[str, jax.Array]  # A set: a slab for each dtype, by its name.
@@ -153,7 +154,7 @@ class _Records:
             address += coordinate * each(stride)
         return address
 
-    def _of_rows(self, number: int, block: Any) -> jax.Array:
+    def _of_rows(self, number: int, block: Block) -> jax.Array:
         place = self._leaves[number]
         outer = place.leaf.dims[: len(place.strides)]
         shape = (block.rows, *(dim for dim in outer if isinstance(dim, int)))
@@ -192,7 +193,7 @@ class _Records:
         slabs[place.set][place.slab] = lax.scatter(slabs[place.set][place.slab], index, updates, numbers, mode="drop")
         return slabs
 
-    def read_rows(self, position: int, block: Any) -> jax.Array:
+    def read_rows(self, position: int, block: Block) -> jax.Array:
         """A leaf, for a block. If it has several ragged axes, its rows are pixels."""
         place = self.inputs[position]
         dims = place.leaf.stored.dims
@@ -207,7 +208,7 @@ class _Records:
             return self._read(position, start + lax.iota(np.int32, block.rows) * np.int32(width))
         return self._read(position, self._of_rows(position, block))
 
-    def write_rows(self, slabs: list[Slabs], position: int, block: Any, values: jax.Array) -> list[Slabs]:
+    def write_rows(self, slabs: list[Slabs], position: int, block: Block, values: jax.Array) -> list[Slabs]:
         addresses = self._of_rows(len(self.inputs) + position, block)
         return self._write(slabs, position, addresses, block.along(block.live, addresses.shape), values)
 

@@ -1,6 +1,7 @@
 """From the sums that launches give to the reduced result."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -10,7 +11,7 @@ from raggedshard._jax.types import Array
 from raggedshard._trace.results import split_result
 
 Terms: TypeAlias = tuple[Any, ...]  # What a call has reduced: a pytree of the user's for each term.
-LaunchTotals: TypeAlias = tuple[list[Array], Array]  # With the number of its items.
+LaunchTotals: TypeAlias = tuple[Sequence[Array], Array]  # With the number of its items.
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +26,7 @@ class Finished:
         return self.structure.build(self.arrays)
 
 
-def finish(structure: Structure, totals: list[Array], count: Array) -> Finished:
+def finish(structure: Structure, totals: Sequence[Array], count: Array) -> Finished:
     """`structure` is that of a tuple of terms, each with a `finish` method."""
     done, arrays = split_result(tuple(part.finish(count) for part in structure.build(totals)))
     return Finished(arrays, done)
