@@ -24,7 +24,7 @@ else:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
 
-from raggedshard._batch import eager, streams  # noqa: E402
+from raggedshard._batch import host, planners  # noqa: E402
 from raggedshard._core.cache import Cache  # noqa: E402
 from tests.helpers import poisoned, profile  # noqa: E402
 
@@ -71,7 +71,7 @@ def chosen_profile(request):
 def poison(monkeypatch):
     """Fill every slab with NaN before items are copied in. Call it to choose another value."""
     chosen = [np.nan]
-    monkeypatch.setattr(eager, "staging", poisoned(chosen))
+    monkeypatch.setattr(host, "staging", poisoned(chosen))
     return lambda value: chosen.__setitem__(0, value)
 
 
@@ -83,7 +83,7 @@ def release_programs():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def fresh_streams():
+def fresh_planners():
     """`rs.pack` remembers like data, so one module's items would widen the layouts of whichever runs next."""
-    with mock.patch.object(streams, "_streams", Cache(32)):
+    with mock.patch.object(planners, "_planners", Cache(32)):
         yield

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 import raggedshard as rs
-from raggedshard._batch import eager
+from raggedshard._batch import host
 from raggedshard._core import mesh
 from raggedshard._core.backend import GPU, TPU
 from raggedshard._run import engine, task
 from raggedshard._run.program import derivative
 
-clean_staging = eager.staging
+clean_staging = host.staging
 
 
 def poisoned(chosen):
-    """A `eager.staging` that fills with `chosen[0]`, or with something like it."""
+    """A `host.staging` that fills with `chosen[0]`, or with something like it."""
 
     def staging(shape, dtype, zeroed=True):
         array = clean_staging(shape, dtype)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._batch import eager, traced
+from raggedshard._batch import device_reader, host
 from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.joined import offsets_of
@@ -76,10 +76,10 @@ def read_runs(
                 'Use reduce= or out="stack".'
             )
         rows = {
-            name: dict(enumerate(np.arange(x.size).reshape(x.shape))) if by_address else eager.from_devices(x, own)
+            name: dict(enumerate(np.arange(x.size).reshape(x.shape))) if by_address else host.from_devices(x, own)
             for name, x in slabs.items()
         }
-        for found, (_, _, run), blocks in zip(runs, placement.runs, eager.blocks(own, placement, rows)):
+        for found, (_, _, run), blocks in zip(runs, placement.runs, host.blocks(own, placement, rows)):
             for field, data in blocks:
                 shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run][: None if field.leaf.ragged else 1])
                 slab = slabs[field.slab] if by_address else None
@@ -136,12 +136,12 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: _Place, 
     dtype = blocks[0].dtype
     slabs = {id(block.slab): block.slab for block in blocks if block.slab is not None}
     starts = dict(zip(slabs, offsets_of([slab.size for slab in slabs.values()]).tolist()))
-    array = eager.staging((*shape, *(compat.key_shape(dtype) if is_key(dtype) else ())), blocks[0].data.dtype, False)
+    array = host.staging((*shape, *(compat.key_shape(dtype) if is_key(dtype) else ())), blocks[0].data.dtype, False)
     for number, block in enumerate(blocks):
         place(array, number, block.data + starts[id(block.slab)] if slabs else block.data)
     data_mesh = blocks[0].data_mesh
     if slabs and data_mesh:
-        array = traced.take(data_mesh, list(slabs.values()), array)
+        array = device_reader.take(data_mesh, list(slabs.values()), array)
         array = array if compat.tracing() else compat.uncommitted(array)
     elif as_jax:
         with compat.eagerly():

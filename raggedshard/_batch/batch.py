@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from raggedshard._batch.coverage import ForeseenPlacement, coverages
-from raggedshard._batch.eager import from_devices
+from raggedshard._batch.host import from_devices
 from raggedshard._batch.items import Residence
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError

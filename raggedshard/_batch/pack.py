@@ -7,8 +7,8 @@ from typing import Unpack
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.containers import as_list
 from raggedshard._batch.items import read_items
+from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
-from raggedshard._batch.streams import pack_in_stream
 from raggedshard._core.options import LayoutOptions, Options, check_count
 from raggedshard._plan.buckets import check_buckets
 
@@ -36,4 +36,4 @@ def pack(items: object, *, capacity: int | None = None, **options: Unpack[Layout
     capacity = None if capacity is None else check_count("capacity", capacity)
     data_mesh = parsed.data_mesh()
     read = pooled(lambda: read_items(as_list(items, "The argument of pack")), data_mesh, owned=True)
-    return pack_in_stream(read, parsed, data_mesh, capacity)
+    return pack_like_before(read, parsed, data_mesh, capacity)

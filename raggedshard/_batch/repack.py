@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from raggedshard._batch.batch import Batch, Frame, placement_of
 from raggedshard._batch.coverage import Checks, Witness, coverages, key_of
 from raggedshard._batch.items import read_items
+from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
-from raggedshard._batch.streams import pack_in_stream
 from raggedshard._batch.unpack import unpack_items
 from raggedshard._core import errors
 from raggedshard._core.cache import Cache
@@ -78,7 +78,7 @@ class RefusedLayouts:
                 "with right results but a compile per batch. To avoid that, map outside jit."
             )
             self._warned = True
-        return pack_in_stream(items, Options(padding="none"), data_mesh, batch.capacity)
+        return pack_like_before(items, Options(padding="none"), data_mesh, batch.capacity)
 
 
 def _key(frame: Frame) -> Hashable:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import numpy as np
 
-from raggedshard._batch import eager
+from raggedshard._batch import host_writer
 from raggedshard._batch.batch import Batch, Tree, known_placement
 from raggedshard._batch.items import read_items
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.remote import pooled
-from raggedshard._batch.streams import pack_leaves
+from raggedshard._batch.send import pack_leaves
 from raggedshard._core.leaves import Structure, is_array, locate, paths_of, static
 from raggedshard._core.options import LayoutOptions
 from raggedshard._jax.types import PyTreeDef
@@ -54,7 +54,7 @@ class TreeItems(NamedTuple):
 
 
 def as_tree(batch: Batch, structure: Structure) -> Batch:
-    table = eager.write_table(batch._frame.layout, known_placement(batch, "a tree"))
+    table = host_writer.write_table(batch._frame.layout, known_placement(batch, "a tree"))
     frame = dataclasses.replace(batch._frame, tree=Tree(structure, table.tobytes()), unserved=frozenset())
     return Batch(batch.slabs, batch._table, frame, batch._host)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._batch import eager, traced
+from raggedshard._batch import device_reader, host_reader
 from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.assemble import is_traced, join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
@@ -37,11 +37,11 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = F
                 "With several processes a list holds each one's own results, but traced values are common to all. "
                 'Use reduce= or out="stack".'
             )
-        runs = traced.read(layout, data_mesh, placement, batch.slabs)
+        runs = device_reader.read(layout, data_mesh, placement, batch.slabs)
     elif as_jax and batch._host.resident == "arrays" and not compat.tracing():
-        runs = jax.tree.map(compat.uncommitted, traced.read(layout, data_mesh, placement, batch.slabs))
+        runs = jax.tree.map(compat.uncommitted, device_reader.read(layout, data_mesh, placement, batch.slabs))
     else:
-        runs = eager.read(layout, placement, batch.slabs, copy)
+        runs = host_reader.read(layout, placement, batch.slabs, copy)
         if as_jax:
             with compat.eagerly():
                 runs = jax.device_put(runs)

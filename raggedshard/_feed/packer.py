@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from raggedshard._batch.batch import Batch, frame_of, note_origin
 from raggedshard._batch.coverage import ForeseenPlacement
 from raggedshard._batch.items import Items
-from raggedshard._batch.streams import pack_with
+from raggedshard._batch.send import pack_with
 from raggedshard._core.mesh import DataMesh
 from raggedshard._feed.draws import Draw
 from raggedshard._plan.forecast import place_all

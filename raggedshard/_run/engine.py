@@ -17,7 +17,7 @@ from raggedshard._batch.items import Items
 from raggedshard._batch.remote import confirm
 from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.resident import ShapeCache
-from raggedshard._batch.streams import blank, send
+from raggedshard._batch.send import blank, send
 from raggedshard._core import errors
 from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError

@@ -12,9 +12,10 @@ from raggedshard._batch.batch import Batch, frame_of, host_of, inherit_indices, 
 from raggedshard._batch.containers import as_lists, is_columnar
 from raggedshard._batch.items import Items, number_item, read_items
 from raggedshard._batch.joined import zipped
+from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.repack import UnsuitableBatchError
-from raggedshard._batch.streams import pack_in_stream, pack_leaves
+from raggedshard._batch.send import pack_leaves
 from raggedshard._batch.tree import as_tree
 from raggedshard._batch.unpack import unpack_items
 from raggedshard._core import errors
@@ -349,7 +350,7 @@ class Invocation:
         items = read_items(results)._replace(on_device=schedule.items.on_device)
         if self._name is not None or (source is not None and frame_of(source).tree is not None):
             return terms, pack_leaves(items, options, self.data_mesh)
-        return terms, pack_in_stream(items, options, self.data_mesh, None if source is None else source.capacity)
+        return terms, pack_like_before(items, options, self.data_mesh, None if source is None else source.capacity)
 
     def reference(self) -> Answer:
         """As `run`, with no padding: as a jitted loop, or at exact shapes where there can be none."""

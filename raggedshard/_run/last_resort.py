@@ -61,7 +61,7 @@ def refusal(cause: str, way_out: str) -> RaggedError:
 class _Part:
     """An item's terms or its result, in a form that can leave `jit` whatever its leaves are."""
 
-    arrays: list[Array]
+    arrays: Sequence[Array]
     structure: Structure = dataclasses.field(metadata={"static": True})
 
 

@@ -32,7 +32,7 @@ def vet(prepared: Prepared, task: Task, shared: Sequence[Array], mapped: Sequenc
     axes = jax.sharding.get_abstract_mesh().manual_axes
     typed = compat.checks_variance()
     for trace in {code.trace for code in prepared.traces()}:
-        used = [effect.name for effect in trace.jaxpr.effects if getattr(effect, "name", None) in axes]
+        used = [name for effect in trace.jaxpr.effects if (name := getattr(effect, "name", None)) in axes]
         if used and (typed or batches):  # With a batch, devices may take different numbers of steps.
             raise UnfitProgramError(f"it uses the enclosing axis {used[0]!r}, which is better done outside the mapping")
         if typed and not task.divided:

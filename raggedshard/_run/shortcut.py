@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from raggedshard._batch import eager
+from raggedshard._batch import host, host_reader
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_key
@@ -146,11 +146,11 @@ class Shortcut:
         held: list[list[int]] = [[] for _ in range(layout.devices)]
         for index, device in zip(order, self._devices(tuple([(found[i].cell, found[i].packed) for i in order]))):
             held[device].append(index)
-        table = eager.staging((layout.devices, table_length(layout)), np.int32)
-        slabs = {name: eager.staging((layout.devices, length), name) for name, length in layout.slabs}
+        table = host.staging((layout.devices, table_length(layout)), np.int32)
+        slabs = {name: host.staging((layout.devices, length), name) for name, length in layout.slabs}
         if not self._write(held, found, leaves, table, slabs):
             return None
-        sent, *others = eager.to_devices([table, *slabs.values()], self.executable.data_mesh)
+        sent, *others = host.to_devices([table, *slabs.values()], self.executable.data_mesh)
         reduced, results = self.executable.call(shared, sent, dict(zip(slabs, others)))
         return reduced, self._read(held, found, results)
 
@@ -199,7 +199,7 @@ class Shortcut:
         return True
 
     def _read(self, held: list[list[int]], found: list[_Known], slabs: dict[str, Array]) -> list[object]:
-        rows = {name: eager.from_devices(slab, self._results) for name, slab in slabs.items()}
+        rows = {name: host.from_devices(slab, self._results) for name, slab in slabs.items()}
         results: list[object] = [None] * len(found)
         for device, own in enumerate(held):
             starts = dict.fromkeys(rows, 0)
@@ -208,7 +208,7 @@ class Shortcut:
                 arrays = []
                 for name, start, stop, shape, real in known.result.spans:
                     block = rows[name][device][starts[name] + start : starts[name] + stop]
-                    arrays.append(eager.frozen_copy(block.reshape(shape)[real]))
+                    arrays.append(host_reader.frozen_copy(block.reshape(shape)[real]))
                 results[index] = self._results.cells[known.cell].signature.structure.build(arrays)
                 for name, size in known.result.sizes.items():
                     starts[name] += size

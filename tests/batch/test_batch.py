@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from raggedshard._batch import eager
-from raggedshard._batch.eager import staging as clean_staging
+from raggedshard._batch import host, host_writer
+from raggedshard._batch.host import staging as clean_staging
 from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms
 
 IMAGES = randoms((2, 5, 3), (5, 2, 3), (3, 3, 3), (4, 7, 3), (1, 1, 3))
@@ -41,7 +41,7 @@ def test_round_trip_is_bit_exact(out):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, bool, jnp.bfloat16, ">f4"])
 @pytest.mark.parametrize("view", [np.copy, np.asfortranarray, np.flipud], ids=["c", "fortran", "strided"])
 def test_many_small_items_round_trip_in_any_memory_order(dtype, view, monkeypatch):
-    monkeypatch.setattr(eager, "_CACHED_BYTES", 3000)
+    monkeypatch.setattr(host_writer, "_CACHED_BYTES", 3000)
     rng = np.random.default_rng(0)
     items = [tuple(view(rng.integers(0, 9, (rows, 3)).astype(dtype)) for rows in (n % 7 + 1, 2)) for n in range(200)]
     got = rs.unpack(rs.pack(items, buckets=2, mesh=mesh_of(2)))
@@ -70,7 +70,7 @@ def test_one_slab_per_dtype_with_a_row_on_each_device():
 
 def test_each_byte_is_copied_once(monkeypatch):
     buffers = []
-    monkeypatch.setattr(eager, "staging", lambda *args: buffers.append(clean_staging(*args)) or buffers[-1])
+    monkeypatch.setattr(host, "staging", lambda *args: buffers.append(clean_staging(*args)) or buffers[-1])
     slab = rs.pack(randoms((5000,), (7000,), (900,)), mesh=mesh_of(3)).slabs["float32"]
     (staged,) = [buffer for buffer in buffers if buffer.dtype == np.float32]
     assert [s.data.unsafe_buffer_pointer() for s in slab.addressable_shards] == [row.ctypes.data for row in staged]

@@ -59,10 +59,10 @@ def _work(modules, prefix, address, folder, number):
     jax.distributed.initialize(
         address, PROCESSES, int(number), cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    from raggedshard._batch import eager
+    from raggedshard._batch import host
     from tests.helpers import poisoned
 
-    eager.staging = poisoned([float("nan")])
+    host.staging = poisoned([float("nan")])
     results = {}
     for name, scenario in [pair for one in modules.split(",") for pair in vars(importlib.import_module(one)).items()]:
         if name.startswith(prefix):

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import raggedshard as rs
-from raggedshard._batch import eager
+from raggedshard._batch import host_reader
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 
 STRUCTS = [jax.ShapeDtypeStruct((n, 2), np.float32) for n in (3, 5, 4, 5, 3)]
@@ -62,7 +62,7 @@ def local_leaves(batch):
     for shard in slab.addressable_shards:
         whole[shard.index] = shard.data
         rows.append(shard.index[0].start)
-    runs = eager.read(layout, placement, {"float32": whole})
+    runs = host_reader.read(layout, placement, {"float32": whole})
     pairs = [
         pair
         for (_, _, run), (leaves,) in zip(placement.runs, runs)

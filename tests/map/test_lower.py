@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import raggedshard as rs
-from raggedshard._batch import eager
+from raggedshard._batch import host
 from tests.helpers import compiles, mesh_of, randoms
 
 W, *ITEMS = randoms((4, 4), (3, 4), (9, 4), (5, 4))
@@ -22,7 +22,7 @@ def loss(w, x):
 @pytest.mark.parametrize("pack", [list, rs.pack])
 def test_it_is_the_program_that_the_call_then_runs(make, pack):
     mapped, items = make(lambda w, x: loss(w, x)), pack(ITEMS)
-    with compiles() as seen, mock.patch.object(eager, "to_devices", side_effect=AssertionError):
+    with compiles() as seen, mock.patch.object(host, "to_devices", side_effect=AssertionError):
         lowered = mapped.lower(TYPE, items)
     assert isinstance(lowered, jax.stages.Lowered) and not seen
     assert lowered.as_text() == mapped.lower(W, items).as_text()

@@ -14,7 +14,7 @@ import pytest
 
 import raggedshard as rs
 from bench.studies import stream as study
-from raggedshard._batch import eager
+from raggedshard._batch import host, host_reader, host_writer
 from raggedshard._map import stream, stream_reader
 from tests.bars import watching
 from tests.helpers import assert_same, compiles, mesh_of, randoms
@@ -99,11 +99,11 @@ def test_columnar_containers_are_sources():
 
 
 def test_a_batch_is_packed_before_the_one_that_runs_is_awaited(monkeypatch):
-    events, write, read, take = [], eager.write, eager.read, stream_reader.Reader.take
+    events, write, read, take = [], host_writer.write, host_reader.read, stream_reader.Reader.take
     monkeypatch.setattr(stream_reader, "_SILENCE", WAIT)
     monkeypatch.setattr(stream_reader.Reader, "take", lambda self, wait: take(self, wait=True))
-    monkeypatch.setattr(eager, "write", lambda *args: events.append("pack") or write(*args))
-    monkeypatch.setattr(eager, "read", lambda *args: events.append("await") or read(*args))
+    monkeypatch.setattr(host_writer, "write", lambda *args: events.append("pack") or write(*args))
+    monkeypatch.setattr(host_reader, "read", lambda *args: events.append("await") or read(*args))
     assert list(rs.map(jnp.negative, mesh=MESH).stream(range(512), batch_size=128)) == list(range(0, -512, -1))
     assert events == ["pack", "await", "pack", "pack", "await", "pack", "await", "await"]
 
@@ -307,7 +307,7 @@ def test_the_settings_at_the_call_hold_for_the_source_and_the_work():
     ):
         results, inside = mapped.stream(source(), batch_size=2), settings()
     outside, got = settings(), []
-    with mock.patch.object(eager, "to_devices", wraps=eager.to_devices) as sent:
+    with mock.patch.object(host, "to_devices", wraps=host.to_devices) as sent:
         for result in results:
             got.append(result[0])
             assert result.dtype == np.float64 and settings() == outside != inside

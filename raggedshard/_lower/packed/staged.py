@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Protocol, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -24,22 +24,13 @@ from raggedshard._lower.packed.totals import Totals
 from raggedshard._lower.padded.interpret import evaluate
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._trace.walk import FlatTrace, is_ragged, shape_of
-from raggedshard._trace.work import count_work
+from raggedshard._trace.work import Work, count_work
 
 _VIEWS = {"transpose", "broadcast_in_dim", "reshape", "squeeze"}  # Left beside their readers, which absorb them.
 _SHORTEST = 16  # Costs are compared at no lesser lengths, since later items may be longer than the first.
 _LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of rows with weights must have.
 
 Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed. With "leaves", even without a window.
-
-
-class StageWork(Protocol):
-    """The counted work of some stages. Given each item's lengths, it gives their work or their largest array's size."""
-
-    @functools.cached_property
-    def operations(self) -> int: ...
-    def __call__(self, lengths: np.ndarray) -> np.ndarray: ...
-    def largest(self, lengths: np.ndarray) -> np.ndarray: ...
 
 
 class StagedTrace(abc.ABC):
@@ -118,7 +109,7 @@ class StagedTrace(abc.ABC):
         return [domain for domain in dict.fromkeys(found) if domain is not None]
 
     @functools.cached_property
-    def stage_work(self) -> dict[Stage, StageWork]:
+    def stage_work(self) -> dict[Stage, Work]:
         return {stage: _work([stage]) for stage in self.stages}
 
     @functools.cached_property
@@ -131,7 +122,7 @@ class StagedTrace(abc.ABC):
         return len(self.padded_stages)
 
     @functools.cached_property
-    def padded_work(self) -> StageWork:
+    def padded_work(self) -> Work:
         """What depends on an item's bucket: the item stages, and the slabs if they hold images or ragged results."""
         jaxpr = self.padded.jaxpr
         moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
@@ -139,7 +130,7 @@ class StagedTrace(abc.ABC):
         return _work(self.padded_stages, moved)
 
     @functools.cached_property
-    def packed_work(self) -> StageWork:
+    def packed_work(self) -> Work:
         """The rest, which depends on its true lengths."""
         return _work([stage for stage in self.stages if stage not in self.padded_stages])
 
@@ -155,7 +146,7 @@ class StagedTrace(abc.ABC):
         return lengths, work, products if self.products and _LEAST_PRODUCTS * work <= products else 0
 
 
-def _work(stages: Sequence[Stage], moved: Sequence[tuple[Length, ...]] = ()) -> StageWork:
+def _work(stages: Sequence[Stage], moved: Sequence[tuple[Length, ...]] = ()) -> Work:
     eqns = [node.eqn for stage in stages for node in stage.nodes if node.role != "shared"]
     buffered = [shape_of(var) for stage in stages for var in (*stage.loads, *stage.stores)]
     return count_work(FlatTrace.of(eqns), [*buffered, *moved])

@@ -19,7 +19,7 @@ LaunchTotals: TypeAlias = tuple[Sequence[Array], Array]  # With the number of it
 class Finished:
     """A reduced pytree, in a form that can leave `jit` whatever its leaves are."""
 
-    arrays: list[Array]
+    arrays: Sequence[Array]
     structure: Structure = dataclasses.field(metadata={"static": True})
 
     def value(self) -> Terms:

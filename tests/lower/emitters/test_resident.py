@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import raggedshard as rs
-from raggedshard._batch import eager
+from raggedshard._batch import host, host_writer
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, profile, randoms
 
 SHAPES = [(5, 3), (8, 3), (0, 3), (16, 3), (5, 3)]
@@ -26,7 +26,7 @@ def as_on_a_gpu():
 def no_host():
     """A CPU device shares the host's memory, so JAX's transfer guard would see nothing."""
     refuse = mock.Mock(side_effect=AssertionError("through the host"))
-    with mock.patch.multiple(eager, write=refuse, from_devices=refuse):
+    with mock.patch.object(host_writer, "write", refuse), mock.patch.object(host, "from_devices", refuse):
         yield
 
 

@@ -108,7 +108,7 @@ def check(seed):
 if __name__ == "__main__":
     from tests import conftest
 
-    conftest.eager.staging = conftest.poisoned([np.nan])
+    conftest.host.staging = conftest.poisoned([np.nan])
     seeds, outcomes = range(int(sys.argv[1]), int(sys.argv[2])), []
     for seed in seeds:
         try:

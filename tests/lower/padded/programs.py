@@ -293,7 +293,7 @@ def summary(counts, packed):
 def main(seeds, packed):
     from tests import conftest
 
-    conftest.eager.staging = conftest.poisoned([np.nan])
+    conftest.host.staging = conftest.poisoned([np.nan])
     jax.config.update("jax_traceback_in_locations_limit", 0)
     gc.freeze()
     gc.set_threshold(100_000, 20, 100)

@@ -1,7 +1,6 @@
-"""Pack and unpack with JAX operations, for tracers and for arrays that stay on devices."""
+"""Copy items into slabs with JAX operations, for tracers and for arrays that stay on devices."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -13,10 +12,10 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from raggedshard._batch.arrays import Arrays
-from raggedshard._batch.eager import to_devices
+from raggedshard._batch.device_reader import elements_at, narrowed
+from raggedshard._batch.host import to_devices
 from raggedshard._batch.joined import Joined, offsets_of
-from raggedshard._core import sizes
-from raggedshard._core.leaves import check_fits, is_key
+from raggedshard._core.leaves import is_key
 from raggedshard._core.mesh import DataMesh, anchor, constrained, with_auto_axes
 from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
@@ -49,31 +48,6 @@ def _write(
         return slabs
 
     return anchor(with_auto_axes(build, data_mesh.mesh, PartitionSpec(data_mesh.axes))(arrays), data_mesh.by_device)
-
-
-def _elements_at(sources: Sequence[Array], addresses: Array) -> jax.Array:
-    """From the sources' elements, end to end. Past the last lies a zero."""
-    sources = constrained(sources, PartitionSpec())
-    pool = jnp.concatenate([*(x.ravel() for x in sources), np.zeros(1, sources[0].dtype)])
-    return pool.at[addresses].get(mode="clip", wrap_negative_indices=False)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _take(data_mesh: DataMesh, slabs: Sequence[Array], addresses: Array) -> jax.Array:
-    def gather(slabs: Sequence[Array], addresses: Array) -> jax.Array:
-        return constrained(_elements_at(slabs, addresses), PartitionSpec())
-
-    return with_auto_axes(gather, data_mesh.mesh, PartitionSpec())(anchor(slabs, data_mesh.by_device), addresses)
-
-
-def _narrowed(addresses: np.ndarray) -> np.ndarray:
-    dtype = jax.dtypes.canonicalize_dtype(addresses.dtype)
-    check_fits(addresses, dtype, lambda: "The index of a traced array")
-    return addresses.astype(dtype)
-
-
-def take(data_mesh: DataMesh, slabs: list[Array], addresses: np.ndarray) -> jax.Array:
-    return _take(data_mesh, slabs, _narrowed(addresses))
 
 
 class _Source(NamedTuple):
@@ -145,7 +119,7 @@ def _copy_spans(
     """A slab of that `length`, with zeros between the spans. Their number is fixed, so new offsets compile nothing."""
     spec = PartitionSpec(data_mesh.axes)
 
-    def addresses(spans: jax.Array) -> jax.Array:
+    def addresses(spans: Array) -> jax.Array:
         target, source, count = jnp.unstack(spans, axis=1)
         span = jnp.zeros(length, np.int32).at[target].add(1, mode="drop").cumsum(dtype=np.int32) - 1
         within = jnp.arange(length, dtype=spans.dtype) - target[span]
@@ -154,7 +128,7 @@ def _copy_spans(
     def copy(sources: Sequence[Array], spans: Array) -> jax.Array:
         spans = lax.optimization_barrier(constrained(spans, spec))  # The compiler is slow to fold them as constants.
         sources = [_padded(x, shape) for x, shape in zip(sources, shapes)]
-        return constrained(_elements_at(sources, jax.vmap(addresses)(spans)), spec)
+        return constrained(elements_at(sources, jax.vmap(addresses)(spans)), spec)
 
     return anchor(with_auto_axes(copy, data_mesh.mesh, spec)(sources, spans), data_mesh.by_device)
 
@@ -167,7 +141,7 @@ def _write_columns(
     for name, length in layout.slabs:
         sources, offsets = _sources(layout, placement, name, columns)
         arrays = [_reachable(source.array, data_mesh) for source in sources]
-        spans = _narrowed(_spans(layout, placement, name, offsets))
+        spans = narrowed(_spans(layout, placement, name, offsets))
         slabs[name] = _copy_spans(data_mesh, length, tuple(source.shape for source in sources), arrays, spans)
     return slabs
 
@@ -198,45 +172,3 @@ def _reachable(x: Array, data_mesh: DataMesh) -> Array:
 def constant(table: np.ndarray, data_mesh: DataMesh) -> Array:
     """A table for traced slabs. A trace cannot close over an array that other processes hold parts of."""
     return table if len(data_mesh.processes) > 1 else to_devices([table], data_mesh)[0]
-
-
-class _Piece(NamedTuple):
-    """Where one item's leaf lies."""
-
-    slab: str
-    device: int
-    start: int
-    stop: int
-    padded: Shape
-    true: Shape
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _cut(data_mesh: DataMesh, pieces: tuple[_Piece, ...], slabs: dict[str, Array]) -> list[jax.Array]:
-    def cut(slabs: dict[str, jax.Array]) -> list[jax.Array]:
-        slabs = constrained(slabs, PartitionSpec())  # One gather, not one per item.
-        found = []
-        for name, device, start, stop, padded, true in pieces:
-            block = lax.slice(slabs[name], (device, start), (device + 1, stop)).reshape(padded)
-            found.append(lax.slice(block, [0] * len(true), true))
-        return found
-
-    return with_auto_axes(cut, data_mesh.mesh, PartitionSpec())(anchor(slabs, data_mesh.by_device))
-
-
-def read(layout: Layout, data_mesh: DataMesh, placement: Placement, slabs: dict[str, Array]) -> list[list[list[Array]]]:
-    """As `eager.read`."""
-    pieces = []
-    for (device, cell, run), starts in zip(placement.runs, placement.starts(layout)):
-        record = layout.cells[cell].record
-        for field in record.fields:
-            for row, true in enumerate(sizes.tabulate(field.leaf.stored.dims, placement.lengths[run]).tolist()):
-                base = starts[field.slab] + row * record.sizes[field.slab]
-                pieces.append(
-                    _Piece(field.slab, device, base + field.start, base + field.stop, field.shape, tuple(true))
-                )
-    found = iter(_cut(data_mesh, tuple(pieces), slabs) if pieces else ())
-    return [
-        [list(itertools.islice(found, run.stop - run.start)) for _ in layout.cells[cell].record.fields]
-        for _, cell, run in placement.runs
-    ]

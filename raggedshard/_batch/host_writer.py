@@ -1,77 +1,43 @@
-"""Copy items into slabs and view them again, with NumPy alone, so that nothing compiles per shape."""
+"""Copy items into slabs, with NumPy alone, so that nothing compiles per shape."""
 
-import contextlib
-import ctypes
 import functools
 import itertools
-import math
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias, cast
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from raggedshard._batch import host
 from raggedshard._batch.arrays import Arrays, Column
+from raggedshard._batch.host import Rows
 from raggedshard._batch.joined import Joined
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_key
-from raggedshard._core.mesh import DataMesh
-from raggedshard._hosts import processes
-from raggedshard._jax import compat, transfer
+from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Cell, Layout, LeafLayout, Placement, table_length
 
-Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
-
-_ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
 _MANY = 16  # Small arrays, from which they are joined before they are copied.
 _MOST_JOINED = 2**9
 _SMALL_BYTES = 2**12  # Of such an array.
 _CACHED_BYTES = 2**19
-_FEW_ELEMENTS = 2**12
 _BYTES_A_THREAD = 2**23
-
-
-def staging(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = True) -> np.ndarray:
-    """Fresh aligned memory. Never reused, since a live array may share it."""
-    dtype = np.dtype(dtype)
-    raw = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT
-    return np.ndarray(shape, dtype, raw, start)
-
-
-def blocks(layout: Layout, placement: Placement, slabs: dict[str, Rows]) -> list[list[tuple[LeafLayout, np.ndarray]]]:
-    """For each run of items, a view per leaf of shape `(items, *padded)`."""
-    found = []
-    for (device, cell, run), starts in zip(placement.runs, placement.starts(layout)):
-        record = layout.cells[cell].record
-        count = run.stop - run.start
-        views = []
-        for field in record.fields:
-            size = record.sizes[field.slab]
-            start = starts[field.slab]
-            block = slabs[field.slab][device][start : start + count * size]
-            if field.stop - field.start < size:
-                block = block.reshape(count, size)[:, field.start : field.stop]
-            views.append((field, block.reshape(count, *field.shape)))
-        found.append(views)
-    return found
 
 
 def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
     """Those devices' rows of the slabs for a launch. `arrays` has the leaves of every item of the call."""
     # Nobody sees a dense slab but its program, for which rows past the end may hold anything.
-    slabs = {name: staging((len(devices), length), name, not layout.dense) for name, length in layout.slabs}
+    slabs = {name: host.staging((len(devices), length), name, not layout.dense) for name, length in layout.slabs}
     rows = {name: {device: slab[row] for row, device in enumerate(devices)} for name, slab in slabs.items()}
     (_write_dense if layout.dense else _write_padded)(layout, placement.only(devices), arrays, rows)
     return slabs
 
 
 def _write_padded(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
-    for (_, _, run), views in zip(placement.runs, blocks(layout, placement, slabs)):
+    for (_, _, run), views in zip(placement.runs, host.blocks(layout, placement, slabs)):
         for (field, block), (values, ready) in zip(views, arrays.take(placement.index[run])):
             if not block.size:
                 continue
@@ -207,73 +173,6 @@ def _write_joined(block: np.ndarray, values: Sequence[Array], field: LeafLayout,
 
 
 def write_table(layout: Layout, placement: Placement) -> np.ndarray:
-    table = staging((layout.devices, table_length(layout)), np.int32)
+    table = host.staging((layout.devices, table_length(layout)), np.int32)
     placement.write_table(layout, table)
     return table
-
-
-def to_devices(arrays: Sequence[np.ndarray], data_mesh: DataMesh) -> Sequence[Array]:
-    """From arrays with a row for each of this process's devices, to arrays with one for each of the mesh's."""
-    if compat.in_manual_region() or (data_mesh.is_compile_only and compat.tracing()):
-        return arrays  # They become constants of the caller's program.
-    sharding = data_mesh.by_device
-    if data_mesh.is_compile_only:
-        return cast(list[Array], [jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=sharding) for rows in arrays])
-    with compat.eagerly() if compat.tracing() else contextlib.nullcontext():
-        return [transfer.put_rows(rows, data_mesh.rows, data_mesh.devices, sharding) for rows in arrays]
-
-
-def from_devices(array: Array, layout: Layout) -> Rows:
-    """The rows that hold this process's items. From a CPU device they are not copied."""
-    if isinstance(array, jax.Array) and (layout.owned or array.is_fully_addressable):
-        rows = transfer.get_rows(array)
-        if rows is not None:
-            return rows
-    return dict(enumerate(processes.to_host(array)))
-
-
-def frozen_copy(view: np.ndarray) -> np.ndarray:
-    """Read-only like the view, so that what a caller may do does not depend on the size of the call."""
-    array = view.copy()
-    array.setflags(write=False)
-    return array
-
-
-def _trimmed(slab: np.ndarray, used: int) -> np.ndarray:
-    """A copy of the part that is used, if that is little of it. A small part costs so little that less will do."""
-    sparse = (1.25 if used * slab.itemsize <= _CACHED_BYTES else 4) * used < len(slab)
-    return frozen_copy(slab[:used]) if sparse else slab
-
-
-def read(layout: Layout, placement: Placement, slabs: dict[str, Array], copy: bool = False) -> list[list[list[Array]]]:
-    """By run of items and by leaf, their unpadded views, or copies. Keys come as their data."""
-    copy = copy or _is_mostly_padding(layout, placement)  # A view keeps its whole slab alive.
-    rows = {}
-    for name, slab in slabs.items():
-        rows[name] = from_devices(slab, layout)
-        if not copy:
-            used = placement.counts.dot(layout.record_sizes[name]).tolist()
-            rows[name] = {device: _trimmed(row, used[device]) for device, row in rows[name].items()}
-    return [
-        [_unpadded(block, field, placement.lengths[run], copy) for field, block in views]
-        for (_, _, run), views in zip(placement.runs, blocks(layout, placement, rows))
-    ]
-
-
-def _is_mostly_padding(layout: Layout, placement: Placement) -> bool:
-    if not layout.is_ragged:
-        return False
-    padded = sum(int((placement.counts @ each).sum()) for each in layout.record_sizes.values())
-    return padded > _FEW_ELEMENTS and 4 * sum(each.sum() for each in placement.elements(layout.cells).values()) < padded
-
-
-def _unpadded(block: np.ndarray, field: LeafLayout, lengths: np.ndarray, copy: bool) -> list[Array]:
-    if not field.ragged:
-        block = frozen_copy(block) if copy else block
-        return list(block) if field.shape else [block[row, ...] for row in range(len(block))]
-    shapes = sizes.tabulate(field.leaf.dims, lengths)
-    if field.has_ragged_rows:
-        views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
-    else:
-        views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
-    return [*(map(frozen_copy, views) if copy else views)]
