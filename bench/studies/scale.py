@@ -19,6 +19,7 @@ import numpy as np
 import raggedshard as rs
 from bench.harness import cli, machine, measure, processes, report, resident_memory
 from bench.harness.errors import BenchError
+from bench.studies import host_share
 from bench.workloads import sizes
 from bench.workloads.catalogue import WORKLOADS
 
@@ -27,6 +28,7 @@ _MOST_GROWTH = 12  # In time, for ten times the items or leaves.
 _MOST_SLABS = 1.5
 _MOST_AFTER_OUTLIER = 1.5
 _MOST_OVER_LOOP = 4
+_MOST_OVER_HAND = 1.67
 _LAUNCHES_HELD = 2  # One runs while the next is packed.
 _MOST_LEAK = 0.02  # The share by which resident memory may grow over the later half of the calls.
 
@@ -158,6 +160,15 @@ def small_calls(quick: bool) -> list[Line]:
     ]
 
 
+def host(quick: bool) -> list[Line]:
+    ours, by_hand = host_share.seconds(quick)
+    return [
+        Line("ours: microseconds a call", 1e6 * ours),
+        Line("packed by hand: microseconds a call", 1e6 * by_hand),
+        Line("our time over that", ours / by_hand, _MOST_OVER_HAND),
+    ]
+
+
 def _seconds(call: Callable[[Any], Any], items: Any) -> float:
     start = time.perf_counter()
     call(items)
@@ -217,6 +228,7 @@ PARTS: dict[str, list[Callable[[bool], list[Line]]]] = {
     "leaks": [leaks],
     "outlier": [outlier],
     "small": [small_calls],
+    "host": [host],
     "planning": [planning],
 }
 

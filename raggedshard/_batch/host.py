@@ -16,7 +16,7 @@ from raggedshard._jax import compat, transfer
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, LeafLayout, Placement
 
-Rows: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
+Parts: TypeAlias = dict[int, np.ndarray]  # By device, its part of a slab.
 _ALIGNMENT = 64  # From such an address a CPU device takes the buffer itself, not a copy.
 
 
@@ -28,7 +28,7 @@ def staging(shape: tuple[int, ...], dtype: DTypeLike, zeroed: bool = True) -> np
     return np.ndarray(shape, dtype, raw, start)
 
 
-def blocks(layout: Layout, placement: Placement, slabs: dict[str, Rows]) -> list[list[tuple[LeafLayout, np.ndarray]]]:
+def blocks(layout: Layout, placement: Placement, slabs: dict[str, Parts]) -> list[list[tuple[LeafLayout, np.ndarray]]]:
     """For each run of items, a view per leaf of shape `(items, *padded)`."""
     found = []
     for (device, cell, run), starts in zip(placement.runs, placement.starts(layout)):
@@ -57,7 +57,7 @@ def to_devices(arrays: Sequence[np.ndarray], data_mesh: DataMesh) -> Sequence[Ar
         return [transfer.put_rows(rows, data_mesh.rows, data_mesh.devices, sharding) for rows in arrays]
 
 
-def from_devices(array: Array, layout: Layout) -> Rows:
+def from_devices(array: Array, layout: Layout) -> Parts:
     """The rows that hold this process's items. From a CPU device they are not copied."""
     if isinstance(array, jax.Array) and (layout.owned or array.is_fully_addressable):
         rows = transfer.get_rows(array)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from raggedshard._batch import host
 from raggedshard._batch.arrays import Arrays, Column
-from raggedshard._batch.host import Rows
+from raggedshard._batch.host import Parts
 from raggedshard._batch.joined import Joined
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_key
@@ -36,7 +36,7 @@ def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequenc
     return slabs
 
 
-def _write_padded(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
+def _write_padded(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Parts]) -> None:
     for (_, _, run), views in zip(placement.runs, host.blocks(layout, placement, slabs)):
         for (field, block), (values, ready) in zip(views, arrays.take(placement.index[run])):
             if not block.size:
@@ -62,7 +62,7 @@ def _as_stored(values: Sequence[Array], field: LeafLayout) -> Sequence[Array]:
         return [jax.random.key_data(value) for value in values]
 
 
-def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Rows]) -> None:
+def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Parts]) -> None:
     free = {name: dict(rows) for name, rows in slabs.items()}  # What is left of each.
     small = {
         name

@@ -104,7 +104,9 @@ def _spell_numbers(value: Any, found: list[str]) -> list[str]:
         found.append(repr(value))
     elif isinstance(value, (tuple, list)):
         for inner in value:
-            if inner is not None and type(inner) is not str:
+            if type(inner) in (int, float, bool):
+                found.append(repr(inner))
+            elif inner is not None and type(inner) is not str:
                 _spell_numbers(inner, found)
     elif isinstance(value, frozenset):
         found += sorted(_spell_numbers(tuple(value), []))

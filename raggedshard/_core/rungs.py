@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -33,9 +34,9 @@ class PackLayout(NamedTuple):
         """`need` has the same sizes and weights, and has `reaches` that are no coarser."""
         if self.spills:
             return True
-        rows = all(needed <= room for (_, needed), (_, room) in zip(need.rows, self.rows, strict=True))
-        reaches = all(needed <= room for needed, room in zip(need.reaches, self.reaches))
-        return need.items <= self.items and rows and reaches
+        if need.items > self.items or not all(map(operator.le, need.reaches, self.reaches)):
+            return False
+        return all(needed <= room for (_, needed), (_, room) in zip(need.rows, self.rows, strict=True))
 
     def joined(self, other: "PackLayout") -> "PackLayout":
         """One that holds all that either does."""

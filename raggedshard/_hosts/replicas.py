@@ -25,11 +25,12 @@ def on_mesh(arrays: Sequence[T], data_mesh: DataMesh) -> list[T | jax.Array]:
     if data_mesh.is_compile_only:
         return placed
     missing = []
+    mesh = data_mesh.mesh
     for position, array in enumerate(arrays):
         if isinstance(array, compat.Tracer):
             continue
         sharding = getattr(array, "sharding", None)
-        if isinstance(sharding, NamedSharding) and sharding.mesh == data_mesh.mesh:
+        if isinstance(sharding, NamedSharding) and (sharding.mesh is mesh or sharding.mesh == mesh):
             continue
         kept = _copies.get((id(array), data_mesh))
         if kept is not None and not kept[1].is_deleted():

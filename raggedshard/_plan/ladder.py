@@ -55,8 +55,8 @@ class Ladder:
     calm: int = 0  # The calls since it last was.
     most: int = 0  # The items of its largest call.
     recent: tuple[tuple[PackLayout, float], ...] = ()  # Each call's need, and the price that it paid.
-    spent: float = 0
-    wasted: float = 0
+    spent: float = 0  # Since a lower rung was last added,
+    unreviewed: float = 0  # and since one was last considered.
 
     @classmethod
     def start(
@@ -89,15 +89,17 @@ class Ladder:
             return self
         need = self.gauge.need(launches)
         ladder = self
-        if self._cheapest(need) is None:
+        rung = self._cheapest(need)
+        if rung is None:
             step = self.next_step(workload)
             higher = _above(workload, self.gauge, launches, usage.sample, step).joined([*self.rungs][-1])
             ladder = dataclasses.replace(self._with(higher), outgrown=step, calm=0)
         elif refit and (lower := self._worth_adding(usage)):
-            ladder = dataclasses.replace(self._with(lower), spent=0, wasted=0, recent=())
+            ladder = dataclasses.replace(self._with(lower), spent=0, unreviewed=0, recent=())
         elif self._is_due():
-            ladder = dataclasses.replace(self, wasted=0)
-        rung = ladder._cheapest(need)
+            ladder = dataclasses.replace(self, unreviewed=0)
+        if ladder is not self:
+            rung = ladder._cheapest(need)
         assert rung is not None
         price = ladder.rungs[rung]
         return dataclasses.replace(
@@ -107,7 +109,7 @@ class Ladder:
             most=max(ladder.most, len(workload.index)),
             recent=(*ladder.recent, (need, price))[-_RECENT:],
             spent=ladder.spent + price,
-            wasted=ladder.wasted + price - self.gauge.price(need),
+            unreviewed=ladder.unreviewed + price,
         )
 
     def _cheapest(self, need: PackLayout) -> PackLayout | None:
@@ -136,7 +138,7 @@ class Ladder:
         return float(_UNCOUNTED_CALLS * gauge.item_work * rows / gauge.usual[0])
 
     def _is_due(self) -> bool:
-        return len(self.recent) >= _FEWEST_CALLS and self.wasted > self._compile_price
+        return len(self.recent) >= _FEWEST_CALLS and self.unreviewed > self._compile_price
 
     def _worth_adding(self, usage: Usage) -> PackLayout | None:
         """A rung for the smallest of the recent calls, if it would have saved a compile by now."""

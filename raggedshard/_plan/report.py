@@ -35,7 +35,7 @@ class PartialPlan:
     packs: int = 1  # The most that a straight line runs on a device, in one launch.
 
     @property
-    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+    def packed_loads(self) -> tuple[np.ndarray, np.ndarray]:
         """By device, the real work on packed rows, and that with the filler."""
         real = (
             np.zeros(len(self.work)) if self.packed is None else np.bincount(self.device, self.packed, len(self.work))
@@ -44,7 +44,7 @@ class PartialPlan:
 
     @property
     def loads(self) -> np.ndarray:
-        return self.work.sum(axis=1) + self.rows[1]
+        return self.work.sum(axis=1) + self.packed_loads[1]
 
     @property
     def padded_cells(self) -> list[int]:
@@ -123,13 +123,13 @@ class Plan:
     @functools.cached_property
     def _packed(self) -> tuple[int, np.ndarray, np.ndarray]:
         """How many items have rows that run packed; and by device, the real work on those and all of it."""
-        real, run = sum((np.array(part.rows) for part in self._parts), np.zeros((2, self._devices)))
+        real, run = sum((np.array(part.packed_loads) for part in self._parts), np.zeros((2, self._devices)))
         return sum(int(np.count_nonzero(part.packed)) for part in self._parts if part.packed is not None), real, run
 
     @property
     def efficiency(self) -> float:
         """The items' true cost, over the devices times the padded cost of the busiest one."""
-        true = sum(float(part.cost.sum() + part.rows[0].sum()) for part in self._parts)
+        true = sum(float(part.cost.sum() + part.packed_loads[0].sum()) for part in self._parts)
         return true / (self._devices * float(self._loads.max())) if self._loads.any() else 1.0
 
     def plot(self) -> "Figure":

@@ -45,7 +45,7 @@ class PerItem:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class ByItem:
     """A mapped array beside a traced `Batch`: it is shared, and item `i` reads row `i`."""
 
     array: Array
@@ -75,13 +75,13 @@ class Shared(NamedTuple):
 
 
 def _is_indexed(value: object) -> bool:
-    return isinstance(value, (PerItem, Rows))
+    return isinstance(value, (PerItem, ByItem))
 
 
 def _for_item(value: object, index: Array) -> object:
     if isinstance(value, PerItem):
         return jax.random.fold_in(value.key, index)
-    return value.array[index] if isinstance(value, Rows) else value
+    return value.array[index] if isinstance(value, ByItem) else value
 
 
 class Function(NamedTuple):

@@ -29,7 +29,7 @@ from raggedshard._plan.report import Plan
 from raggedshard._run import manual_region
 from raggedshard._run.collect import Collector, as_asked
 from raggedshard._run.engine import Engine, Prepared, engine_for
-from raggedshard._run.function import PerItem, Rows, Shared, check_key, take_apart
+from raggedshard._run.function import ByItem, PerItem, Shared, check_key, take_apart
 from raggedshard._run.last_resort import ORDERED, Loop, UnfitProgramError, refusal
 from raggedshard._run.lowering import lower, refuse_types
 from raggedshard._run.program.executable import ResultBatches
@@ -180,7 +180,7 @@ class Invocation:
                         f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
                         f"the batch's capacity.{note}"
                     )
-                self._args[other] = Rows(value)
+                self._args[other] = ByItem(value)
         self._positions = [position]
 
     def _read(self, hide_text: bool, fetch: bool = True) -> Items:
