@@ -218,9 +218,10 @@ def _of_integers(name: str) -> _Handler:
 
 
 def _rounded(call: _Call, dim: Dim) -> Dim:
-    """`math` and NumPy both come here, and only the integer of the first would be weakly typed."""
+    """`math` has stand-ins. NumPy comes here too, and its integer would not be weakly typed."""
     if call.observer.expects_numbers(call.caller):
-        call.observer.refuse("math or NumPy rounds a size, which is whole already", "the size itself")
+        call.observer.meets_math(call.caller)
+        call.observer.refuse("NumPy rounds a size, which is whole already", "the size itself")
     return dim
 
 
@@ -231,7 +232,11 @@ def _hashed(call: _Call, dim: Dim) -> int:
 
 def _converted(kind: type[float]) -> _Handler:
     def handler(call: _Call, dim: Dim) -> float:
-        return kind(call.observer.value_of(dim)) if call.observer.expects_numbers(call.caller) else call.plain(dim)
+        if not call.observer.expects_numbers(call.caller):
+            return call.plain(dim)
+        if kind is float:
+            call.observer.meets_math(call.caller)
+        return kind(call.observer.value_of(dim))
 
     return handler
 

@@ -57,6 +57,10 @@ class SizeObserver(Protocol):
         """As a plain number, under a guard."""
         ...
 
+    def meets_math(self, caller: FrameType) -> None:
+        """The caller makes a real number of a size, or rounds it, perhaps in `math`."""
+        ...
+
     def length_for(self, dim: Dim, caller: FrameType) -> Length:
         """What Python's own `len` is to get for an array of this length."""
         ...

@@ -111,7 +111,7 @@ class Observer:
         value = formula[0](formulas.value(formula, self._witness))
         if not (set(formulas.symbols_in(formula)) <= self._pinned or self._takes_few_values(formula)):
             self.refuse(
-                "Python makes a plain number of a size (as int, float and math.sqrt do)",
+                "Python makes a plain number of a size (as int and float do)",
                 "operators alone, as in 6 * n // 10 or n ** 0.5",
             )
         if compat.is_symbolic(number):
@@ -121,10 +121,17 @@ class Observer:
         return value
 
     def length_for(self, dim: Dim, caller: FrameType) -> Length:
-        if stand_ins.adopt(caller):
-            self.unseen = str(blame.refusal(caller, "Python's len is given a size, and every error is caught"))
-            raise stand_ins.Restart
+        if stand_ins.adopt_len(caller):
+            self._restart(caller, "len")
         return int(self.value_of(dim)) if blame.expects_numbers(caller) else dim
+
+    def meets_math(self, caller: FrameType) -> None:
+        if stand_ins.adopt_math(caller):
+            self._restart(caller, "math")
+
+    def _restart(self, caller: FrameType, name: str) -> NoReturn:
+        self.unseen = str(blame.refusal(caller, f"Python's {name} is given a size, and every error is caught"))
+        raise stand_ins.Restart
 
     def hashed(self, number: object, caller: FrameType) -> int | None:
         """`n in {1, 2}` compares nothing unless the hashes match, so it needs the true hash, and holds for one value.

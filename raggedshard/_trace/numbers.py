@@ -75,6 +75,14 @@ def compute(observer: patches.SizeObserver, operation: str, *operands: Any, by_n
     return _Boolean(formula, observer.scope) if kind is bool else Number(formula, observer.scope)
 
 
+def python_float(operation: str, first: float, *rest: float) -> "Number":
+    """As the `math` module computes it."""
+    observer = patches.observer()
+    assert observer is not None, "Only a trace has sizes."
+    result = compute(observer, operation, first * 1.0, *rest)
+    return Number(result.formula, result._scope)
+
+
 def _exactly(formula: Formula, scope: SymbolicScope | None) -> tuple[Length, int] | None:
     """A numerator and a denominator, for a sum of sizes and binary fractions, which no float rounds."""
     _, operation, *operands = formula
@@ -187,6 +195,7 @@ class Number:
         return int(self._observer.value_of(math.trunc(self)))
 
     def __float__(self) -> float:
+        self._observer.meets_math(sys._getframe(1))
         return float(self._observer.value_of(self))
 
     @property

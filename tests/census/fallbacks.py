@@ -24,7 +24,6 @@ BY_CAUSE = {
         "idiom NumPy table[:n]",
         "idiom array_equal with a constant",
         "idiom for row in x",
-        "idiom math.sqrt(n)",
         "idiom range(n)",
     ],
     "It can be masked, but branches on sizes so that each of the census's items has a trace and a bucket to itself": [

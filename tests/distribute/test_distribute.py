@@ -118,7 +118,7 @@ def test_forty_factorisations_are_balanced_as_cubes(devices):
 @pytest.mark.parametrize("devices", [3, 8])
 def test_tree_map_balances_them_across_its_programs(devices, monkeypatch):
     plans = []
-    monkeypatch.setattr(Engine, "launch", lambda _, prepared, *rest: plans.append(prepared.plan) or 1 / 0)
+    monkeypatch.setattr(Engine, "launch", lambda _, prepared, *rest: plans.append(prepared.plan.report) or 1 / 0)
     with pytest.raises(ZeroDivisionError):  # Planned as for a real call, and stopped before it compiles.
         rs.tree_map(roots.eigh, [np.empty((n, n), np.float32) for n in WIDTHS], padding="none", mesh=mesh_of(devices))
     cubes = np.array(WIDTHS, float) ** 3

@@ -2,6 +2,7 @@
 
 import builtins
 import copy
+import inspect
 import math
 import pickle
 import subprocess
@@ -59,9 +60,11 @@ def test_jax_s_public_names_and_its_own_sizes_stay_as_they_were():
 
 
 def bystander():
-    assert math is sys.modules["math"] and sqrt is math.sqrt and type({1}) is set and type is builtins.type
-    for function in (math.sqrt, sqrt, set, type):
+    assert math == sys.modules["math"] and inspect.ismodule(math) and math.sqrt is sys.modules["math"].sqrt == sqrt
+    assert type({1}) is set and type is builtins.type and sqrt(4) == 2 and math.pi > 3
+    for function in (math.sqrt, set, type):
         assert pickle.loads(pickle.dumps(function)) is function
+    assert pickle.loads(pickle.dumps(sqrt)) is math.sqrt
     assert pickle.loads(pickle.dumps(len)) is copy.deepcopy(len) is builtins.len
     assert {builtins.len: 1}[len] == len([0]) and (len.__name__, repr(len)) == ("len", repr(builtins.len))
     assert type("Holder", (), {"measure": len})().measure("ab") == 2
@@ -78,6 +81,7 @@ def test_another_thread_sees_python_s_own_functions_during_a_trace(use):
 
     def fn(x):
         result = x * use(x)
+        assert pickle.loads(pickle.dumps(math.sqrt)) is sys.modules["math"].sqrt
         with ThreadPoolExecutor(1) as pool:
             looks.append(pool.submit(bystander))
         return result

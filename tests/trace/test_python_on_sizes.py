@@ -7,6 +7,7 @@ import functools
 import math
 import numbers
 import statistics
+import sys
 from math import sqrt
 
 import equinox as eqx
@@ -106,7 +107,8 @@ CALLS = {
     "array_split": lambda x: jnp.array_split(x, 3),
     "wrap-around padding": lambda x: jnp.pad(x, (3, 1), "wrap"),
     "permutation": lambda x: jax.random.permutation(jax.random.key(0), x),
-    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(np.log2(len(x))))),  # noqa: RUF046
+    "math": lambda x: x / sqrt(len(x)) + math.log(len(x), 3) + math.pow(1.1, len(x)) + math.ceil(len(x)) + math.pi,
+    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(math.log2(len(x))))),  # noqa: RUF046
     "weak types in splits": lambda x: [part * np.float16(2) for part in jnp.array_split(jnp.full(x.shape, 2.0), 2)],
     "squeeze": lambda x: jnp.squeeze(jnp.tile(x, 2)[:, None]),
     "a look-up by another name": lambda x, look_up={4: 2.0}.get: x * look_up(x.shape[0], 1.0),
@@ -116,8 +118,6 @@ CALLS = {
     "the gradient of prod, with an infinity": jax.grad(lambda x: jnp.prod(x.at[0].mul(np.inf if len(x) < 3 else 1))),
 }
 AT_EXACT_SHAPES = {
-    "math": lambda x: x / sqrt(len(x)) + math.log(len(x), 3) + math.pow(1.1, len(x)) + math.ceil(len(x)) + math.pi,
-    "the next power of two": lambda x: jnp.zeros(2 ** int(math.ceil(math.log2(len(x))))),  # noqa: RUF046
     "weak types in scans": lambda x: associative_scan(jnp.add, jnp.full(x.shape, 2.0)) * np.float16(2),
     "the signs of a scan's zeros": lambda x: jnp.signbit(associative_scan(jnp.multiply, x * 0)),
     "associative_scan, pair by pair": lambda x: associative_scan(not_associative, (x, -x), reverse=True),
@@ -127,7 +127,7 @@ AT_EXACT_SHAPES = {
 @pytest.mark.parametrize("name", CALLS)
 def test_call_runs_padded(name):
     assert_same(run_padded(CALLS[name], ITEMS, devices=2), loop(CALLS[name], ITEMS))
-    assert "len" not in globals()
+    assert "len" not in globals() and math is sys.modules["math"] and sqrt is math.sqrt
 
 
 @pytest.mark.parametrize("name", AT_EXACT_SHAPES)
