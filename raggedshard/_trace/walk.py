@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from raggedshard._jax import compat
-from raggedshard._jax.types import Atom, ClosedJaxpr, Length
+from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Length
 
 T = TypeVar("T")
 Change: TypeAlias = Callable[[JaxprEqn], JaxprEqn]
@@ -22,7 +22,7 @@ class FlatTrace(NamedTuple):
     invars: list[Var]
     eqns: list[JaxprEqn]
     outvars: list[Atom]
-    consts: list[jax.Array]  # Of calls that were inlined. They follow the jaxpr's own.
+    consts: Sequence[Array]  # Of calls that were inlined. They follow the jaxpr's own.
 
     @classmethod
     def of(cls, eqns: Sequence[JaxprEqn]) -> "FlatTrace":

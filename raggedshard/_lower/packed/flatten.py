@@ -39,7 +39,7 @@ def flatten(jaxpr: Jaxpr, *, fences: bool = False) -> FlatTrace:
     results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
     eqns = needed_for(results, inliner.eqns)
     consts = list(inliner.consts.values())
-    return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, consts)  # pyright: ignore[reportArgumentType]
+    return FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, consts)
 
 
 def needed_for(results: Sequence[Atom], eqns: Sequence[JaxprEqn], *, keep_effects: bool = False) -> list[JaxprEqn]:

@@ -8,7 +8,7 @@ from raggedshard._lower.padded.registry import RULES
 from raggedshard._lower.padded.rules.linear_algebra import ANY_SIGNS, hides_signs
 from raggedshard._trace import blame
 from raggedshard._trace.trace import PendingTrace
-from raggedshard._trace.walk import is_ragged, rewrite, rewrite_inside
+from raggedshard._trace.walk import Rewrites, is_ragged, rewrite, rewrite_inside
 
 
 def prepare(jaxpr: Jaxpr, origin: PendingTrace | None = None) -> Jaxpr:
@@ -25,7 +25,7 @@ class _Preparer:
     def __init__(self, origin: PendingTrace | None, any_signs: bool) -> None:
         self._origin = origin
         self._any_signs = any_signs
-        self.done: dict[Jaxpr, Jaxpr] = {}
+        self.done: Rewrites = {}
 
     def restate(self, eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name == "call_hi_primitive":
