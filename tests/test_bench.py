@@ -398,6 +398,7 @@ def test_the_accelerator_study_times_the_transformer_and_names_the_peers_that_ne
 
 @pytest.mark.torch
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # `torch.compile` itself imports it.
 def test_the_varlen_peer_computes_the_same_transformer(training):
     import torch
 
