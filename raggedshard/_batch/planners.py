@@ -39,7 +39,7 @@ def _continues(planner: Planner, groups: Sequence[Group]) -> bool:
 
 def _fits(planner: Planner, groups: Sequence[Group]) -> bool:
     known = planner.signatures
-    return all(group.kind in known and known[group.kind].fits(group.dims).all() for group in groups)
+    return all(group.kind in known and known[group.kind].fits_all(group) for group in groups)
 
 
 def _planner_for(groups: Sequence[Group], options: Options, data_mesh: DataMesh, capacity: int | None) -> Planner:
