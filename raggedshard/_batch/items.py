@@ -27,6 +27,7 @@ from raggedshard._core.leaves import (
     static,
     static_numbers,
 )
+from raggedshard._core.sizes import INT32_MAX
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._plan.signature import Group, Kind
@@ -199,7 +200,7 @@ def _kind(treedef: PyTreeDef, numbers: tuple[str, ...], types: tuple[_Type, ...]
     return Kind(structure, tuple(own[:2] for own in arrays), tuple(own.rank for own in arrays), ())
 
 
-def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves]) -> list[Group]:
+def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves], name: Callable[[int], str]) -> list[Group]:
     """One, unless some items have an empty axis."""
     dims = []
     for leaves, rank in zip(arrays, kind.ranks):
@@ -209,6 +210,13 @@ def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves]) -> list[Gr
     table = dims[0] if len(dims) == 1 else np.concatenate([np.empty((0, len(index)), np.int64), *dims])
     if np.count_nonzero(table) == table.size:
         return [Group(kind, index, table.T)]
+    if table.max() > INT32_MAX:  # An item with as many elements is refused for the size of its slab.
+        axis, row = np.unravel_index(table.argmax(), table.shape)
+        path = kind.structure.array_paths()[np.cumsum(kind.ranks).searchsorted(axis, "right")]
+        raise RaggedError(
+            f"{locate(name(int(index[row])), path)} has an axis of length {table.max():,}, beyond the {INT32_MAX:,} "
+            "that a length can be. Split it."
+        )
     is_hollow = (table == 0).any(axis=0) if len(table) > 1 else table[0] == 0
     full = np.flatnonzero(~is_hollow)
     hollow = np.flatnonzero(is_hollow)
@@ -257,7 +265,7 @@ def _read_items(items: Sequence[object], hide_text: bool, name: Callable[[int], 
                 traced |= leaves.traced
                 if not isinstance(own, StaticLeaf):
                     (arrays if own else strings).append(leaves if rows is None else leaves.only(rows))
-            groups += _groups(_kind(treedef, numbers, types), index, arrays)
+            groups += _groups(_kind(treedef, numbers, types), index, arrays, name)
             tables.append((index, [Column(leaves.values, leaves.ready) for leaves in arrays]))
             if strings:
                 texts.update(zip(index.tolist(), map(list, zip(*(leaves.values for leaves in strings)))))

@@ -149,3 +149,10 @@ def test_what_needs_the_host_says_so_under_jit():
     for use in (len, rs.unpack, lambda batch: batch.plan):
         with pytest.raises(rs.RaggedError, match="Under jit"):
             jax.jit(use)(rs.pack(IMAGES))
+
+
+@pytest.mark.parametrize("call", [rs.pack, rs.map(lambda item: item["rows"].shape[0] * 1.0)], ids=["pack", "map"])
+def test_an_empty_item_whose_length_would_wrap_around_is_refused(call):
+    items = [{"label": 1.0, "rows": np.empty((n, 0), np.float32)} for n in (3, 2**32 + 6)]
+    with pytest.raises(rs.RaggedError, match=r"Item 1, leaf \['rows'\], has an axis of length 4,294,967,302"):
+        call(items)
