@@ -23,12 +23,12 @@ class ShapeCache:
         self._trusted: set[Hashable] = set()
 
     def placed(self, items: Items, *, tree: bool) -> Items:
-        """The items, marked as resident or else on the host."""
+        """Items that have leaves on devices, marked as resident or else on the host."""
         resident = self._residence(items, tree)
         return items._replace(resident=resident) if resident else items.on_host()
 
     def _residence(self, items: Items, tree: bool) -> Residence:
-        if not items.on_device or items.traced or self._data_mesh.backend.shares_host_memory:
+        if items.traced or self._data_mesh.backend.shares_host_memory:
             return None
         if len(self._data_mesh.processes) > 1 or compat.tracing() or jax.config.values["jax_disable_jit"]:
             return None

@@ -29,7 +29,7 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = F
     """By run of items and by leaf, their arrays."""
     layout = batch._frame.layout
     data_mesh = batch._frame.data_mesh
-    if is_traced(batch.slabs):
+    if any(isinstance(slab, compat.Tracer) for slab in batch.slabs.values()):
         if not as_jax:
             raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
         if layout.owned:

@@ -58,7 +58,7 @@ class DataMesh:
         """Whether programs can be compiled for its devices, but nothing can be sent there."""
         return is_compile_only(self.mesh.devices.flat[0])
 
-    @property
+    @functools.cached_property
     def processes(self) -> tuple[int, ...]:
         return processes_of(self.mesh)
 

@@ -60,6 +60,8 @@ class PackLayout(NamedTuple):
 
 def reach_of(lengths: Lengths, weights: Shape) -> Lengths:
     """For each row of `lengths`."""
+    if weights == (1,):
+        return lengths[:, 0]  # pyright: ignore[reportReturnType]
     return (lengths[:, : len(weights)] * np.array(weights, np.int32)).max(axis=1)  # pyright: ignore[reportReturnType]
 
 

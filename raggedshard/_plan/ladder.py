@@ -4,11 +4,10 @@ A call takes the cheapest rung that holds it. One is added above when none does,
 its compile. All this follows from counts, so runs and processes agree.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -44,8 +43,7 @@ def may_be_images(workload: Workload) -> bool:
     return workload.trace is None and any(len(dims) > 1 for dims in ragged)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Ladder:
+class Ladder(NamedTuple):
     """For one workload in one layout."""
 
     gauge: Gauge
@@ -93,17 +91,16 @@ class Ladder:
         if rung is None:
             step = self.next_step(workload)
             higher = _above(workload, self.gauge, launches, usage.sample, step).joined([*self.rungs][-1])
-            ladder = dataclasses.replace(self._with(higher), outgrown=step, calm=0)
+            ladder = self._with(higher)._replace(outgrown=step, calm=0)
         elif refit and (lower := self._worth_adding(usage)):
-            ladder = dataclasses.replace(self._with(lower), spent=0, unreviewed=0, recent=())
+            ladder = self._with(lower)._replace(spent=0, unreviewed=0, recent=())
         elif self._is_due():
-            ladder = dataclasses.replace(self, unreviewed=0)
+            ladder = self._replace(unreviewed=0)
         if ladder is not self:
             rung = ladder._cheapest(need)
         assert rung is not None
         price = ladder.rungs[rung]
-        return dataclasses.replace(
-            ladder,
+        return ladder._replace(
             current=rung,
             calm=ladder.calm + 1,
             most=max(ladder.most, len(workload.index)),
@@ -127,7 +124,7 @@ class Ladder:
         rungs = sorted((self.rungs | {rung: self.gauge.price(rung)}).items(), key=lambda pair: pair[1])
         if len(rungs) > _MOST_RUNGS:
             del rungs[next(place for place, (old, _) in enumerate(rungs) if old != rung)]
-        return dataclasses.replace(self, rungs=dict(rungs))
+        return self._replace(rungs=dict(rungs))
 
     @property
     def _compile_price(self) -> float:

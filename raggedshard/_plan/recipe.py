@@ -164,7 +164,7 @@ class Deal:
 
 
 def _is_straight(queue: Queue, settings: Settings) -> bool:
-    return needs_rung(queue.workload, settings) and not may_be_images(queue.workload)
+    return settings.backend.straight and needs_rung(queue.workload, settings) and not may_be_images(queue.workload)
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -89,9 +89,8 @@ class Gauge:
 
     def _need_of(self, lengths: np.ndarray) -> PackLayout:
         reach = reach_of(lengths, self.weights)
-        ranks = RANKS[: RANKS.searchsorted(len(lengths))]
-        reaches = np.sort(reach)[::-1][ranks].tolist() if self._is_ranked else [reach.max()]
-        rows = [int(np.maximum(sizes.evaluate(size, lengths.T), 0).sum()) for size in self.sizes]
+        reaches = np.sort(reach)[_from_the_end(len(reach))].tolist() if self._is_ranked else [reach.max()]
+        rows = [int(np.add.reduce(np.maximum(sizes.evaluate(size, lengths.T), 0))) for size in self.sizes]
         return self.rung(len(lengths), rows, reaches)
 
     def expected(self, sample: np.ndarray, items: float) -> PackLayout:
@@ -219,6 +218,12 @@ class Gauge:
         found = np.exp(np.interp(place, np.arange(len(reach) + 1), np.log([ceiling, *reach])))
         found = rounded_up(np.ceil(found).astype(np.int64), self.settings.backend.multiples)
         return [ceiling, *np.minimum(found[1:], ceiling).tolist()]
+
+
+@functools.lru_cache(1024)
+def _from_the_end(count: int) -> np.ndarray:
+    """Where each of `RANKS` lies among so many items in rising order."""
+    return count - 1 - RANKS[RANKS < count]
 
 
 def _columns(tracked: Sequence[Size], lengths: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from raggedshard._plan.workload import Workload
 _SHORT = 512
 _CROSSED = 8  # A shape that holds all items, and is this many times the largest, is like none of them.
 _FREE = 2**22  # Elements by which any array may grow.
+_MOST_MADE = 2**31 - 64  # A slab of results holds no more.
 
 
 def _made(lengths: np.ndarray, workload: Workload) -> np.ndarray:
@@ -27,7 +28,7 @@ def scaled(top: np.ndarray, factor: float, workload: Workload, most_growth: floa
         before, after = element_count(workload.signature, both)
         made, would_make = _made(both, workload)
         fits = after <= max(2**12, min(most_growth * before, max(2 * before, before + free)))
-        if fits and would_make <= max(1.5 * made, made + free):
+        if fits and would_make <= max(made, min(_MOST_MADE, max(1.5 * made, made + free))):
             return both[1]
         factor **= 0.8
     return top

@@ -111,7 +111,8 @@ class Engine:
             items = read(False)  # Perhaps it reads a string. Then each distinct one is a kind.
             planned = self._plan_items(items, single, tree)
             self._reads_text = True
-        items = self._shapes.placed(items, tree=tree)
+        if items.on_device:
+            items = self._shapes.placed(items, tree=tree)
         launches, example = self._launches(planned, functools.partial(send, items), single)
         notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
         if self.shortcut and len(launches) == 1 and self.shortcut.executable is not launches[0].executable:
@@ -183,7 +184,8 @@ class Engine:
             if not (self._launched or compat.tracing()):
                 kinds = tuple(group.kind for group in prepared.items.groups)
                 note_new_function(task.function.structure, (task.options, data_mesh, task.reduce, kinds))
-        if prepared.items is not None or not compat.tracing():  # For a `Batch`, to notice a lost process in time.
+        # For a `Batch` too, to notice a lost process in time.
+        if len(data_mesh.processes) > 1 and (prepared.items is not None or not compat.tracing()):
             confirm(data_mesh, lambda: [launch.executable.layout for launch in launches])
         self._launched = True
         held = (np.zeros(data_mesh.devices) if one is None else one.counts.sum(axis=1) for *_, one in launches)
@@ -350,7 +352,7 @@ def engine_for(task: Task, data_mesh: DataMesh) -> Iterator[Engine]:
     key: Hashable = (task, data_mesh, data_mesh.backend, compat.trace_settings())
     engine = _engines.get(key, lambda: Engine(task, data_mesh))
     try:
-        with liveness.explaining_loss():
+        with liveness.explaining_loss() if len(data_mesh.processes) > 1 else contextlib.nullcontext():
             yield engine
     finally:
         if engine.holds_tracers:

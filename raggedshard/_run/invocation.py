@@ -193,8 +193,13 @@ class Invocation:
                 return read_items(unshard(list(values)), hide_text=hide_text, name=self._name or number_item)
             return items
 
+        if len(self.data_mesh.processes) == 1:
+            return self._named(read())
         owned = self._name is None and (self._source is None or frame_of(self._source).layout.owned)
-        items = pooled(read, self.data_mesh, owned=owned)
+        return self._named(pooled(read, self.data_mesh, owned=owned))
+
+    def _named(self, items: Items) -> Items:
+        """Errors name an item from a `Loader` by its position in the source."""
         placement = None if self._source is None else host_of(self._source).placement
         if placement and (in_source := placement.in_source) is not None:
             return items._replace(name=lambda index: number_item(in_source.item(index)))
