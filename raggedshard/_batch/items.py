@@ -210,23 +210,30 @@ def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves], name: Call
     table = dims[0] if len(dims) == 1 else np.concatenate([np.empty((0, len(index)), np.int64), *dims])
     if np.count_nonzero(table) == table.size:
         return [Group(kind, index, table.T)]
-    if table.max() > INT32_MAX:  # An item with as many elements is refused for the size of its slab.
-        axis, row = np.unravel_index(table.argmax(), table.shape)
-        path = kind.structure.array_paths()[np.cumsum(kind.ranks).searchsorted(axis, "right")]
-        raise RaggedError(
-            f"{locate(name(int(index[row])), path)} has an axis of length {table.max():,}, beyond the {INT32_MAX:,} "
-            "that a length can be. Split it."
-        )
     is_hollow = (table == 0).any(axis=0) if len(table) > 1 else table[0] == 0
     full = np.flatnonzero(~is_hollow)
-    hollow = np.flatnonzero(is_hollow)
-    found = []
-    if len(full):
-        found.append(Group(kind, full if len(index) == index[-1] + 1 else index[full], table.take(full, 1).T))
-    for part in Group(kind, hollow, table.T[hollow] == 0).by_columns():
+    is_whole = len(index) == index[-1] + 1  # Then an item's row is its position.
+    found = [Group(kind, full if is_whole else index[full], table.take(full, 1).T)] if len(full) else []
+    rows = np.flatnonzero(is_hollow)
+    hollow = Group(kind, rows if is_whole else index[rows], table.take(rows, 1).T)
+    _check_lengths(hollow, name)
+    for part in Group(kind, np.arange(len(rows)), hollow.dims == 0).by_columns():
         empty = tuple(np.flatnonzero(part.dims[0]).tolist())
-        found.append(Group(kind._replace(empty=empty), index[part.index], table.T[part.index]))
+        own = hollow if len(part.index) == len(rows) else hollow.take(part.index)
+        found.append(Group(kind._replace(empty=empty), own.index, own.dims))
     return found
+
+
+def _check_lengths(group: Group, name: Callable[[int], str]) -> None:
+    """For empty items. Any other with such a length is refused for the size of its slab."""
+    longest = group.dims.max()
+    if longest > INT32_MAX:
+        row, axis = np.argwhere(group.dims == longest)[0]
+        path = group.kind.structure.array_paths()[np.cumsum(group.kind.ranks).searchsorted(axis, "right")]
+        raise RaggedError(
+            f"{locate(name(int(group.index[row])), path)} has an axis of length {longest:,}, beyond the "
+            f"{INT32_MAX:,} that a length can be. Split it."
+        )
 
 
 def read_items(

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -169,6 +169,7 @@ class Placement:
     index: np.ndarray  # (items,): positions in the input.
     lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
     in_source: np.ndarray | None = None  # By position in the input, that in a `Loader`'s source. Errors name it.
+    _rows: dict[Hashable, int] = dataclasses.field(default_factory=dict, init=False, repr=False)  # For `total`.
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, int, slice]]:
@@ -230,9 +231,12 @@ class Placement:
         """The elements of one leaf in a run of items, without padding."""
         if not field.ragged:
             return field.width * (run.stop - run.start)
-        lengths = self.lengths[run].T
-        rows = functools.reduce(operator.mul, [sizes.evaluate(dim, lengths) for dim in field.ragged])
-        return field.width * int(np.add.reduce(rows))
+        key = field.ragged, run.start, run.stop
+        if key not in self._rows:
+            lengths = self.lengths[run].T
+            rows = functools.reduce(operator.mul, [sizes.evaluate(dim, lengths) for dim in field.ragged])
+            self._rows[key] = int(np.add.reduce(rows))
+        return field.width * self._rows[key]
 
     def slots(self, cells: Sequence[Cell]) -> int:
         """How many any device reads. Its last tile in a cell may overhang."""

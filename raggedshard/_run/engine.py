@@ -268,9 +268,9 @@ class Engine:
     def _example(self, schedules: Sequence[Schedule], traces: Sequence[Sequence[ItemTrace]]) -> ItemTrace | None:
         """One of the traces that run. Raises if their results cannot be combined."""
         launches = [(launch, own) for schedule, own in zip(schedules, traces) for launch in schedule.launches]
-        used = {own[cell] for launch, own in launches for _, cell, _ in launch.runs}
-        if len(used) < 2:
-            return next(iter(used), None)
+        used = list(dict.fromkeys(own[cell] for launch, own in launches for _, cell, _ in launch.runs))
+        if all(self._table.compatible(trace, used[0]) for trace in used[1:]):
+            return used[0] if used else None
         firsts = [(first, own[cell]) for launch, own in launches for cell, first in launch.firsts().items()]
         return self._table.agree(sorted(firsts, key=operator.itemgetter(0)))
 
