@@ -45,12 +45,18 @@ class Frame:
     sample: Placement | None = dataclasses.field(default=None, repr=False)
     foreseen: ForeseenPlacement | None = dataclasses.field(default=None, repr=False)  # Likewise, from a `Loader`.
     unserved: frozenset[int] = frozenset()  # The coverages that the sample violates. Another set is another trace.
+    rows: int | None = None  # Of a stack under `jit`: the capacity that the user gave, or a count that cannot change.
+    counted: bool = False  # Whether `rs.jit` has set them to this batch's count, for one call.
+
+    @property
+    def _fixed(self) -> Hashable:
+        return self.layout, self.data_mesh, self.tree, self.rows, self.counted
 
     def __eq__(self, other: object) -> bool:
         """A batch stays equal to its copies, and to the others of its data set, when a later trace adds a coverage."""
         if not isinstance(other, Frame):
             return False
-        if (self.layout, self.data_mesh, self.tree) != (other.layout, other.data_mesh, other.tree):
+        if self._fixed != other._fixed:
             return False
         if self.unserved == other.unserved or self.sample is other.sample:
             return True
@@ -58,7 +64,18 @@ class Frame:
         return foreseen is not None and foreseen is other.foreseen and foreseen.violates(self.unserved ^ other.unserved)
 
     def __hash__(self) -> int:
-        return hash((self.layout, self.data_mesh, self.tree))
+        return hash(self._fixed)
+
+
+class UnsuitableBatchError(RaggedError):
+    """A traced `Batch` would have to be planned again."""
+
+    frame: Frame
+    reason: str
+
+
+class UncountedBatchError(UnsuitableBatchError):
+    """A traced `Batch` would have to have a static count."""
 
 
 class Host(NamedTuple):
@@ -119,8 +136,9 @@ class Batch:
 
     @property
     def capacity(self) -> int:
-        """The most items that this layout holds. It is static."""
-        return self._frame.layout.capacity
+        """The most items that a batch like this one holds. It is static, and under `jit` a stack has as many rows."""
+        rows = self._frame.rows
+        return self._frame.layout.capacity if rows is None else rows
 
     @property
     def count(self) -> Any:
@@ -132,9 +150,11 @@ class Batch:
 
     @property
     def valid(self) -> Any:
-        """Of shape `(capacity,)`: which rows of a result with `out="stack"` are items."""
+        """Which rows are items, of a result with `out="stack"` under `jit`."""
         count = self.count
-        return (np if isinstance(count, int) else jnp).arange(self.capacity) < count
+        if not isinstance(count, int):
+            return jnp.arange(self.capacity) < count
+        return np.arange(self._frame.rows or count) < count
 
     @property
     def masks(self) -> dict[str, jax.Array]:
@@ -189,8 +209,17 @@ def note_origin(batch: Batch, in_source: np.ndarray, own: Sequence[int], foresee
     batch._host = batch._host._replace(placement=placement, indices=list(own))
 
 
+def with_rows(batch: Batch, rows: int | None, *, counted: bool = False) -> Batch:
+    """The same items, of which a stack under `jit` has that many rows."""
+    frame = dataclasses.replace(batch._frame, rows=rows, counted=counted)
+    return Batch(batch.slabs, batch._table, frame, batch._host)
+
+
 def inherit_indices(results: Batch, source: Batch) -> None:
+    """And the rows of a stack, which are lost where the items were planned again."""
     results._host = results._host._replace(indices=source._host.indices)
+    if results._frame.rows != source._frame.rows:
+        results._frame = dataclasses.replace(results._frame, rows=source._frame.rows)
 
 
 def placement_of(batch: Batch) -> Placement | None:
@@ -284,9 +313,8 @@ def result_batch(source: Batch, layout: Layout, slabs: dict[str, Array], table: 
     """What mapping over `source` gave. If the items were `resized`, only the new table knows their lengths."""
     host = source._host._replace(placement=None, plan=None, resident=None) if resized else source._host
     old = source._frame
-    frame = (
-        Frame(layout, old.data_mesh)
-        if resized
-        else Frame(layout, old.data_mesh, None, old.sample, old.foreseen, old.unserved)
-    )
+    if resized:
+        frame = Frame(layout, old.data_mesh, rows=old.rows, counted=old.counted)
+    else:
+        frame = Frame(layout, old.data_mesh, None, old.sample, old.foreseen, old.unserved, old.rows, old.counted)
     return Batch(slabs, table, frame, host)

@@ -1,5 +1,6 @@
 """The containers in which people hold items. No library is imported here that the caller has not imported."""
 
+import collections
 import contextlib
 import functools
 import sys
@@ -27,6 +28,10 @@ def adopt(items: Any, what: str) -> Any:
     """Another library's container as a sequence that is indexed by position, and anything else as it is."""
     if isinstance(items, (list, tuple)):
         return items
+    if _is(items, "pandas", "DataFrame"):
+        raise RaggedError(
+            f"{what} is a DataFrame, which gives columns and no rows. Pass pyarrow.table(it), or a column."
+        )
     if _is(items, "pandas", "Series"):
         items = _from_pandas(items, what)
     if _is(items, "pyarrow", *_ARROW):
@@ -79,12 +84,12 @@ def _is_resident(items: object) -> bool:
 
 
 def is_columnar(items: Any) -> bool:
-    """Whether the container's items lie end to end."""
+    """Whether the items of a user's container lie end to end."""
     if isinstance(items, (list, tuple)):
         return False
     if _is(items, "pandas", "Series"):
         return hasattr(items.dtype, "pyarrow_dtype")
-    return isinstance(items, (Ragged, Columns)) or _is(items, "pyarrow", *_ARROW) or _is(items, "awkward", "Array")
+    return isinstance(items, Ragged) or _is(items, "pyarrow", *_ARROW) or _is(items, "awkward", "Array")
 
 
 def known_length(source: Any) -> int | None:
@@ -131,12 +136,17 @@ def _from_pandas(series: Any, what: str) -> object:
     return series.to_numpy()
 
 
+class _Fields(NamedTuple):
+    names: Sequence[str] | None  # A tuple's have none.
+    arrays: Sequence[object]
+
+
 class _Level(NamedTuple):
     """What the entries of a nested array are. One field is set, or none if they are of a type that JAX lacks."""
 
     nulls: np.ndarray | None = None
     numbers: np.ndarray | None = None
-    fields: dict[str, object] | tuple[object, ...] | None = None
+    fields: _Fields | None = None
     lists: tuple[np.ndarray, object, int | None] | None = None  # Offsets from 0, the entries, and any fixed size.
     name: str = ""
 
@@ -163,10 +173,12 @@ def _arrow_level(array: Any) -> _Level:
         flat = np.asarray(_rows(_arrow_level, array.storage, lambda row: f"Tensor {row}"))
         rows = flat.reshape(len(array), *kind.shape)
         return _Level(numbers=rows.transpose(0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))))
+    if _is(array, "pyarrow", "Bool8Array"):
+        return _Level(numbers=array.storage.to_numpy() != 0)
     if isinstance(array, arrow.ExtensionArray):
         return _arrow_level(array.storage)
     if arrow.types.is_struct(kind):
-        return _Level(fields=dict(zip((field.name for field in kind), array.flatten())))
+        return _Level(fields=_Fields([field.name for field in kind], array.flatten()))
     if hasattr(array, "value_lengths") and not arrow.types.is_map(kind):
         if type(array) in (arrow.ListArray, arrow.LargeListArray) and len(array):
             given = array.offsets.to_numpy()
@@ -188,7 +200,7 @@ def _awkward_level(layout: Any) -> _Level:
         return _awkward_level(layout.project())
     if layout.is_record:
         fields = [layout.content(number) for number in range(len(layout.fields))]
-        return _Level(fields=tuple(fields) if layout.is_tuple else dict(zip(layout.fields, fields)))
+        return _Level(fields=_Fields(None if layout.is_tuple else layout.fields, fields))
     if layout.is_list and layout.parameter("__array__") not in ("string", "bytestring"):
         lists = layout.to_ListOffsetArray64(True)
         offsets = np.array(lists.offsets.data, np.int64)
@@ -225,15 +237,21 @@ def _read(reader: _Reader, array: object, what: str) -> Ragged | np.ndarray | Co
 def _by_field(
     read: Callable[[_Reader, object, _Where], object],
     reader: _Reader,
-    fields: dict[str, object] | tuple[object, ...],
+    fields: _Fields,
     where: _Where,
 ) -> object:
     def field(key: str | int, array: object) -> object:
         return read(reader, array, lambda row, path="": where(row, f"[{key!r}]{path}"))
 
-    if isinstance(fields, dict):
-        return {key: field(key, array) for key, array in fields.items()}
-    return tuple(field(number, array) for number, array in enumerate(fields))
+    names, arrays = fields
+    if names is None:
+        return tuple(field(number, array) for number, array in enumerate(arrays))
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise RaggedError(
+                f"{where(0)} has {count} fields named {name!r}, and a dict holds one. Rename or drop some."
+            )
+    return {name: field(name, array) for name, array in zip(names, arrays)}
 
 
 def _within(offsets: np.ndarray, where: _Where) -> _Where:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Unpack
 
-from raggedshard._batch.batch import Batch
+from raggedshard._batch.batch import Batch, with_rows
 from raggedshard._batch.containers import as_list
 from raggedshard._batch.items import read_items
 from raggedshard._batch.planners import pack_like_before
@@ -29,11 +29,15 @@ def pack(items: object, *, capacity: int | None = None, **options: Unpack[Layout
 
     Args:
         items: A list or tuple of pytrees, an array of rows, or a `Ragged` or the like. They are copied.
-        capacity: The most items of any batch in this layout, over all processes. By default there is room to spare.
+        capacity: The most items of any batch in this layout, over all processes. Under `jit`, `out="stack"` then has
+            that many rows, and `.valid` says which are items.
         **options: `padding`, `pattern`, `buckets`, `cost`, `mesh` and `data_axis`, as for `rs.map`.
     """
     parsed = layout_options(options)
     capacity = None if capacity is None else check_count("capacity", capacity)
     data_mesh = parsed.data_mesh()
     read = pooled(lambda: read_items(as_list(items, "The argument of pack")), data_mesh, owned=True)
-    return pack_like_before(read, parsed, data_mesh, capacity)
+    batch = pack_like_before(read, parsed, data_mesh, capacity)
+    if capacity is None and parsed.padding == "none":
+        capacity = batch.count  # Its layout holds no more.
+    return batch if capacity is None else with_rows(batch, capacity)

@@ -114,7 +114,8 @@ def _as_array(leaf: Any) -> Any:
     try:
         if getattr(leaf, "null_count", 0) or (is_nullable and leaf.isna().any()):
             raise ValueError("some are null")
-        return np.asarray(leaf)
+        is_chunked = hasattr(leaf, "num_chunks")  # Chunks of an extension type, such as bool8, give its storage.
+        return np.asarray(leaf.combine_chunks() if is_chunked and hasattr(leaf.type, "storage_type") else leaf)
     except (TypeError, ValueError, RuntimeError) as error:
         raise RaggedError(
             f"The values of a Ragged cannot become a NumPy array ({error}). Fill any nulls, and convert them yourself."

@@ -1,10 +1,13 @@
-"""Repack, on the host, a `Batch` that a jitted function cannot be traced for."""
+"""For `rs.jit`: repack a `Batch` that the function cannot be traced for, or make its count static."""
 
 import contextlib
+import dataclasses
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 
-from raggedshard._batch.batch import Batch, Frame, placement_of
+import jax
+
+from raggedshard._batch.batch import Batch, Frame, UncountedBatchError, UnsuitableBatchError, placement_of, with_rows
 from raggedshard._batch.coverage import Checks, Witness, coverages, key_of
 from raggedshard._batch.items import read_items
 from raggedshard._batch.planners import pack_like_before
@@ -15,14 +18,6 @@ from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.options import Options
 from raggedshard._jax import compat
-
-
-class UnsuitableBatchError(RaggedError):
-    """A traced `Batch` would have to be planned again."""
-
-    frame: Frame
-    reason: str
-
 
 _listener: ContextVar["RefusedLayouts | None"] = ContextVar("listener", default=None)
 
@@ -47,6 +42,7 @@ class RefusedLayouts:
 
     def __init__(self) -> None:
         self._reasons: Cache[dict[frozenset[int] | None, str]] = Cache(64)  # By layout, and then by `Frame.unserved`.
+        self._stacked: set[Hashable] = set()  # The layouts whose results it stacks.
         self._warned = False
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
@@ -58,6 +54,11 @@ class RefusedLayouts:
 
     def learn(self, error: UnsuitableBatchError, batches: Sequence[Batch]) -> bool:
         """Have the batch that could not be traced repacked from now on. `False` if it is none of these."""
+        if isinstance(error, UncountedBatchError):
+            capacity = error.frame.layout.capacity  # Results that were cut by hand have little else of their items'.
+            keys = {_key(batch._frame) for batch in batches if batch.capacity == capacity} - self._stacked
+            self._stacked |= keys
+            return bool(keys)
         key = _key(error.frame)
         alike = {batch._judged().unserved for batch in batches if _key(batch._frame) == key and placement_of(batch)}
         reasons = self._reasons.get(key, dict)
@@ -66,7 +67,25 @@ class RefusedLayouts:
         return bool(new)
 
     def repacked(self, batch: Batch) -> Batch:
-        """The batch at exact shapes if one like it was refused, or else itself."""
+        """The batch in a form that the function can be traced for, as far as that is known."""
+        batch = self._exact_if_refused(batch)
+        if not self._stacked or _key(batch._frame) not in self._stacked or batch._frame.rows is not None:
+            return batch
+        try:
+            placement = placement_of(batch)
+        except RaggedError:  # It has no one count: it may be several batches, stacked for a scan.
+            return batch
+        return batch if placement is None else with_rows(batch, len(placement.index), counted=True)
+
+    def release(self, result: object) -> None:
+        """Make the counts in a call's result data again, so that no other function compiles for them."""
+        if not self._stacked:
+            return
+        for leaf in jax.tree.leaves(result, lambda node: isinstance(node, Batch)):
+            if isinstance(leaf, Batch) and leaf._frame.counted and not isinstance(leaf._table, compat.Tracer):
+                leaf._frame = dataclasses.replace(leaf._frame, rows=None, counted=False)
+
+    def _exact_if_refused(self, batch: Batch) -> Batch:
         reasons = self._reasons.get(_key(batch._frame), dict)
         if not (reasons and placement_of(batch) and (reason := reasons.get(batch._judged().unserved))):
             return batch
@@ -78,7 +97,8 @@ class RefusedLayouts:
                 "with right results but a compile per batch. To avoid that, map outside jit."
             )
             self._warned = True
-        return pack_like_before(items, Options(padding="none"), data_mesh, batch.capacity)
+        exact = pack_like_before(items, Options(padding="none"), data_mesh, batch.capacity)
+        return with_rows(exact, batch._frame.rows)
 
 
 def _key(frame: Frame) -> Hashable:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import jax
 import jax.numpy as jnp
 
-from raggedshard._batch.batch import Batch
+from raggedshard._batch.batch import Batch, UncountedBatchError, placement_of
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_key
 from raggedshard._core.mesh import DataMesh
@@ -17,10 +17,10 @@ from raggedshard._plan.signature import Signature
 
 
 def stack_batch(layout: Layout, parts: Sequence[Batch]) -> object:
-    """`capacity` rows, in input order, and zero after the last item. `parts` share out the leaves."""
+    """In input order, and zero after the last item. `parts` share out the leaves."""
     signatures = [cell.signature for cell in layout.cells if not cell.vacant]
     if not signatures:
-        return jnp.zeros(layout.capacity)
+        return jnp.zeros(_rows(parts[0]))
     if (odd := _odd_one(signatures)) is not None:
         raise RaggedError(
             f'out="stack" needs results of one shape and dtype, but some are {odd}'
@@ -29,8 +29,26 @@ def stack_batch(layout: Layout, parts: Sequence[Batch]) -> object:
         )
     if signatures[0].structure.has_text:
         raise RaggedError('out="stack" cannot stack strings. Leave them out of the result.')
-    stacked = [_stack(part._frame.layout, part._frame.data_mesh, part._table, part.slabs) for part in parts]
+    rows = _rows(parts[0])
+    stacked = [_stack(part._frame.layout, part._frame.data_mesh, rows, part._table, part.slabs) for part in parts]
     return signatures[0].structure.build(leaf for leaves in stacked for leaf in leaves)
+
+
+def _rows(batch: Batch) -> int:
+    """Where the count is known, the caller cuts the stack to it. Elsewhere, spare rows must have been asked for."""
+    frame = batch._frame
+    if placement_of(batch) is not None:
+        return frame.layout.capacity
+    if frame.rows is not None:
+        return frame.rows
+    error = UncountedBatchError(
+        'Under jit the number of items in this Batch is traced, so out="stack" would have spare rows, which would pass '
+        "for items. Use reduce=; or make rs.jit the outermost jit, which compiles for each number; or take the batches "
+        "from a Loader with batch_size and drop_last=True. To have spare rows of zeros, and mask them with "
+        "batch.valid, give rs.pack or the Loader a capacity."
+    )
+    error.frame = frame
+    raise error
 
 
 def _odd_one(signatures: Sequence[Signature]) -> Signature | None:
@@ -44,8 +62,8 @@ def stackable(layout: Layout) -> bool:
     return _odd_one([cell.signature for cell in layout.cells if not cell.vacant]) is None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _stack(layout: Layout, data_mesh: DataMesh, table: Array, slabs: dict[str, Array]) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _stack(layout: Layout, data_mesh: DataMesh, rows: int, table: Array, slabs: dict[str, Array]) -> list[jax.Array]:
     """Every cell has the same record, so a slab is simply a row per slot."""
     record = next(cell.record for cell in layout.cells if not cell.vacant)
 
@@ -54,16 +72,16 @@ def _stack(layout: Layout, data_mesh: DataMesh, table: Array, slabs: dict[str, A
         found = {}
         for name, size in record.sizes.items():
             held = min(layout.slots, len(slabs[name]) // max(1, size))
-            index = jnp.where(jnp.arange(held) < counts.sum(), slots[:held, 0], layout.capacity)
+            index = jnp.where(jnp.arange(held) < counts.sum(), slots[:held, 0], rows)
             found[name] = index, slabs[name][: held * size].reshape(held, size)
         return found
 
     def stack(found: dict[str, tuple[Array, Array]]) -> list[jax.Array]:
-        rows = {
-            name: jnp.zeros((layout.capacity, own.shape[-1]), own.dtype).at[index].set(own, mode="drop")
+        records = {
+            name: jnp.zeros((rows, own.shape[-1]), own.dtype).at[index].set(own, mode="drop")
             for name, (index, own) in found.items()
         }
-        return [rows[f.slab][:, f.start : f.stop].reshape(layout.capacity, *f.shape) for f in record.fields]
+        return [records[f.slab][:, f.start : f.stop].reshape(rows, *f.shape) for f in record.fields]
 
     stacked = data_mesh.gathered(on_device, stack)(table, slabs)
     return [compat.wrap_keys(x, f.leaf.dtype) if is_key(f.leaf.dtype) else x for x, f in zip(stacked, record.fields)]

@@ -1,14 +1,17 @@
-"""The thread that works ahead for a `Loader` or a stream. Unlike an executor's, it cannot keep Python from exiting."""
+"""The thread that works ahead for a `Loader` or a stream. Unlike an executor's, it cannot keep Python from exiting.
 
+Ctrl-C may strike the caller anywhere, and so can leave the lock of a `Future` or an `Event` held. We use neither.
+"""
+
+import _thread
 import atexit
 import contextlib
 import contextvars
-import functools
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from concurrent.futures import CancelledError
+from typing import Generic, TypeVar
 
 from raggedshard._jax.settings import SettingsScope
 
@@ -17,71 +20,101 @@ T = TypeVar("T")
 PATIENCE = 2.0  # Seconds to wait for a job whose source is in the middle of an item. The thread ends after that item.
 
 
-def run_here(job: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-    try:
-        future.set_result(job())
-    except Exception as error:
-        future.set_exception(error)
-    return future
+class Job(Generic[T]):
+    """Work, and then its outcome, for which one thread may wait."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self._work = work
+        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run(self, caught: type[BaseException] = Exception) -> "Job[T]":
+        try:
+            self._value = self._work()
+        except caught as error:
+            self.error = error
+        self._finish()
+        return self
+
+    def cancel(self) -> None:
+        self.error = CancelledError()
+        self._finish()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether it is done."""
+        if not self.done:
+            with contextlib.suppress(queue.Empty):
+                self._finished.get(timeout=seconds)
+        return self.done
+
+    def result(self) -> T:
+        self.wait()
+        if self.error is not None:
+            raise self.error
+        return self._value
+
+    def _finish(self) -> None:
+        del self._work  # It may hold the batch before.
+        self.done = True
+        self._finished.put(None)
 
 
 class Worker:
-    """Runs jobs in order, under `settings` and with its maker's context variables.
+    """Runs jobs in order, under `settings` and with its maker's context variables. The first job starts the thread.
 
-    Once `stopped` is set, the waiting jobs are cancelled, and a long job should return. Workers may share that event.
-    `last` runs after all jobs, on their thread. Without `background`, a job runs at once on the calling thread.
+    Once it is `stopped`, the waiting jobs are cancelled, and a long job should return. `last` runs after all jobs, on
+    their thread. Without `background`, a job runs at once on the calling thread.
     """
 
     def __init__(
-        self,
-        name: str,
-        settings: SettingsScope,
-        stopped: threading.Event,
-        background: bool = True,
-        *,
-        last: Callable[[], None] = lambda: None,
+        self, name: str, settings: SettingsScope, background: bool = True, *, last: Callable[[], None] = lambda: None
     ) -> None:
-        self._stopped = stopped
+        self.stopped = False
+        self._background = background
+        self._started = False
+        self._exited = False
         self._last = contextlib.ExitStack()  # Closing it again does nothing.
         self._last.callback(last)
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        if background:
-            context = contextvars.copy_context()
-            self._thread = threading.Thread(target=context.run, args=(self._serve, settings), name=name, daemon=True)
-            self._thread.start()
-        atexit.register(self.stop)
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        context = contextvars.copy_context()
+        self._thread = threading.Thread(target=context.run, args=(self._serve, settings), name=name, daemon=True)
+        atexit.register(self._stop_for_good)
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        if self._thread is None:
-            return run_here(job)
-        future: Future[T] = Future()
-        self._jobs.put(functools.partial(self._settle, future, job))
-        return future
+    def submit(self, work: Callable[[], T]) -> Job[T]:
+        job = Job(work)
+        if not self._background:
+            return job.run()
+        self._jobs.put(job)
+        if not self._started:
+            self._started = True
+            starting = Job(self._thread.start)  # It waits for an `Event`, so it runs out of Ctrl-C's reach.
+            _thread.start_new_thread(starting.run, ())
+            starting.result()
+        return job
 
     def stop(self, patience: float | None = PATIENCE) -> None:
-        """Wait at most `patience` seconds for the thread to end."""
-        self._stopped.set()
-        atexit.unregister(self.stop)
-        if self._thread is None:
-            self._last.close()
+        """Wait at most `patience` seconds for the thread to end. It may be called again, and from any thread."""
+        if self._exited:
             return
+        self.stopped = True
         self._jobs.put(None)
-        if self._thread is not threading.current_thread():  # The garbage collector may call this on any thread.
+        atexit.unregister(self._stop_for_good)
+        if not self._started:
+            self._last.close()
+        elif self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(patience)
+
+    def _stop_for_good(self) -> None:
+        """An open generator would stop us again, when Python closes it and the modules are half gone."""
+        self.stop()
+        self._exited = True
 
     def _serve(self, settings: SettingsScope) -> None:
         with settings(), self._last:
             for job in iter(self._jobs.get, None):
-                job()
+                if self.stopped:
+                    job.cancel()
+                else:
+                    job.run(BaseException)
                 del job  # It holds its result, which the consumer may be about to drop.
-
-    def _settle(self, future: Future[T], job: Callable[[], T]) -> None:
-        if self._stopped.is_set():
-            future.cancel()
-            return
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)

@@ -1,6 +1,5 @@
 """Cut a source's items into batches, by count or by cost."""
 
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -55,9 +54,13 @@ def chunks(
     cursor: Cursor,
     batching: Batching,
     cost: Callable[[Any], float] | None,
-    stopped: threading.Event,
+    most: int | None,
+    is_stopped: Callable[[], bool],
 ) -> Generator[Chunk, None, None]:
-    """The rest of an epoch, and then empty chunks for as long as other processes have more."""
+    """The rest of an epoch, and then empty chunks for as long as other processes have more.
+
+    A chunk is full at `most` items, if not at the budget.
+    """
     held: list[Entry] = []
     spent = 0.0
     mark = cursor.mark
@@ -75,7 +78,7 @@ def chunks(
 
     try:
         for entry in entries:
-            if stopped.is_set():
+            if is_stopped():
                 return
             if batching.budget is not None:
                 price = cost_of(entry, cost)
@@ -87,11 +90,12 @@ def chunks(
                     update_mark(entry.place + 1)
                 spent += price
             held.append(entry)
-            if len(held) == batching.batch_size:
+            if len(held) == most:
                 update_mark(entry.place + 1)
                 cursor = Cursor(entry.place + 1, mark)
                 yield chunk(held, cursor)
                 held = []
+                spent = 0.0
     finally:
         entries.close()
     if held and (not batching.drop_last or spent >= (batching.budget or np.inf)):

@@ -1,11 +1,11 @@
 """`Loader`."""
 
+import contextlib
 import functools
 import math
 import numbers
-import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, Unpack
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Unpack
 
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import layout_options
@@ -14,7 +14,7 @@ from raggedshard._core import errors
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import LayoutOptions, check_count
-from raggedshard._feed.chunks import Batching, Chunk, chunks
+from raggedshard._feed.chunks import Batching, chunks
 from raggedshard._feed.draws import Draw
 from raggedshard._feed.identity import AUGMENTATION, Identity
 from raggedshard._feed.packer import Forecast, Packer
@@ -25,6 +25,23 @@ from raggedshard._hosts import processes
 from raggedshard._jax import compat
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.shapes import group_shapes
+
+
+class _Progress(NamedTuple):
+    """Where a loader stands. It is replaced whole, so that Ctrl-C cannot leave it half changed."""
+
+    epoch: int = 0
+    cursor: Cursor = Cursor()
+    members: Sequence[Member | None] = ()  # By process, once they have met.
+    begun: bool = False  # Whether a pass has taken batches from this epoch, so that the next starts another.
+
+    def after(self, cursors: Sequence[Cursor], rank: int) -> "_Progress":
+        members = [member and member._replace(cursor=cursor) for member, cursor in zip(self.members, cursors)]
+        return _Progress(self.epoch, cursors[rank], members, begun=True)
+
+    def next_epoch(self) -> "_Progress":
+        members = [member and member._replace(cursor=Cursor()) for member in self.members]
+        return _Progress(self.epoch + 1, Cursor(), members)
 
 
 class Loader:
@@ -41,6 +58,8 @@ class Loader:
         source: A sequence, or any iterable of items. Their strings stay on the host.
         batch_size: The number of items in a batch.
         budget: In its place, the most that a batch's items may cost. An item above it travels alone.
+        capacity: The most items in a batch, over all processes. Under `jit`, `out="stack"` then has that many rows,
+            and `.valid` says which are items.
         shuffle: Whether each epoch has its own order. The source must have `len()` and indexing.
         seed: With the epoch, it decides that order.
         drop_last: Whether to leave out an epoch's last batch if it is not full.
@@ -58,6 +77,7 @@ class Loader:
         *,
         batch_size: int | None = None,
         budget: float | None = None,
+        capacity: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
@@ -70,6 +90,8 @@ class Loader:
         limits = _limits(batch_size, budget)
         seed = check_count("seed", seed, 0)
         self._batching = Batching(*limits, bool(shuffle), seed, bool(drop_last), bool(shard))
+        self._capacity = None if capacity is None else check_count("capacity", capacity)
+        _check_capacity(self._capacity, [self._batching])
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._source = open_source(source, bool(shuffle), seed)
         self._shapes = None if shapes is None else group_shapes(shapes)
@@ -79,10 +101,7 @@ class Loader:
             )
         if self._options.mesh or compat.current_mesh():
             self._data_mesh = self._options.data_mesh()
-        self._epoch = 0
-        self._cursor = Cursor()
-        self._members: list[Member | None] = []  # By process, once they have met.
-        self._begun = False  # Whether a pass has taken batches from this epoch, so that the next starts another.
+        self._progress = _Progress()
         self._packer: Packer | None = None
         self._settled = False  # Whether a whole pass has been seen, after which waste changes no layout.
         self._pass: Pass | None = None
@@ -97,7 +116,7 @@ class Loader:
 
     @property
     def _own(self) -> Member:
-        return Member(self._batching, self._identity, self._cursor)
+        return Member(self._batching, self._identity, self._progress.cursor)
 
     @property
     def _stated(self) -> int:
@@ -111,7 +130,8 @@ class Loader:
         if size is None or length is None or (count > 1 and not self._batching.shard):
             raise TypeError("Only a Loader with a batch_size, over a sequence that it shards itself, has a len().")
         # Until the processes have met, in the first pass, their batch sizes are taken to be equal.
-        total = sum((member and member.batching.batch_size) or size for member in self._members or [None] * count)
+        members = self._progress.members or [None] * count
+        total = sum((member and member.batching.batch_size) or size for member in members)
         return length // total if self._batching.drop_last else -(-length // total)
 
     def __bool__(self) -> bool:
@@ -119,34 +139,39 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         self._halt()
-        if self._begun and not self._source.once:
-            self._next_epoch()
+        if self._progress.begun and not self._source.once:
+            self._progress = self._progress.next_epoch()
         current = self._pass = self._start()
         try:
-            for batch, cursors, packer in current.deliveries():
-                if packer.outgrown and not (self._packer and self._packer.outgrown):
-                    errors.warn(
-                        f"The batch of items {batch.indices.tolist()[:8]} does not fit what shapes= foretold, so the "
-                        "layout changes, with right results but a compile. Give each item's shape as it is loaded."
-                    )
-                self._cursor = cursors[self._data_mesh.rank]
-                self._packer = packer
-                self._begun = True
-                self._members = [m and m._replace(cursor=cursor) for m, cursor in zip(self._members, cursors)]
-                self._source.delivered(self._cursor)
-                yield batch
-                if current.stopped.is_set():
-                    raise RaggedError(
-                        "This pass was ended by a newer one, or by restore(). For two at a time, make two Loaders."
-                    )
-            self._next_epoch()
-            self._settled = True
+            with contextlib.closing(current):
+                yield from self._batches(current)
         except Exception:
             if self._pass is current:
-                self._begun = False  # The next pass tries the same batch again.
+                self._progress = self._progress._replace(begun=False)  # The next pass tries the same batch again.
             raise
-        finally:
-            current.stop()
+        except KeyboardInterrupt:
+            current.close(patience=0)  # It may have struck as the pass was being closed.
+            raise
+
+    def _batches(self, current: Pass) -> Iterator[Batch]:
+        for batch, cursors, packer in current.deliveries():
+            if packer.outgrown and not (self._packer and self._packer.outgrown):
+                errors.warn(
+                    f"The batch of items {batch.indices.tolist()[:8]} does not fit what shapes= foretold, so the "
+                    "layout changes, with right results but a compile. Give each item's shape as it is loaded."
+                )
+            self._source.delivered(self._progress.cursor)
+            # Python raises Ctrl-C only at a call or a loop, and there is none between this count and the yield.
+            self._progress = self._progress.after(cursors, self._data_mesh.rank)
+            self._packer = packer
+            yield batch
+            if current.stopped:
+                raise RaggedError(
+                    "This pass was ended by a newer one, or by restore(). For two at a time, make two Loaders."
+                )
+        self._source.delivered(self._progress.cursor)
+        self._progress = self._progress.next_epoch()
+        self._settled = True
 
     def state(self) -> dict[str, Any]:
         """Where the loader stands, as of the last batch yielded: versioned, JSON-ready, and covering all processes.
@@ -158,9 +183,9 @@ class Loader:
         >>> [batch.indices.tolist() for batch in second]
         [[2, 3], [4]]
         """
-        members = list(self._members) or [None] * len(self._data_mesh.processes)
+        members = list(self._progress.members) or [None] * len(self._data_mesh.processes)
         members[self._data_mesh.rank] = self._own
-        return write_state(self._epoch, members)
+        return write_state(self._progress.epoch, members)
 
     def restore(self, state: dict[str, Any] | str | bytes) -> None:
         """Make the next pass the rest of the epoch in which `state` was taken, on any devices. Its JSON will do."""
@@ -171,43 +196,36 @@ class Loader:
         cursor = (members[data_mesh.rank] or self._own).cursor
         self._halt()
         self._source.seek(cursor)
-        self._epoch = epoch
-        self._cursor = cursor
-        self._members = members
-        self._begun = False
+        self._progress = _Progress(epoch, cursor, members)
 
     def _halt(self) -> None:
         if self._pass is not None:
-            self._pass.stop(patience=None)  # Two threads must never read one source.
+            self._pass.close(patience=None)  # Two threads must never read one source.
             self._pass = None
-
-    def _next_epoch(self) -> None:
-        self._epoch += 1
-        self._cursor = Cursor()
-        self._begun = False
-        self._members = [member and member._replace(cursor=Cursor()) for member in self._members]
 
     def _start(self) -> Pass:
         data_mesh = self._data_mesh
         batching = self._batching
         source = self._source
-        cursor = self._cursor
-        epochs, members = zip(*processes.agree(data_mesh.mesh, lambda: (self._epoch, self._own)))
-        _check_agreement(data_mesh, epochs, members)
-        self._members = list(members)
+        capacity = self._capacity
+        epoch, cursor, *_ = self._progress
+        said = processes.agree(data_mesh.mesh, lambda: (epoch, capacity, self._own))
+        _check_agreement(data_mesh, said)
+        members = [member for *_, member in said]
+        self._progress = self._progress._replace(members=members)
         batchings = [member.batching for member in members]
-        if self._packer is None:
-            capacity = sum(one.batch_size or 0 for one in batchings) or None
-            budget = sum(one.budget or 0 for one in batchings) or None
-            self._packer = Packer(
-                Planner(self._options, data_mesh), data_mesh, capacity, budget, self._forecast(batchings)
-            )
-        entries = source.entries(self._epoch, cursor, turn_of(data_mesh.rank, batchings))
-
-        def read(stopped: threading.Event) -> Generator[Chunk, None, None]:
-            return chunks(source, entries, cursor, batching, self._options.cost, stopped)
-
+        _check_capacity(capacity, batchings)
         lockstep = batching.drop_last and batching.shard and batching.budget is None and not source.sparse
+        if self._packer is None:
+            size = sum(one.batch_size or 0 for one in batchings) or None
+            budget = sum(one.budget or 0 for one in batchings) or None
+            is_full = lockstep or (batching.drop_last and len(batchings) == 1)
+            rows = capacity or (size if is_full else None)
+            planner = Planner(self._options, data_mesh)
+            self._packer = Packer(planner, data_mesh, size, budget, rows, self._forecast(batchings))
+        entries = source.entries(epoch, cursor, turn_of(data_mesh.rank, batchings))
+        most = batching.batch_size or (capacity and capacity // len(batchings))
+        read = functools.partial(chunks, source, entries, cursor, batching, self._options.cost, most)
         return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep, forks=source.forks)
 
     def _forecast(self, batchings: Sequence[Batching]) -> Forecast | None:
@@ -234,15 +252,28 @@ def _limits(batch_size: object, budget: object) -> tuple[int | None, float | Non
     return None, float(budget)
 
 
-def _check_agreement(data_mesh: DataMesh, epochs: Sequence[int], members: Sequence[Member]) -> None:
-    def facts(epoch: int, member: Member) -> dict[str, object]:
+def _check_capacity(capacity: int | None, batchings: Sequence[Batching]) -> None:
+    least = sum(batching.batch_size or 1 for batching in batchings)
+    if capacity is not None and capacity < least:
+        raise RaggedError(
+            f"capacity is {capacity}, but a batch needs room for {least} items, over all processes. Raise capacity."
+        )
+
+
+def _check_agreement(data_mesh: DataMesh, said: Sequence[tuple[int, int | None, Member]]) -> None:
+    def facts(epoch: int, capacity: int | None, member: Member) -> dict[str, object]:
         batching = member.batching
-        common = {"epoch": epoch, "shard": batching.shard, "use of budget": batching.budget is not None}
+        common = {
+            "epoch": epoch,
+            "capacity": capacity,
+            "shard": batching.shard,
+            "use of budget": batching.budget is not None,
+        }
         order = {"shuffle": batching.shuffle, "seed": batching.seed, "drop_last": batching.drop_last}
         source = {name: value for name, value in member.source.items() if name != AUGMENTATION}
         return {**common, **order, "source": source} if batching.shard else common
 
-    first, *others = map(facts, epochs, members)
+    first, *others = (facts(*one) for one in said)
     for process, other in zip(data_mesh.processes[1:], others):
         name = next((name for name in first if first[name] != other.get(name)), None)
         if name is not None:

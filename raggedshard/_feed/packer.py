@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raggedshard._batch.batch import Batch, frame_of, note_origin
+from raggedshard._batch.batch import Batch, frame_of, note_origin, with_rows
 from raggedshard._batch.coverage import ForeseenPlacement
 from raggedshard._batch.items import Items
 from raggedshard._batch.send import pack_with
@@ -48,8 +48,9 @@ class Forecast(NamedTuple):
 class Packer:
     planner: Planner
     data_mesh: DataMesh
-    capacity: int | None
-    budget: float | None  # Over all processes.
+    batch_size: int | None  # Over all processes.
+    budget: float | None
+    rows: int | None  # Of a stack under `jit`.
     forecast: Forecast | None
     examples: tuple[Group, ...] = ()  # Of each kind seen. Shapes alone tell neither structure nor dtypes.
     foreseen: bool = False
@@ -63,7 +64,7 @@ class Packer:
     def pack(self, items: Items, positions: Sequence[Sequence[int]], refit: bool) -> Batch:
         """`positions` are those in the source, by process."""
         everyones = np.array([position for own in positions for position in own], np.int64)
-        settings = self.planner.settings(items.shares, capacity=self.capacity, budget=self.budget)
+        settings = self.planner.settings(items.shares, capacity=self.batch_size, budget=self.budget)
         known = {*self.planner.signatures, *(group.kind for group in self.examples)}
         if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
             self.examples = (*self.examples, *new)
@@ -86,4 +87,4 @@ class Packer:
                 self.everything = ForeseenPlacement(layout, place)
         note_origin(batch, everyones, positions[self.data_mesh.rank], self.everything)
         jax.block_until_ready(batch)
-        return batch
+        return batch if self.rows is None else with_rows(batch, self.rows)

@@ -2,16 +2,14 @@
 
 import collections
 import functools
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from raggedshard._batch.batch import Batch, frame_of
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
-from raggedshard._core import worker
 from raggedshard._core.errors import RaggedError
+from raggedshard._core.worker import PATIENCE, Job, Worker
 from raggedshard._feed.chunks import Chunk
 from raggedshard._feed.packer import Packer, by_position
 from raggedshard._feed.sources import Cursor
@@ -34,7 +32,7 @@ class Pass:
 
     def __init__(
         self,
-        read: Callable[[threading.Event], Generator[Chunk, None, None]],
+        read: Callable[[Callable[[], bool]], Generator[Chunk, None, None]],
         packer: Packer,
         prefetch: int,
         *,
@@ -42,39 +40,45 @@ class Pass:
         lockstep: bool,
         forks: bool,
     ) -> None:
-        self.stopped = threading.Event()
-        self._chunks = read(self.stopped)
         self._packer = packer.copy()
         self._prefetch = prefetch
         self._refit = refit
         self._lockstep = lockstep
-        self._first = [worker.run_here(self._chunks.__next__)] if forks else []
+        self._forks = forks
         # The threads do not get the caller's mesh, on which a source's own JAX operations would span processes.
         settings = current_precision()
         background = prefetch > 0
-        self._reading = worker.Worker("raggedshard-read", settings, self.stopped, background, last=self._chunks.close)
-        self._packing = worker.Worker("raggedshard-pack", settings, self.stopped, background)
+        packing = self._packing = Worker("raggedshard-pack", settings, background)
+        self._chunks = read(lambda: packing.stopped)
+        self._reading = Worker("raggedshard-read", settings, background, last=self._chunks.close)
+
+    @property
+    def stopped(self) -> bool:
+        return self._packing.stopped
 
     def deliveries(self) -> Iterator[Delivery]:
         return self._alone() if len(self._packer.data_mesh.processes) == 1 else self._in_step()
 
-    def stop(self, patience: float | None = worker.PATIENCE) -> None:
+    def close(self, patience: float | None = PATIENCE) -> None:
         self._packing.stop(patience=0)  # Both are told before any wait, which Ctrl-C may cut short.
         self._reading.stop(patience)
         self._packing.stop(patience)
 
-    def _read(self) -> Future[Chunk]:
-        return self._first.pop() if self._first else self._reading.submit(self._chunks.__next__)
+    def _read(self) -> Job[Chunk]:
+        if self._forks:
+            self._forks = False
+            return Job(self._chunks.__next__).run()
+        return self._reading.submit(self._chunks.__next__)
 
     def _pack(self, items: Items, positions: Sequence[list[int]], cursors: Sequence[Cursor]) -> Delivery:
         return Delivery(self._packer.pack(items, positions, self._refit), list(cursors), self._packer.copy())
 
     def _alone(self) -> Iterator[Delivery]:
-        def pack(read: Future[Chunk]) -> Delivery | None:
+        def pack(read: Job[Chunk]) -> Delivery | None:
             chunk = read.result()
             return self._pack(chunk.items, [chunk.positions], [chunk.cursor]) if chunk.positions else None
 
-        coming: collections.deque[Future[Delivery | None]] = collections.deque()
+        coming: collections.deque[Job[Delivery | None]] = collections.deque()
         while True:
             while len(coming) <= self._prefetch:
                 coming.append(self._packing.submit(functools.partial(pack, self._read())))
@@ -86,9 +90,9 @@ class Pass:
     def _in_step(self) -> Iterator[Delivery]:
         """Each call agrees on the batch after the one that it hands out, which is then packed during the step."""
         data_mesh = self._packer.data_mesh
-        reads: collections.deque[Future[Chunk]] = collections.deque()
+        reads: collections.deque[Job[Chunk]] = collections.deque()
 
-        def begin() -> Future[Delivery] | Exception | None:
+        def begin() -> Job[Delivery] | Exception | None:
             while len(reads) < max(1, self._prefetch):
                 reads.append(self._read())
             read = reads.popleft()

@@ -12,6 +12,8 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from raggedshard._batch.containers import adopt
+from raggedshard._batch.joined import Columns
+from raggedshard._batch.ragged import Ragged
 from raggedshard._core.errors import RaggedError
 from raggedshard._feed import identity
 from raggedshard._feed.identity import Identity
@@ -135,7 +137,10 @@ class Indexed(Source):
                     yield Entry(place, position, item if self._in_memory else copied(item))
 
     def identity(self) -> Identity:
-        return identity.of_sequence(self._given)
+        found = identity.of_sequence(self._given)
+        if "sample" not in found and isinstance(self._source, (Ragged, Columns, *identity.IN_MEMORY)):
+            return {**found, "items": identity.sample(self._source)}
+        return found
 
     def seek(self, cursor: Cursor) -> None:
         if cursor.place > self.places:

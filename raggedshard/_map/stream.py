@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 import operator
 import re
@@ -15,14 +16,17 @@ import jax
 import numpy as np
 
 from raggedshard._batch.batch import Batch
-from raggedshard._batch.containers import adopt, is_columnar, known_length
+from raggedshard._batch.containers import adopt, known_length
+from raggedshard._batch.joined import Columns, offsets_of
+from raggedshard._batch.ragged import Ragged
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.options import check_count
 from raggedshard._core.sizes import power_of_two_below
 from raggedshard._interop import flax
 from raggedshard._jax import compat
 from raggedshard._jax.settings import current_settings
-from raggedshard._map.stream_reader import Reader, side_by_side, weigh
+from raggedshard._map.stream_items import Keeper, part, weigh
+from raggedshard._map.stream_reader import Reader, side_by_side
 from raggedshard._run.function import Continued, PerItem, Shared
 from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
 from raggedshard._run.task import Task
@@ -53,11 +57,13 @@ def stream(
             'process\'s own devices, as mesh=jax.sharding.Mesh(jax.local_devices(), ("data",)), or map the batches of '
             "an rs.Loader."
         )
+    in_memory = all(isinstance(args[i], (list, tuple, range, np.ndarray)) for i in positions)
     source = side_by_side({i: _iterator(args[i], i) for i in positions})
     lengths = [known_length(args[i]) for i in positions]
     total = min((length for length in lengths if length is not None), default=None)
+    sizes = _Sizes(size, data_mesh.devices)
     calls = _Calls(task, Shared.of(task.fn, args, kwargs, positions), positions)
-    return _results(calls, source, _Sizes(size, data_mesh.devices), stream_bar(total, task.options.progress))
+    return _results(calls, source, Keeper(in_memory=in_memory), sizes, stream_bar(total, task.options.progress))
 
 
 def _check(task: Task) -> None:
@@ -78,7 +84,7 @@ def _check(task: Task) -> None:
 
 def _iterator(arg: Any, position: int) -> Iterator[object]:
     arg = adopt(arg, f"Argument {position}")
-    if isinstance(arg, (Batch, jax.Array, *UNITS)) or is_columnar(arg):
+    if isinstance(arg, (Batch, Columns, Ragged, jax.Array, *UNITS)):
         return iter(item_lists([arg] * (position + 1), [position])[0])
     iterable = hasattr(arg, "__iter__") or hasattr(arg, "__getitem__")
     if not iterable or isinstance(arg, (str, bytes, Mapping, np.generic)) or getattr(arg, "ndim", None) == 0:
@@ -91,7 +97,7 @@ def _iterator(arg: Any, position: int) -> Iterator[object]:
 
 class _Started(NamedTuple):
     first: int  # The position of its first item in the stream.
-    items: list[object]
+    items: Sequence[object]
     finish: Callable[[], list[object]]  # Waits for the results, or raises.
 
 
@@ -108,11 +114,34 @@ class _Calls:
         leaves, _ = graph.flatten(shared, (PerItem, *UNITS))
         self._draws_keys = bool(graph.objects) or any(isinstance(leaf, PerItem) for leaf in leaves)
 
-    def start(self, first: int, items: list[object]) -> _Started:
+    def start_in_parts(self, first: int, items: Sequence[object], sizes: "_Sizes") -> Iterator[_Started]:
+        """Each part's results are within the limit, as the function's traces tell before anything runs."""
+        if sizes.most_bytes == math.inf or len(items) <= sizes.fewest:
+            yield self.start(first, items)
+            return
+        try:
+            with self.settings():
+                call = self._call(first, items)
+                stops = sizes.stops(call.result_bytes())
+        except Exception:
+            call = None
+            stops = []
+        if call is None:  # The call raises that again, or has a way round it. A first call finds it on a few items.
+            count = len(items) if self._begun else sizes.fewest
+            yield self.start(first, part(items, 0, count))
+            if count < len(items):
+                yield from self.start_in_parts(first + count, part(items, count, len(items)), sizes)
+        elif len(stops) == 1:
+            yield self.start(first, items, call)
+        else:
+            for start, stop in itertools.pairwise([0, *stops]):
+                yield self.start(first + start, part(items, start, stop))
+
+    def start(self, first: int, items: Sequence[object], call: Invocation | None = None) -> _Started:
         """Pack and launch. An error waits until the results are asked for."""
         try:
             with self.settings():
-                return _Started(first, items, self._launch(first, items))
+                return _Started(first, items, self._launch(call or self._call(first, items)))
         except Exception as error:
 
             def fail(error: Exception = error) -> list[object]:
@@ -120,19 +149,21 @@ class _Calls:
 
             return _Started(first, items, fail)
 
-    def _launch(self, first: int, items: list[Any]) -> Callable[[], list[object]]:
-        """The first call changes the caller's NNX objects. The others see a copy from before that."""
+    def _call(self, first: int, items: Sequence[Any]) -> Invocation:
         shared = self._shared
-        kept = shared if self._begun else flax.copied(shared, UNITS)
         if self._draws_keys and first + len(items) > _KEYS:
             raise RaggedError(f"Item 0 can have no random key of its own: there are {_KEYS:,}. Start another stream.")
         fn = Continued(shared.fn, np.uint32(first)) if self._draws_keys else shared.fn
         args = list(shared.args)
         for column, position in enumerate(self._positions):
             args[position] = items if len(self._positions) == 1 else list(map(operator.itemgetter(column), items))
-        call = Invocation(self._task._replace(fn=fn), args, shared.kwargs)
+        return Invocation(self._task._replace(fn=fn), args, shared.kwargs)
+
+    def _launch(self, call: Invocation) -> Callable[[], list[object]]:
+        """The first call changes the caller's NNX objects. The others see a copy from before that."""
         if self._begun:
             return call.start()
+        kept = flax.copied(self._shared, UNITS)
         _, results = call.run()
         self._shared = kept
         self._begun = True
@@ -154,7 +185,7 @@ class _Calls:
         middle = 1 + len(items) // 2  # The first goes alone, since a fault of the function's is every item's.
         for start, stop in ((0, 1), (1, middle), (middle, len(items))):
             if start < stop:
-                yield from self.finish(self.start(first + start, items[start:stop]))
+                yield from self.finish(self.start(first + start, part(items, start, stop)))
 
 
 def _renumber(error: Exception, position: int) -> None:
@@ -185,6 +216,15 @@ class _Sizes:
         self._paces: collections.deque[float] = collections.deque(maxlen=_TIMED)  # Items a second.
         self._last = time.perf_counter()
 
+    def stops(self, nbytes: np.ndarray) -> list[int]:
+        """Where to cut items whose results have these sizes."""
+        before = offsets_of(nbytes)
+        stops = [0]
+        while stops[-1] < len(nbytes):
+            fitting = int(before.searchsorted(before[stops[-1]] + self.most_bytes, "right")) - 1
+            stops.append(min(len(nbytes), max(fitting, stops[-1] + self.fewest)))
+        return stops[1:]
+
     def after(self, results: list[object]) -> int:
         """The next size. The time includes the source and the consumer: if they are slow, growth gains nothing."""
         if self._given:
@@ -205,21 +245,25 @@ class _Sizes:
 def _results(
     calls: _Calls,
     source: Iterator[object],
+    keeper: Keeper,
     sizes: _Sizes,
     bar: contextlib.AbstractContextManager[Callable[[int], object]],
 ) -> Generator[object, None, None]:
-    reader = Reader(source, calls.settings, size=sizes.size, most_bytes=sizes.most_bytes, fewest=sizes.fewest)
+    reader = Reader(source, keeper, calls.settings, size=sizes.size, most_bytes=sizes.most_bytes, fewest=sizes.fewest)
     try:
         with bar as advance:
             running: _Started | None = None
+            parts: Iterator[_Started] = iter(())
             count = 0
             while True:
                 previous = running
-                items = reader.take(wait=previous is None)
-                if not items and previous is None:
+                running = next(parts, None)
+                if running is None and (items := reader.take(wait=previous is None)):
+                    parts = calls.start_in_parts(count, items, sizes)
+                    running = next(parts)
+                    count += len(items)
+                if running is None and previous is None:
                     break
-                running = calls.start(count, items) if items else None
-                count += len(items)
                 for results in calls.finish(previous) if previous else ():
                     reader.resize(sizes.after(results))
                     advance(len(results))

@@ -1,34 +1,19 @@
 """Reads a stream's items, one batch ahead. What it has read can be taken while the source blocks."""
 
-import contextlib
 import itertools
-import sys
-import threading
 import time
-from collections.abc import Iterator
-from concurrent import futures
+from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 
-from raggedshard._core import worker
 from raggedshard._core.errors import RaggedError
+from raggedshard._core.worker import Job, Worker
 from raggedshard._jax.settings import SettingsScope
+from raggedshard._map.stream_items import SMALL, Keeper, Whole
 
-_STRIDE = 127  # One item in this many is weighed. It is prime, so that it does not follow a pattern in their sizes.
-_STRIDE_BYTES = 2**20  # Large items are weighed at least once in this many bytes.
 _SILENCE = 0.1  # Seconds without an item, after which a batch leaves unfilled.
 _LONGEST_WAIT = 1.0  # Seconds in all, after which it does so too.
 _PATIENCE = 1.0  # Seconds for which closing a stream waits for its source.
-
-
-def weigh(tree: object) -> int:
-    """About how many bytes it holds."""
-    if type(tree) is np.ndarray:
-        return tree.nbytes
-    with contextlib.suppress(Exception):  # What is wrong with an item is for the call to say.
-        return sum(int(getattr(leaf, "nbytes", 0)) or sys.getsizeof(leaf) for leaf in jax.tree.leaves(tree))
-    return 0
 
 
 class _UnequalError(Exception):
@@ -56,21 +41,28 @@ class Reader:
     """A batch is full at `size` items, or at `most_bytes` once it has `fewest`. Each job of the worker fills one."""
 
     def __init__(
-        self, source: Iterator[object], settings: SettingsScope, *, size: int, most_bytes: float, fewest: int
+        self,
+        source: Iterator[object],
+        keeper: Keeper,
+        settings: SettingsScope,
+        *,
+        size: int,
+        most_bytes: float,
+        fewest: int,
     ) -> None:
         self._source = source
+        self._keeper = keeper
         self._size = size
         self._most_bytes = most_bytes
         self._fewest = fewest
-        self._items: list[object] = []  # The worker appends without the lock.
-        self._bytes = 0
+        self._items: list[bytes | Whole] = []  # The worker appends to it, and the caller takes from its front.
+        self._read_bytes = 0  # In all. Only the worker changes it.
+        self._full_at = most_bytes  # Beyond those that were taken.
         self._taken = 0
-        self._lock = threading.Lock()
-        self._stopped = threading.Event()
-        self._worker = worker.Worker("raggedshard-stream", settings, self._stopped)
-        self._filling = self._worker.submit(self._fill)
+        self._worker = Worker("raggedshard-stream", settings)
+        self._filling = Job(lambda: False).run()
 
-    def take(self, *, wait: bool) -> list[object]:
+    def take(self, *, wait: bool) -> Sequence[object]:
         """A batch that is full or is the last, or else nothing.
 
         With `wait`, a slow source gives a batch that is not full, and nothing means that the source has ended.
@@ -80,22 +72,22 @@ class Reader:
             self._wait()
         elif not self._is_ready():
             return []
-        with self._lock:
-            batch = self._items[: self._size]
-            del self._items[: len(batch)]
-            self._bytes = self._bytes * len(self._items) // max(1, len(self._items) + len(batch))
+        read_bytes = self._read_bytes
+        batch = self._items[: self._size]
+        del self._items[: len(batch)]
+        left = sum(kept.nbytes for kept in self._items[:] if isinstance(kept, Whole))
+        self._full_at = read_bytes - left + self._most_bytes
         self._taken += len(batch)
         self._read_on()
-        return batch
+        return self._keeper.items(batch) if batch else []
 
     def resize(self, size: int) -> None:
-        with self._lock:
-            self._size = size
+        self._size = size
         self._read_on()
 
     def raise_error(self) -> None:
         """The one that ended the source, if any. Call it once all the items have been taken."""
-        error = self._filling.exception()
+        error = self._filling.error
         if isinstance(error, _UnequalError):
             short, long = error.args
             raise RaggedError(
@@ -112,16 +104,16 @@ class Reader:
 
     def _is_full(self) -> bool:
         count = len(self._items)
-        return count >= self._size or (self._bytes >= self._most_bytes and count >= self._fewest)
+        return count >= self._size or (self._read_bytes >= self._full_at and count >= self._fewest)
 
     def _has_ended(self) -> bool:
-        return self._filling.done() and (self._filling.exception() is not None or self._filling.result())
+        return self._filling.done and (self._filling.error is not None or self._filling.result())
 
     def _is_ready(self) -> bool:
         return self._has_ended() or self._is_full()
 
     def _read_on(self) -> None:
-        if self._filling.done() and not self._is_ready():
+        if self._filling.done and not self._is_ready():
             self._filling = self._worker.submit(self._fill)
 
     def _wait(self) -> None:
@@ -129,7 +121,7 @@ class Reader:
         while not self._is_ready():
             self._read_on()
             count = len(self._items)
-            if futures.wait([self._filling], _SILENCE).done:
+            if self._filling.wait(_SILENCE):
                 continue
             if not count:
                 deadline = time.monotonic() + _LONGEST_WAIT
@@ -139,19 +131,22 @@ class Reader:
     def _fill(self) -> bool:
         """On the worker's thread: read until a batch is full. Returns whether there is no more to read."""
         items = self._items
-        is_stopped = self._stopped.is_set
-        stride = left = 1
+        worker = self._worker
+        keeper = self._keeper
+        ndarray = np.ndarray
+        vectors = None  # Their dtype. For short ones, even a call to the keeper would take longer than their work.
         for item in self._source:
-            items.append(item)
-            if is_stopped():
-                break
-            left -= 1
-            if left:
-                continue
-            each = weigh(item)
-            with self._lock:
-                self._bytes += each * stride
+            if type(item) is ndarray and item.dtype is vectors and item.ndim == 1 and item.nbytes <= SMALL:
+                items.append(item.tobytes())
+            else:
+                kept = keeper.keep(item)
+                items.append(kept)
+                vectors = None if keeper.row else keeper.dtype
+                self._read_bytes += kept.nbytes if isinstance(kept, Whole) else 0
                 if self._is_full():
                     return False
-                stride = left = min(_STRIDE, self._size - len(items), 1 + _STRIDE_BYTES // (each + 1))
+            if worker.stopped:
+                break
+            if len(items) >= self._size:
+                return False
         return True

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raggedshard._batch.batch import Batch, frame_of, placement_of
+from raggedshard._batch.batch import Batch, UnsuitableBatchError, frame_of, placement_of
 from raggedshard._batch.coverage import Witness, coverages
-from raggedshard._batch.repack import UnsuitableBatchError, announce, can_repack
+from raggedshard._batch.repack import announce, can_repack
 from raggedshard._core.sizes import Condition
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.signature import Signature

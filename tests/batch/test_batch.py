@@ -139,10 +139,10 @@ def test_a_batch_that_does_not_suit_is_repacked_outside_jit_and_refused_inside()
 
 
 def test_earlier_packs_of_other_data_do_not_get_in_the_way():
-    rs.pack(randoms((3, 5), (4, 9), (7, 2)), buckets=3)
+    rs.pack(randoms((3, 5), (4, 9), (7, 2)), buckets=3, capacity=3)
     items, (w,) = randoms((4, 4), (8, 4)), randoms((8,))
     fn = lambda x: (x.reshape(-1, 8) @ w).mean()
-    assert_same(jax.jit(rs.map(fn, out="stack"))(rs.pack(items, buckets=3))[:2], np.stack(loop(fn, items)))
+    assert_same(jax.jit(rs.map(fn, out="stack"))(rs.pack(items, buckets=3, capacity=3))[:2], np.stack(loop(fn, items)))
 
 
 def test_what_needs_the_host_says_so_under_jit():

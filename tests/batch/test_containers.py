@@ -129,3 +129,35 @@ def test_no_library_is_imported():
 def test_a_loader_and_a_stream_take_them_by_position(hold):
     assert [x.tolist() for batch in rs.Loader(hold(LISTS), batch_size=2) for x in rs.unpack(batch)] == LISTS
     assert list(rs.map(jnp.sum).stream(hold(LISTS))) == [3, 0, 3, 15]
+
+
+def test_fields_of_one_name_are_refused():
+    table = pa.table([[1], [2]], names=["a", "a"])
+    inner = pa.ListArray.from_arrays([0, 1], table.to_struct_array().chunk(0))
+    records = ak.Array(ak.contents.RecordArray([ak.contents.NumpyArray(np.ones(2))] * 2, ["a", "a"]))
+    for items in (table, table.to_batches()[0], inner, records):
+        with pytest.raises(rs.RaggedError, match="item 0 has 2 fields named 'a'"):
+            rs.pack(items)
+
+
+def test_bool8_holds_booleans():
+    flags = pa.array([1, 0, 2], pa.int8()).cast(pa.bool8())
+    wanted = [np.array([True]), np.array([False, True])]
+    for items in (pa.ListArray.from_arrays([0, 1, 3], flags), rs.Ragged(pa.chunked_array([flags]), [0, 1, 3])):
+        assert_same(rs.unpack(rs.pack(items)), wanted)
+    assert_same(rs.unpack(rs.pack(pa.table({"flag": flags}))), [{"flag": np.array(x)} for x in (True, False, True)])
+
+
+def test_the_columns_of_a_data_frame_do_not_pass_for_its_rows():
+    frame = pd.DataFrame(np.ones((2, 3)))
+    for use in (lambda: rs.Loader(frame, batch_size=2), lambda: rs.map(abs).stream(frame)):
+        with pytest.raises(rs.RaggedError, match=r"DataFrame.*pyarrow\.table"):
+            use()
+
+
+@pytest.mark.parametrize("hold", [pa.array, ak.Array, lambda rows: pa.table({"x": rows})])
+def test_a_loader_state_fits_no_other_container_of_that_length(hold):
+    make = lambda last: rs.Loader(hold([[1.0], [2.0, last]]), batch_size=1)
+    make(3.0).restore(make(3.0).state())
+    with pytest.raises(rs.RaggedError, match="another source"):
+        make(4.0).restore(make(3.0).state())

@@ -94,6 +94,38 @@ def test_a_state_fits_its_own_grain_pipeline_and_no_other(form):
                 loader.restore(state)
 
 
+def packed_pipelines(grain, threads=0):
+    """Those of one step differ in one argument."""
+    records = grain.MapDataset.source([{"x": x} for x in numbered(40, longest=6)])
+    source, steps = records.to_iter_dataset(grain.ReadOptions(threads, threads)), grain.experimental
+    packing = {"length_struct": {"x": 8}, "num_packing_bins": 2}
+    changes = [{}, {"length_struct": {"x": 16}}, {"num_packing_bins": 3}, {"shuffle_bins": False}]
+    found = [steps.FirstFitPackIterDataset(source, **packing | change) for change in changes]
+    found.append(steps.BestFitPackIterDataset(source, **packing))
+    changes = [{}, {"length_struct": {"x": 16}}, {"split_full_length_features": False}]
+    found += [steps.ConcatThenSplitIterDataset(source, **{"length_struct": {"x": 8}} | change) for change in changes]
+    return found + [steps.LimitIterDataset(source, count) for count in (10, 20)]
+
+
+@pytest.mark.parametrize("form", [lambda dataset: dataset, iter], ids=["dataset", "iterator"])
+def test_a_state_fits_no_grain_step_with_other_arguments(form):
+    grain = require("grain")
+    states, rests = [], []
+    for source in packed_pipelines(grain):
+        loader = rs.Loader(form(source), batch_size=4)
+        batches = iter(loader)
+        next(batches)
+        states.append(json.dumps(loader.state()))
+        rests.append(list(map(rs.unpack, batches)))
+    for own, source in enumerate(packed_pipelines(grain, threads=1)):
+        loader = rs.Loader(form(source), batch_size=4)
+        for state in states[:own] + states[own + 1 :]:
+            with pytest.raises(rs.RaggedError, match="another source"):
+                loader.restore(state)
+        loader.restore(states[own])
+        assert_same(list(map(rs.unpack, loader)), rests[own])
+
+
 def test_a_grain_state_resumes_in_a_fresh_process():
     """That of an earlier run, which also had other addresses, lines and hashes."""
     grain = require("grain")

@@ -161,3 +161,18 @@ def test_images_are_decoded_and_a_chosen_format_is_honoured():
         assert_same(loaded(source), [{"image": pixels, "x": np.uint8([7])}], 0)
     assert_same(loaded(table.with_format(None, ["x"])), [{"x": np.uint8([7])}], 0)
     assert_same(loaded(table.with_format("numpy", dtype=np.float32)["x"]), [np.float32([7])], 0)
+
+
+def test_lists_of_string_views_have_a_state():
+    datasets, pa = require("datasets"), require("pyarrow")
+
+    def make(last):
+        words = pa.array([["a", "b"], [], [last]], pa.list_(pa.string_view()))
+        return rs.Loader(datasets.Dataset(pa.table({"words": words})), batch_size=1)
+
+    first, resumed = make("c"), make("c")
+    next(iter(first))
+    resumed.restore(first.state())
+    assert [rs.unpack(batch) for batch in resumed] == [[{"words": []}], [{"words": ["c"]}]]
+    with pytest.raises(rs.RaggedError, match="another source"):
+        make("d").restore(first.state())

@@ -1,5 +1,6 @@
 """`.stream`: the results of one call on the whole list, as they come."""
 
+import functools
 import gc
 import itertools
 import queue
@@ -346,7 +347,65 @@ def test_large_items_and_large_results_make_small_batches(batches, monkeypatch):
     assert batches == [12, 12, 6]
     monkeypatch.setattr(stream, "_DEVICE_BYTES", 2**14)
     got = list(rs.map(lambda x: jnp.full(1000, x), mesh=MESH).stream(range(400)))
-    assert [one[-1] for one in got] == list(range(400)) and max(batches[5:]) == 12
+    assert [one[-1] for one in got] == list(range(400)) and max(batches[3:]) == 12
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: {"x": x}], ids=["arrays", "dicts"])
+def test_large_items_after_a_tiny_one_make_small_batches(form, batches, monkeypatch):
+    monkeypatch.setattr(stream, "_DEVICE_BYTES", 2**14)
+    items = (form(np.ones(n, np.float32)) for n in [100, *[1024] * 30])
+    assert list(rs.map(lambda x: jax.tree.leaves(x)[0][0], mesh=MESH, buckets=1).stream(items)) == [1] * 31
+    assert batches == [13, 12, 6]
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "lengths"),
+    [
+        (lambda x: jnp.full(1024, x.sum()), {}, [2] * 140),
+        (lambda x: jnp.full(1024, x.data.sum()), {"padding": "manual"}, [2, 3] * 15),
+        (lambda x: jnp.full((x.size, x.size), x.sum()), {"buckets": 1}, [1, 2] * 70 + [32] * 30),
+    ],
+    ids=["fixed", "manual", "growing"],
+)
+def test_no_batch_has_more_results_than_the_limit(fn, options, lengths, batches, monkeypatch):
+    monkeypatch.setattr(stream, "_DEVICE_BYTES", 2**14)
+    items = [np.full(n, i, np.float32) for i, n in enumerate(lengths)]
+    got = list(rs.map(fn, mesh=MESH, **options).stream(iter(items)))
+    assert [one.flat[-1] for one in got] == [x.sum() for x in items]
+    weights = np.add.reduceat([one.nbytes for one in got], np.cumsum([0, *batches[:-1]]))
+    assert 2 * 2**14 < weights.max() <= 3 * 2**14
+
+
+def test_a_function_that_reads_strings_has_its_results_weighed_too(batches, monkeypatch):
+    monkeypatch.setattr(stream, "_DEVICE_BYTES", 2**14)
+    mapped = rs.map(lambda item: jnp.full(1024, item[0] * len(item[1])), mesh=MESH)
+    assert [one[0] for one in mapped.stream((i, "ab") for i in range(30))] == list(range(0, 60, 2))
+    assert batches == [6, 12, 12]
+
+
+@pytest.mark.parametrize(
+    ("row", "wrap"),
+    [((), lambda x: x), ((2,), lambda x: x), ((300,), lambda x: x), ((), lambda x: [x]), ((), "pandas")],
+    ids=["vectors", "matrices", "large", "nested", "Series"],
+)
+def test_a_source_may_refill_one_buffer(row, wrap):
+    buffer = np.zeros((3, *row), np.float32)
+    wrap = functools.partial(require(wrap).Series, copy=False) if isinstance(wrap, str) else wrap
+    lengths = [1, 2, 3] * 50
+
+    def source():
+        for n in lengths:
+            buffer[...] = n
+            yield wrap(buffer[:n])
+
+    mapped = rs.map(lambda x: jax.tree.leaves(x)[0].sum(), mesh=MESH, buckets=1)
+    assert list(mapped.stream(source(), batch_size=140)) == [n * n * buffer[0].size for n in lengths]
+
+
+def test_small_arrays_of_other_forms_keep_theirs():
+    items = [np.ones(2, np.float32), np.ones(0, np.float32), np.ones(2, np.int32), np.ones((2, 2), np.float32)]
+    items += [np.ones((), np.float32), np.arange(6, dtype=np.float32)[::-2]]
+    assert_same(list(rs.map(jnp.negative, mesh=MESH, buckets=1).stream(iter(items))), [np.asarray(-x) for x in items])
 
 
 def test_the_study_refuses_wrong_answers():

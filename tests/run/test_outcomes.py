@@ -208,7 +208,7 @@ def test_cells_with_one_outcome_stay_packed_beside_one_that_chooses(switches):
 
     (w,), items = randoms((3, 2), seed=1), randoms(*((n, 3) for n in (2, 8, 6, 5, 9, 3)))
     with packing(), staged_traces() as staged:
-        batches = loader(items, buckets=rs.Buckets([(3, 3), (6, 3), (9, 3)]))
+        batches = loader(items, buckets=rs.Buckets([(3, 3), (6, 3), (9, 3)]), drop_last=True)
         step = jax.jit(rs.value_and_grad(loss, reduce="sum", has_aux=True, out="stack"))
         results = run_all(lambda batch: step(w, batch), batches, 1)
     assert all(staged) and switches == [2]

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from raggedshard._interop.sources.rows import ArrowType, Converter, from_arrow
 from raggedshard._interop.sources.source_items import comes_from, copied, digest, sampled
 
@@ -140,5 +142,12 @@ def sample_of(source: object) -> int | None:
     if not hasattr(dataset, "format") or dataset.format["type"] == "custom":
         return None
     columns = [name for name in keys[:1] or dataset.column_names if not hasattr(dataset.features[name], "decode")]
-    rows = dataset.with_format("numpy", columns=columns)
-    return digest([*keys, *(rows[i] for i in sampled(len(dataset)))])
+
+    def sample(form: str | None) -> int:
+        rows = dataset.with_format(form, columns=columns)
+        return digest([*keys, *(rows[i] for i in sampled(len(dataset)))])
+
+    try:
+        return sample("numpy")  # Stored states hold this one.
+    except (pa.ArrowException, ValueError):  # NumPy's format lacks some types, such as lists of string views.
+        return sample(None)

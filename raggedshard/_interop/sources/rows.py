@@ -17,7 +17,7 @@ ArrowType: TypeAlias = pa.DataType | None  # `None` if it is not known.
 _Empty: TypeAlias = np.ndarray | Words | list[object]  # What an empty list becomes.
 
 _NUMBERS = {bool, int, float}
-_STRINGS = pa.string(), pa.large_string()
+_STRINGS = pa.string(), pa.large_string(), pa.string_view()
 
 
 def _element(kind: ArrowType) -> ArrowType:

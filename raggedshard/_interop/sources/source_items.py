@@ -11,6 +11,7 @@ import numpy as np
 from raggedshard._core.leaves import is_inexact
 
 _SAMPLED = 16
+_UNCHANGING = {bool, int, float, str}
 
 
 def comes_from(value: object, package: str) -> bool:
@@ -54,13 +55,25 @@ def copied(item: object) -> object:
     """A source may fill one buffer again for its next item, before this one is packed."""
     if type(item) is np.ndarray:
         return item.copy()
+    if type(item) in _UNCHANGING:
+        return item
     leaves, treedef = jax.tree.flatten(item, is_leaf=lambda node: type(node) is Words)
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, np.ndarray):
             leaves[position] = leaf.copy()
-        elif comes_from(leaf, "torch"):
-            leaves[position] = leaf.clone()
+        elif type(leaf) not in _UNCHANGING and hasattr(leaf, "__array__"):
+            leaves[position] = _foreign_copy(leaf)
     return treedef.unflatten(leaves)
+
+
+def _foreign_copy(array: Any) -> object:
+    """An array of another library, such as a tensor or a Series, may be a view too."""
+    if isinstance(array, (jax.Array, np.generic, type)):
+        return array
+    try:
+        return np.asarray(array).copy()
+    except Exception:  # Packing refuses it by name.
+        return array
 
 
 def digest(items: object) -> int:
