@@ -12,6 +12,7 @@ from raggedshard._core.backend import CPU
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import DEFAULT_BUCKETS, LayoutOptions, Options, check_count
+from raggedshard._core.sizes import tabulate
 from raggedshard._plan.bucketing import share_buckets
 from raggedshard._plan.buckets import Buckets, allowance, check_buckets, dims_for
 from raggedshard._plan.costs import Cost, CostFunction, given_cost, plain_cost
@@ -116,6 +117,16 @@ class Planner:
         if exacts:
             lots |= self._paged(exacts)
         return CallPlan(_arranged(lots, self._histories, settings), self._devices, fallbacks)
+
+    def result_bytes(self, groups: Sequence[Group]) -> np.ndarray:
+        """By item, the size of the function's result. Nothing is planned."""
+        padded, exacts, _ = self._workloads(groups, dict(self.signatures), str, counted=False)
+        found = np.zeros(sum(len(group.index) for group in groups), np.int64)
+        for workload in padded + exacts:
+            for leaf in workload.trace.results if workload.trace else ():
+                elements = tabulate(leaf.stored.dims, workload.lengths).prod(axis=1)
+                found[workload.index] += elements * leaf.stored.dtype.itemsize
+        return found
 
     def plan_tree(self, groups: Sequence[Group], settings: Settings, name: Callable[[int], str] = str) -> CallPlan:
         """For the leaves of a tree, whose shapes say nothing of later calls."""

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from raggedshard._core.leaves import Leaf
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._plan.signature import Signature
 from raggedshard._trace.work import Work
@@ -17,6 +18,9 @@ class PlannedTrace(Protocol):
 
     @property
     def whole_work(self) -> Work | None: ...
+
+    @property
+    def results(self) -> Sequence[Leaf]: ...
 
     @property
     def staged(self) -> StagedTrace | None: ...

@@ -13,6 +13,7 @@ from raggedshard._batch.unpack import unequal_results
 from raggedshard._core import sizes
 from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Leaf
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Condition, Size, all_hold
 from raggedshard._jax import compat
@@ -50,6 +51,7 @@ class _ByHand(NamedTuple):
     """While a call is planned, it stands for the traces of a function that masks by hand, which are by bucket."""
 
     work: Work | None
+    results: tuple[Leaf, ...] = ()
     whole_work: Work | None = None
     staged: None = None
     all_staged: tuple[()] = ()
@@ -104,7 +106,8 @@ class TraceTable:
 
     def _count(self, signature: Signature, witness: Sequence[int]) -> _ByHand:
         with contextlib.suppress(Exception):  # Any real error comes again from `at_bucket`.
-            return _ByHand(self._trace(signature, signature, PendingTrace(witness, self._mesh, settle=True)).work)
+            trace = self._trace(signature, signature, PendingTrace(witness, self._mesh, settle=True))
+            return _ByHand(trace.work, trace.results)
         return _ByHand(None)
 
     def agree(self, used: Sequence[tuple[int, ItemTrace]]) -> ItemTrace | None:

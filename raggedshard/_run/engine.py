@@ -119,6 +119,12 @@ class Engine:
             self.shortcut = None
         return Prepared(launches, example, planned, items, notice)
 
+    def result_bytes(self, read: Callable[[bool], Items]) -> np.ndarray:
+        """By item. It traces as `choose_layout` does, and leaves the layout as it is."""
+        groups = read(not self._reads_text).groups
+        with self._lock, self._table.tentatively():
+            return self._planner.result_bytes(groups)
+
     def remember(self, prepared: Prepared, items: Sequence[object]) -> None:
         """Let later items like these, which have just run, take the shortcut."""
         if prepared.plan is None or prepared.plan.fallbacks or len(prepared.launches) != 1:

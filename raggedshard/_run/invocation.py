@@ -1,7 +1,6 @@
 """What `map`, `tree_map` and `value_and_grad` share: sort out the arguments, find the engine, run."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -114,6 +113,7 @@ class Invocation:
         self._args = list(args)
         self._name = name
         self._abstract = abstract
+        self._items: dict[bool, Items] = {}  # By whether strings stay on the host.
         self._positions = mapped_positions(task, args, kwargs)
         batches = [arg for arg in self._mapped if isinstance(arg, Batch)]
         self._source: Batch | None = batches[0] if batches else None
@@ -170,11 +170,12 @@ class Invocation:
         batches = {i: arg for i, arg in enumerate(self._args) if i in self._positions and isinstance(arg, Batch)}
         (position, batch), *more = batches.items()
         capacity = batch.capacity
+        fitting = [(capacity,), (frame_of(batch).layout.capacity,)]  # `rs.jit` may have lowered it to the count.
         note = " Those are the global batch's rows, the same in all processes." if frame_of(batch).layout.owned else ""
         for other in self._positions:
             value = self._args[other]
             if other != position:
-                if more or not isinstance(value, (np.ndarray, jax.Array)) or value.shape[:1] != (capacity,):
+                if more or not isinstance(value, (np.ndarray, jax.Array)) or value.shape[:1] not in fitting:
                     raise RaggedError(
                         f"Under jit, argument {other} cannot be matched to the items of the Batch. Pack the "
                         f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
@@ -205,6 +206,11 @@ class Invocation:
             return items._replace(name=lambda index: number_item(in_source.item(index)))
         return items
 
+    def _read_once(self, hide_text: bool) -> Items:
+        if hide_text not in self._items:
+            self._items[hide_text] = self._read(hide_text, fetch=False)
+        return self._items[hide_text]
+
     def _prepare(self, engine: Engine, fallback: str) -> Prepared:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
         batch = self._source
@@ -212,9 +218,7 @@ class Invocation:
         if batch is not None and len(self._positions) == 1 and frame_of(batch).data_mesh == self.data_mesh:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
-        return engine.choose_layout(
-            functools.partial(self._read, fetch=False), single=single, tree=self._name is not None
-        )
+        return engine.choose_layout(self._read_once, single=single, tree=self._name is not None)
 
     def _few_items(self) -> Sequence[object] | None:
         """The items, if the call is of a form that may take the shortcut."""
@@ -290,6 +294,11 @@ class Invocation:
 
         with engine_for(self._task, self.data_mesh) as engine:
             return self._program_or_loop(engine, program, loop)
+
+    def result_bytes(self) -> np.ndarray:
+        """By item, before anything runs."""
+        with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
+            return engine.result_bytes(self._read_once)
 
     def lower(self) -> jax.stages.Lowered:
         with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from raggedshard._batch.batch import Batch, frame_of
-from raggedshard._batch.repack import RefusedLayouts, UnsuitableBatchError
+from raggedshard._batch.batch import Batch, UnsuitableBatchError, frame_of
+from raggedshard._batch.repack import RefusedLayouts
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_array, is_array_or_struct, split
 from raggedshard._core.mesh import default_mesh, entered, with_auto_axes
@@ -150,6 +150,7 @@ class _Jitted(eqx.Module):
         result = self._apply(self._compiled, graph, args, kwargs, is_array)
         if type(result) is Updated:
             result = result.deliver(graph)
+        self._refused.release(result)
         self._notices.issue()
         return result
 

@@ -210,6 +210,22 @@ def test_a_process_that_runs_out_yields_empty_batches(cluster):
     assert cluster["counting"] == [[[4, 2, 1], [2, 2, 1]]] * 2
 
 
+def on_each_stacking():
+    step, found = jax.jit(rs.map(lambda x: x[0] + 1, out="stack")), []
+    for options in ({"batch_size": 2, "drop_last": True}, {"budget": 99, "capacity": 4}):
+        loader = rs.Loader(list(np.arange(6.0)[:, None]), **options)
+        found.append([sorted(jax.device_get(step(batch)).tolist()) for batch in loader])
+    try:
+        step(next(iter(rs.Loader(numbered(4), batch_size=2, drop_last=True, shard=False))))
+    except rs.RaggedError as error:
+        found.append("spare rows" in str(error))
+    return found
+
+
+def test_a_stack_has_spare_rows_only_if_they_were_asked_for(cluster):
+    assert cluster["stacking"] == [[[[1, 2, 3, 4]], [[1, 2, 3, 4], [0, 0, 5, 6]], True]] * 2
+
+
 def on_each_sharing():
     found = []
     for source, options in (

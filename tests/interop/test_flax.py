@@ -170,7 +170,7 @@ def expected_masks(nnx, calls):
 @pytest.mark.parametrize("under", ["nothing", "rs.jit", "nnx.jit", "a gradient", "the last resort"])
 def test_each_item_and_each_draw_has_its_own_mask(nnx, under):
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-    items = rs.pack(ROWS, buckets=1, mesh=MESH) if "jit" in under else ROWS
+    items = rs.pack(ROWS, capacity=len(ROWS), buckets=1, mesh=MESH) if "jit" in under else ROWS
     call = rs.map(two_masks, in_axes=(None, 0), out="stack" if "jit" in under else None, mesh=MESH, buckets=1)
     if under == "a gradient":
         loss = lambda w, x, dropout: (w * x.sum(), two_masks(dropout, x))

@@ -45,7 +45,7 @@ def with_batch(w, batch):
 
 
 def over_batch(w):
-    return with_batch(w, rs.pack(ITEMS, buckets=OPTIONS["buckets"], mesh=mesh_of(2)))
+    return with_batch(w, rs.pack(ITEMS, capacity=8, buckets=OPTIONS["buckets"], mesh=mesh_of(2)))
 
 
 def over_tree(w):

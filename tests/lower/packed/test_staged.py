@@ -68,7 +68,7 @@ def test_a_stream_of_fresh_sizes_compiles_once():
 
 def test_a_loader_under_the_callers_jit_compiles_once_and_shares_buckets():
     items = rows(lengths(60))
-    loader = rs.Loader(items, batch_size=16, shapes=[x.shape for x in items], mesh=mesh_of(2))
+    loader = rs.Loader(items, batch_size=16, capacity=16, shapes=[x.shape for x in items], mesh=mesh_of(2))
     mapped = rs.map(wide_layer, in_axes=(None, 0), out="stack")
     step, batches = jax.jit(mapped), list(loader)
     with compiles() as seen:
