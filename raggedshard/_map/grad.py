@@ -206,7 +206,7 @@ class ValueAndGrad:
         terms, aux = invocation.run()
         reduced = self._fn.aux_reduce is not None
         if reduced:
-            aux = jnp.zeros(()) if terms is None else terms[1]
+            aux = invocation.zeros.term(1) if terms is None else terms[1]
         if (axes := self._fn.out_axes) is not None:
             aux = axes.join(aux, terms and terms[1 + reduced], listed=not reduced and task.options.out != "stack")
         return terms and terms[0], aux

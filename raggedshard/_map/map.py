@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any, Literal, Unpack
 
 import jax
-import jax.numpy as jnp
 
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.pack import layout_options
@@ -67,10 +66,11 @@ def _run(task: Task, args: Sequence[object], kwargs: dict[str, object], leaves: 
             return results
         return as_tree(results, leaves.structure()) if task.options.out == "batch" else leaves.rebuild(results)
 
-    terms, results = Invocation(task, args, kwargs, leaves and leaves.name).run()
+    invocation = Invocation(task, args, kwargs, leaves and leaves.name)
+    terms, results = invocation.run()
     own = results
     if not task.keeps_items:
-        own = jnp.zeros(()) if terms is None else terms[0]
+        own = invocation.zeros.term(0) if terms is None else terms[0]
     listed = task.keeps_items and task.options.out != "stack"
     if task.out_axes is None:
         return as_given(own)

@@ -1,17 +1,23 @@
 """From the results of launches to what the caller asked for."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import numpy as np
 
 from raggedshard._batch.assemble import ResultRun, is_traced, join_items, join_runs, read_runs, stack_runs
 from raggedshard._batch.batch import host_of, own_placement, placement_of
+from raggedshard._batch.items import number_item
 from raggedshard._batch.stack import stack_batch, stackable
 from raggedshard._batch.unpack import build_items, has_text, in_input_order, read_leaves, stack_items
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
+from raggedshard._hosts import processes
 from raggedshard._jax import compat
 from raggedshard._plan.layout import Placement
 from raggedshard._run.program.executable import ResultBatches
+from raggedshard._run.program.failures import raise_first
 from raggedshard._run.program.totals import Finished, LaunchTotals, Terms, combine
 
 
@@ -19,9 +25,13 @@ class Collector:
     """Takes the launches' results as they come. With `out=None`, it keeps no per-item part.
 
     With `copy`, results are no views of their launch's slabs, which are freed before the next launch is packed.
+    Errors call an item by its `name`, or else as its batch does.
     """
 
-    def __init__(self, out: str | None, *, launches: int, copy: bool, as_jax: bool) -> None:
+    def __init__(
+        self, out: str | None, *, launches: int, copy: bool, as_jax: bool, name: Callable[[int], str] | None = None
+    ) -> None:
+        self._name = name
         self._out = out
         self._only = launches == 1
         self._copy = copy
@@ -33,6 +43,8 @@ class Collector:
         self._index: list[np.ndarray] = []  # with their positions.
 
     def add(self, results: ResultBatches) -> None:
+        if results.is_uneven:
+            self._wait(results)
         self._reduced.append(results.reduced)
         out = self._out
         first = results.parts[0]
@@ -51,6 +63,12 @@ class Collector:
             placement = own_placement(first, "a list of results")
             self._items += _items(results, placement, out == "jax" or traced_stack, self._copy)
             self._index.append(placement.index)
+
+    def _wait(self, results: ResultBatches) -> None:
+        jax.block_until_ready((results.reduced, [part.slabs for part in results.parts], results.failures))
+        if results.failures is not None:
+            name = self._name or functools.partial(_name_in, host_of(results.parts[0]).placement)
+            raise_first(processes.to_host(results.failures), name)
 
     def _stacks_whole(self, results: ResultBatches) -> bool:
         """Strings are compared one by one."""
@@ -88,6 +106,11 @@ def as_asked(results: list[object], out: str, as_jax: bool) -> object:
         return results
     with compat.eagerly():
         return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, results)
+
+
+def _name_in(placement: Placement | None, index: int) -> str:
+    """An item from a `Loader` goes by its position in the source."""
+    return number_item(index if placement is None or placement.in_source is None else placement.in_source.item(index))
 
 
 def _items(results: ResultBatches, placement: Placement, as_jax: bool, copy: bool) -> list[object]:

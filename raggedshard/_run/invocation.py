@@ -332,8 +332,9 @@ class Invocation:
         out = self._out_for(prepared.items)
         large = len(set(programs)) < len(programs)
         as_jax = _as_jax(prepared.items, self._source)
+        name = prepared.items and prepared.items.name
         collector = Collector(
-            out if self._task.keeps_items else None, launches=len(programs), copy=large, as_jax=as_jax
+            out if self._task.keeps_items else None, launches=len(programs), copy=large, as_jax=as_jax, name=name
         )
         running: list[ResultBatches] = []
         collect = collector.add if wait or large else running.append
@@ -392,6 +393,8 @@ class Invocation:
         """NNX objects change `in_place`."""
         with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
             terms, results = self._program_or_loop(engine, self._run_program, self._run_loop)
+            self.zeros = engine.zeros  # In place of `terms`, if there were no items.
+            self.zeros.learn(terms)
             if engine.function.drawn and in_place:
                 write_back(self.graph, engine.function.drawn, terms, may_be_empty=self._source is not None)
         if self._source is not None and isinstance(results, Batch):

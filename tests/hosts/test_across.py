@@ -1,9 +1,12 @@
 """Collectives cover the items of all processes."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import raggedshard as rs
@@ -64,3 +67,23 @@ def test_batch_norm_equals_vmap_over_the_items_of_all_processes(cluster):
         for _, got in batches:
             assert_same(got, jax.tree.leaves(eqx.filter_value_and_grad(by_vmap, has_aux=True)(model, items)))
     assert sum(sizes) == len(SIGNALS) and sizes[-1] < sizes[0]
+
+
+def on_each_failure():
+    def checked(w, x):
+        return eqx.error_if((w * x).sum(), x.max() == w, "twelve")
+
+    found = []
+    for axis_name, fn in [(None, checked), ("b", lambda w, x: checked(w, x) + 0 * lax.psum(x.sum(), "b"))]:
+        total = rs.map(fn, in_axes=(None, 0), reduce="sum", axis_name=axis_name, buckets=1)
+        with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+            jax.block_until_ready(total(np.float32(12), ITEMS[jax.process_index()]))
+        found.append((str(caught.value), float(total(np.float32(1), ITEMS[jax.process_index()]))))
+    return found
+
+
+def test_one_items_error_is_raised_in_every_process(cluster):
+    for name, ((alone, total), (across, same)) in zip(["An item of process 1", "Item 1"], cluster["failure"]):
+        assert re.search(f"{name} failed.*twelve", alone)
+        assert re.search(r"Item 2 failed.*twelve", across)
+        assert total == same == 54

@@ -143,6 +143,69 @@ def test_unused_results_add_nothing_even_where_their_gradient_is_not_finite():
     assert np.isclose(jax.grad(lambda w: mapped(w, items)[1][1])(ONE), 6**0.5 / 2)
 
 
+def two_heads(w, x):
+    rows = jnp.tanh(x @ w)
+    return rows.sum(), jnp.sqrt((rows * rows).sum(1))
+
+
+def stepping(w, x):
+    def step(carry, row):
+        hidden, lengths = carry
+        hidden = jnp.tanh((hidden + row) @ w)
+        return (hidden, lengths + jnp.sqrt(hidden @ hidden)), jnp.sqrt(hidden @ hidden)
+
+    (hidden, lengths), each = jax.lax.scan(step, (jnp.zeros(3), 0.0), x)
+    return hidden.sum(), each + lengths
+
+
+def branching(w, x):
+    return jax.lax.cond(x.sum() < 99, two_heads, lambda w, x: (x.sum(), x[:, 0]), w, x)
+
+
+@pytest.mark.parametrize("fn", [jax.jit(two_heads), jax.checkpoint(two_heads), stepping, branching])
+def test_a_result_that_is_ignored_for_one_item_adds_nothing_beside_one_that_is_used(fn):
+    items = [np.zeros((2, 3), np.float32), ROWS[3]]  # The first's second result is `sqrt(0)`.
+
+    def gradients(run):
+        def loss(w, items):
+            (first, _), (second, roots) = run(w, items)
+            return first + second + roots.sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(W, items)
+
+    expected = gradients(lambda w, items: [fn(w, x) for x in items])
+    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(expected))
+    assert_same(gradients(rs.map(fn, in_axes=(None, 0), **PADDED)), expected)
+
+
+def test_an_ignored_result_adds_nothing_in_a_batch_or_beside_a_shared_one():
+    items = [floats(0, 0), floats(1, 3, 5)]
+    both = rs.map(lambda w, x: (jnp.sqrt(w * x.sum()), w * x.size), in_axes=(None, 0), out="batch", **in_bucket(4))
+    second = rs.map(lambda pair: pair[1], reduce="sum")
+    assert jax.grad(lambda w: second(both(w, items)))(ONE) == 5
+
+    fn = lambda w, x: (jnp.sqrt(w * x.sum()), jax.lax.psum(w * x.size, "b"))
+    across = rs.map(fn, in_axes=(None, 0), axis_name="b", out_axes=(0, None), **in_bucket(4))
+
+    def loss(w):
+        roots, size = across(w, items)
+        return roots[1] + size
+
+    assert np.isclose(jax.grad(loss)(ONE), 1.5 + 5)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_no_items_after_some_give_the_same_tree_of_zeros(reduce):
+    model = {"w": W, "b": jnp.ones(3, jnp.bfloat16)}
+    loss = lambda model, x: ((x @ model["w"] + model["b"]).sum(), {"rows": len(x), "mean": x.mean(0)})
+    gradients = rs.map(jax.grad(loss, has_aux=True), in_axes=(None, 0), reduce=reduce, **PADDED)
+    step = rs.value_and_grad(loss, has_aux=True, reduce=reduce, aux_reduce=reduce, **PADDED)
+    for call in (gradients, step):
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(call, model, ROWS))
+        assert_same(call(model, []), zeros)
+        assert_same(jax.jit(call)(model, []), zeros)
+
+
 def test_a_custom_derivative_is_kept():
     clipped = jax.custom_vjp(lambda x: x)
     clipped.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))

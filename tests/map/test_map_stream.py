@@ -226,8 +226,8 @@ def test_errors_of_the_function_and_of_a_pattern_name_the_position():
 
 def test_an_error_at_run_time_names_the_position():
     mapped = rs.map(lambda x: eqx.error_if(x, x == 6, "six"), mesh=mesh_of(1))
-    got, error = until_error(mapped.stream(range(20), batch_size=4), Exception, "six")
-    assert got == list(range(6)) and "raggedshard: raised for item 6." in error.__notes__
+    got, _ = until_error(mapped.stream(range(20), batch_size=4), Exception, "(?s)Item 6 failed.*six|six.*for item 6")
+    assert got == list(range(6))
 
 
 def test_running_in_parts_does_not_hide_a_forbidden_fallback():

@@ -1,4 +1,4 @@
-"""How long the slabs of a program's results must be."""
+"""What a layout can hold, and how long the slabs of its results must therefore be."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,14 @@ import numpy as np
 
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.sizes import Shape
-from raggedshard._plan.layout import Layout, record_of, record_sizes
+from raggedshard._plan.layout import Cell, Layout, record_of, record_sizes
+
+
+def most_items(layout: Layout, cell: Cell) -> float:
+    """How many items of the cell's bucket one device has room for."""
+    lengths = dict(layout.slabs)
+    by_slab = (lengths[name] / size for name, size in cell.record.sizes.items() if size)
+    return min(layout.slots, layout.capacity, *by_slab)
 
 
 def slab_bounds(

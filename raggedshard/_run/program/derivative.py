@@ -32,6 +32,7 @@ from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._run.program.active import Active, Side
 from raggedshard._run.program.program import Outputs, Program, Slabs, Step, choice, execute
+from raggedshard._run.program.unused import any_nonzero, pull_back
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.disjunction import any_of
@@ -204,7 +205,7 @@ def _differentiate(
         def moved(moving: list[jax.Array]) -> list[jax.Array]:
             return list(itertools.compress(function(_replaced(primals, asked, moving)), known))
 
-        product = _push_forward if forward else _pull_back
+        product = _push_forward if forward else pull_back
         with _explaining_unbound_axes():
             found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
         return [*(x.astype(widened(x.dtype)) for x in found[:totals]), *found[totals:]]
@@ -261,18 +262,6 @@ def _by_rules(fn: _Flat, flags: Sequence[bool]) -> _Flat:
     return results
 
 
-def _any_nonzero(arrays: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, [(array != 0).any() for array in arrays])
-
-
-def _pull_back(
-    fn: _Flat, primals: list[jax.Array], shared: Sequence[jax.Array], own: Sequence[jax.Array]
-) -> list[jax.Array]:
-    used = _any_nonzero(own) if own and not shared else None  # Found first, so that no stage has to wait for it.
-    (gradients,) = jax.vjp(fn, primals)[1]([*shared, *own])
-    return gradients if used is None else [unless_unused(gradient, used) for gradient in gradients]
-
-
 def _push_forward(
     fn: _Flat, primals: list[jax.Array], shared: Sequence[jax.Array], own: Sequence[jax.Array]
 ) -> list[jax.Array]:
@@ -287,7 +276,7 @@ def _push_forward(
         def moved(*values: jax.Array) -> list[jax.Array]:
             return fn([dict(zip(moving, values)).get(position, primal) for position, primal in enumerate(primals)])
 
-        used = None if moving[0] < len(shared) else _any_nonzero([tangents[i] for i in moving])
+        used = None if moving[0] < len(shared) else any_nonzero([tangents[i] for i in moving])
         _, found = jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
         return found if used is None else [unless_unused(tangent, used) for tangent in found]
 

@@ -21,15 +21,20 @@ from raggedshard._jax.variance import call_untyped
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
-from raggedshard._run.program.bounds import slab_bounds
+from raggedshard._run.program.bounds import most_items, slab_bounds
+from raggedshard._run.program.callbacks import calls_back
 from raggedshard._run.program.derivative import run
+from raggedshard._run.program.failures import Failure
 from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._run.program.phases import run_phases
-from raggedshard._run.program.program import Program, Step, choice
+from raggedshard._run.program.program import Program, Step, choice, execute_alone
 from raggedshard._run.program.totals import Finished, LaunchTotals, finish
+from raggedshard._trace.walk import equations
 from raggedshard.progress._phases import phase
 
 _SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
+# Counted operations on one device. Less takes under a minute at the slowest; more outweighs a second launch.
+_LONG_WORK = 2**32
 _Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
 
 
@@ -46,6 +51,8 @@ class ResultBatches(NamedTuple):
     reduced: Finished | LaunchTotals | None
     layout: Layout  # Of the per-item results, were they in one batch.
     parts: list[Batch]  # They share out the results' leaves, in order.
+    is_uneven: bool = False  # Whether its devices may end so far apart that no collective must start before they have.
+    failures: Failure | None = None  # By device, if they are yet to be raised.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +71,7 @@ class Executable:
     alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
-    _jitted: dict[_Lengths, tuple[jax.stages.Wrapped, list[Layout]]] = dataclasses.field(
+    _jitted: dict[tuple[_Lengths, bool], tuple[jax.stages.Wrapped, list[Layout]]] = dataclasses.field(
         default_factory=dict, compare=False
     )
     _compiled: set[_Lengths] = dataclasses.field(default_factory=set, compare=False)
@@ -90,15 +97,15 @@ class Executable:
 
     def launch(self, operands: Operands, batch: Batch) -> ResultBatches:
         jitted, layouts = self._program(operands.lengths)
-        reduced, outputs, table = call_untyped(jitted, *operands[1:])
+        reduced, outputs, table, failures = call_untyped(jitted, *operands[1:])
         table = table_of(batch) if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
-        return ResultBatches(reduced, self._whole, parts)
+        return ResultBatches(reduced, self._whole, parts, self._is_uneven and not compat.tracing(), failures)
 
     @functools.cached_property
     def constant_results(self) -> Layout | None:
         """The layout of the results, if they come in one batch that is the same for any placement."""
-        if self._has_large_results or self.apart or self._cut or self.fills:
+        if self._has_large_results or self.apart or self._cut or self.fills or self._runs_alone:
             return None
         return self._program(self._bounded_lengths)[1][0]
 
@@ -107,7 +114,7 @@ class Executable:
     ) -> tuple[Finished | None, dict[str, Array]]:
         """Launch on bare arrays, given `constant_results` and no bars. Returns what was reduced, and those slabs."""
         jitted, _ = self._program(self._bounded_lengths)
-        reduced, (outputs,), _ = jitted(on_mesh([*shared, *self._consts], self.data_mesh), table, slabs)
+        reduced, (outputs,), *_ = jitted(on_mesh([*shared, *self._consts], self.data_mesh), table, slabs)
         return reduced, outputs
 
     @functools.cached_property
@@ -115,6 +122,39 @@ class Executable:
         """Of every trace that it may run."""
         traces = [*self.traces, *(trace for _, several in self.alternatives for trace, _ in several.options)]
         return [trace.code for trace in traces if trace]
+
+    @functools.cached_property
+    def _runs_alone(self) -> bool:
+        """Whether, outside a trace, each device adds up only its own items, and the host then joins their totals.
+
+        XLA aborts the process if one CPU device waits a minute for another. Launches that are not `finished` are
+        joined anyway, and one of them could otherwise wait behind a slow one.
+        """
+        return self._can_run_alone and (self._is_uneven or not self.finished)
+
+    @functools.cached_property
+    def _can_run_alone(self) -> bool:
+        phased = any(trace.phased for trace in self.traces if trace)
+        return self.data_mesh.backend.shares_host_memory and not (phased or self.fills)
+
+    @functools.cached_property
+    def _is_uneven(self) -> bool:
+        """Whether it runs alone because a device might fail, or take long. A `while_loop` may take any time."""
+        if not self._can_run_alone:
+            return False
+        if any(map(calls_back, self.codes)):
+            return True
+        loops = (eqn.primitive.name == "while" for code in self.codes for eqn in equations(code.jaxpr))
+        return self.layout.devices > 1 and (self._most_work() > _LONG_WORK or any(loops))
+
+    def _most_work(self) -> float:
+        """About the most that one device can be given."""
+        most = 0.0
+        for cell, trace in zip(self.layout.cells, self.traces):
+            if trace:
+                each = trace.cost(np.array([cell.bucket], np.int64))[0]
+                most = max(most, each, each * most_items(self.layout, cell))
+        return most
 
     @functools.cached_property
     def _consts(self) -> list[Array]:
@@ -206,8 +246,9 @@ class Executable:
 
     def _program(self, lengths: _Lengths) -> tuple[jax.stages.Wrapped, list[Layout]]:
         """The jitted function, and the layout of each result batch."""
-        if lengths in self._jitted:
-            return self._jitted[lengths]
+        alone = self._runs_alone and not compat.tracing()
+        if known := self._jitted.get((lengths, alone)):
+            return known
         # The jitted function must not refer to `self`, which holds it.
         layout = self.layout
         data_mesh = self.data_mesh
@@ -232,24 +273,31 @@ class Executable:
         def with_slots(table: jax.Array, slots: jax.Array) -> jax.Array:
             return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
 
+        def own_count(table: jax.Array) -> jax.Array:
+            return table[:, : len(layout.cells)].sum(axis=1, dtype=np.int32)
+
+        def reduce(totals: list[jax.Array], table: jax.Array) -> Finished | LaunchTotals | None:
+            if first is None or not first.terms.treedef.children():
+                return None
+            if alone:
+                return totals, data_mesh.per_device(own_count, rows, rows)(table)
+            count = count_items(layout, data_mesh, table)
+            return finish(first.terms, totals, count) if finished else (totals, count)
+
         def ragged_map(pool: list[jax.Array], table: jax.Array, slabs: dict[str, jax.Array]) -> tuple[object, ...]:
-            totals, outputs = (run_phases if first and first.phased else run)(
-                program, pool, table, [] if fills else [slabs]
-            )
-            reduced = None
-            if first and first.terms.treedef.children():
-                reduced = (totals, count_items(layout, data_mesh, table))
-                reduced = finish(first.terms, *reduced) if finished else reduced
+            operands = program, pool, table, [] if fills else [slabs]
+            failures = None
+            if alone:
+                (totals, outputs), failures = execute_alone(*operands)
+            else:
+                totals, outputs = (run_phases if first and first.phased else run)(*operands)
             if cut:
-                return (
-                    reduced,
-                    outputs[:-1],
-                    data_mesh.per_device(with_slots, (rows, rows), rows)(table, outputs[-1]["int32"]),
-                )
-            return reduced, outputs, anchor(table, data_mesh.by_device) if fills else None
+                new_table = data_mesh.per_device(with_slots, (rows, rows), rows)(table, outputs[-1]["int32"])
+                return reduce(totals, table), outputs[:-1], new_table, failures
+            return reduce(totals, table), outputs, anchor(table, data_mesh.by_device) if fills else None, failures
 
         layouts = list(map(self._of_results, self._cells, lengths))
-        return self._jitted.setdefault(lengths, (jax.jit(ragged_map), layouts))
+        return self._jitted.setdefault((lengths, alone), (jax.jit(ragged_map), layouts))
 
 
 def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...], cut: bool) -> Cell:

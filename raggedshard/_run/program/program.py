@@ -7,7 +7,7 @@ Sums are carried through the loops, and added across devices once at the end.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,12 +32,16 @@ from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.model_axes import safe_to_split
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
 from raggedshard._run.program.active import Active
+from raggedshard._run.program.callbacks import calls_back, watched
 from raggedshard._run.program.checks import run_checked
+from raggedshard._run.program.failures import Failure, no_failure, raise_together
 from raggedshard._run.program.records import Slabs, Starts, records_at
 from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, runs_of
 from raggedshard._trace.disjunction import AnyCondition
+from raggedshard._trace.walk import equations
 from raggedshard.progress._items import item_counter
 
+Tree = TypeVar("Tree")
 Outputs: TypeAlias = tuple[list[jax.Array], list[Slabs]]  # The totals, and the output sets.
 Told: TypeAlias = jax.Array | tuple[()]  # What the device's progress bar has been told, if it has one.
 
@@ -85,6 +89,10 @@ class Program:
     merges: bool = False  # Whether item stages may run several cells at one bucket.
     differentiated: tuple[Active, ...] = ()  # For each derivative whose primal result this gives, what moved.
 
+    @property
+    def codes(self) -> list[PaddedTrace]:
+        return [one.code for step in self.steps if step for one in step.alternatives]
+
 
 class _Carry(NamedTuple):
     """What a device's loops hand on."""
@@ -92,48 +100,87 @@ class _Carry(NamedTuple):
     totals: list[jax.Array]
     outputs: list[Slabs]
     told: Told
+    failure: Failure | None  # That of its first item to fail, if failures are carried.
 
 
 def execute(program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]) -> Outputs:
-    data_mesh, layout = program.data_mesh, program.layout
-    axes = jax.sharding.get_abstract_mesh().manual_axes or data_mesh.axes
+    data_mesh = program.data_mesh
+    on_row = _on_row(program)
+
+    def on_device(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
+        results, failure = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
+        if failure is not None:
+            has_effects = any(eqn.effects for code in program.codes for eqn in equations(code.jaxpr))
+            results = raise_together(failure, data_mesh.mesh.axis_names, results, has_effects=has_effects)
+        totals, outputs = results
+        return lax.psum(totals, data_mesh.axes), jax.tree.map(lambda slab: slab[None], outputs)
+
+    def run(table: jax.Array) -> Outputs:
+        if compat.in_manual_region():  # This one device runs all the rows that it was given, in turn.
+            (totals, outputs), _ = lax.map(lambda row: on_row(row[0], pool, row[1]), (table, sets))
+            return [lax.reduce_sum(total, [0]) for total in totals], outputs
+        specs = PartitionSpec(), PartitionSpec(data_mesh.axes)
+        return _on_devices(program, on_device, specs)(table, pool, sets)
+
+    return _checked(program, run, table)
+
+
+def execute_alone(
+    program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]
+) -> tuple[Outputs, Failure | None]:
+    """As `execute`, but no device waits for another. The totals and any failures have a row for each device."""
+    on_row = _on_row(program)
+
+    def on_device(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> tuple[Outputs, Failure | None]:
+        found = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
+        return jax.tree.map(lambda x: x[None], found)
+
+    run = _on_devices(program, on_device, PartitionSpec(program.data_mesh.axes))
+    return _checked(program, lambda table: run(table, pool, sets), table)
+
+
+def _on_devices(program: Program, fn: Callable[..., Tree], out_specs: object) -> Callable[..., Tree]:
+    rows = PartitionSpec(program.data_mesh.axes)
+    whole = any(code.calls_host for code in program.codes)  # Callbacks refuse a partial mesh.
+    return program.data_mesh.per_device(fn, (rows, PartitionSpec(), rows), out_specs, whole=whole)
+
+
+def _checked(program: Program, run: Callable[[jax.Array], Tree], table: jax.Array) -> Tree:
+    if program.checks:
+        return run_checked(run, table, program.layout, program.data_mesh, program.checks, program.complaint)
+    return run(table)
+
+
+def _on_row(program: Program) -> Callable[..., tuple[Outputs, Failure | None]]:
+    """What one device runs, given its row of the table, the pool and its rows of the input sets."""
+    layout = program.layout
+    backend = program.data_mesh.backend
+    axes = jax.sharding.get_abstract_mesh().manual_axes or program.data_mesh.axes
+    # To raise together, an accelerator would wait for the host. The caller's own devices may not all run the mapping.
+    can_carry = backend.shares_host_memory and not compat.in_manual_region()
+    carries = can_carry and any(map(calls_back, program.codes))
 
     @safe_to_split
-    def on_row(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
+    def on_row(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> tuple[Outputs, Failure | None]:
         counts, slots = split_table(layout, table)
         totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
         outputs = _blank(program)
         starts: list[Starts] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
         told, advance, flush = item_counter(axes, pool[-1] if program.progress else None, counts)
-        carry = _Carry(totals, outputs, told)
+        carry = _Carry(totals, outputs, told, jnp.asarray(no_failure()) if carries else None)
         first = 0
         for run in runs_of(layout, [step and step.staged for step in program.steps]):
             step = program.steps[run.cells.start]
             held = lax.slice(counts, [run.cells.start], [run.cells.stop])
             if step is not None:
                 bucket = layout.cells[run.cells.start].bucket
-                loop = _Loop(step, bucket, data_mesh.backend, pool, sets, starts, slots, first, held, advance)
+                loop = _Loop(step, bucket, backend, pool, sets, starts, slots, first, held, advance)
                 carry, starts = loop.packed(program, run, carry) if run.staged else loop.padded(carry)
             first = first + held.sum(dtype=np.int32)
         flush(carry.told)
-        return carry.totals, carry.outputs
+        return (carry.totals, carry.outputs), carry.failure
 
-    def on_device(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
-        totals, outputs = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
-        return lax.psum(totals, data_mesh.axes), jax.tree.map(lambda slab: slab[None], outputs)
-
-    def run(table: jax.Array) -> Outputs:
-        if compat.in_manual_region():  # This one device runs all the rows that it was given, in turn.
-            totals, outputs = lax.map(lambda row: on_row(row[0], pool, row[1]), (table, sets))
-            return [lax.reduce_sum(total, [0]) for total in totals], outputs
-        # Callbacks refuse a partial mesh.
-        whole = any(one.code.calls_host for step in program.steps if step for one in step.alternatives)
-        rows, shared = PartitionSpec(data_mesh.axes), PartitionSpec()
-        return data_mesh.per_device(on_device, (rows, shared, rows), (shared, rows), whole=whole)(table, pool, sets)
-
-    if program.checks:
-        return run_checked(run, table, layout, data_mesh, program.checks, program.complaint)
-    return run(table)
+    return on_row
 
 
 def _blank(program: Program) -> list[Slabs]:
@@ -192,7 +239,7 @@ class _Loop:
             advance=self.advance,
             state=(records, carry.outputs, carry.told),
         )
-        return _Carry(_added(carry.totals, step.adds, terms), outputs, told), records.moved(self.starts)
+        return _Carry(_added(carry.totals, step.adds, terms), outputs, told, carry.failure), records.moved(self.starts)
 
     def padded(self, carry: _Carry) -> tuple[_Carry, list[Starts]]:
         trips = lax.div(self.counts[0] + (self.step.tile - 1), np.int32(self.step.tile))
@@ -214,9 +261,10 @@ class _Loop:
         slots = lax.dynamic_slice_in_dim(self.slots, self.first + done, tile, allow_negative_indices=False)
         # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
         slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
+        failure = carry.failure
         if tile == 1:
             item = jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records))
-            terms, results = self.run_chosen(carry.totals, *item) if self.step.others else self.run_item(*item)
+            (terms, results), failure = self.run_single(carry, *item)
         else:
             # Past the cell's last item lie other cells' records. Their results are dropped.
             real = done + lax.iota(np.int32, tile) < self.counts[0]
@@ -227,7 +275,17 @@ class _Loop:
             terms = [lax.reduce_sum(term, [0]) for term in terms]
         totals = _added(carry.totals, self.step.added, terms)
         outputs = [_written(*target) for target in zip(carry.outputs, results, starts[len(self.sets) :], strict=True)]
-        return _Carry(totals, outputs, told)
+        return _Carry(totals, outputs, told, failure)
+
+    def run_single(self, carry: _Carry, slot: jax.Array, records: list[Slabs]) -> tuple[Outputs, Failure | None]:
+        """Run a tile of one item, as any with a callback is. Returns its results, and the device's failure."""
+
+        def run() -> Outputs:
+            return self.run_chosen(carry.totals, slot, records) if self.step.others else self.run_item(slot, records)
+
+        if not any(calls_back(step.code) for step in self.step.alternatives):
+            return run(), carry.failure
+        return watched(run, slot[0], carry.failure)
 
     def run_chosen(self, totals: Sequence[jax.Array], slot: jax.Array, records: list[Slabs]) -> Outputs:
         """Run the item's alternative. The slabs stay outside the switch, as JAX 0.10 would copy them."""

@@ -14,6 +14,7 @@ from raggedshard._lower.emitters.cpu import geometry as looped
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._plan.layout import Layout
+from raggedshard._run.program.bounds import most_items
 
 
 class Run(NamedTuple):
@@ -62,8 +63,7 @@ def loop_geometry(layout: Layout, run: Run, backend: Backend, merges: bool) -> l
     """The sizes of blocks and packs. They follow from the layout alone."""
     assert isinstance(run.staged, LoopedTrace)
     cells = [layout.cells[cell] for cell in run.cells]
-    lengths = dict(layout.slabs)
     items = min(layout.slots, layout.capacity)
-    most = [min(items, *(lengths[name] / size for name, size in cell.record.sizes.items())) for cell in cells]
+    most = [most_items(layout, cell) for cell in cells]
     buckets = [(cell.bucket, cell.tile) for cell in cells]
     return looped.geometry_of(run.staged, buckets, most, items if layout.dense else max(most), backend, merges)

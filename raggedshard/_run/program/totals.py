@@ -11,7 +11,7 @@ from raggedshard._jax.types import Array
 from raggedshard._trace.results import split_result
 
 Terms: TypeAlias = tuple[Any, ...]  # What a call has reduced: a pytree of the user's for each term.
-LaunchTotals: TypeAlias = tuple[Sequence[Array], Array]  # With the number of its items.
+LaunchTotals: TypeAlias = tuple[Sequence[Array], Array]  # With the number of its items. Both may have a row per device.
 
 
 @jax.tree_util.register_dataclass
@@ -36,4 +36,6 @@ def finish(structure: Structure, totals: Sequence[Array], count: Array) -> Finis
 def combine(structure: Structure, launches: list[LaunchTotals]) -> Finished:
     """`finish`, for the totals and the counts of several launches."""
     totals, count = jax.tree.map(lambda *values: sum(values[1:], values[0]), *launches)
+    if count.ndim:
+        totals, count = jax.tree.map(lambda rows: rows.sum(axis=0, dtype=rows.dtype), (totals, count))
     return finish(structure, totals, count)

@@ -1,0 +1,170 @@
+"""Run one item's code so that an error in a callback names the item, and can be carried on as a failure."""
+
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from raggedshard._jax import callbacks, compat
+from raggedshard._jax.types import ClosedJaxpr
+from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._lower.padded.rules.control import body_of, is_call
+from raggedshard._run.program.failures import Failure, earlier, failure_of, has_failed, no_failure, raise_first
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
+
+Tree = TypeVar("Tree")
+_Values: TypeAlias = list[jax.Array]
+_State: TypeAlias = tuple[_Values, Failure | None]  # With `None`, no failure is carried: a callback raises at once.
+
+_CALLBACKS = {"pure_callback", "io_callback", "debug_callback"}
+_SKIPPED = {*_CALLBACKS, "while", "debug_print"}  # After a failure, an item's values mean nothing.
+_ALL_LANES = {"expand_dims", "broadcast_all"}  # With these, `vmap` gives every operand of a callback a leading axis.
+
+
+def calls_back(code: PaddedTrace) -> bool:
+    return code.calls_host and any(eqn.primitive.name in _CALLBACKS for eqn in equations(code.jaxpr))
+
+
+def watched(run: Callable[[], Tree], index: jax.Array, before: Failure | None) -> tuple[Tree, Failure | None]:
+    """The results of the item with this `index`, and the earlier of its failure and the device's `before` it."""
+    traced, types = jax.make_jaxpr(run, return_shape=True)()
+    results, failure = _Item(index).call(traced, [], None if before is None else jnp.asarray(no_failure()))
+    if before is not None and failure is not None:
+        failure = earlier(before, failure)
+    return jax.tree.structure(types).unflatten(results), failure
+
+
+@dataclasses.dataclass(frozen=True)
+class _Item:
+    """Interprets masked code. Each method takes the item's failure so far, and gives it back with its results."""
+
+    index: jax.Array
+
+    def call(self, closed: Jaxpr | ClosedJaxpr, args: Sequence[jax.Array], failure: Failure | None) -> _State:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        jaxpr, operands = callbacks.without_dead_code(jaxpr, [*consts, *args])  # Or an unused callback would now run.
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], operands, strict=True))
+        for eqn in jaxpr.eqns:
+            args = [atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars]
+            results, failure = self._apply(eqn, args, failure)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars], failure
+
+    def _apply(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
+        name = eqn.primitive.name
+        wanted = _CALLBACKS if failure is None else _SKIPPED
+        if not any(one.primitive.name in wanted for one in equations(FlatTrace.of([eqn]))):
+            return _bind(eqn, args), failure
+        if is_call(eqn):
+            return self.call(body_of(eqn.params), args, failure)
+        if name == "custom_linear_solve":
+            counts = eqn.params["const_lengths"]
+            consts = args[counts.matvec + counts.vecmat :][: counts.solve]
+            return self.call(eqn.params["jaxprs"].solve, [*consts, *args[sum(counts) :]], failure)
+        if control := {"cond": self._cond, "while": self._while, "scan": self._scan}.get(name):
+            return control(eqn, args, failure)
+        if failure is None:
+            return self._leaf(eqn, args, None)
+        zeros = [jnp.zeros(shape_of(var), dtype_of(var)) for var in eqn.outvars]
+        return lax.cond(has_failed(failure), lambda: (zeros, failure), lambda: self._leaf(eqn, args, failure))
+
+    def _cond(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
+        branches = [functools.partial(self.call, branch, args[1:], failure) for branch in eqn.params["branches"]]
+        platforms = eqn.params.get("branches_platforms")
+        if platforms is None:
+            return lax.switch(args[0], branches)
+        named = {name: branch for names, branch in zip(platforms, branches) for name in names or ["default"]}
+        return lax.platform_dependent(**named)
+
+    def _while(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
+        middle = eqn.params["cond_nconsts"]
+        end = middle + eqn.params["body_nconsts"]
+
+        def tested(carry: _Values, failure: Failure | None) -> tuple[jax.Array, _State]:
+            (going,), failure = self.call(eqn.params["cond_jaxpr"], [*args[:middle], *carry], failure)
+            return going if failure is None else going & ~has_failed(failure), (carry, failure)
+
+        def step(state: tuple[jax.Array, _State]) -> tuple[jax.Array, _State]:
+            going, (carry, failure) = state
+            new, failure = self.call(eqn.params["body_jaxpr"], [*args[middle:end], *carry], failure)
+            if jnp.ndim(going):  # Under the function's own `vmap`, the test has axes.
+                kept = (lax.broadcast_in_dim(going, jnp.shape(x), range(going.ndim)) for x in carry)
+                new = list(map(lax.select, kept, new, carry))
+            return tested(new, failure)
+
+        return lax.while_loop(lambda state: jnp.any(state[0]), step, tested(args[end:], failure))[1]
+
+    def _scan(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
+        shared, carried = compat.scan_arity(eqn.params)
+
+        def step(state: _State, x: _Values) -> tuple[_State, _Values]:
+            results, failure = self.call(eqn.params["jaxpr"], [*args[:shared], *state[0], *x], state[1])
+            return (results[:carried], failure), results[carried:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        with compat.plain_scans():
+            (carry, failure), ys = lax.scan(
+                step, (args[shared:][:carried], failure), args[shared + carried :], **options
+            )
+        return [*carry, *ys], failure
+
+    def _leaf(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
+        name = eqn.primitive.name
+        if name not in _CALLBACKS:
+            return _bind(eqn, args), failure
+        args = [self.index, *args]
+        is_debug = name == "debug_callback"
+        # A debug callback has no results, and so becomes a pure one. An ordered one cannot, but has just one device.
+        carried = failure is not None and not (is_debug and callbacks.is_ordered(eqn))
+        guarded = _Guarded(eqn, carried)
+        if carried and is_debug:
+            return [], jax.pure_callback(guarded, [no_failure()], *args, vmap_method="sequential")[0]
+        changes: dict[str, object] = {"callback": guarded}
+        if name == "pure_callback" and eqn.params["vmap_method"] not in _ALL_LANES:
+            changes["vmap_method"] = "sequential"
+        if not carried:
+            return _bind(eqn, args, **changes), failure
+        *results, failure = _bind(eqn, args, result_avals=(*eqn.params["result_avals"], jax.typeof(failure)), **changes)
+        return results, failure
+
+
+def _bind(eqn: JaxprEqn, args: _Values, **changes: object) -> _Values:
+    results = compat.bind(eqn, args, eqn.params | changes)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+class _Guarded:
+    """Takes an item's index and a callback's operands. Its results end with the failure, if that is `carried`."""
+
+    def __init__(self, eqn: JaxprEqn, carried: bool) -> None:
+        self._callback = eqn.params["callback"]
+        self._types = [(shape_of(var), dtype_of(var)) for var in eqn.outvars]
+        self._carried = carried
+
+    def __call__(self, index: jax.Array, *args: jax.Array) -> list[np.ndarray]:
+        lanes = np.broadcast_shapes(*(x.shape[: index.ndim] for x in (index, *args)))
+        types = [((*lanes, *shape), dtype) for shape, dtype in self._types]
+        failure = no_failure()
+        try:
+            results = [np.asarray(x) for x in self._callback(*args)]
+            given = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]
+            if given != types:  # JAX would raise for that, on this device alone.
+                raise TypeError(f"The callback returned the shapes and dtypes {given}, but declared {types}.")
+        except BaseException as error:
+            results = [np.zeros(shape, dtype) for shape, dtype in types]
+            failure = failure_of(np.asarray(index).flat[0], self._describe(error))
+            if not self._carried:
+                raise_first(failure)
+        return [*results, np.broadcast_to(failure, (*lanes, len(failure)))] if self._carried else results
+
+    def _describe(self, error: BaseException) -> str:
+        if compat.is_equinox_error(self._callback):
+            return callbacks.equinox_report(error, self._callback)
+        return "".join([*traceback.format_exception_only(error), *traceback.format_tb(error.__traceback__, -1)])

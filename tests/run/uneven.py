@@ -1,0 +1,133 @@
+"""Cases that `test_failures.py` runs in a process where XLA soon aborts a device that waits for another."""
+
+import time
+import traceback
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+
+import raggedshard as rs
+from tests.helpers import assert_same, compiles, floats, mesh_of
+from tests.optional import require
+
+PATIENCE = 6  # Seconds.
+ONE = jnp.float32(1)
+BAD = [floats(1, 1), floats(-1, -1, -1), floats(1, 1, 1, 1), floats(-1, -1)]
+GOOD = list(map(abs, BAD))
+OPTIONS = {"buckets": rs.Buckets([5]), "mesh": mesh_of(3)}
+
+
+def checked(w, x):
+    return eqx.error_if((w * x).sum(), x.sum() < 0, "negative")
+
+
+def refuse_negative(total):
+    if (total < 0).any():
+        raise ValueError("negative")
+    return total
+
+
+def fails(call, *args, name="Item 1", text="negative", kind=jax.errors.JaxRuntimeError):
+    with pytest.raises(kind, match=rf"{name} failed with \w+: .*{text}"):
+        jax.block_until_ready(call(*args))
+
+
+def test_a_training_step_raises_for_the_first_bad_item_and_then_works():
+    step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)
+    fails(step, ONE, BAD)
+    with compiles() as seen:
+        fails(step, ONE, BAD[::-1], name="Item 0", text=r"negative\n.*uneven.py")
+        got = step(ONE, GOOD)
+    assert len(seen) <= 1  # That which adds up the devices' totals.
+    assert_same(got, (11 * ONE, 11 * ONE))
+    jitted = rs.jit(step)
+    fails(jitted, ONE, rs.pack(BAD, **OPTIONS), kind=eqx.EquinoxRuntimeError)
+    assert_same(jitted(ONE, rs.pack(GOOD, **OPTIONS)), got)
+
+
+def test_an_error_passes_no_collective():
+    def centred(w, x):
+        return checked(w, x * lax.pmax(x.max(), "b")) / lax.psum(x.size, "b")
+
+    step = rs.value_and_grad(centred, reduce="sum", axis_name="b", **OPTIONS)
+    fails(step, ONE, BAD)
+    assert_same(step(ONE, GOOD), (ONE, ONE))
+
+
+def test_an_error_passes_transformations_and_a_model_axis():
+    def fn(w, x):
+        total = jax.pure_callback(refuse_negative, ONE, lax.stop_gradient((w * x).sum()), vmap_method="expand_dims")
+        return w * total
+
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    total = rs.map(fn, in_axes=(None, 0), reduce="sum", **OPTIONS | {"mesh": mesh})
+    gradients = jax.jit(jax.vmap(jax.grad(total), (0, None)))
+    fails(gradients, floats(0, 2), BAD)
+    assert_same(gradients(floats(0, 2), GOOD), floats(0, 22))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("callback", [jax.debug.callback, lambda fn, x: io_callback(fn, ONE, x)], ids=["debug", "io"])
+def test_a_failed_item_enters_no_later_loop_or_callback(callback, traced):
+    seen = []
+
+    def note(total):
+        seen.append(float(total))
+        return refuse_negative(total)
+
+    def fn(x):
+        def step(total):  # For a negative total, it never ends.
+            lax.map(lambda _: callback(note, total), x)
+            return 2 * total
+
+        lax.while_loop(lambda total: total < 3, step, x.sum())
+
+    mapped = rs.map(fn, **OPTIONS)
+    mapped = jax.jit(mapped) if traced else mapped
+    with pytest.raises((jax.errors.JaxRuntimeError, ExceptionGroup)) as caught:  # The barrier has one for each device.
+        mapped(BAD)
+        jax.effects_barrier()
+    assert "Item 1 failed with ValueError: negative" in "".join(traceback.format_exception(caught.value))
+    assert sorted(seen) == [-3, -2, 2, 2]
+
+
+def test_a_callback_whose_result_is_unused_does_not_run():
+    mapped = rs.map(lambda x: (checked(ONE, x), x.sum())[1], reduce="sum", **OPTIONS)
+    assert mapped(BAD) == 1
+
+
+def test_a_result_of_the_wrong_type_is_an_error_like_any_other():
+    def fn(x):
+        return jax.pure_callback(lambda total: total if total > 0 else np.ones(2, np.float32), ONE, x.sum())
+
+    fails(rs.map(fn, reduce="sum", **OPTIONS), BAD, text="declared")
+
+
+def test_a_leaf_goes_by_its_path_and_a_loaded_item_by_its_place_in_the_source():
+    fn = lambda x: checked(ONE, x)
+    fails(lambda: rs.tree_map(fn, dict(zip("abcd", BAD)), **OPTIONS), name=r"Item 1 \(tree\['b'\]\)")
+    _, batch = rs.Loader(BAD, batch_size=2, **OPTIONS)
+    fails(rs.map(fn), batch, name="Item 3")
+
+
+def test_a_failed_solve_names_its_item():
+    diffrax = require("diffrax")
+
+    def solve(x):
+        term = diffrax.ODETerm(lambda t, y, _: -y)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 4 - x.sum(), 1.0, ONE, max_steps=4).ys[0]
+
+    fails(rs.map(solve, reduce="sum", **OPTIONS), BAD, text="maximum number of solver steps")
+
+
+def test_a_slow_item_is_waited_for():
+    def slowly(total):
+        time.sleep(PATIENCE + 2 if total == -3 else 0)
+        return total
+
+    assert rs.map(lambda x: jax.pure_callback(slowly, ONE, x.sum()), reduce="mean", **OPTIONS)(BAD) == 1 / 4
