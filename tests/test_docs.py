@@ -88,7 +88,7 @@ def test_no_folder_reads_the_private_fields_of_a_batch_or_a_sharded_array():
     package = ROOT / "raggedshard"
     for path in package.rglob("*.py"):
         source = path.read_text(encoding="utf-8")
-        for folder, fields in {"_batch": "frame|host|table", "_sharded": "split"}.items():
+        for folder, fields in {"_batch": "frame|host|table", "_sharded": "own_split"}.items():
             assert path.is_relative_to(package / folder) or not re.search(rf"(?<!self)\._({fields})\b", source), path
 
 

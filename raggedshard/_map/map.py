@@ -20,7 +20,7 @@ from raggedshard._run.function import PerItem
 from raggedshard._run.invocation import Invocation, check_in_axes
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.task import Task
-from raggedshard._sharded.shard import unshard
+from raggedshard._sharded.shard import gathered
 
 
 def check_callable(fn: object) -> None:
@@ -201,7 +201,7 @@ def tree_map(
             return _run(task, [tree], {})
         task = task._replace(options=dataclasses.replace(task.options, out=task.options.out or "batch"))
         tree = unpack(tree)
-    leaves = TreeItems.of(unshard(tree), is_leaf)
+    leaves = TreeItems.of(gathered(tree), is_leaf)
     args: list[object] = [leaves.items]
     for number, other in enumerate(rest, 2):
         args.append(other if isinstance(other, PerItem) else _matching(leaves, other, number))
@@ -210,7 +210,7 @@ def tree_map(
 
 def _matching(leaves: TreeItems, other: object, number: int) -> list[object]:
     try:
-        subtrees = leaves.treedef.flatten_up_to(unpack(other) if isinstance(other, Batch) else unshard(other))
+        subtrees = leaves.treedef.flatten_up_to(unpack(other) if isinstance(other, Batch) else gathered(other))
     except (ValueError, TypeError) as error:
         raise RaggedError(f"Tree {number} does not have the structure of the first: {error}") from None
     return [subtrees[position] for position in leaves.positions]

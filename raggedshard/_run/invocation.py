@@ -36,7 +36,7 @@ from raggedshard._run.program.totals import Terms
 from raggedshard._run.shortcut import MOST_ITEMS
 from raggedshard._run.task import Task
 from raggedshard._run.variables import write_back
-from raggedshard._sharded.shard import UNITS, has_sharded, sharded_leaves, true_arrays, unshard
+from raggedshard._sharded.shard import UNITS, gathered, mesh_of, true_arrays
 from raggedshard._trace.trace import is_tracing_item
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def mapped_positions(task: Task, args: Sequence[object], kwargs: dict[str, objec
 def _container(arg: object) -> object:
     if isinstance(arg, Batch):
         return unpack_items(arg, None)
-    return arg if isinstance(arg, (list, tuple)) else unshard(arg)
+    return arg if isinstance(arg, (list, tuple)) else gathered(arg)
 
 
 def item_lists(args: Sequence[object], positions: Sequence[int]) -> list[Sequence[object]]:
@@ -141,7 +141,7 @@ class Invocation:
 
     def _without_shards(self, whole: Shared) -> Shared:
         """With each sharded array as its true one. Where no mesh is named, the items go to theirs."""
-        mesh = next((split.mesh for split in sharded_leaves(whole, "The call")[2].values()), None)
+        mesh = mesh_of(jax.tree.leaves(whole))
         with default_mesh(mesh):
             self.data_mesh = self._choose_data_mesh()
         if mesh is None:
@@ -190,8 +190,6 @@ class Invocation:
             items = read_items(values, hide_text=hide_text, name=self._name or number_item, fetch=fetch)
             if self._abstract:
                 refuse_types(items)
-            if any(has_sharded(group.kind.structure.treedef) for group in items.groups):
-                return read_items(unshard(list(values)), hide_text=hide_text, name=self._name or number_item)
             return items
 
         if len(self.data_mesh.processes) == 1:

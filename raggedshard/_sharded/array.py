@@ -1,16 +1,20 @@
-"""`ShardedArray`: padded data that computes as its true array."""
+"""`ShardedArray`: a `jax.Array` of any shape, stored padded."""
+
+# Its methods take what those of `jax.Array` take, and pass it on.
+# pyright: reportIncompatibleMethodOverride=false, reportIncompatibleVariableOverride=false
 
 import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.experimental.layout import Format
+from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import DTypeLike
 
 from raggedshard._core import leaves
@@ -18,17 +22,15 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_array, jax_dtype
 from raggedshard._core.mesh import entered, with_auto_axes
 from raggedshard._core.sizes import Shape
-from raggedshard._jax import callers, compat
-from raggedshard._jax.types import Array
+from raggedshard._jax import array_type, compat
 from raggedshard._sharded import indexing, moving
-from raggedshard._sharded.results import plain_spec, result_split
-from raggedshard._sharded.split import Split, cut_all, from_host, pin, plain_copy, to_host
-from raggedshard._sharded.stacking import splits_for
-from raggedshard._trace.strides import without_idle_strides
+from raggedshard._sharded.faults import mended
+from raggedshard._sharded.results import result_split
+from raggedshard._sharded.split import Split, Stored, cut_all, from_host, pin, plain_copy, to_host
 from raggedshard._trace.trace import is_tracing_item
-from raggedshard._trace.walk import rewritten
 
 _MOST_IN_REPR = 8
+_ABOUT_TYPES = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
 
 _Operation: TypeAlias = Callable[..., object]
 
@@ -39,9 +41,9 @@ def _unary(op: _Operation) -> Callable[..., Any]:
 
 def _binary(op: _Operation, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "ShardedArray", other: object) -> object:
-        other = _operand(other, self)
-        if other is None:
-            return NotImplemented
+        other = other if compat.tracing() else _operand(other, self)
+        if other is NotImplemented:
+            return other
         if op is operator.pow and type(other) is int and not reflected:  # Products are exact, and faster.
             return _compute(op, (self,), other)
         return _compute(op, (other, self) if reflected else (self, other))
@@ -53,17 +55,7 @@ def _both_ways(op: _Operation) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _binary(op), _binary(op, reflected=True)
 
 
-def _for_caller(array: "ShardedArray") -> "Array | ShardedArray":
-    """NumPy and `jax.numpy` pass some functions on to an array's method, and are to give their own kind of array."""
-    caller = sys._getframe(2)
-    if caller.f_globals.get("__name__", "").partition(".")[0] == "numpy":
-        return np.asarray(array)
-    return array.__jax_array__() if callers.is_jax_numpy(caller) else array
-
-
-def _call(
-    x: jax.Array, arrays: list[jax.Array], name: str, structure: leaves.Structure, split: Split | None
-) -> jax.Array:
+def _call(x: jax.Array, arrays: list[jax.Array], name: str, structure: leaves.Structure, split: Split) -> jax.Array:
     args, kwargs = structure.build(arrays)
     if name in ("argmin", "argmax") and (args[0] if args else kwargs.get("axis")) is None:  # They would ravel it.
         position = getattr(moving.reshape(x, (x.size,), "C", split), name)(*args, **kwargs)
@@ -73,24 +65,30 @@ def _call(
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: "ShardedArray", *_: object, **__: object) -> object:
-        plain = _for_caller(self)
-        if plain is not self:
-            return getattr(plain, name)(*_, **__)
+        if compat.tracing():
+            return getattr(self.__jax_array__(), name)(*_, **__)
         structure, arrays = leaves.split((_, __), f"The call of {name}", lambda x: is_array(x) and not np.isscalar(x))
-        return _compute(_call, (self, arrays), name, structure, self._split_in_use)
+        return _compute(_call, (self, arrays), name, structure, self._own_split)
 
     method.__name__ = name
     method.__qualname__ = f"ShardedArray.{name}"
-    method.__doc__ = f"As `jax.Array.{name}`, of the true array."
+    method.__doc__ = f"As `jax.Array.{name}`, on the shards."
     return method
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class ShardedArray:
-    """An array of any shape, padded with zeros so that it shards evenly. `rs.shard` makes one.
+def _of_data(name: str) -> Any:
+    return property(operator.attrgetter(f"data.{name}"))
 
-    Operators, indexing, reductions, `.T`, `.reshape` and `.astype` act on the true array, where it lies. They give
-    another `ShardedArray`, or a plain scalar. `jax.numpy` functions take one too, and give plain arrays.
+
+def _of_plain(name: str) -> Any:
+    return property(lambda self: getattr(self.__jax_array__(), name))
+
+
+class ShardedArray(jax.Array):
+    """A `jax.Array` of any shape, stored padded with zeros so that it shards evenly. `rs.shard` makes one.
+
+    Operators, indexing, reductions, `.T`, `.reshape` and `.astype` run on the shards, and give another
+    `ShardedArray` or a plain scalar. All other code sees the true array too, and gives plain arrays.
 
     >>> x = rs.shard(np.arange(5.0))
     >>> x.shape, x.data.shape[0] % jax.device_count(), int(x.mask.sum())
@@ -102,89 +100,65 @@ class ShardedArray:
     __module__ = "raggedshard"
 
     def __init__(self, data: Any, split: Split) -> None:
-        self._child = data
-        self._own = split
-
-    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[Hashable, object]], Split]:
-        return ((jax.tree_util.GetAttrKey("data"), self._child),), self._own
-
-    @classmethod
-    def tree_unflatten(cls, split: Split, children: Sequence[object]) -> "ShardedArray":
-        return cls(children[0], split)
+        self._data = data  # Never a tracer, which no transformation would find inside a leaf.
+        self._own_split = split
 
     @property
     def data(self) -> Any:
-        """The padded, sharded array: the only leaf of this pytree."""
-        return self._child.data if isinstance(self._child, ShardedArray) else self._child
-
-    @data.setter
-    def data(self, value: object) -> None:
-        if isinstance(self._child, ShardedArray):
-            value = jax.tree.map(lambda _: value, self._child)
-        self._child = value
-
-    def _nested(self) -> tuple[Split, ...]:
-        return (self._own, *(self._child._nested() if isinstance(self._child, ShardedArray) else ()))
-
-    def _candidates(self) -> tuple[Split | None, ...]:
-        shape = getattr(self.data, "shape", None)
-        if shape is None or (shape == self._own.padded and self._child is self.data):
-            return (self._own,)
-        return splits_for(self._nested(), tuple(shape))
-
-    @property
-    def _split(self) -> Split:
-        """That of the data as it is now, which a transformation may have stacked or sliced."""
-        found = self._candidates()
-        if len(found) != 1 or found[0] is None:
-            raise _misshapen(self, "The ShardedArray")
-        return found[0]
-
-    @property
-    def _split_in_use(self) -> Split | None:
-        return None if _on_one_device() else self._split
-
-    @property
-    def shape(self) -> Shape:
-        """The true shape."""
-        return self._split.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of real elements."""
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.data.dtype
+        """The padded, sharded array, or a `jax.ShapeDtypeStruct` of it."""
+        return self._data
 
     @property
     def mask(self) -> jax.Array:
         """Shaped and sharded like `data`, and `True` on its real elements."""
         with compat.eagerly():
-            return from_host(np.broadcast_to(True, self.shape), self._split)
+            return from_host(np.broadcast_to(True, self.shape), self._own_split)
 
     @property
-    def T(self) -> Any:
-        return _compute(jnp.transpose, (self,), like=self._split.transposed())
+    def shape(self) -> Shape:
+        return self._own_split.shape
 
-    def reshape(self, *shape: Any, order: Literal["C", "F"] = "C") -> Any:
-        """As `jax.Array.reshape`, of the true array."""
-        plain = _for_caller(self)
-        if plain is not self:
-            return plain.reshape(*shape, order=order)
-        new = np.empty(self.shape, dtype=[]).reshape(*shape, order=order).shape  # Its elements take no bytes.
-        return _compute(moving.reshape, (self,), new, order, self._split_in_use)
+    @property
+    def sharding(self) -> NamedSharding:
+        """That of the plain array that other compiled code gets. The shards lie as `data.sharding` says."""
+        return NamedSharding(self._own_split.mesh, self._own_split.plain_spec)
+
+    @functools.cached_property
+    def aval(self) -> object:
+        return jax.typeof(
+            jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding, weak_type=self.weak_type)
+        )
+
+    # None of these cuts the array.
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    weak_type = property(lambda self: getattr(self.data, "weak_type", False))
+    format = property(lambda self: Format(None, self.sharding))
+    device = property(lambda self: self.sharding if self.sharding.num_devices > 1 else self.data.device)
+    is_fully_replicated = property(lambda self: self.sharding.is_fully_replicated)
+    dtype, devices, is_fully_addressable = map(_of_data, ("dtype", "devices", "is_fully_addressable"))
+    delete, is_deleted, is_ready = map(_of_data, ("delete", "is_deleted", "is_ready"))
+    copy_to_host_async = _of_data("copy_to_host_async")
+    committed = _committed = property(lambda _: True)
 
     def block_until_ready(self) -> "ShardedArray":
         jax.block_until_ready(self.data)
         return self
 
-    astype = _method("astype")
+    @property
+    def T(self) -> Any:
+        return _compute(jnp.transpose, (self,), like=self._own_split.transposed())
+
+    def reshape(self, *shape: Any, order: Literal["C", "F"] = "C", out_sharding: Any = None) -> Any:
+        """As `jax.Array.reshape`, on the shards."""
+        if compat.tracing() or out_sharding is not None:
+            return self.__jax_array__().reshape(*shape, order=order, out_sharding=out_sharding)
+        new = np.empty(self.shape, dtype=[]).reshape(*shape, order=order).shape  # Its elements take no bytes.
+        return _compute(moving.reshape, (self,), new, order, self._own_split)
+
+    astype, copy = map(_method, ("astype", "copy"))
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
     min, max, argmin, argmax, any, all = map(_method, ("min", "max", "argmin", "argmax", "any", "all"))
 
@@ -205,16 +179,20 @@ class ShardedArray:
     __rshift__, __rrshift__ = _both_ways(operator.rshift)
     __lt__, __le__, __gt__, __ge__ = map(_binary, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = map(_binary, (operator.eq, operator.ne))
-    __hash__ = object.__hash__
+    __hash__ = object.__hash__  # pyright: ignore[reportAssignmentType]
+    __copy__ = copy
+    __reduce__, __dlpack__, __dlpack_device__ = map(_of_plain, ("__reduce__", "__dlpack__", "__dlpack_device__"))
+
+    def __deepcopy__(self, _: object) -> "ShardedArray":
+        return self if is_abstract(self) else self.copy()
 
     def __getitem__(self, index: object) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        form, arrays = indexing.take_apart(tuple(map(_as_index, parts)), self.shape)
-        return _compute(indexing.select, (self, arrays), form, self._split_in_use)
+        if compat.tracing():
+            return self.__jax_array__()[index]
+        form, arrays = indexing.take_apart(index if isinstance(index, tuple) else (index,), self.shape)
+        return _compute(indexing.select, (self, arrays), form, self._own_split)
 
     def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("An array of rank 0 has no length.")
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -223,48 +201,75 @@ class ShardedArray:
     def __bool__(self) -> bool:
         if self.size != 1:
             raise RaggedError(f"The truth of a ShardedArray of shape {self.shape} is ambiguous. Use .any() or .all().")
-        return bool(self.any())
+        return bool(np.asarray(self).any())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        _check_values(self)
-        return np.array(to_host(self.data, self.shape), dtype, copy=copy)
+        return np.array(to_host(values_of(self), self.shape), dtype, copy=copy)
 
-    def __jax_array__(self) -> Any:
-        if callers.is_array_operator(sys._getframe(1)):
-            return self  # `array + self` then gives way to `__radd__`, which gathers nothing.
-        _check_values(self)
-        split = self._split
-        if _on_one_device():
-            return _whole(self.data, split.shape)
-        with entered(split.mesh):
-            return cut_all([self.data], (split,), (plain_spec(split),), not compat.tracing())[0]
+    def __array_function__(self, function: Any, _: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+        """NumPy would pass some functions on to the methods above, and is to give its own kind of array."""
+        if function not in _ABOUT_TYPES:
+            args, kwargs = jax.tree.map(lambda x: np.asarray(x) if is_sharded(x) else x, (args, kwargs))
+        return function._implementation(*args, **kwargs)
 
-    def _describe(self, holdings: Callable[[list[str]], str]) -> str:
-        kind = getattr(self.data, "dtype", self.data)
-        found = self._candidates()
-        if len(found) != 1 or found[0] is None:
-            return f"ShardedArray(data of shape {self.data.shape}, which does not fit shape {self._own.shape})"
-        held = [f"{_spelled(ids)}: {part}" for part, ids in found[0].holdings().items()]
-        return f"ShardedArray({kind}{list(found[0].shape)}, {found[0].spec}{holdings(held)}"
+    def __jax_array__(self) -> jax.Array:
+        if array_type.is_operator(sys._getframe(1)):
+            return NotImplemented  # `array + self` then gives way to `__radd__`, which gathers nothing.
+        if is_tracing_item() or compat.in_manual_region():  # Each device runs the caller, on whole arrays.
+            return plain_copy(values_of(self), self.shape)
+        return _plain(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """What only JAX's concrete arrays have, such as `tolist`."""
+        if name.startswith("__") or not hasattr(type(vars(self).get("_data")), name):
+            raise AttributeError(f"A ShardedArray has no attribute {name!r}.")
+        return getattr(_plain(self), name)
+
+    def _describe(self) -> tuple[str, list[str]]:
+        held = [f"{_spelled(ids)}: {part}" for part, ids in self._own_split.holdings().items()]
+        return f"ShardedArray({self.dtype}{list(self.shape)}, {self._own_split.spec}", held
 
     def __repr__(self) -> str:
-        def brief(held: list[str]) -> str:
-            shown = held if len(held) <= _MOST_IN_REPR else [*held[: _MOST_IN_REPR - 1], "...", held[-1]]
-            return "".join(f"; {line}" for line in shown) + ")"
-
-        return self._describe(brief)
+        start, held = self._describe()
+        shown = held if len(held) <= _MOST_IN_REPR else [*held[: _MOST_IN_REPR - 1], "...", held[-1]]
+        return "; ".join([start, *shown]) + ")"
 
     def __str__(self) -> str:
-        return self._describe(lambda held: "\n  ".join([")", *held]))
+        start, held = self._describe()
+        return "\n  ".join([f"{start})", *held])
 
 
 def is_sharded(value: object) -> TypeGuard[ShardedArray]:
-    return isinstance(value, ShardedArray)
+    return type(value) is ShardedArray
+
+
+def is_abstract(value: object) -> bool:
+    """Whether it stands for an array, sharded or not, and holds no values."""
+    return isinstance(value.data if is_sharded(value) else value, jax.ShapeDtypeStruct)
 
 
 def split_of(array: ShardedArray) -> Split:
-    """How its data is divided now."""
-    return array._split
+    return array._own_split
+
+
+def values_of(array: ShardedArray) -> jax.Array:
+    """Its padded data, unless that is abstract."""
+    if is_abstract(array):
+        raise RaggedError(
+            f"The ShardedArray of shape {array.shape} is abstract, so it has no values. "
+            "Restore a checkpoint with it as the target."
+        )
+    return array.data
+
+
+def _plain(array: ShardedArray) -> jax.Array:
+    """The true array, as `array.sharding` has it. It is cut at once, even under a transformation."""
+    data = values_of(array)
+    split = array._own_split
+    if split.padded == split.shape and split.plain_spec == split.spec:
+        return data
+    with compat.eagerly(), entered(split.mesh), jax.sharding.use_abstract_mesh(compat.NO_MESH):
+        return cut_all([data], (split,), (split.plain_spec,), True)[0]
 
 
 def _spelled(ids: list[int]) -> str:
@@ -275,109 +280,59 @@ def _spelled(ids: list[int]) -> str:
     return f"devices {', '.join(map(str, ids))}"
 
 
-def _misshapen(array: ShardedArray, where: str) -> RaggedError:
-    shape = getattr(array.data, "shape", None)
-    shapes = [split.shape for split in array._candidates() if split]
-    start = f"{where} stands for shape {array._own.shape}, padded to {array._own.padded}, but its data"
-    if shape is None:
-        problem = f"is {array.data!r}."
-    elif len(shapes) > 1:
-        problem = f"has shape {shape}, which may now stand for {' or '.join(map(str, shapes))}."
-    else:
-        problem = f"has shape {shape}, so real elements cannot be told from padding."
-    return RaggedError(
-        f"{start} {problem} jax.tree.map, vmap, scan and Jacobians reach the padded data; apply them inside rs.jit, "
-        "as in rs.jit(jax.vmap(f)), or after rs.unshard."
-    )
-
-
-def is_sound(array: ShardedArray) -> bool:
-    """Whether its data is an array, abstract or not, that stands for exactly one true shape."""
-    return hasattr(array.data, "shape") and [split is not None for split in array._candidates()] == [True]
-
-
-def check_data(array: ShardedArray, where: str) -> None:
-    if not is_sound(array):
-        raise _misshapen(array, where)
-
-
-def _check_values(array: ShardedArray) -> None:
-    check_data(array, "The ShardedArray")
-    if isinstance(array.data, jax.ShapeDtypeStruct):
-        raise RaggedError(
-            f"The ShardedArray of shape {array.shape} is abstract, so it has no values. "
-            "Restore a checkpoint with it as the target."
-        )
-
-
-def _as_index(part: object) -> object:
-    if not is_sharded(part):
-        return part
-    is_known_mask = part.dtype == bool and not isinstance(part.data, compat.Tracer)
-    return np.asarray(part) if is_known_mask else part.__jax_array__()
-
-
-def _on_one_device() -> bool:
-    """Whether the caller is a function that each device runs by itself, where an array is whole or a block."""
-    return is_tracing_item() or bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def _whole(data: Array, shape: Shape) -> jax.Array:
-    if not isinstance(data, compat.Tracer):
-        with compat.eagerly():
-            return plain_copy(data, shape)
-    if any(jax.typeof(data).sharding.spec):
-        raise RaggedError(
-            f"The function closes over a ShardedArray of shape {shape} on an Explicit mesh. Pass it, or the module "
-            "that holds it, as an argument of the mapping, with in_axes=None."
-        )
-    return jax.lax.slice(data, [0] * len(shape), shape)
-
-
 def _operand(value: object, beside: ShardedArray) -> object:
-    """What an operator is to compute with, or `None` for what is no array."""
+    """What an operator is to compute with, or `NotImplemented` for what is no array."""
     if isinstance(value, np.ma.MaskedArray):
         raise RaggedError("The other operand is a masked array, whose mask JAX would ignore. Pass x.filled(...).")
     if isinstance(value, np.ndarray):
         dtype = jax_dtype(value.dtype, "The other operand".__str__)
         check_fits(value, dtype, "The other operand".__str__)
-        if value.shape == beside.shape and not compat.tracing():  # Or every device would get all of it.
-            return ShardedArray(from_host(value, beside._split, dtype), beside._split)
-    if is_sharded(value) or is_array(value) or isinstance(value, (int, float, complex)):
+        if value.shape == beside.shape:  # Or every device would get all of it.
+            return ShardedArray(from_host(value, beside._own_split, dtype), beside._own_split)
+    if is_array(value) or isinstance(value, (int, float, complex)):
         return value
     if isinstance(value, (list, tuple)):  # Python would answer `==` with `False`.
         raise TypeError(f"A ShardedArray and a {type(value).__name__} have no operators. Convert it with np.asarray.")
-    return getattr(value, "__jax_array__", lambda: None)()
+    return getattr(value, "__jax_array__", lambda: NotImplemented)()
 
 
 def _compute(op: _Operation, operands: tuple[object, ...], *static: Hashable, like: Split | None = None) -> Any:
     """`op(*operands, *static)` on the true arrays. The result is laid out after the operands, or else `like`."""
-    sharded = list(filter(is_sharded, operands))
-    for array in sharded:
-        _check_values(array)
-    if _on_one_device():
-        return op(*(x.__jax_array__() if is_sharded(x) else x for x in operands), *static)
-    mesh, *others = dict.fromkeys(array._split.mesh for array in sharded)
+    if compat.tracing():
+        return op(*[x.__jax_array__() if is_sharded(x) else x for x in operands], *static)
+    splits = {position: x._own_split for position, x in enumerate(operands) if is_sharded(x)}
+    mesh, *others = dict.fromkeys(split.mesh for split in splits.values())
     if others:
         raise RaggedError(f"One operand is on {mesh}, and the other on {others[0]}. Give rs.shard the same mesh=.")
+    stored = Stored([values_of(x) if is_sharded(x) else x for x in operands], tuple(splits.items()))
     with entered(mesh):
-        return _compiled(op, operands, static, like)
+        found = _compiled(op, stored, static, like)
+    results = [
+        ShardedArray(data, split) if split.shape else data for data, (_, split) in zip(found.leaves, found.splits)
+    ]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _compiled(op: _Operation, operands: tuple[object, ...], static: tuple[Hashable, ...], like: Split | None) -> object:
-    models = [like] if like else [x._split for x in operands if is_sharded(x)]
+def _compiled(op: _Operation, operands: Stored, static: tuple[Hashable, ...], like: Split | None) -> Stored:
+    given = dict(operands.splits)
+    models = [like] if like else list(given.values())
     splits: list[Split] = []  # These are filled in during the trace, before `with_auto_axes` reads `specs`.
     specs: list[PartitionSpec] = []
 
-    def body(operands: list[object]) -> list[jax.Array]:
-        results = jax.tree.leaves(op(*(x._split.cut(x.data) if is_sharded(x) else x for x in operands), *static))
+    def body(operands: list[Any]) -> list[jax.Array]:
+        results = jax.tree.leaves(op(*[given[i].cut(x) if i in given else x for i, x in enumerate(operands)], *static))
         splits.extend(result_split(result.shape, models) for result in results)
         specs.extend(split.spec for split in splits)
         return [split.pad(result) for split, result in zip(splits, results)]
 
-    pinned = [ShardedArray(pin(x.data, x._split.sharding), x._split) if is_sharded(x) else x for x in operands]
-    padded = with_auto_axes(rewritten(body, without_idle_strides), models[0].mesh, specs)(pinned)
-    placed = [(pin(data, split.sharding), split) for data, split in zip(padded, splits)]
-    results = [ShardedArray(data, split) if split.shape else data for data, split in placed]
-    return tuple(results) if len(results) > 1 else results[0]
+    pinned = [pin(x, given[i].sharding) if i in given else x for i, x in enumerate(operands.leaves)]
+    padded = with_auto_axes(mended(body), models[0].mesh, specs)(pinned)
+    return Stored([pin(data, split.sharding) for data, split in zip(padded, splits)], tuple(enumerate(splits)))
+
+
+for _name, _member in vars(jax.Array).items():  # Those of the base class raise `NotImplementedError`.
+    _is_open = getattr(_member, "__isabstractmethod__", False) or not _name.startswith("_")
+    if _is_open and _name not in vars(ShardedArray):
+        setattr(ShardedArray, _name, _of_plain(_name))
+array_type.register(ShardedArray, _plain)

@@ -14,7 +14,7 @@ import numpy as np
 
 from raggedshard._core.leaves import is_array
 from raggedshard._interop import flax
-from raggedshard._sharded.shard import is_unit
+from raggedshard._sharded.layouts import is_batch
 
 _MOST_ENTRIES = 10_000  # Of a container in a plain object, which may be a whole data set.
 _MOST_DEPTH = 3  # Of plain objects in each other.
@@ -63,7 +63,7 @@ def contents(call: Call, *, mutable: bool) -> dict[str, Entry]:
 
     def visit(node: object, path: str, depth: int, is_private: bool) -> None:
         found[path] = Entry(node, is_private)
-        if is_unit(node) or id(node) in inside or (mutable and _keeps_changes(node)):
+        if is_batch(node) or id(node) in inside or (mutable and _keeps_changes(node)):
             return
         if depth and isinstance(node, (list, tuple, dict)) and len(node) > _MOST_ENTRIES:
             found[path] = Entry((type(node), len(node)), is_private)

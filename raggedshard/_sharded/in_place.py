@@ -1,19 +1,15 @@
 """Flax under `rs.jit`: NNX objects are changed for the caller, and a Linen `TrainState`'s step is traced."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
-from jax.tree_util import KeyPath
 
-from raggedshard._core.leaves import is_array
 from raggedshard._interop import flax
 from raggedshard._jax.types import PyTreeDef
-from raggedshard._sharded.array import ShardedArray
+from raggedshard._sharded import layouts
 from raggedshard._sharded.contents import Call
 from raggedshard._sharded.notices import Notices
-from raggedshard._sharded.shard import UNITS, is_unit
-
-Tree = TypeVar("Tree")
+from raggedshard._sharded.shard import UNITS
 
 
 def with_traced_steps(leaves: list[object], treedef: PyTreeDef) -> list[object]:
@@ -40,26 +36,15 @@ class Updated(NamedTuple):
         return result
 
 
-def _in_layout_of(old: object, new: Tree) -> Tree:
-    """`new`, sharded wherever `old` has a `ShardedArray` of the same shape."""
-    splits = {path: leaf._split for path, leaf in jax.tree.leaves_with_path(old, is_unit) if type(leaf) is ShardedArray}
-
-    def place(path: KeyPath, leaf: Any) -> object:
-        split = splits.get(path)
-        return ShardedArray(split.pad(leaf), split) if split and is_array(leaf) and leaf.shape == split.shape else leaf
-
-    return jax.tree.map_with_path(place, new, is_leaf=is_unit) if splits else new
-
-
-def call_in_place(plain: Call, stored: Call, donated: bool, notices: Notices) -> object:
-    """Under `jit`, make the untied call `plain`, which is `stored` with true arrays.
+def call_in_place(call: Call, is_sharded: bool, donated: bool, notices: Notices) -> object:
+    """Under `jit`, make the untied `call`. Whatever takes the place of a sharded argument gets its layout.
 
     Returns the result, as an `Updated` if the caller has work to do. Objects that were `donated` get all their arrays.
     """
     graph = flax.Graph()
-    fn = graph.tie(plain[0], UNITS)
+    fn = graph.tie(call[0], UNITS)
     own = len(graph.objects)
-    args, kwargs = graph.tie(plain[1:], UNITS)
+    args, kwargs = graph.tie(call[1:], UNITS)
     given = len(graph.objects)
     watch = flax.Watch(graph)
     with notices.watching((fn, args, kwargs)):
@@ -68,11 +53,14 @@ def call_in_place(plain: Call, stored: Call, donated: bool, notices: Notices) ->
     is_functional = len(graph.objects) > given and not any(watch.changes())  # New objects take the old ones' memory.
     values, edits, deleted = watch.changes(range(own, given) if donated and not is_functional else ())
     edits = graph.untie(edits, UNITS)
+    arguments = (call[0], *call[1], *call[2].values()) if is_sharded else ()
     if not (values or edits or graph.has_stand_ins):
-        return result
-    if stored is not plain:
+        return layouts.like(arguments, result)
+    if is_sharded:
         old = flax.Graph()
-        old.tie(stored, UNITS)
-        values = {n: _in_layout_of(old.objects[n].get_raw_value(), value) for n, value in values.items()}
-        edits = {n: _in_layout_of(getattr(old.objects[n], "__dict__", None), edit) for n, edit in edits.items()}
-    return Updated(flax.Changes(values, edits, deleted), untied)
+        old.tie(call, UNITS)
+        values = {n: layouts.like([old.objects[n].get_raw_value()], value) for n, value in values.items()}
+        for number, edit in edits.items():
+            attributes = getattr(old.objects[number], "__dict__", {})
+            edits[number] = {name: layouts.like([attributes.get(name)], value) for name, value in edit.items()}
+    return Updated(flax.Changes(values, edits, deleted), layouts.like(arguments, untied))

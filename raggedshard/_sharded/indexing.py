@@ -10,7 +10,6 @@ import numpy as np
 
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
-from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._sharded.moving import look_up
 from raggedshard._sharded.split import Split
@@ -43,10 +42,6 @@ Form = tuple[_Fixed | _Slice | _Positions, ...]
 def _as_array(part: Any) -> Array:
     """A mask comes to the host, since the result's shape depends on it."""
     if isinstance(part, jax.Array) and part.ndim and part.dtype != bool:
-        return part
-    if isinstance(part, compat.Tracer):
-        if part.dtype == bool:
-            raise IndexError("A traced mask cannot select, since the shape would depend on it. Use jnp.where.")
         return part
     array = processes.to_host(part)
     return array.astype(int) if isinstance(part, (list, tuple, range)) and not array.size else array
@@ -108,8 +103,8 @@ def take_apart(index: tuple[object, ...], shape: Shape) -> tuple[Form, list[Arra
     return tuple(form), arrays
 
 
-def select(x: jax.Array, arrays: list[jax.Array], form: Form, split: Split | None) -> jax.Array:
-    """`x[index]`, for the index that was taken apart. `split` is that of `x`, unless it is on one device."""
+def select(x: jax.Array, arrays: list[jax.Array], form: Form, split: Split) -> jax.Array:
+    """`x[index]`, for the index that was taken apart. `split` is that of `x`."""
     index: list[int | slice | EllipsisType | None] = []
     listed: dict[int, jax.Array] = {}  # By their places in `index`.
     remaining = iter(arrays)
@@ -121,7 +116,7 @@ def select(x: jax.Array, arrays: list[jax.Array], form: Form, split: Split | Non
         positions = next(remaining)
         if positions.ndim:
             listed[len(index)] = positions
-            crosses_devices |= split is not None and split.pieces[part.axis] > 1
+            crosses_devices |= split.pieces[part.axis] > 1
             index.append(None)
         else:  # As a dynamic slice, it would bring the whole axis to every device.
             x = x.at[(*[slice(None)] * part.axis, positions[None])].get(mode="clip")
@@ -131,4 +126,4 @@ def select(x: jax.Array, arrays: list[jax.Array], form: Form, split: Split | Non
         filled = dict(zip(listed, positions))
         return x.at[tuple(filled.get(place, part) for place, part in enumerate(index))].get(mode="clip")
 
-    return look_up(read, [*listed.values()], split) if split and crosses_devices else read([*listed.values()])
+    return look_up(read, [*listed.values()], split) if crosses_devices else read([*listed.values()])

@@ -17,29 +17,51 @@ from raggedshard._core.mesh import default_mesh, entered, with_auto_axes
 from raggedshard._core.sizes import Shape
 from raggedshard._interop import flax
 from raggedshard._jax import compat
-from raggedshard._sharded.array import ShardedArray
+from raggedshard._jax.types import PyTreeDef
+from raggedshard._sharded import layouts
+from raggedshard._sharded.array import ShardedArray, is_sharded, values_of
+from raggedshard._sharded.faults import mended
 from raggedshard._sharded.in_place import Updated, call_in_place, with_traced_steps
-from raggedshard._sharded.matching import matching_splits
 from raggedshard._sharded.notices import Notices
-from raggedshard._sharded.shard import UNITS, is_unit, sharded_leaves, true_arrays
-from raggedshard._sharded.split import Split, pin
-from raggedshard._trace.strides import without_idle_strides
-from raggedshard._trace.walk import rewritten
+from raggedshard._sharded.shard import UNITS, as_stored, cut, padded, wrapped
+from raggedshard._sharded.split import Split, Stored, pin
 
 T = TypeVar("T")
 
 _CLOSURE_NOTE = "raggedshard: if the function closes over an array on the Explicit mesh, make that an argument."
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Call:
+    """The arrays of a call that are never donated, and the structure of the whole."""
+
+    structure: Structure = dataclasses.field(metadata={"static": True})
+    splits: tuple[tuple[int, Split], ...] = dataclasses.field(metadata={"static": True})  # As in `Stored`.
+    is_kept: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    kept: list[jax.Array]
+    donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Result:
+    """A result that has sharded arrays."""
+
+    treedef: PyTreeDef = dataclasses.field(metadata={"static": True})
+    stored: Stored
+
+
 def _mesh_of(unit: ShardedArray | Batch) -> Mesh:
-    return frame_of(unit).data_mesh.mesh if isinstance(unit, Batch) else unit._split.mesh
+    return frame_of(unit).data_mesh.mesh if isinstance(unit, Batch) else unit._own_split.mesh
 
 
 def _common_mesh(tree: object) -> Mesh | None:
+    """`tree` has a `Split` in the place of each sharded array."""
     meshes = {}
-    for path, leaf in jax.tree.leaves_with_path(tree, is_unit):
-        if is_unit(leaf):
-            meshes.setdefault(_mesh_of(leaf), path)
+    for path, leaf in jax.tree.leaves_with_path(tree, layouts.is_batch):
+        if isinstance(leaf, (Split, Batch)):
+            meshes.setdefault(leaf.mesh if isinstance(leaf, Split) else _mesh_of(leaf), path)
     if len(meshes) > 1:
         first, second = (f"{jax.tree_util.keystr(path[1:])} is on {mesh}" for mesh, path in list(meshes.items())[:2])
         raise RaggedError(
@@ -49,15 +71,14 @@ def _common_mesh(tree: object) -> Mesh | None:
     return next(iter(meshes), None)
 
 
-def _keep_layouts(arguments: Iterable[object], result: object) -> object:
-    leaves, treedef = jax.tree.flatten(result, is_unit)
-    splits = iter(matching_splits(arguments, result))
-    for position, leaf in enumerate(leaves):
-        if is_array(leaf) or (isinstance(leaf, ShardedArray) and leaf.data is not None):
-            kept = next(splits)
-            if kept is not None and not isinstance(leaf, ShardedArray):
-                leaves[position] = ShardedArray(kept.pad(leaf), kept)
-    return treedef.unflatten(leaves)
+def _outcome(call: _Call, arrays: list[jax.Array], notices: Notices, known: layouts.Known) -> object:
+    """Call the function with the true arrays, and pad the results that are to be sharded."""
+    with layouts.recording(known):
+        plain = call.structure.build(cut(Stored(arrays, call.splits)))
+        result = call_in_place(plain, bool(call.splits), call.donated, notices)
+        leaves, treedef = jax.tree.flatten(result, layouts.is_batch)
+        splits = {position: split for position, leaf in enumerate(leaves) if (split := layouts.recorded(leaf))}
+    return _Result(treedef, padded(leaves, splits)) if splits else result
 
 
 def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
@@ -74,59 +95,51 @@ def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[Name
             return NamedSharding(mesh, PartitionSpec())
         return NamedSharding(mesh, PartitionSpec(*[None] * axis, even[shape[axis]]))
 
+    stored = result.stored if type(result) is _Result else Stored(jax.tree.leaves(result, layouts.is_batch), ())
+    own = dict(stored.splits)
     found = []
-    for leaf in jax.tree.leaves(result, is_unit):
+    for position, leaf in enumerate(stored.leaves):
         if isinstance(leaf, Batch):
             found += [frame_of(leaf).data_mesh.by_device] * len(jax.tree.leaves(leaf))
-        elif isinstance(leaf, ShardedArray) and is_array(leaf.data):
-            found.append(leaf._split.sharding)
         elif is_array(leaf):
-            found.append(plain(leaf.shape))
+            found.append(own[position].sharding if position in own else plain(leaf.shape))
     return found
 
 
-def _run(structure: Structure, arrays: list[jax.Array], donated: bool, notices: Notices) -> object:
-    """Under `jit`: call the function, on Auto axes, with the true arrays."""
-    call = structure.build(arrays)
-    notices.note_numbers(call, arrays)
-    mesh = _common_mesh(call)
+def _run(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
+    """Under `jit`: call the function on Auto axes."""
+    splits = dict(call.splits)
+    outline = call.structure.build(splits.get(position, array) for position, array in enumerate(arrays))
+    notices.note_numbers(outline, arrays)
+    mesh = _common_mesh(outline)
+    known: layouts.Known = {}
     if mesh is None:
-        return call_in_place(call, call, donated, notices)
+        result = _outcome(call, arrays, notices, known)
+        made = [own for _, own in known.values()]  # By `rs.shard`, in the function.
+        if not made:
+            return result
+        form, results = split(result, "The function's result")
+        return form.build(map(pin, results, _shardings(result, made[0].mesh, made)))
     specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
     traced = []
 
     def body(arrays: list[jax.Array]) -> list[jax.Array]:
-        fn, args, kwargs = structure.build(arrays)
-        plain = true_arrays((fn, args, kwargs))
         try:
             with default_mesh(mesh):
-                result = call_in_place(plain, (fn, args, kwargs), donated, notices)
+                result = _outcome(call, arrays, notices, known)
         except ValueError as error:
             if AxisType.Explicit in mesh.axis_types and not isinstance(error, RaggedError):
                 error.add_note(_CLOSURE_NOTE)
             raise
-        keep = functools.partial(_keep_layouts, (fn, *args, *kwargs.values()))
-        result = result._replace(result=keep(result.result)) if type(result) is Updated else keep(result)
         form, results = split(result, "The function's result")
-        traced.extend((form, _shardings(result, mesh, sharded_leaves(call)[2].values())))
+        traced.extend((form, _shardings(result, mesh, splits.values())))
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
     is_debugged = not compat.tracing() or jax.config.values["jax_disable_jit"]  # `debug_nans` reruns eagerly.
-    results = with_auto_axes(body if is_debugged else rewritten(body, without_idle_strides), mesh, specs)(arrays)
+    results = with_auto_axes(body if is_debugged else mended(body), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Call:
-    """The arrays of a call that are never donated, and the structure of the whole."""
-
-    structure: Structure = dataclasses.field(metadata={"static": True})
-    is_kept: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
-    kept: list[jax.Array]
-    donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
 
 
 class _Jitted(eqx.Module):
@@ -147,7 +160,9 @@ class _Jitted(eqx.Module):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         graph = flax.Graph()
-        result = self._apply(self._compiled, graph, args, kwargs, is_array)
+        result = self._apply(self._compiled, graph, args, kwargs, is_array, values_of)
+        if type(result) is _Result:
+            result = result.treedef.unflatten(wrapped(result.stored))
         if type(result) is Updated:
             result = result.deliver(graph)
         self._refused.release(result)
@@ -161,7 +176,7 @@ class _Jitted(eqx.Module):
             return [leaf for leaf in jax.tree.leaves(self._compiled(call, rest)) if is_array(leaf)]
 
         jitted = jax.jit(sharded_call, donate_argnums=1 if self._donate else ())
-        return self._apply(jitted.lower, flax.Graph(), args, kwargs, is_array_or_struct)
+        return self._apply(jitted.lower, flax.Graph(), args, kwargs, is_array_or_struct, lambda array: array.data)
 
     def _apply(
         self,
@@ -170,14 +185,13 @@ class _Jitted(eqx.Module):
         args: tuple[object, ...],
         kwargs: dict[str, object],
         is_traced: Callable[[object], bool],
+        data_of: Callable[[ShardedArray], jax.Array],
     ) -> T:
         """Give `program` the call's arrays, again if a `Batch` has to be packed anew."""
         leaves, treedef = graph.flatten((self.fn, args, kwargs), UNITS)
         if graph.has_train_state:
             leaves = with_traced_steps(leaves, treedef)
-        if any(isinstance(leaf, ShardedArray) for leaf in leaves):
-            sharded_leaves((args, kwargs), "The call")
-        mesh = next((_mesh_of(leaf) for leaf in leaves if is_unit(leaf)), None)
+        mesh = next((_mesh_of(leaf) for leaf in leaves if isinstance(leaf, UNITS)), None)
         own = treedef.children()[0].num_leaves  # The function's leaves come first.
         donated = self._donate and not compat.tracing()
         while True:
@@ -186,10 +200,14 @@ class _Jitted(eqx.Module):
             is_kept = tuple(
                 position < own or isinstance(leaf, Batch)
                 for position, leaf in enumerate(checked)
-                for array in (jax.tree.leaves(leaf) if is_unit(leaf) else [leaf])
+                for array in (jax.tree.leaves(leaf) if isinstance(leaf, Batch) else [leaf])
                 if is_traced(array)
             )
-            call = _Call(structure, is_kept, [array for array, kept in zip(arrays, is_kept) if kept], donated)
+            splits = ()
+            if ShardedArray in map(type, arrays):
+                splits = as_stored(arrays).splits
+                arrays = [data_of(array) if is_sharded(array) else array for array in arrays]
+            call = _Call(structure, splits, is_kept, [array for array, kept in zip(arrays, is_kept) if kept], donated)
             try:
                 with self._refused.listening(), entered(mesh):
                     return program(call, [array for array, kept in zip(arrays, is_kept) if not kept])
@@ -225,7 +243,7 @@ def jit(fn: Callable[..., object], *, donate: bool = False) -> _Jitted:
     def sharded_call(call: _Call, rest: list[jax.Array]) -> object:
         kept, others = iter(call.kept), iter(rest)
         arrays = [next(kept if is_kept else others) for is_kept in call.is_kept]
-        return _run(call.structure, arrays, call.donated, notices)
+        return _run(call, arrays, notices)
 
     notices = Notices()
     compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")

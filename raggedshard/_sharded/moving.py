@@ -27,12 +27,12 @@ def _spans(shape: Shape) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
 
 
-def reshape(x: jax.Array, shape: Shape, order: str, split: Split | None) -> jax.Array:
+def reshape(x: jax.Array, shape: Shape, order: str, split: Split) -> jax.Array:
     """Where a divided axis does not survive, go by way of the flat array, whose parts need only pass to neighbours."""
-    if split is not None and order == "F":
+    if order == "F":
         return reshape(x.T, shape[::-1], "C", split.transposed()).T
     kept = _spans(shape)
-    if split is None or x.size < 2 or all(k == 1 or span in kept for k, span in zip(split.pieces, _spans(x.shape))):
+    if x.size < 2 or all(k == 1 or span in kept for k, span in zip(split.pieces, _spans(x.shape))):
         return x.reshape(shape, order=order)
     return _by_rows(_by_rows(_by_rows(x, split).ravel(), split).reshape(shape), split)
 

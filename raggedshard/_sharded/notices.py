@@ -9,7 +9,6 @@ from raggedshard._core import errors
 from raggedshard._core.cache import Cache
 from raggedshard._core.leaves import is_array
 from raggedshard._jax import compat
-from raggedshard._sharded.array import is_sharded
 from raggedshard._sharded.contents import Call, Entry, contents
 
 _PATIENCE = 4
@@ -23,7 +22,7 @@ def _is_number(value: object) -> bool:
 
 
 def _is_same(old: object, new: object) -> bool:
-    if old is new or type(old) is not type(new) or is_array(old) or is_sharded(old):
+    if old is new or type(old) is not type(new) or is_array(old):
         return old is new
     try:
         return bool(old == new)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from raggedshard._core.mesh import axes_of
 from raggedshard._core.sizes import Shape
@@ -49,18 +49,3 @@ def result_split(shape: Shape, operands: Sequence[Split]) -> Split:
             waste = [max(-size % pieces / size, _TOLERATED_PADDING) for size in current().block]
             names[min(range(len(shape)), key=lambda place: (waste[place], place != axis))] += free
     return current()
-
-
-def plain_spec(split: Split) -> PartitionSpec:
-    """For the true array outside `jit`: what cannot split its own axis evenly splits another, if it can.
-
-    On an Explicit mesh the array is whole, or ordinary operations would refuse it.
-    """
-    if AxisType.Explicit in split.mesh.axis_types:
-        return PartitionSpec()
-    spec = list(split.even_spec)
-    for entry, even, pieces in zip(split.spec, split.even_spec, split.pieces):
-        places = [place for place, size in enumerate(split.shape) if not spec[place] and size % pieces == 0]
-        if entry != even and places:
-            spec[places[0]] = entry
-    return PartitionSpec(*spec)

@@ -1,9 +1,9 @@
-"""`shard` and `unshard`."""
+"""`shard` and `unshard`, and the same steps for the leaves of a call."""
 
-from typing import Any, TypeGuard
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
@@ -15,21 +15,12 @@ from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._interop import flax
 from raggedshard._jax import compat
-from raggedshard._jax.types import Array, PyTreeDef
-from raggedshard._sharded.array import ShardedArray, check_data, is_sound
-from raggedshard._sharded.split import Split, cut_all, from_host, is_weak_scalar, pad_all, plain_copy, to_host
+from raggedshard._jax.types import Array
+from raggedshard._sharded import layouts
+from raggedshard._sharded.array import ShardedArray, is_abstract, is_sharded
+from raggedshard._sharded.split import Split, Stored, cut_all, from_host, is_weak_scalar, pad_all, plain_copy, to_host
 
 UNITS = (ShardedArray, Batch)
-
-
-def is_unit(value: object) -> TypeGuard[ShardedArray | Batch]:
-    """Whether a node is handled whole."""
-    return isinstance(value, UNITS)
-
-
-def is_abstract(value: object) -> bool:
-    """Whether it stands for an array, sharded or not, and holds no values."""
-    return isinstance(value.data if isinstance(value, ShardedArray) else value, jax.ShapeDtypeStruct)
 
 
 def _has_shape(value: object) -> bool:
@@ -72,7 +63,7 @@ def _specs(tree: object, spec: object) -> list[PartitionSpec | None]:
     def spread(path: KeyPath, spec: object, subtree: object) -> None:
         if not (spec is None or isinstance(spec, PartitionSpec)) and any(map(_has_shape, jax.tree.leaves(subtree))):
             raise RaggedError(f"{_name(path)} has the spec {spec!r}. Give a jax.sharding.PartitionSpec, or None.")
-        specs.extend([spec] * len(jax.tree.leaves(subtree, is_unit)))
+        specs.extend([spec] * len(jax.tree.leaves(subtree, layouts.is_batch)))
 
     try:
         jax.tree.map_with_path(spread, spec, tree, is_leaf=lambda x: x is None or isinstance(x, PartitionSpec))
@@ -86,8 +77,12 @@ def _specs(tree: object, spec: object) -> list[PartitionSpec | None]:
     return specs
 
 
-def _place(leaf: Array | ShardedArray, split: Split, path: KeyPath) -> jax.Array:
-    data = leaf.data if isinstance(leaf, ShardedArray) else leaf
+def _data(leaf: Any) -> Any:
+    return leaf.data if is_sharded(leaf) else leaf
+
+
+def _place(leaf: Array, split: Split, path: KeyPath) -> jax.Array:
+    data = _data(leaf)
     dtype = jax_dtype(data.dtype, lambda: _name(path))
     host = to_host(data, split.shape)
     if is_weak_scalar(data):
@@ -116,6 +111,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
     Each array of rank 1 or more becomes a `ShardedArray`, and scalars are replicated. Other leaves,
     and any `Batch`, come back unchanged. The arrays are copied, so donating the result is safe.
     A `jax.ShapeDtypeStruct` is treated as an array, but stays abstract: a target for `rs.orbax_args`.
+    Under a transformation the arrays stay tracers, and `rs.jit` returns them as `ShardedArray`s.
 
     Args:
         tree: An array, a module, an optimiser's state or any other pytree.
@@ -123,13 +119,11 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
         mesh: By default the mesh of `jax.set_mesh`, or else all devices.
     """
     mesh = choose_mesh(mesh)
-    keyed, treedef = jax.tree.flatten_with_path(tree, is_unit)
+    keyed, treedef = jax.tree.flatten_with_path(tree, layouts.is_batch)
     leaves = [leaf for _, leaf in keyed]
     splits: dict[int, Split] = {}
     for position, ((path, leaf), own) in enumerate(zip(keyed, _specs(tree, spec), strict=True)):
-        if isinstance(leaf, ShardedArray) and leaf.data is not None:
-            check_data(leaf, _name(path))
-        elif not _has_shape(leaf):
+        if not _has_shape(leaf):
             continue
         split = _split(leaf.shape, own, mesh, path)
         if is_abstract(leaf):
@@ -137,89 +131,114 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
         else:
             splits[position] = split
     if compat.tracing():
-        placed = pad_all([jnp.asarray(leaves[position]) for position in splits], tuple(splits.values()))
+        stored = padded(leaves, splits)
     else:
-        arrays = ((_name(keyed[i][0]), jax.tree.leaves(leaves[i])[0]) for i in splits)
+        arrays = ((_name(keyed[i][0]), _data(leaves[i])) for i in splits)
         processes.require_same(mesh, arrays, "rs.shard takes the whole array from each. Initialise it from one seed.")
-        placed = [_place(leaves[position], split, keyed[position][0]) for position, split in splits.items()]
-    for (position, split), data in zip(splits.items(), placed):
-        leaves[position] = ShardedArray(data, split) if split.shape else data
-    return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
-
-
-def sharded_leaves(tree: object, owner: str = "The tree") -> tuple[list[Any], PyTreeDef, dict[int, Split]]:
-    """The leaves, the structure, and by position the split of each `ShardedArray` that has data."""
-    leaves, treedef = jax.tree.flatten(tree, is_unit)
-    splits = {}
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, ShardedArray):
-            if leaf.data is None:  # As `eqx.partition` leaves it.
-                leaves[position] = None
-                continue
-            if not is_sound(leaf):
-                path = jax.tree.leaves_with_path(tree, is_unit)[position][0]
-                check_data(leaf, locate(owner, jax.tree_util.keystr(path)))
-            splits[position] = leaf._split
-    return leaves, treedef, splits
-
-
-def has_sharded(treedef: PyTreeDef) -> bool:
-    node = treedef.node_data()
-    return node is not None and (node[0] is ShardedArray or any(map(has_sharded, treedef.children())))
+        for position, split in splits.items():
+            leaves[position] = _place(leaves[position], split, keyed[position][0])
+        stored = Stored(leaves, tuple(splits.items()))
+    return flax.tied_like(tree, treedef.unflatten(wrapped(stored)), UNITS)
 
 
 def unshard(tree: Any) -> Any:
-    """Turn every `ShardedArray` of a tree into a plain array of its true shape.
+    """Copy every `ShardedArray` of a tree, and every other array on a mesh, into a plain array on one device.
 
     >>> rs.unshard(rs.shard({"x": np.arange(3)}))
     {'x': Array([0, 1, 2], dtype=int32)}
 
-    Outside `jit` they are copies, tied to no mesh, and each is whole on one device.
+    The copies are tied to no mesh, and survive the donation of the originals. Tracers and any `Batch` stay as they are.
     """
-    if compat.tracing():
-        return flax.tied_like(tree, true_arrays(tree, whole=True), UNITS)
-    leaves, treedef, splits = sharded_leaves(tree)
-    meshes = {split.mesh for split in splits.values()}
-    for position, leaf in enumerate(leaves):
-        if position in splits:
-            leaves[position] = (
-                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_abstract(leaf) else plain_copy(leaf.data, leaf.shape)
-            )
-        elif isinstance(leaf, jax.Array) and not leaf.ndim and getattr(leaf.sharding, "mesh", None) in meshes:
-            leaves[position] = plain_copy(leaf, ())  # As `shard` placed it; a later step may donate the original.
-    return flax.tied_like(tree, treedef.unflatten(leaves), UNITS)
+
+    def is_on_mesh(leaf: object) -> bool:
+        return isinstance(leaf, jax.Array) and not isinstance(leaf, compat.Tracer) and hasattr(leaf.sharding, "mesh")
+
+    return gathered(tree, is_on_mesh)
 
 
-def true_arrays(tree: Any, whole: bool = False) -> Any:
-    """As `unshard`, but the arrays stay as distributed as they can, unless `whole`."""
-    leaves, treedef, splits = sharded_leaves(tree)
-    if not splits and not any(leaf is None for leaf in leaves):
-        return tree
-    if compat.in_manual_region():
-        return treedef.unflatten(x.__jax_array__() if i in splits else x for i, x in enumerate(leaves))
-    for position in [position for position in splits if isinstance(leaves[position].data, jax.ShapeDtypeStruct)]:
-        split = splits.pop(position)
-        sharding = NamedSharding(split.mesh, PartitionSpec() if whole else split.even_spec)
-        leaves[position] = jax.ShapeDtypeStruct(split.shape, leaves[position].dtype, sharding=sharding)
+def gathered(tree: Any, is_chosen: Callable[[object], bool] = is_sharded) -> Any:
+    """As `unshard`, but only for the chosen leaves."""
+
+    def copy(leaf: Any) -> object:
+        if not is_chosen(leaf):
+            return leaf
+        return (
+            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_abstract(leaf) else plain_copy(_data(leaf), leaf.shape)
+        )
+
+    return flax.tied_like(tree, jax.tree.map(copy, tree, is_leaf=layouts.is_batch), UNITS)
+
+
+def mesh_of(leaves: Sequence[object]) -> Mesh | None:
+    """That of the first `ShardedArray`."""
+    return next((leaf._own_split.mesh for leaf in leaves if is_sharded(leaf)), None)
+
+
+def as_stored(leaves: Sequence[object]) -> Stored:
+    """Each `ShardedArray` as its data. Nothing runs."""
+    splits = tuple((position, leaf._own_split) for position, leaf in enumerate(leaves) if is_sharded(leaf))
+    return Stored(list(map(_data, leaves)), splits)
+
+
+def _replaced(leaves: Sequence[object], splits: dict[int, Split], convert: Callable[..., list[jax.Array]]) -> list[Any]:
+    """`convert` takes the leaves at those positions and their splits, a mesh at a time."""
+    found = list(leaves)
     for mesh in dict.fromkeys(split.mesh for split in splits.values()):
         own = {position: split for position, split in splits.items() if split.mesh == mesh}
-        specs = tuple(PartitionSpec() if whole else split.even_spec for split in own.values())
-        final = whole or not compat.tracing()  # Outside `jit`, only an even sharding can stand.
-        arrays = cut_all([leaves[position].data for position in own], tuple(own.values()), specs, final)
-        for position, array in zip(own, arrays):
-            leaves[position] = array
-    return treedef.unflatten(leaves)
+        with entered(mesh):
+            for position, array in zip(own, convert([leaves[position] for position in own], tuple(own.values()))):
+                found[position] = array
+    return found
+
+
+def padded(leaves: Sequence[object], splits: dict[int, Split]) -> Stored:
+    """The true arrays at those positions, as padded data."""
+    return Stored(_replaced(leaves, splits, pad_all), tuple(splits.items()))
+
+
+def cut(stored: Stored, spec_for: Callable[[Split], PartitionSpec] = lambda split: split.even_spec) -> list[Any]:
+    """The inverse of `padded`."""
+    final = not (compat.tracing() and layouts.is_recording())  # Only `rs.jit` lets no uneven sharding out.
+
+    def convert(data: list[jax.Array], splits: tuple[Split, ...]) -> list[jax.Array]:
+        arrays = cut_all(data, splits, tuple(map(spec_for, splits)), final)
+        for array, split in zip(arrays, splits):
+            if split.shape:
+                layouts.record(array, split)
+        return arrays
+
+    return _replaced(stored.leaves, dict(stored.splits), convert)
+
+
+def wrapped(stored: Stored) -> list[Any]:
+    """The inverse of `as_stored`. Traced data becomes a tracer of the true shape."""
+    leaves = list(stored.leaves)
+    traced = []
+    for position, split in stored.splits:
+        if isinstance(leaves[position], compat.Tracer):
+            traced.append((position, split))
+        elif split.shape:
+            leaves[position] = ShardedArray(leaves[position], split)
+    return cut(Stored(leaves, tuple(traced)), lambda split: split.plain_spec)
+
+
+def true_arrays(tree: Any) -> Any:
+    """Each `ShardedArray` as a plain array that stays as distributed as it can."""
+    if compat.in_manual_region():
+        return gathered(tree)
+    leaves, treedef = jax.tree.flatten(tree, layouts.is_batch)
+    for position, leaf in enumerate(leaves):
+        if is_sharded(leaf) and is_abstract(leaf):
+            sharding = NamedSharding(leaf._own_split.mesh, leaf._own_split.even_spec)
+            leaves[position] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    return treedef.unflatten(cut(as_stored(leaves)))
 
 
 def shard_like(tree: Any, model: object) -> Any:
     """Shard the arrays of `tree`, such as gradients, that stand where `model` has a `ShardedArray`."""
-    models, treedef, splits = sharded_leaves(model)
-    if not splits or compat.in_manual_region():  # Inside a `shard_map`, each device has whole arrays.
+    models, treedef = jax.tree.flatten(model, layouts.is_batch)
+    if mesh_of(models) is None or compat.in_manual_region():  # Inside a `shard_map`, each device has whole arrays.
         return tree
     leaves = treedef.flatten_up_to(tree)
-    present = {position: split for position, split in splits.items() if leaves[position] is not None}
-    with entered(next(iter(splits.values())).mesh):
-        padded = pad_all([leaves[position] for position in present], tuple(present.values()))
-    for position, data in zip(present, padded):
-        leaves[position] = jax.tree.structure(models[position]).unflatten([data])
-    return treedef.unflatten(leaves)
+    splits = {position: split for position, split in as_stored(models).splits if leaves[position] is not None}
+    return treedef.unflatten(wrapped(padded(leaves, splits)))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,6 @@ class Split:
     shape: Shape
     mesh: Mesh
     spec: PartitionSpec
-    room: Shape | None = None  # The padded shape, where it is more than `spec` needs.
 
     @functools.cached_property
     def pieces(self) -> Shape:
@@ -37,7 +36,7 @@ class Split:
 
     @functools.cached_property
     def padded(self) -> Shape:
-        return self.room or tuple(-(-size // pieces) * pieces for size, pieces in zip(self.shape, self.pieces))
+        return tuple(-(-size // pieces) * pieces for size, pieces in zip(self.shape, self.pieces))
 
     @property
     def block(self) -> Shape:
@@ -48,6 +47,21 @@ class Split:
     def even_spec(self) -> PartitionSpec:
         """The part of `spec` that an array of the true shape can have outside `jit`."""
         return PartitionSpec(*(e if n % k == 0 else None for e, n, k in zip(self.spec, self.shape, self.pieces)))
+
+    @functools.cached_property
+    def plain_spec(self) -> PartitionSpec:
+        """For the true array in other code: what cannot split its own axis evenly splits another, if it can.
+
+        On an Explicit mesh the array is whole, or ordinary operations would refuse it.
+        """
+        if AxisType.Explicit in self.mesh.axis_types:
+            return PartitionSpec()
+        spec = list(self.even_spec)
+        for entry, even, pieces in zip(self.spec, self.even_spec, self.pieces):
+            places = [place for place, size in enumerate(self.shape) if not spec[place] and size % pieces == 0]
+            if entry != even and places:
+                spec[places[0]] = entry
+        return PartitionSpec(*spec)
 
     @property
     def sharding(self) -> NamedSharding:
@@ -79,6 +93,15 @@ class Split:
         return lax.with_sharding_constraint(array, self.spec)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Leaves as they enter or leave a program. Those whose positions are in `splits` are padded data."""
+
+    leaves: list[Any]
+    splits: tuple[tuple[int, Split], ...] = dataclasses.field(metadata={"static": True})
+
+
 @functools.lru_cache(maxsize=256)
 def _identity(sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda data: data, out_shardings=sharding)
@@ -94,8 +117,6 @@ def pin(data: jax.Array, sharding: NamedSharding) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def pad_all(arrays: Sequence[jax.Array], splits: tuple[Split, ...]) -> list[jax.Array]:
     """The data for each of the plain `arrays`. The splits share one mesh."""
-    if not splits:
-        return []
     pad = with_auto_axes(
         lambda arrays: [split.pad(array) for split, array in zip(splits, arrays)],
         splits[0].mesh,
@@ -144,5 +165,6 @@ def is_weak_scalar(data: Array) -> bool:
 def plain_copy(data: Array, shape: Shape) -> jax.Array:
     """The true array, tied to no mesh."""
     host = to_host(data, shape)
-    copy = jax.device_put(host.item() if is_weak_scalar(data) else host.copy())
-    return compat.wrap_keys(copy, data.dtype) if is_key(data.dtype) else copy
+    with compat.eagerly():
+        copy = jax.device_put(host.item() if is_weak_scalar(data) else host.copy())
+        return compat.wrap_keys(copy, data.dtype) if is_key(data.dtype) else copy

@@ -22,7 +22,7 @@ from raggedshard._core.options import check_count
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
-from raggedshard._sharded.array import check_data, is_sharded
+from raggedshard._sharded.array import is_sharded
 from raggedshard._sharded.shard import unshard
 from raggedshard.parallel import _rows
 
@@ -41,19 +41,13 @@ __all__ = [
 
 
 def _data(tree: object) -> tuple[list[tuple[str, Any]], Callable[[Sequence[object]], object]]:
-    """Each array or number with its name for errors, and a function that puts others in their places.
-
-    A `ShardedArray` counts as one array.
-    """
-    pairs, treedef = jax.tree.flatten_with_path(tree, lambda node: is_sharded(node) and is_array(node.data))
+    """Each array or number with its name for errors, and a function that puts others in their places."""
+    pairs, treedef = jax.tree.flatten_with_path(tree)
     chosen = {
         position: (locate("The tree", jax.tree_util.keystr(path)), leaf)
         for position, ((path, leaf), outside) in enumerate(zip(pairs, outside_modules(treedef)))
-        if is_array(leaf) or is_sharded(leaf) or (outside and type(leaf) in (bool, int, float, complex))
+        if is_array(leaf) or (outside and type(leaf) in (bool, int, float, complex))
     }
-    for where, leaf in chosen.values():
-        if is_sharded(leaf):
-            check_data(leaf, where)
 
     def rebuild(values: Sequence[object]) -> object:
         new = dict(zip(chosen, values))
@@ -155,7 +149,7 @@ def _across(collective: Callable[..., list[jax.Array]], tree: object, axis_name:
     if not axes:
         return tree
     data, rebuild = _data(tree)
-    return rebuild(collective([leaf for _, leaf in data], axes))  # Padding meets only padding.
+    return rebuild(collective([leaf for _, leaf in data], axes))
 
 
 def psum(x: Any, axis_name: AxisName) -> Any:
@@ -274,7 +268,7 @@ def copy(tree: Any) -> Any:
     """
 
     def fresh(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
+        if isinstance(leaf, np.ndarray) or is_sharded(leaf):
             return leaf.copy()
         if not isinstance(leaf, jax.Array):
             return leaf

@@ -37,6 +37,15 @@ def rows(tree, devices):
     return rs.shard(tree, P("data"), mesh=mesh_of(devices))
 
 
+def as_padded(tree):
+    """The tree that Orbax saw while a `ShardedArray` was a pytree."""
+    return jax.tree.map(lambda x: {"data": x.data} if isinstance(x, rs.ShardedArray) else x, tree)
+
+
+def save_padded(folder, tree):
+    return save(folder, as_padded(tree), require("orbax.checkpoint").args.StandardSave)
+
+
 def like(shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -46,6 +55,9 @@ def assert_same(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected)):
         assert type(one) is type(other)
+        if isinstance(one, rs.ShardedArray):
+            assert one.shape == other.shape
+            one, other = one.data, other.data
         if isinstance(one, jax.Array):
             assert (one.dtype, one.committed) == (other.dtype, other.committed)
             assert one.sharding.is_equivalent_to(other.sharding, one.ndim)
@@ -61,8 +73,8 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def padded(ocp, tmp_path_factory):
-    return save(tmp_path_factory.mktemp("padded"), {"x": rows(X, 2), "p": None}, ocp.args.StandardSave)
+def padded(tmp_path_factory):
+    return save_padded(tmp_path_factory.mktemp("padded"), {"x": rows(X, 2), "p": None})
 
 
 def test_plain_orbax_reads_the_true_shape(ocp, saved):
@@ -82,7 +94,7 @@ def test_an_abstract_tree_is_sharded_like_a_real_one_and_allocates_nothing():
     shapes, real = eqx.filter_eval_shape(make), rs.shard(make(), mesh=mesh_of(3))
     abstract = rs.shard(rs.shard(shapes), mesh=mesh_of(3))
     assert jax.tree.structure(abstract) == jax.tree.structure(real)
-    for one, other in zip(jax.tree.leaves(abstract), jax.tree.leaves(real)):
+    for one, other in zip(jax.tree.leaves(as_padded(abstract)), jax.tree.leaves(as_padded(real))):
         if isinstance(other, jax.Array):
             assert one == jax.ShapeDtypeStruct(
                 other.shape, other.dtype, sharding=other.sharding, weak_type=not one.ndim
@@ -105,6 +117,14 @@ def test_every_kind_of_leaf_moves_between_meshes(tmp_path):
     save(tmp_path, tree(1, jax.make_mesh((4, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2), P("a")))
     mesh = jax.make_mesh((3, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)
     assert_same(load(tmp_path, tree(2, mesh, P("b", "a"))), tree(1, mesh, P("b", "a")))
+
+
+def test_keys_with_dots_and_slashes_keep_their_values(tmp_path):
+    def tree(scale):
+        names = ["a", "a.b", "a/0", "a/0.0", "a/b", "mlp/~/linear_0"]
+        return {name: rows(X * scale + n, 2) for n, name in enumerate(names)} | {"c.d": X * scale, "c": {"d": None}}
+
+    assert_same(load(save(tmp_path, tree(1)), tree(2)), tree(1))
 
 
 def test_a_linen_train_state_loads_into_its_abstract_form(tmp_path):
@@ -177,8 +197,17 @@ def test_a_run_resumes_on_fewer_devices_as_if_never_stopped(ocp, tmp_path):
     assert eqx.tree_equal(rs.unshard(resumed), rs.unshard(state), rtol=1e-4, atol=1e-6)
 
 
-def test_a_padded_checkpoint_loads_as_it_did(ocp, padded):
-    assert_same(load(padded, {"x": rows(X * 0, 2), "p": None}, ocp.args.StandardRestore), {"x": rows(X, 2), "p": None})
+def test_plain_orbax_stores_the_true_shape_too(ocp, tmp_path):
+    save(tmp_path, {"x": rows(X, 2)}, ocp.args.StandardSave)
+    np.testing.assert_array_equal(load(tmp_path, {"x": rows(X * 0, 2)}, ocp.args.StandardRestore)["x"], X, strict=True)
+    assert_same(load(tmp_path, {"x": rows(like((5, 3)), 3)}), {"x": rows(X, 3)})
+
+
+def test_a_padded_checkpoint_is_never_taken_for_a_plain_one(ocp, padded):
+    with pytest.raises(ValueError, match="do not match"):
+        load(padded, {"x": rows(X, 2), "p": None}, ocp.args.StandardRestore)
+    with pytest.raises(rs.RaggedError, match=r"\['x'\].*through rs.shard"):
+        load(padded, {"x": X})
 
 
 @pytest.mark.parametrize("devices", [1, 4])
@@ -186,17 +215,17 @@ def test_a_padded_checkpoint_loads_on_other_devices(padded, devices):
     assert_same(load(padded, {"x": rows(like((5, 3)), devices), "p": 0.5}), {"x": rows(X, devices), "p": 0.5})
 
 
-def test_a_padded_checkpoint_of_keys_and_two_split_axes_loads(ocp, tmp_path):
+def test_a_padded_checkpoint_of_keys_and_two_split_axes_loads(tmp_path):
     tree = {"keys": jax.random.split(jax.random.key(1), 5), "x": X}
     old = rs.shard(tree, {"keys": P(("a", "b")), "x": P("a", "b")}, mesh=jax.make_mesh((4, 2), ("a", "b")))
-    assert_same(load(save(tmp_path, old, ocp.args.StandardSave), rows(jax.eval_shape(lambda: tree), 3)), rows(tree, 3))
+    assert_same(load(save_padded(tmp_path, old), rows(jax.eval_shape(lambda: tree), 3)), rows(tree, 3))
 
 
-def test_a_padded_checkpoint_is_not_cut(ocp, padded, tmp_path):
+def test_a_padded_checkpoint_is_not_cut(padded, tmp_path):
     for shape in [(4, 3), (7, 3), (5, 2), (5,)]:
         with pytest.raises(rs.RaggedError, match=rf"\['x'\].* \({shape[0]},.*\(6, 3\), with padding"):
             load(padded, {"x": rows(like(shape), 3)})
-    save(tmp_path, {"x": rows(np.ones((6, 3)), 2)}, ocp.args.StandardSave)
+    save_padded(tmp_path, {"x": rows(np.ones((6, 3)), 2)})
     with pytest.raises(rs.RaggedError, match=r"\['x'\].*\(5, 3\).*\(6, 3\).*not all zeros"):
         load(tmp_path, {"x": rows(like((5, 3)), 1)})
 
@@ -226,7 +255,9 @@ def test_another_target_is_refused(saved, target, message):
     [
         (lambda: {"x": rs.shard(like((5,)))}, r"\['x'\].*abstract"),
         (lambda: {"x": rs.shard(X[:0])}, r"\['x'\].*empty"),
-        (lambda: {"x": jax.tree.map(lambda data: np.ones(2), rs.shard(X))}, r"\['x'\].*stands for shape"),
+        (lambda: {"a.b": rs.shard(X), "a": {"b": X}}, r"\['a.b'\].*\['a'\]\['b'\].*Rename"),
+        (lambda: {"a.0": "one", "a": ["other"]}, r"\['a.0'\].*\['a'\]\[0\].*Rename"),
+        (lambda: {"a/b": 1, "a//b/": 2}, "'a/b' in Orbax"),
         (lambda: {"x": rs.pack([X])}, r"\['x'\].*rs.unpack"),
         (lambda: {"x": rs.Loader([X], batch_size=1)}, r"\['x'\].*loader.state"),
         (lambda: rs.shard(X), "in a dict"),

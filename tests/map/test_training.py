@@ -116,6 +116,7 @@ def test_each_device_holds_its_even_share_between_steps(devices):
     after = rs.jit(big_step, donate=True)(*rs.shard(whole, mesh=mesh_of(devices)), batch)
     held = collections.Counter()
     for array in filter(eqx.is_array, jax.tree.leaves(after)):
-        held.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
+        stored = array.data if isinstance(array, rs.ShardedArray) else array
+        held.update({shard.device: shard.data.nbytes for shard in stored.addressable_shards})
     even = sum(x.nbytes for x in jax.tree.leaves(whole) if eqx.is_array(x)) / devices
     assert len(held) == devices and max(held.values()) <= 1.1 * even

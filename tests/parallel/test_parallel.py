@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import raggedshard as rs
 from raggedshard import parallel
 from tests.helpers import assert_same, compiles, mesh_of
+from tests.sharded.test_sharded_array import poisoned
 
 X = np.arange(4, dtype=np.float32)
 
@@ -65,7 +66,7 @@ def test_on_device_of_scalars_and_of_arrays_on_one_device():
 def test_helpers_take_a_sharded_array_at_its_true_shape():
     plain = {"x": X, "keys": jax.random.split(jax.random.key(0), 3)}
     tree = rs.shard(plain)
-    tree["x"] = x = jax.tree.map(lambda data: jnp.where(tree["x"].mask, data, np.nan), tree["x"])
+    tree["x"] = x = poisoned(X, None, mesh_of(8))
     assert_same(parallel.on_device(parallel.replicate(tree), 7), plain, 0)
     assert_same(parallel.host_gather(tree), {name: value[None] for name, value in plain.items()}, 0)
     assert_same([parallel.host_sum(x), parallel.host_mean(x), rs.unshard(parallel.copy(tree))], [X, X, plain], 0)
@@ -169,7 +170,6 @@ def test_host_functions_on_one_process_keep_every_bit():
         (lambda: parallel.on_device(rs.shard(X, P()).data), "no leading device axis"),
         (lambda: parallel.on_device(rs.shard(X, P("data")), 4), r"4 row\(s\).*index 4"),
         (lambda: parallel.on_device(jnp.ones((2, 3)), 2), r"2 row\(s\).*index 2"),
-        (lambda: parallel.host_sum([jax.tree.map(jnp.sum, rs.shard(X))]), r"\[0\], stands for shape \(4,\)"),
         (lambda: jax.jit(parallel.on_device)(X), "cannot run under jit"),
         (lambda: parallel.replicate({"n": 2**40}), r"\['n'\], holds 1099511627776"),
         (lambda: parallel.replicate(np.array(["a"])), "JAX cannot hold"),

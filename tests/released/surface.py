@@ -78,7 +78,8 @@ def _members(instance):
     for name in dir(instance):
         is_protocol = name in PROTOCOLS and getattr(type(instance), name) not in (None, getattr(object, name, None))
         if is_protocol or not (name.startswith("_") or name in JAX_HOOKS):
-            value = getattr(instance, name)
+            is_of_jax = isinstance(instance, jax.Array) and isinstance(getattr(type(instance), name), property)
+            value = None if is_of_jax else getattr(instance, name)  # Some raise, as `.flat` does.
             # Python calls a protocol's method, so only its presence matters.
             yield name, parameters(value) if callable(value) and (name == "__call__" or not is_protocol) else None
 

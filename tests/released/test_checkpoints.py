@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.interop.test_orbax import assert_same, load
+from tests.interop.test_orbax import as_padded, assert_same, load
 from tests.optional import require
 from tests.released import FOLDER, RELEASES
 from tests.released.checkpoints import SAVED_ON, arrays, everything
@@ -17,9 +17,10 @@ def copy_of(tmp_path):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_padded_leaves_load_with_plain_orbax_on_the_same_mesh(release, copy_of):
+def test_plain_orbax_reads_the_padded_data(release, copy_of):
     restore = require("orbax.checkpoint").args.StandardRestore
-    assert_same(load(copy_of(release, "padded"), arrays(2, SAVED_ON), restore), arrays(1, SAVED_ON))
+    found = load(copy_of(release, "padded"), as_padded(arrays(2, SAVED_ON)), restore)
+    assert_same(found, as_padded(arrays(1, SAVED_ON)))
 
 
 @pytest.mark.parametrize("grid", [SAVED_ON, (3, 1)])

@@ -22,10 +22,14 @@ def grid(kind=AxisType.Explicit):
     return jax.make_mesh((4, 2), ("data", "model"), axis_types=(kind, kind))
 
 
+def layouts_in(tree):
+    return [(x.data.shape, x.data.sharding) for x in jax.tree.leaves(tree) if eqx.is_array(x)]
+
+
 def test_the_mean_ignores_padding():
     x = rs.shard(np.arange(15, dtype=np.float32).reshape(3, 5), P("data"), mesh=mesh_of(2))
     assert x.data.shape == (4, 5) and np.isclose(rs.jit(jnp.mean)(x), 7)
-    assert np.isclose(rs.jit(jnp.mean)(jax.tree.map(lambda data: data + 1, x)), 8)
+    assert np.isclose(rs.jit(jnp.mean)(jax.tree.map(lambda leaf: leaf + 1, x)), 8)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -52,13 +56,13 @@ def test_any_spec_on_any_mesh(kind, ambient, spec, block):
         like, mean, product, inner = rs.jit(fn)(x)
         assert like.data.sharding.is_equivalent_to(x.data.sharding, 2)
         assert not np.asarray(like.data)[~np.asarray(x.mask)].any()
-        assert isinstance(product, jax.Array) and isinstance(inner, rs.ShardedArray)
+        assert not isinstance(product, rs.ShardedArray) and isinstance(inner, rs.ShardedArray)
         got = [
             np.asarray(like),
             mean,
             product,
             rs.unshard(inner),
-            jax.jit(rs.unshard)(x),
+            rs.jit(lambda a: rs.shard(a, spec, mesh=mesh) * 1)(X),
             np.asarray(jax.jit(lambda x: rs.shard(x, spec, mesh=mesh))(X)),
         ]
     assert_same(got, [np.exp(X) / np.exp(X).sum(0) + 1, X.mean(), X.T @ X, X[1:, 1:], X, X])
@@ -75,7 +79,7 @@ for axis in range(3):
 np.testing.assert_allclose(rs.jit(lambda b, v: b @ v)(*rs.shard((b, v))), b @ v, 1e-5)
 for x in rs.shard((a, b)):
     assert len(x.data.sharding.device_set) == 16
-    text = jax.jit(rs.jit(lambda x: (x * 2 + 1, x.mean()))).lower(x).compile().as_text()
+    text = rs.jit(lambda x: (x * 2 + 1, x.mean())).lower(x).compile().as_text()
     assert "all-gather" not in text and "all-reduce" in text
 """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -84,7 +88,7 @@ for x in rs.shard((a, b)):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_elementwise_work_and_means_gather_nothing(kind):
     x = rs.shard(X, P("data", None), mesh=grid(kind))
-    text = jax.jit(rs.jit(lambda x, y: (jnp.tanh(x) * y, x.mean(), x.mean(0)))).lower(x, x).compile().as_text()
+    text = rs.jit(lambda x, y: (jnp.tanh(x) * y, x.mean(), x.mean(0))).lower(x, x).compile().as_text()
     assert "all-reduce" in text and not any(name in text for name in ("all-gather", "all-to-all", "collective-permute"))
 
 
@@ -122,9 +126,9 @@ def test_results_keep_a_layout_only_where_they_match_an_argument():
         return state["model"](jnp.ones(3)), grads, optax.adam(1.0).init(grads), a, b
 
     logits, grads, fresh, c, d = fn({"model": model}, a, b)
-    assert isinstance(logits, jax.Array) and (c.data.shape, d.data.shape) == (a.data.shape, b.data.shape)
+    assert not isinstance(logits, rs.ShardedArray) and layouts_in((c, d)) == layouts_in((a, b))
     for tree in (grads, fresh[0].mu):
-        assert jax.tree.structure(tree) == jax.tree.structure(eqx.filter(model, eqx.is_array))
+        assert layouts_in(tree) == layouts_in(model)
 
 
 def test_adam_with_clipping_on_five_devices():
@@ -212,10 +216,6 @@ BAD = {
     r"(?s)specs does not fit.*'v'": lambda: rs.shard({"w": X}, {"v": P()}),
     r"leaf \['w'\], has the spec .*'rows'.*mesh has the axes": lambda: rs.shard({"w": X}, P("rows")),
     r"has the spec 'data'. Give a": lambda: rs.shard(X, "data"),
-    r"leaf \['w'\], stands for shape \(5, 6\).*inside rs.jit": lambda: rs.unshard(
-        jax.tree.map(jnp.ravel, rs.shard({"w": X}))
-    ),
-    r"leaf .*\[0\], stands for shape": lambda: rs.jit(jnp.sum)(jax.tree.map(jnp.sum, rs.shard(X))),
     r"the same mesh=": lambda: rs.jit(jnp.add)(rs.shard(X), rs.shard(X, mesh=mesh_of(2))),
     r"Use one mesh": lambda: rs.value_and_grad(jnp.vdot)(rs.shard(X, mesh=mesh_of(3)), rs.pack([X])),
     r"holds 4294967296": lambda: rs.shard(np.array([2**32])),
@@ -243,6 +243,14 @@ def test_a_checkpoint_outlives_donation_and_its_mesh():
         rs.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate=True)(state)
     assert state["count"].is_deleted() and saved["count"].weak_type
     assert_same(saved, {"w": X, "count": np.float32(1)}, 0)
+
+
+def test_unshard_also_copies_what_other_code_left_on_the_mesh():
+    state = jax.jit(lambda x: x + 1)(rs.shard(X, mesh=mesh_of(3)))
+    saved = rs.unshard(state)
+    state.delete()
+    assert not saved.committed
+    assert_same(saved, X + 1, 0)
 
 
 def test_a_constraint_on_the_model_axis_inside_a_mapped_function():

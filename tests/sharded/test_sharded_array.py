@@ -5,19 +5,18 @@ import operator
 import re
 from unittest import mock
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import raggedshard as rs
-from raggedshard import parallel
 from raggedshard._hosts import processes
+from raggedshard._sharded import array as sharded_array
+from raggedshard._sharded.array import split_of
 from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
 
 X, W, V = randoms((5, 3), (3, 2), (5,))
@@ -33,7 +32,12 @@ def poisoned(array, spec=P("data"), mesh=None):  # noqa: B008
     """Sharded, with padding that would show in any result that read it."""
     x = rs.shard(array, spec, mesh=mesh or mesh_of(4))
     poison = np.array(np.nan if x.dtype.kind == "f" else 101).astype(x.dtype)
-    return jax.tree.map(lambda data: jax.device_put(np.where(x.mask, data, poison), data.sharding), x)
+    return rs.ShardedArray(jax.device_put(np.where(x.mask, x.data, poison), x.data.sharding), split_of(x))
+
+
+def cuts():
+    """Spies on the step that gives other code a plain array."""
+    return mock.patch.object(sharded_array, "cut_all", wraps=sharded_array.cut_all)
 
 
 def assert_stands_for(got, want):
@@ -138,7 +142,7 @@ def check_a_random_operation(kind, seed):
     if isinstance(fn, Swapped) and isinstance(operands[-1], np.ndarray):  # It is NumPy's own operator.
         assert isinstance(got, (np.ndarray, np.generic))
         return
-    assert isinstance(got, rs.ShardedArray if np.ndim(want) else jax.Array)
+    assert isinstance(got, jax.Array) and isinstance(got, rs.ShardedArray) == bool(np.ndim(want))
     if np.ndim(want):
         assert (len(got), got.ndim, got.size) == (len(want), want.ndim, want.size)
         assert not np.asarray(got.data)[~np.asarray(got.mask)].any()
@@ -159,7 +163,7 @@ def test_the_other_operators():
     def fn(x):
         return [+x, ~x, x << 1, 64 >> x, 2**x, x**0.5, x**3, *divmod(x, 2), *divmod(7, x), x != 2, x <= 2, x > 2]
 
-    for got, want in zip(jax.jit(fn)(poisoned(a)), fn(a), strict=True):
+    for got, want in zip(fn(poisoned(a)), fn(a), strict=True):
         assert_stands_for(got, want)
 
 
@@ -197,7 +201,6 @@ LARGE = {
     "reshape": lambda x: x.reshape(7, 143, 6),
     "transposed and flat": lambda x: x.T.reshape(-1),
     "argmax": lambda x: x * x.argmax(),
-    "jax.numpy": lambda x: x * jnp.sum(x),
 }
 
 
@@ -205,11 +208,14 @@ LARGE = {
 def test_large_arrays_are_not_gathered(fn):
     a = np.random.default_rng(0).permutation(6006).reshape(1001, 6).astype(np.float32) / 1024
     x = poisoned(a, mesh=mesh_of(8))
-    compiled = jax.jit(fn).lower(x).compile()
-    got = compiled(x)
+    compiled = sharded_array._compiled
+    with mock.patch.object(sharded_array, "_compiled", wraps=compiled) as operations, cuts() as cut:
+        got = fn(x)
+    text = "".join(compiled.lower(*call.args).compile().as_text() for call in operations.call_args_list)
+    assert text and not cut.called
     assert_stands_for(got, fn(a))
     assert got.data.addressable_shards[0].data.size < got.size / 6
-    assert not re.search(r"f32\[(100\d,6|6,100\d|60\d\d)\]", compiled.as_text())
+    assert not re.search(r"f32\[(100\d,6|6,100\d|60\d\d)\]", text)
 
 
 def test_an_operation_reads_nothing_back():
@@ -233,18 +239,16 @@ def test_a_plain_array_stays_split_where_it_can():
     assert jnp.asarray(poisoned(np.ones((5, 8)))).addressable_shards[0].data.shape == (5, 2)
 
 
-def test_numpy_functions_hashing_and_filters_are_as_for_any_object():
+def test_numpy_functions_give_numpy_arrays_and_the_hash_is_the_identity():
     x = poisoned(X)
     fn = lambda x: [np.mean(x, 0), np.sum(x, dtype=np.float64), np.reshape(x, -1), np.tanh(x), np.argmax(x)]
     assert [type(one) for one in fn(x)] == [type(one) for one in fn(X)]
     assert_same(fn(x), fn(X), 0)
-    assert {x: 1}[x] and poisoned(X) not in {x} and x not in (None, "x") and not eqx.is_array(x)
-    assert eqx.filter(x, eqx.is_inexact_array).data is x.data is jax.tree.leaves(x)[0]
+    assert {x: 1}[x] and poisoned(X) not in {x} and x not in (None, "x")
 
 
 def test_indices_on_the_devices_never_reach_the_padding():
     assert_stands_for(poisoned(X)[jnp.array([5, 7, 100, -1])], X[[4] * 4])
-    assert_stands_for(jax.jit(lambda x, i: x[i])(poisoned(X), 6), X[4])
 
 
 @KIND
@@ -254,6 +258,20 @@ def test_a_slice_of_one_element_may_have_a_step(size, part, kind):
     x, want = poisoned(V[:size], mesh=grid((4,), kind)), V[:size][part]
     assert_stands_for(x[part], want)
     assert_stands_for(rs.jit(lambda x: x[part])(x), want)
+
+
+@pytest.mark.parametrize("size", [5, 8])
+def test_an_extreme_keeps_a_nan_from_any_device(size):
+    def extremes(x):
+        one_segment = np.zeros(size, int)
+        return x.max(), x.min(), jnp.ptp(x), jax.ops.segment_max(x, one_segment, 2), jnp.ones(1).at[one_segment].min(x)
+
+    for position in (0, 2, size - 1, slice(0)):
+        a = np.arange(1, size + 1, dtype=np.float32)
+        a[position] = np.nan
+        x = rs.shard(a, mesh=mesh_of(4))
+        assert_same([x.max(), x.min(), x.argmax(), x.argmin()], [a.max(), a.min(), *np.int32([a.argmax(), a.argmin()])])
+        assert_same(rs.jit(extremes)(x), jax.jit(extremes)(a), 0)
 
 
 def test_the_debugging_modes_see_values():
@@ -298,19 +316,18 @@ def test_printing_shows_what_each_device_holds():
     assert [line.strip() for line in str(x).splitlines()[1:]] == held
     assert repr(x).startswith("ShardedArray(float32[5, 3], ") and "; ".join(held) in repr(x)
     assert "devices 1, 3: [3:5, :]" in str(poisoned(X, P("model"), grid((2, 2))))
-    assert "does not fit shape (5, 3)" in repr(jax.tree.map(jnp.ravel, x))
 
 
 @KIND
-def test_shard_inside_jit_computes(kind):
+def test_what_shard_gives_inside_jit_comes_back_sharded(kind):
     def fn(a):
         x, scale = rs.shard((a[1:], a[0, 0]))
-        return jnp.sum(x), (x - x.mean()) @ W * scale, jnp.tanh(x)
+        return jnp.sum(x), rs.shard((x - x.mean()) @ W * scale), jnp.tanh(x), scale
 
-    want = X[1:].sum(), (X[1:] - X[1:].mean()) @ W * X[0, 0], np.tanh(X[1:])
+    want = X[1:].sum(), (X[1:] - X[1:].mean()) @ W * X[0, 0], np.tanh(X[1:]), X[0, 0]
     for argument in (X, poisoned(X, mesh=grid((3,), kind))):
         got = rs.jit(fn)(argument)
-        assert isinstance(got[1], rs.ShardedArray)
+        assert [isinstance(one, rs.ShardedArray) for one in got] == [False, True, False, False]
         assert_same(rs.unshard(got), want)
 
 
@@ -320,72 +337,9 @@ def test_a_mapped_function_may_close_over_one():
     assert_same(rs.map(fn(x), buckets=1, fallback="error")(items), loop(fn(X), items))
 
 
-def shorter(v):
-    return v[:3] * (v * v).mean()
-
-
-def alike(v):
-    return v * (v * v).mean()
-
-
-TRANSFORMED = {
-    "grad": jax.grad(lambda v: shorter(v).sum()),
-    "jacrev": jax.jacrev(rs.jit(shorter)),
-    "jacfwd": jax.jacfwd(rs.jit(shorter)),
-    "jacrev, sharded on both sides": jax.jacrev(rs.jit(alike)),
-    "jacfwd of operators": jax.jacfwd(shorter),
-    "jacfwd by a plain array": lambda v: jax.jacfwd(lambda w: v * w.prod())(V[:2]),
-    "hessian": jax.hessian(rs.jit(shorter)),
-    "vmap": lambda v: jax.vmap(rs.jit(jnp.multiply), (None, 0))(v, V[:2]),
-    "vmap, stacked in the middle": lambda v: jax.vmap(lambda a: v[:, None] * W[0] * a, out_axes=1)(V[:3]),
-    "vmap over a whole axis": lambda v: jax.vmap(lambda column: column.mean(), 1)(v[:, None] * W[0]),
-    "scan": lambda v: lax.scan(lambda v, _: (v - v.mean() + 1, v), v, length=3)[1],
-    "lax.map, twice": lambda v: lax.map(lambda row: row / row.max(), lax.map(lambda a: v * a, V[:2])),
-    "tree.map": lambda v: jax.tree.map(lambda *rows: jnp.stack(rows, -1), v, v + 1),
-}
-
-
-@pytest.mark.parametrize("fn", TRANSFORMED.values(), ids=TRANSFORMED)
-def test_transformations_give_the_true_array(fn):
-    v, want = poisoned(V), np.asarray(fn(V))
-    got = jax.jit(fn)(v)
-    assert jax.eval_shape(fn, v).shape == want.shape
-    assert_stands_for(got, want)
-    assert_same(rs.unshard(got), want)
-
-
-@KIND
-def test_a_jacobian_computes_and_passes_through_helpers(kind):
-    want = np.asarray(jax.jit(jax.jacrev(alike))(V))
-    with jax.set_mesh(grid((4,), kind)):
-        v = poisoned(V, mesh=grid((4,), kind))
-        got = jax.jacrev(rs.jit(alike))(v)
-        assert_stands_for(got.T[1:] @ v, want.T[1:] @ V)
-        assert_stands_for(rs.jit(lambda x: x - x.mean())(got), want - want.mean())
-        assert_stands_for(jax.vmap(rs.jit(jnp.multiply), (None, 0))(v, V[:2]), V * V[:2, None])
-    assert_stands_for(rs.shard(got, mesh=mesh_of(3)), want)
-    assert_stands_for(parallel.host_sum(got), want)
-    assert got.mask.shape == got.data.shape and got.mask.sum() == 25
-
-
-def test_an_elementwise_optimiser_works_on_stacked_parameters():
-    optim, loss = optax.adam(0.1), lambda w, x: ((w * x).mean(1) ** 2).sum()
-    ours = jax.vmap(lambda a: poisoned(V) * a)(V[:2])
-    plain, results = rs.unshard(ours), []
-    for w in (ours, plain):
-        _, grads = rs.value_and_grad(loss)(w, [V])
-        results.append(jax.jit(lambda w, g: optax.apply_updates(w, optim.update(g, optim.init(w))[0]))(w, grads))
-    assert_stands_for(*results)
-
-
 BAD = [
-    (rs.RaggedError, r"padded to \(8, 3\).*shape \(3,\).*rs.jit\(jax.vmap", lambda x: jax.vmap(jnp.sum)(x)),
-    (rs.RaggedError, "cannot be told from padding", lambda x: lax.map(lambda row: row + 1, x)),
-    (rs.RaggedError, "cannot be told from padding", lambda x: jax.tree.map(jnp.transpose, x).shape),
-    (rs.RaggedError, "cannot be told from padding", lambda x: np.asarray(jax.tree.map(lambda d: d.mean(0), x))),
-    (rs.RaggedError, r"\(5, 8, 3\) or \(8, 5, 3\)", lambda x: jax.vmap(lambda _: x)(np.ones(8)).shape),
-    (rs.RaggedError, "its data is None", lambda x: eqx.filter(x, False) + 1),
-    (rs.RaggedError, "is abstract", lambda x: jax.eval_shape(lambda x: x, x).sum()),
+    (rs.RaggedError, "is abstract", lambda x: rs.shard(jax.eval_shape(lambda: x)).sum()),
+    (rs.RaggedError, "is abstract", lambda x: rs.jit(jnp.sum)(rs.shard(jax.eval_shape(lambda: x)))),
     (rs.RaggedError, "the same mesh=", lambda x: x + rs.shard(X)),
     (rs.RaggedError, r"Use \.any\(\)", bool),
     (rs.RaggedError, "holds 4294967296", lambda x: x + np.array([2**32])),
@@ -393,7 +347,6 @@ BAD = [
     (IndexError, "Index 5 is out of bounds for axis 0 with size 5", lambda x: x[5]),
     (IndexError, "Index -4 is out of bounds for axis 1", lambda x: x[..., [0, -4]]),
     (IndexError, r"mask of shape \(8,\)", lambda x: x[np.ones(8, bool)]),
-    (IndexError, "traced mask", jax.jit(lambda x: x[x > 0])),
     (IndexError, "Too many", lambda x: x[0, 0, 0]),
     (IndexError, "must be an integer", lambda x: x[1.0]),
     (ValueError, "size 15 into shape", lambda x: x.reshape(24)),

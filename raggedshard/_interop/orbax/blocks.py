@@ -20,7 +20,7 @@ from raggedshard._sharded.array import ShardedArray, split_of
 
 @dataclasses.dataclass(frozen=True)
 class Whole:
-    """A `ShardedArray` as one leaf, so that Orbax does not descend to its padded data."""
+    """Hides a `ShardedArray` from Orbax, which would take it for a plain array and gather it."""
 
     array: ShardedArray
 
@@ -48,9 +48,6 @@ def _fetch(array: ShardedArray) -> _Blocks:
     with entered(split_of(array).mesh):
         data = jax.random.key_data(array.data) if is_key(array.dtype) else array.data
     shape = array.shape + data.shape[len(array.shape) :]
-    if not isinstance(data, jax.Array):  # After `jax.device_get`.
-        index = tuple(slice(0, size) for size in shape)
-        return _Blocks(shape, shape, data.dtype, [(index, data[index].copy())] if jax.process_index() == 0 else [])
     shards = [shard for shard in data.addressable_shards if shard.replica_id == 0]
     for shard in shards:
         shard.data.copy_to_host_async()

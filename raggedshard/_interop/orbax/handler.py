@@ -14,14 +14,13 @@ from raggedshard._core.leaves import is_array
 from raggedshard._interop.orbax.blocks import Whole, WholeHandler
 from raggedshard._interop.orbax.leaves import is_plain, leaves_of, name
 from raggedshard._interop.orbax.restore import restore
-from raggedshard._sharded.array import ShardedArray
-from raggedshard._sharded.shard import is_abstract
+from raggedshard._sharded.array import ShardedArray, is_abstract
 
 
 def _storable(path: KeyPath, leaf: Any) -> object:
     if is_abstract(leaf):
         raise RaggedError(f"{name(path)} is abstract, so it has no values to save. Pass the arrays themselves.")
-    if isinstance(leaf, ShardedArray) or is_array(leaf):
+    if is_array(leaf):
         if 0 in leaf.shape:
             raise RaggedError(f"{name(path)} has shape {leaf.shape}, and Orbax stores no empty array. Leave it out.")
         if isinstance(leaf, ShardedArray):

@@ -1,6 +1,7 @@
 """Which leaves of a tree a checkpoint holds, and under which names."""
 
 import enum
+import posixpath
 
 import jax
 import numpy as np
@@ -8,10 +9,9 @@ from jax.tree_util import KeyPath
 
 from raggedshard._batch.batch import Batch
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import locate
+from raggedshard._core.leaves import is_array, locate
 from raggedshard._jax.types import PyTreeDef
-from raggedshard._sharded.array import ShardedArray, check_data
-from raggedshard._sharded.shard import is_unit
+from raggedshard._sharded.array import is_abstract
 
 
 def name(path: KeyPath) -> str:
@@ -28,17 +28,25 @@ def is_plain(leaf: object) -> bool:
     return isinstance(leaf, (int, float, complex, str)) and not isinstance(leaf, (enum.Enum, np.number))
 
 
+def is_stored(leaf: object) -> bool:
+    return is_plain(leaf) or is_array(leaf) or is_abstract(leaf)
+
+
 def leaves_of(tree: object) -> tuple[list[tuple[KeyPath, object]], PyTreeDef]:
-    """The leaves with their paths, and the structure. A `ShardedArray` is one leaf."""
-    keyed, treedef = jax.tree.flatten_with_path(tree, is_unit)
-    for position, (path, leaf) in enumerate(keyed):
+    """The leaves with their paths, and the structure."""
+    keyed, treedef = jax.tree.flatten_with_path(tree, lambda node: isinstance(node, Batch))
+    places: dict[str, KeyPath] = {}
+    for path, leaf in keyed:
         if isinstance(leaf, Batch):
             raise RaggedError(f"{name(path)} is a Batch, whose layout suits only its own devices. Use rs.unpack first.")
         if type(leaf).__name__ == "Loader" and hasattr(leaf, "state"):  # Its place would be lost in silence.
             raise RaggedError(f"{name(path)} is a Loader. Save ocp.args.JsonSave(loader.state()) beside the tree.")
-        if isinstance(leaf, ShardedArray):
-            if leaf.data is None:  # As `eqx.partition` leaves it.
-                keyed[position] = path, None
-            else:
-                check_data(leaf, name(path))
+        if is_stored(leaf):
+            place = posixpath.normpath(".".join(address(path))).lstrip("/")  # Orbax makes a file name of it.
+            if place in places:
+                raise RaggedError(
+                    f"{name(path)} and the leaf {jax.tree_util.keystr(places[place])} both have the name {place!r} "
+                    "in Orbax, which would keep only one of them. Rename a key."
+                )
+            places[place] = path
     return keyed, treedef

@@ -12,15 +12,14 @@ import orbax.checkpoint as ocp
 from jax.tree_util import KeyPath
 
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import check_fits, is_array, is_inexact, is_key, jax_dtype, stored_data
+from raggedshard._core.leaves import check_fits, is_inexact, is_key, jax_dtype, stored_data
 from raggedshard._core.mesh import axes_of, entered
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._interop.orbax.blocks import front, real_index
-from raggedshard._interop.orbax.leaves import address, is_plain, leaves_of, name
+from raggedshard._interop.orbax.leaves import address, is_plain, is_stored, leaves_of, name
 from raggedshard._jax import compat
 from raggedshard._sharded.array import ShardedArray, split_of
-from raggedshard._sharded.shard import is_abstract
 from raggedshard._sharded.split import Split
 
 
@@ -171,10 +170,15 @@ def _match(keyed: list[tuple[KeyPath, object]], stored: object) -> dict[int, tup
     left = {address(path): record for path, record in jax.tree.leaves_with_path(stored, lambda node: node is None)}
     matches = {}
     for position, (path, leaf) in enumerate(keyed):
-        if not (is_plain(leaf) or is_array(leaf) or is_abstract(leaf) or isinstance(leaf, ShardedArray)):
+        if not is_stored(leaf):
             continue
         where = address(path)
-        padded = isinstance(leaf, ShardedArray) and (*where, "data") in left
+        padded = left.get((*where, "data")) is not None
+        if padded and not isinstance(leaf, ShardedArray):
+            raise RaggedError(
+                f"{name(path)} has a leaf 'data' below it in the checkpoint, as a padded ShardedArray has. "
+                "Pass the target through rs.shard, or give one like the tree that was saved."
+            )
         if padded:
             where += ("data",)
         if left.get(where) is not None:
@@ -222,7 +226,7 @@ def _check_padding(pairs: dict[tuple[str, ...], _Pair], values: dict[tuple[str, 
                 raise RaggedError(
                     f"{pair.name} has shape {pair.shape}, but the checkpoint has {pair.stored.shape}, and what would "
                     "be cut off is not all zeros. Give a target with the shapes that were saved. If it has them, the "
-                    "padding was changed outside rs.jit: restore with plain Orbax on as many devices, and save anew."
+                    "padding was changed before it was saved: read its 'data' with plain Orbax, and cut that yourself."
                 )
 
     for mesh in dict.fromkeys(split_of(pair.target).mesh for pair in pairs.values()):

@@ -1,0 +1,50 @@
+"""Keep the compiler from the operations that it gets wrong on a split axis."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from raggedshard._jax import compat, origins
+from raggedshard._trace.strides import without_idle_strides
+from raggedshard._trace.walk import rewritten
+
+T = TypeVar("T")
+
+_EXTREMES = (lax.reduce_max_p, lax.reduce_min_p, lax.scatter_max_p, lax.scatter_min_p)
+
+
+def _has_nan(eqn: JaxprEqn, x: jax.Array, *scattered: jax.Array) -> jax.Array:
+    """For each element of an extreme's result, whether a NaN went into it."""
+    if not scattered:
+        return jnp.isnan(x).any(eqn.params["axes"])
+    indices, updates = scattered
+    old, new = (jnp.isnan(values).astype(jnp.uint8) for values in (x, updates))
+    return lax.scatter_max(old, indices, new, eqn.params["dimension_numbers"], mode=eqn.params["mode"]) > 0
+
+
+def _keeping_nan(eqn: JaxprEqn) -> JaxprEqn:
+    """The collective that joins the devices' extremes skips NaN. In a softmax the NaN reaches the sum anyway."""
+    if eqn.primitive not in _EXTREMES or origins.is_in_softmax(eqn):
+        return eqn
+    types = [compat.aval_of(operand) for operand in eqn.invars]
+    if not jnp.issubdtype(types[0].dtype, jnp.floating):
+        return eqn
+
+    @jax.jit
+    def extreme(*operands: jax.Array) -> jax.Array:
+        return jnp.where(_has_nan(eqn, *operands), jnp.nan, eqn.primitive.bind(*operands, **eqn.params))
+
+    with eqn.ctx.manager:
+        if compat.in_manual_region():
+            return eqn
+        (call,) = jax.make_jaxpr(extreme)(*types).eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)
+
+
+def mended(fn: Callable[..., T]) -> Callable[..., T]:
+    """`fn`, to be called under `jit` on split arrays."""
+    return rewritten(fn, lambda eqn: _keeping_nan(without_idle_strides(eqn)))
