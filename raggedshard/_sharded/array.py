@@ -183,7 +183,7 @@ class ShardedArray(jax.Array):
     __copy__ = copy
     __reduce__, __dlpack__, __dlpack_device__ = map(_of_plain, ("__reduce__", "__dlpack__", "__dlpack_device__"))
 
-    def __deepcopy__(self, _: object) -> "ShardedArray":
+    def __deepcopy__(self, _: object) -> jax.Array:
         return self if is_abstract(self) else self.copy()
 
     def __getitem__(self, index: object) -> Any:

@@ -23,7 +23,7 @@ from raggedshard._sharded.array import ShardedArray, is_sharded, values_of
 from raggedshard._sharded.faults import mended
 from raggedshard._sharded.in_place import Updated, call_in_place, with_traced_steps
 from raggedshard._sharded.notices import Notices
-from raggedshard._sharded.shard import UNITS, as_stored, cut, padded, wrapped
+from raggedshard._sharded.shard import UNITS, as_stored, cut, wrapped
 from raggedshard._sharded.split import Split, Stored, pin
 
 T = TypeVar("T")
@@ -72,13 +72,15 @@ def _common_mesh(tree: object) -> Mesh | None:
 
 
 def _outcome(call: _Call, arrays: list[jax.Array], notices: Notices, known: layouts.Known) -> object:
-    """Call the function with the true arrays, and pad the results that are to be sharded."""
+    """Call the function with the true arrays. Results that are to be sharded leave as padded data."""
     with layouts.recording(known):
         plain = call.structure.build(cut(Stored(arrays, call.splits)))
         result = call_in_place(plain, bool(call.splits), call.donated, notices)
-        leaves, treedef = jax.tree.flatten(result, layouts.is_batch)
-        splits = {position: split for position, leaf in enumerate(leaves) if (split := layouts.recorded(leaf))}
-    return _Result(treedef, padded(leaves, splits)) if splits else result
+    leaves, treedef = jax.tree.flatten(result, layouts.is_batch)
+    splits = tuple((position, known[id(leaf)].split) for position, leaf in enumerate(leaves) if id(leaf) in known)
+    if not splits:
+        return result
+    return _Result(treedef, Stored([known[id(leaf)].data if id(leaf) in known else leaf for leaf in leaves], splits))
 
 
 def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
@@ -115,11 +117,11 @@ def _run(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
     known: layouts.Known = {}
     if mesh is None:
         result = _outcome(call, arrays, notices, known)
-        made = [own for _, own in known.values()]  # By `rs.shard`, in the function.
+        made = [record.split for record in known.values()]  # By `rs.shard`, in the function.
         if not made:
             return result
-        form, results = split(result, "The function's result")
-        return form.build(map(pin, results, _shardings(result, made[0].mesh, made)))
+        places = iter(_shardings(result, made[0].mesh, made))
+        return jax.tree.map(lambda leaf: pin(leaf, next(places)) if is_array(leaf) else leaf, result)
     specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
     traced = []
 

@@ -15,7 +15,17 @@ from raggedshard._jax import compat
 from raggedshard._sharded.split import Split
 
 Tree = TypeVar("Tree")
-Known: TypeAlias = dict[int, tuple[jax.Array, Split]]  # By the arrays' ids. Each is held, so that its id stays its own.
+
+
+class Record(NamedTuple):
+    """If `rs.jit`'s function returns this very array, the caller gets a `ShardedArray` of `data`."""
+
+    array: jax.Array  # It is held, so that its id stays its own.
+    data: jax.Array
+    split: Split
+
+
+Known: TypeAlias = dict[int, Record]  # By the arrays' ids.
 
 _known: ContextVar[Known | None] = ContextVar("layouts", default=None)
 
@@ -28,16 +38,15 @@ def is_recording() -> bool:
     return _known.get() is not None
 
 
-def record(array: jax.Array, split: Split) -> None:
-    """If `rs.jit`'s function returns this very array, the caller is to get a `ShardedArray`."""
+def record(array: jax.Array, data: jax.Array, split: Split) -> None:
     known = _known.get()
     if known is not None:
-        known[id(array)] = array, split
+        known[id(array)] = Record(array, data, split)
 
 
 def recorded(leaf: object) -> Split | None:
     entry = (_known.get() or {}).get(id(leaf))
-    return entry[1] if entry else None
+    return entry.split if entry else None
 
 
 def is_batch(node: object) -> bool:
@@ -49,7 +58,7 @@ def _given(leaf: jax.Array, split: Split | None) -> jax.Array:
     if split is None or recorded(leaf):
         return leaf
     copy = jnp.copy(leaf)  # The function may return the same array elsewhere, in another layout.
-    record(copy, split)
+    record(copy, split.pad(leaf), split)
     return copy
 
 

@@ -131,7 +131,7 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
         else:
             splits[position] = split
     if compat.tracing():
-        stored = padded(leaves, splits)
+        stored = _padded(leaves, splits)
     else:
         arrays = ((_name(keyed[i][0]), _data(leaves[i])) for i in splits)
         processes.require_same(mesh, arrays, "rs.shard takes the whole array from each. Initialise it from one seed.")
@@ -191,20 +191,20 @@ def _replaced(leaves: Sequence[object], splits: dict[int, Split], convert: Calla
     return found
 
 
-def padded(leaves: Sequence[object], splits: dict[int, Split]) -> Stored:
+def _padded(leaves: Sequence[object], splits: dict[int, Split]) -> Stored:
     """The true arrays at those positions, as padded data."""
     return Stored(_replaced(leaves, splits, pad_all), tuple(splits.items()))
 
 
 def cut(stored: Stored, spec_for: Callable[[Split], PartitionSpec] = lambda split: split.even_spec) -> list[Any]:
-    """The inverse of `padded`."""
+    """The inverse of `_padded`."""
     final = not (compat.tracing() and layouts.is_recording())  # Only `rs.jit` lets no uneven sharding out.
 
     def convert(data: list[jax.Array], splits: tuple[Split, ...]) -> list[jax.Array]:
         arrays = cut_all(data, splits, tuple(map(spec_for, splits)), final)
-        for array, split in zip(arrays, splits):
+        for array, source, split in zip(arrays, data, splits):
             if split.shape:
-                layouts.record(array, split)
+                layouts.record(array, source, split)
         return arrays
 
     return _replaced(stored.leaves, dict(stored.splits), convert)
@@ -241,4 +241,4 @@ def shard_like(tree: Any, model: object) -> Any:
         return tree
     leaves = treedef.flatten_up_to(tree)
     splits = {position: split for position, split in as_stored(models).splits if leaves[position] is not None}
-    return treedef.unflatten(wrapped(padded(leaves, splits)))
+    return treedef.unflatten(wrapped(_padded(leaves, splits)))

@@ -1,5 +1,6 @@
 """`shard`, `unshard`, `ShardedArray` and `rs.jit`."""
 
+import re
 import subprocess
 import sys
 
@@ -129,6 +130,17 @@ def test_results_keep_a_layout_only_where_they_match_an_argument():
     assert not isinstance(logits, rs.ShardedArray) and layouts_in((c, d)) == layouts_in((a, b))
     for tree in (grads, fresh[0].mu):
         assert layouts_in(tree) == layouts_in(model)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_model_made_inside_jit_is_never_whole(kind):
+    @rs.jit
+    def make(scale):
+        return rs.shard(scale * jnp.ones((1001, 6)), P("data"), mesh=grid(kind)), {"unhashable"}
+
+    made, name = make(jnp.float32(2))
+    assert isinstance(made, rs.ShardedArray) and np.array_equal(made, np.full((1001, 6), 2)) and name == {"unhashable"}
+    assert not re.search(r"f32\[100\d,6\]", make.lower(jnp.float32(2)).compile().as_text())
 
 
 def test_adam_with_clipping_on_five_devices():
