@@ -14,6 +14,7 @@ from raggedshard._core import mesh
 from raggedshard._core.backend import GPU, TPU
 from raggedshard._run import engine, task
 from raggedshard._run.program import derivative
+from raggedshard._trace.faults import without_faults
 
 clean_staging = host.staging
 
@@ -92,9 +93,15 @@ def floats(*values):
     return np.array(values, np.float32)
 
 
+@eqx.filter_jit
+@without_faults
+def _one(fn, *item):
+    return fn(*item)
+
+
 def loop(fn, *lists):
-    jitted = eqx.filter_jit(fn)
-    return [jitted(*item) for item in zip(*lists)]
+    """`jit` of each item, less the compiler's known faults."""
+    return [_one(fn, *item) for item in zip(*lists)]
 
 
 def assert_same(got, want, tolerance=1e-5):

@@ -19,6 +19,7 @@ from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
 from raggedshard._run.program.totals import Terms
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS, unshard
+from raggedshard._trace.faults import without_faults
 from raggedshard._trace.results import split_result
 
 
@@ -32,6 +33,7 @@ def _plain_loop(task: Task, args: Sequence[object], kwargs: dict[str, object]) -
     is_manual = task.options.padding == "manual"
 
     @eqx.filter_jit
+    @without_faults
     def one(shared: list[Array], item: object, index: Array | np.int32) -> object:
         if is_manual:
             item = jax.tree.map(_unpadded, item)

@@ -27,6 +27,7 @@ from raggedshard._run import manual
 from raggedshard._run.program.totals import Terms, combine
 from raggedshard._run.task import Task, terms_and_part
 from raggedshard._trace import blame
+from raggedshard._trace.faults import without_faults
 from raggedshard._trace.results import split_result
 from raggedshard._trace.trace import tracing_item
 from raggedshard._trace.work import counted_cost
@@ -86,7 +87,7 @@ class _Exact:
             return _Part(summed, terms), _Part(results, each), [shapes.get(id(result)) for result in results]
 
         self.signature = signature
-        self.jitted = jax.jit(one_item)
+        self.jitted = jax.jit(without_faults(one_item))
         traced = self.jitted.trace(*example)
         self.work = counted_cost(compat.open_jaxpr(traced.jaxpr)[0])
         self.ordered = compat.ordered_effects(traced.jaxpr)

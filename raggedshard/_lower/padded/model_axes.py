@@ -11,11 +11,13 @@ from typing import TypeVar
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
 from raggedshard._jax import compat
+from raggedshard._jax.calls import as_call
 from raggedshard._lower.padded.registry import family_of
+from raggedshard._trace.faults import race_free
 from raggedshard._trace.strides import without_idle_strides
 from raggedshard._trace.walk import rewritten, shape_of
 
@@ -26,7 +28,7 @@ _Result = TypeVar("_Result")
 
 
 def safe_to_split(fn: Callable[..., _Result]) -> Callable[..., _Result]:
-    """`fn`, to be called inside a `shard_map`."""
+    """`fn`, to be called inside a `shard_map`. Its fusions are kept free of races too."""
 
     def wrapped(*args: object) -> _Result:
         mesh = jax.sharding.get_abstract_mesh()
@@ -37,7 +39,7 @@ def safe_to_split(fn: Callable[..., _Result]) -> Callable[..., _Result]:
             return rewritten(fn, without_idle_strides)(*args)
         return rewritten(fn, functools.partial(_without_permutes, one_axis=len(splitting) == 1), _is_call)(*args)
 
-    return wrapped
+    return race_free(wrapped)
 
 
 def _is_call(eqn: JaxprEqn) -> bool:
@@ -53,8 +55,7 @@ def _without_permutes(eqn: JaxprEqn, one_axis: bool) -> JaxprEqn:
     def on_whole_values(*args: jax.Array) -> Sequence[jax.Array]:
         return _whole(compat.bind(eqn, _whole(args), eqn.params))
 
-    body = jax.make_jaxpr(on_whole_values)(*(var.aval for var in eqn.invars))
-    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+    return as_call(eqn, on_whole_values)
 
 
 def _whole(values: Sequence[jax.Array]) -> Sequence[jax.Array]:

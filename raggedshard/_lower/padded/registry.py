@@ -12,9 +12,9 @@ from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
 from raggedshard._jax.types import Length
 from raggedshard._lower.padded.cpu import extremes
-from raggedshard._lower.padded.cpu.updates import read_first
 from raggedshard._lower.padded.extent import Extent
 from raggedshard._trace.blame import UnmaskableError
+from raggedshard._trace.faults import may_lose_nan, read_first
 from raggedshard._trace.walk import shape_of
 
 Results: TypeAlias = jax.Array | list[jax.Array] | tuple[jax.Array, ...]  # Several if the primitive has several.
@@ -25,7 +25,7 @@ def rebind(eqn: JaxprEqn, args: Sequence[ArrayLike], **changes: object) -> Any:
     params = {**eqn.params, **changes}
     for name in params.keys() & {"sharding", "out_sharding"}:
         params[name] = None  # They name the mesh of the trace; placement is ours.
-    if extremes.may_lose_nan(eqn, args):
+    if may_lose_nan(eqn):
         with compat.annotated(eqn):
             return extremes.reduce(eqn.primitive.name, args[0], params["axes"])
     return compat.bind(eqn, read_first(eqn.primitive.name, args), params)

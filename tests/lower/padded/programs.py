@@ -17,8 +17,8 @@ import numpy as np
 from jax import lax
 
 import raggedshard as rs
-from raggedshard._jax import xla_bugs
 from raggedshard._lower.packed.nodes import ITEMS
+from raggedshard._trace.faults import without_faults
 from tests.helpers import assert_same, mesh_of, packing, padded_items, profile, roomy_bucket, staged_traces
 from tests.lower.padded import expressions
 from tests.lower.padded.expressions import pick
@@ -119,8 +119,6 @@ BY_LEN = {
 # It turns the places of NaN and infinity into values, or most programs that meet one would end with nothing else.
 MEND = {"mend": lambda x, axis, k: jnp.nan_to_num(x, nan=0.5, posinf=2.0, neginf=-2.0)}
 ON_ARRAYS = OPERATIONS | BY_LEN | MEND
-# Older compilers hand a long maximum to a library that skips NaN, which would make the loop itself wrong.
-KEEPING_NAN = {"xla_cpu_experimental_ynn_fusion_type": ""} if xla_bugs.SKIPS_NAN else {}
 
 # Each takes an array and a number made from sizes. It gives the next array, and results that show the number in full.
 ON_NUMBERS = {
@@ -249,9 +247,9 @@ def compare(program):
     for item, result, wanted in zip(items, got, expected, strict=True):
         if differs(result, wanted, tolerance) is None:
             continue
-        alone = jax.jit(program.run, compiler_options=KEEPING_NAN)(item)
+        alone = jax.jit(without_faults(program.run))(item)
         if difference := differs(result, alone, tolerance):
-            # XLA can miscompile the loop itself, as for `x.at[1:].set(x[:-1])` in place.
+            # XLA may miscompile the loop itself, in a way that is not known yet.
             stepwise = program.run(jnp.asarray(item))
             if not differs(*magnified(stepwise, alone), 1e-2) or differs(result, stepwise, tolerance):
                 raise AssertionError(f"for {item.shape}: {difference}")

@@ -10,22 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 
-from raggedshard._jax import origins, xla_bugs
+from raggedshard._trace.faults import skips_nan
 
 _EXTREMES = {"reduce_max": (lax.max, -np.inf), "reduce_min": (lax.min, np.inf)}
-
-
-def _is_at_risk(name: str, x: ArrayLike) -> bool:
-    floats = (np.float16, jnp.bfloat16, np.float32, np.float64)
-    return xla_bugs.SKIPS_NAN and name in _EXTREMES and jnp.result_type(x) in floats
-
-
-def may_lose_nan(eqn: JaxprEqn, args: Sequence[ArrayLike]) -> bool:
-    """JAX's softmax and `logsumexp` keep their fast maximum, since the NaN reaches their sum anyway."""
-    return bool(args) and _is_at_risk(eqn.primitive.name, args[0]) and not origins.is_in_softmax(eqn)
 
 
 def reduce(name: str, x: ArrayLike, axes: Sequence[int]) -> jax.Array:
@@ -38,6 +27,6 @@ def reduce(name: str, x: ArrayLike, axes: Sequence[int]) -> jax.Array:
         combine, identity = _EXTREMES[name]
         return lax.reduce(x, np.array(identity, x.dtype), lambda a, b: lax.select(a != a, a, combine(a, b)), axes)
 
-    if not _is_at_risk(name, x):
+    if not skips_nan(name, jnp.result_type(x)):
         return plain(x)
     return lax.platform_dependent(jnp.asarray(x, jnp.result_type(x)), cpu=unrecognisable, default=plain)
