@@ -98,6 +98,8 @@ FORMS = {
     "unrolled": lambda x: lax.scan(lambda x, _: (layer(x), None), x, length=3, unroll=True)[0].sum(0),
     "in a loop": lambda x: lax.fori_loop(0, 2, lambda _, x: x + block(x), x),
     "constant branch": lambda x: lax.cond(True, layer, jnp.sin, layer(x)).max(0),
+    "unread results": lambda x: jax.jit(lambda x: (layer(h := layer(x)).sum(0), jnp.sort(h)))(x)[0],
+    "normalised": lambda x: (y := layer(layer(x))) / y.sum(0),
     "gradient": lambda x: jax.grad(lambda bias: jnp.vdot(x, (x + bias) @ A @ B))(x[0]),
 }
 
@@ -111,8 +113,13 @@ def test_the_fusion_is_found_however_it_is_written(form):
 
 @pytest.mark.parametrize(
     ("fn", "platform"),
-    [(lambda x: layer(x).sum(0), "cpu"), (lambda x: layer(layer(x)), "cpu"), (block, "cuda")],
-    ids=["one product", "no sum", "no CPU"],
+    [
+        (lambda x: layer(x).sum(0), "cpu"),
+        (lambda x: layer(layer(x)), "cpu"),
+        (block, "cuda"),
+        (lambda x: (h := layer(x), layer(h).sum()), "cpu"),
+    ],
+    ids=["one product", "no sum", "no CPU", "read twice"],
 )
 def test_what_cannot_race_has_no_fence(fn, platform):
     assert "barrier" not in jax.jit(without_faults(fn)).trace(X).lower(lowering_platforms=(platform,)).as_text()
