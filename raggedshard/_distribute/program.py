@@ -7,7 +7,7 @@ so no device waits for another before its own work is done.
 import dataclasses
 import functools
 import math
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -30,6 +30,7 @@ from raggedshard._lower.padded.model_axes import safe_to_split
 
 Results: TypeAlias = list[list[jax.Array]]  # The arrays of each piece's result.
 _Buffer: TypeAlias = tuple[str, frozenset[Hashable]]  # Its dtype, and the other mapped axes that it varies over.
+_Some: TypeAlias = dict[int, jax.Array]  # By position, among the pool or among the results of a piece.
 _Saved: TypeAlias = tuple[list[jax.Array], dict[int, None]]  # The pool, and the positions that need gradients.
 
 
@@ -158,19 +159,88 @@ def _forward(program: ThunkProgram, pool: list[CustomVJPPrimal]) -> tuple[Result
 
 
 def _backward(program: ThunkProgram, saved: _Saved, cotangents: Results) -> tuple[list[jax.Array | None]]:
-    """Another program, in which each device runs its own pieces again and pulls their cotangents back."""
     team = program.team
     pool, moving = saved
-    unchecked = team.data_mesh is None and not _varying(jax.typeof(lax.axis_index(team.axes)))
-    owned: dict[int, list[tuple[Piece, dict[int, jax.Array]]]] = {}
-    for piece, row in zip(program.pieces, cotangents):
-        given = {i: x for i, x in enumerate(row) if not isinstance(x, SymbolicZero) and is_inexact(x.dtype)}
-        if given and moving.keys() & piece.reads:
-            # Unchecked, every device's copy of a result counts as a result of its own, as with `psum`.
-            owned.setdefault(piece.owner, []).append((piece, lax.psum(given, team.axes) if unchecked else given))
+    given = [
+        {i: x for i, x in enumerate(row) if not isinstance(x, SymbolicZero) and is_inexact(x.dtype)}
+        if moving.keys() & piece.reads
+        else {}
+        for piece, row in zip(program.pieces, cotangents)
+    ]
+    is_unchecked = team.data_mesh is None and not _varying(jax.typeof(lax.axis_index(team.axes)))
+    totals = (_unchecked_gradients if is_unchecked else _typed_gradients)(program, saved, given)
+    return ([_typed_like(totals[i], primal) if i in totals else None for i, primal in enumerate(pool)],)
+
+
+def _typed_gradients(program: ThunkProgram, saved: _Saved, given: Sequence[_Some]) -> _Some:
+    """Where types tell what varies between devices. Of such an operand, only the owner's copy was read."""
+    team = program.team
+    pool, _ = saved
+    totals: _Some = {}
+    for owner, position, gradient in _gradients(program, saved, given):
+        for axis, coordinate in zip(team.axes, np.unravel_index(owner, team.sizes)):
+            if axis in _varying(jax.typeof(pool[position])):
+                gradient = jnp.where(lax.axis_index(axis) == int(coordinate), gradient, 0)
+        totals[position] = totals[position] + gradient if position in totals else gradient
+    return totals
+
+
+def _unchecked_gradients(program: ThunkProgram, saved: _Saved, given: Sequence[_Some]) -> _Some:
+    """As in `pmap`, where only values tell. Each device gets the gradient for its own cotangents.
+
+    If those differ, the team pulls back one device's after another's. An operand whose copies differ was read on the
+    owner alone, which gets the sum for all devices.
+    """
+    team = program.team
+    pool, moving = saved
+    here = lax.axis_index(team.axes)
+
+    def copy_on(device: jax.Array | int, x: jax.Array) -> jax.Array:
+        return lax.psum(jnp.where(here == device, x, 0), team.axes)
+
+    def differ(arrays: Sequence[jax.Array], axes: Sequence[Hashable]) -> jax.Array:
+        found = jnp.zeros((), bool)
+        for x in map(lax.stop_gradient, arrays):
+            first = copy_on(0, x)
+            found |= ((x != first) & ~(jnp.isnan(x) & jnp.isnan(first))).any()
+        return lax.pmax(found.astype(np.int32), tuple(axes)) > 0
+
+    read = {i for piece, some in zip(program.pieces, given) if some for i in piece.reads if i in moving}
+    varies = {position: differ([pool[position]], team.axes) for position in sorted(read)}
+    # A thunk may have collectives over the other axes, so all teams take as many turns.
+    all_axes = dict.fromkeys((*team.axes, *jax.sharding.get_abstract_mesh().manual_axes))
+    in_turns = differ(jax.tree.leaves(given), [*all_axes])
+
+    def pull_back(totals: _Some, device: jax.Array) -> _Some:
+        totals = dict(totals)
+        theirs = jax.tree.map(lambda x: jnp.where(in_turns, copy_on(device, x), x), given)
+        for owner, position, gradient in _gradients(program, saved, theirs):
+            own = jnp.where(~in_turns | (here == device), gradient, 0)
+            for_all = jnp.where(here == owner, jnp.where(in_turns, gradient, team.devices * gradient), 0)
+            totals[position] += _typed_like(jnp.where(varies[position], for_all, own), pool[position])
+        return totals
+
+    def turn(totals: _Some, device: jax.Array) -> tuple[_Some, None]:
+        return lax.cond(in_turns | (device == 0), pull_back, lambda totals, _: totals, totals, device), None
+
+    zeros = {position: jnp.zeros_like(pool[position], pool[position].dtype) for position in varies}
+    with compat.plain_scans():
+        return lax.scan(turn, zeros, jnp.arange(team.devices, dtype=np.int32))[0]
+
+
+def _gradients(program: ThunkProgram, saved: _Saved, given: Sequence[_Some]) -> Iterator[tuple[int, int, jax.Array]]:
+    """Another program, in which each device runs its own pieces again and pulls their cotangents back.
+
+    It yields an owner, a position in the pool, and that owner's part of the gradient.
+    """
+    team = program.team
+    owned: dict[int, list[tuple[Piece, _Some]]] = {}
+    for piece, some in zip(program.pieces, given):
+        if some:
+            owned.setdefault(piece.owner, []).append((piece, some))
     names = [", ".join(piece.name for piece, _ in share) for share in owned.values()]
     thunks = [
-        trace_thunk(functools.partial(_pull_back, share, pool, moving), f"the derivative of {name}")
+        trace_thunk(functools.partial(_pull_back, share, *saved), f"the derivative of {name}")
         for share, name in zip(owned.values(), names)
     ]
     for thunk, name in zip(thunks, names):
@@ -180,22 +250,14 @@ def _backward(program: ThunkProgram, saved: _Saved, cotangents: Results) -> tupl
                 "value that is the same on all devices meets one that varies. Before the thunks close over the "
                 f'first, apply jax.lax.pcast(x, {team.axes}, to="varying") to it; or pass check_vma=False to shard_map.'
             )
-    totals: dict[int, jax.Array] = {}
     results = run(*ThunkProgram.of(team, thunks, [*owned], names)) if thunks else []
     for owner, thunk, arrays in zip(owned, thunks, results):
         for position, gradient in thunk.result(arrays).items():
-            varying = _varying(jax.typeof(pool[position]))
-            for axis, coordinate in zip(team.axes, np.unravel_index(owner, team.sizes)):
-                if unchecked or axis in varying:  # Only the owner's copy of the operand was read.
-                    gradient = jnp.where(lax.axis_index(axis) == int(coordinate), gradient, 0)
-            totals[position] = totals[position] + gradient if position in totals else gradient
-    return ([_typed_like(totals[i], primal) if i in totals else None for i, primal in enumerate(pool)],)
+            yield owner, position, gradient
 
 
-def _pull_back(
-    share: Sequence[tuple[Piece, dict[int, jax.Array]]], pool: list[jax.Array], moving: Container[int]
-) -> dict[int, jax.Array]:
-    def forward(primals: dict[int, jax.Array]) -> list[dict[int, jax.Array]]:
+def _pull_back(share: Sequence[tuple[Piece, _Some]], pool: list[jax.Array], moving: Container[int]) -> _Some:
+    def forward(primals: _Some) -> list[_Some]:
         results = []
         for piece, given in share:
             operands = [primals.get(position, pool[position]) for position in piece.reads]

@@ -241,10 +241,26 @@ def test_inside_pmap(problem):
 
     def step(_, a, b):
         spread = partial(rs.distribute, axis_name="i")
-        return spread(mixed(a, b)), lax.pmean(jax.grad(partial(loss, spread), (0, 1))(a, b), "i")
+        return spread(mixed(a, b)), jax.grad(partial(loss, spread), (0, 1))(a, b)
 
     got = jax.pmap(step, "i", in_axes=(0, None, None))(np.zeros(3), a, b)
     assert_same(got, jax.tree.map(lambda x: np.stack([x] * 3), (results, gradients)))
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_inside_pmap_each_device_gets_the_gradient_of_its_own_loss(order):
+    def step(run, w, x):
+        def total(w):
+            first, second = run([lambda: jnp.sin(w), lambda: w**3])
+            return (first * x).sum() + (second * x).sum() ** 2
+
+        return jax.grad(total if order == 1 else lambda w: jax.grad(total)(w) @ x)(w)
+
+    w, x = randoms((2,), (3, 2))
+    spread = jax.pmap(partial(step, partial(rs.distribute, axis_name="i")), "i", in_axes=(None, 0))
+    plain = jax.jit(jax.vmap(partial(step, in_a_loop), (None, 0)))
+    for data in (x, x[[0, 0, 0]]):
+        assert_same(spread(w, data), plain(w, data))
 
 
 def inside(body, spec=P()):  # noqa: B008
