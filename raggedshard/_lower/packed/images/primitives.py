@@ -36,15 +36,22 @@ pixels_p = Primitive("pixels")
 
 # Takes pixels and, optionally, a shift for each of its `reaches`. It gives each window's taps, with `fill` for those
 # that miss the source. Or it gives what `combine` makes of them: for a comparison, the position of the tap that wins.
+# With `by_tap` it adds them up, and each reads only its own entry along the first fixed axis of the source.
 window_p = Primitive("window")
 
 
 @window_p.def_abstract_eval
 def _window_type(
-    x: ShapedArray, *_: ShapedArray, reaches: tuple[Reach, ...], fill: ArrayLike, combine: Primitive | None
+    x: ShapedArray,
+    *_: ShapedArray,
+    reaches: tuple[Reach, ...],
+    fill: ArrayLike,
+    combine: Primitive | None,
+    by_tap: bool = False,
 ) -> ShapedArray:
     taps = [math.prod(reach.taps for reach in reaches)] if combine is None else []
-    rest = [dim for dim in x.shape if not compat.is_symbolic(dim)]
+    fixed = [dim for dim in x.shape if not compat.is_symbolic(dim)]
+    rest = fixed[1:] if by_tap else fixed
     dtype = np.dtype(np.int32) if is_comparison(combine) else x.dtype
     return ShapedArray((math.prod(reach.length for reach in reaches), *taps, *rest), dtype)
 

@@ -15,11 +15,13 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.typing import ArrayLike
 
+from raggedshard._core.leaves import widened
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, Length
 from raggedshard._lower.packed.images.merged import grid_of
 from raggedshard._lower.packed.images.primitives import Reach, window_p
 from raggedshard._lower.packed.nodes import Int32
+from raggedshard._lower.padded.cpu.transposed import skips_zeros
 from raggedshard._lower.padded.extent import fenced, highest, lowest, ragged_axes
 from raggedshard._trace.walk import dtype_of, shape_of
 
@@ -50,6 +52,11 @@ Rewrite: TypeAlias = Callable[..., jax.Array]
 def _placed(x: jax.Array, var: Atom) -> jax.Array:
     """From pixels first to the order of `var`'s axes."""
     return jnp.moveaxis(x, 0, ragged_axes(shape_of(var))[0])
+
+
+def _in_order(x: jax.Array, *axes: int) -> jax.Array:
+    """With its axes in this order. They are numbered as before the ragged ones were merged."""
+    return x.transpose(np.argsort(np.argsort(axes)).tolist())
 
 
 def convolution(eqn: JaxprEqn) -> Rewrite | None:
@@ -106,13 +113,40 @@ def convolution(eqn: JaxprEqn) -> Rewrite | None:
         return lax.transpose(out, np.argsort([out_axes[0], *out_spec[:2]]).tolist())
 
     def gradient(x: Image, cotangent: Image) -> jax.Array:
-        given = cotangent.value.transpose(np.argsort(np.argsort([kernel_axes[0], *kernel_spec[1::-1]])).tolist())
+        given = _in_order(cotangent.value, kernel_axes[0], *kernel_spec[1::-1])
         given = lax.reshape(given, (rows, channels, *split, features // groups))
         group = (2,) * len(split)
         out = lax.dot_general(patches(x, 1, 0), given, (((0, 1), (0, 1)), (group, group)), **options)
         out = (out.transpose(1, 0, 2) if split else out).reshape(*taps, batch // groups, features)
         return lax.transpose(out, np.argsort([*out_axes, *out_spec[:2]]).tolist())
 
+    def spreading(x: Image, kernel: Image) -> jax.Array:
+        """Each pixel is multiplied with all taps first, and a window then adds up the terms that are there."""
+        weights = kernel.value.transpose(kernel_spec[1], *kernel_axes, kernel_spec[0]).reshape(channels, -1)
+        dtype = dtype_of(eqn.outvars[0])
+        wide = options | {"preferred_element_type": widened(dtype)}
+        source = _in_order(x.value, x_axes[0], *x_spec[:2])
+        terms = lax.dot_general(source, fenced(weights), (((2,), (0,)), ((), ())), **wide)
+        terms = lax.reshape(terms, (terms.shape[0], batch, count, features)).transpose(0, 2, 1, 3)
+        out = window_p.bind(terms, reaches=tuple(reaches), fill=0, combine=lax.add_p, by_tap=True)
+        return lax.transpose(out.astype(dtype), np.argsort([out_axes[0], *out_spec[:2]]).tolist())
+
+    def spreading_gradient(x: Image, cotangent: Image) -> jax.Array:
+        """From each pixel of `x`, a window goes back to the cotangents. Where it finds none, both sides are zero."""
+        back = tuple(
+            Reach(one.length, one.source, one.taps, one.spread, -one.gap, -one.low, one.stride) for one in reaches
+        )
+        given = _in_order(cotangent.value, kernel_axes[0], *kernel_spec[1::-1])
+        found = window_p.bind(given, reaches=back, fill=0, combine=None)
+        is_there = window_p.bind(lax.full(given.shape[:1], True), reaches=back, fill=False, combine=None)
+        shape = (*found.shape[:3], batch)
+        source = lax.broadcast_in_dim(_in_order(x.value, x_axes[0], *x_spec[1::-1]), shape, (0, 2, 3))
+        source = lax.select(lax.broadcast_in_dim(is_there, shape, (0, 1)), source, lax.full_like(source, 0))
+        out = lax.dot_general(source, found, (((0, 2), (0, 2)), ((1,), (1,))), **options)
+        return lax.transpose(out.reshape(*taps, batch, features), np.argsort([*out_axes, *out_spec[:2]]).tolist())
+
+    if skips_zeros(eqn):
+        return spreading_gradient if is_gradient else spreading
     return gradient if is_gradient else forward
 
 

@@ -1,6 +1,7 @@
 """Windows on pixels. A tap is checked against its own image's sides, and only then moved to that image's rows."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -30,6 +31,8 @@ def window(eqn: JaxprEqn) -> Node:
     def emit(block: Block, table: jax.Array, *shifts: jax.Array) -> jax.Array:
         table = table.reshape(len(table), -1)
         start = block.start(known_domain(eqn.invars[0]))
+        if eqn.params.get("by_tap"):
+            return shaped(_summed_by_tap(block, table, start, reaches))
         last = reaches[-1]
         in_runs = last.gap == last.spread == last.repeats == 1 and 1 < last.taps <= MARGIN and table.size <= INT32_MAX
         if combine is None and in_runs and last.taps * table.shape[1] >= _SHORTEST_RUN:
@@ -74,6 +77,23 @@ def _positions(block: Block, reaches: Sequence[Reach], places: Sequence[jax.Arra
 def _taken(table: jax.Array, rows: jax.Array, fill: ArrayLike) -> jax.Array:
     values = take_rows(table, rows)
     return select(lax.broadcast_in_dim(rows >= 0, values.shape, [0]), values, fill)
+
+
+def _summed_by_tap(block: Block, table: jax.Array, start: jax.Array, reaches: Sequence[Reach]) -> jax.Array:
+    """Each tap reads its own part of a row. Those that fall into holes are stepped over, where they are regular."""
+    steps = [reach.spread if reach.gap == 1 else 1 for reach in reaches]
+    counts = [-(-reach.taps // step) for reach, step in zip(reaches, steps)]
+    numbers = np.indices(counts, np.int32).reshape(len(reaches), 1, -1)
+    corners = _places(block, [reach._replace(taps=1) for reach in reaches], ())
+    taps = [-corner % np.int32(step) + number * np.int32(step) for corner, step, number in zip(corners, steps, numbers)]
+    places = [corner + tap * np.int32(reach.gap) for corner, tap, reach in zip(corners, taps, reaches)]
+    position, inside = map(jnp.asarray, _positions(block, reaches, places))
+    parts = position + block.along(start, position.shape)
+    for tap, reach in zip(taps, reaches):
+        parts = parts * np.int32(reach.taps) + tap
+        inside &= tap < reach.taps
+    table = table.reshape(len(table) * math.prod(reach.taps for reach in reaches), -1)
+    return functools.reduce(lax.add, (_taken(table, tap, 0) for tap in fenced(select(inside, parts, -1)).T))
 
 
 def _runs(

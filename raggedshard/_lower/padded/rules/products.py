@@ -1,5 +1,6 @@
 """Products, convolutions and Fourier transforms."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from jax import lax
 
 from raggedshard._core.leaves import is_inexact
 from raggedshard._jax import compat
-from raggedshard._lower.padded.cpu import slices
+from raggedshard._lower.padded.cpu import slices, transposed
 from raggedshard._lower.padded.extent import fenced, pad, pad_axis, ragged_axes
 from raggedshard._lower.padded.registry import Op, rule
 from raggedshard._lower.padded.softmax import unzeroed
@@ -38,9 +39,8 @@ def grouped_dot(op: Op) -> jax.Array:
 
 @rule("Convolution", "conv_general_dilated", always=True)
 def convolution(op: Op) -> jax.Array:
-    """Always emitted channels-last: inside a loop, the CPU compiler runs other layouts ten times slower."""
-    params, extent = op.params, op.extent
-    x_spec, kernel_spec, out_spec = params["dimension_numbers"]
+    params = op.params
+    x_spec, kernel_spec, _ = params["dimension_numbers"]
     x_dims, kernel_dims = op.dims
     groups = params["feature_group_count"], params["batch_group_count"]
     fixed = (*groups, *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
@@ -49,8 +49,19 @@ def convolution(op: Op) -> jax.Array:
     if (groups[0] > 1 and ragged_axes(x_dims, x_spec[1:2])) or (groups[1] > 1 and ragged_axes(x_dims, x_spec[:1])):
         op.refuse("with groups along a ragged axis")
 
-    x = lax.transpose(op.filled(0, 0, x_spec[1:]), (x_spec[0], *x_spec[2:], x_spec[1]))
-    kernel = op.filled(1, 0, kernel_spec[1:])
+    operands = op.filled(0, 0, x_spec[1:]), op.filled(1, 0, kernel_spec[1:])
+    has_ragged_taps = is_inexact(operands[0].dtype) and bool(ragged_axes(kernel_dims, kernel_spec[2:]))
+    if op.extent.on_cpu and transposed.skips_zeros(op.eqn) and (has_ragged_taps or ragged_axes(x_dims, x_spec[2:])):
+        return _without_padded_terms(op, operands)
+    return _convolved(op, *operands, masks_taps=has_ragged_taps)
+
+
+def _convolved(op: Op, x: jax.Array, kernel: jax.Array, masks_taps: bool = False, **changes: object) -> jax.Array:
+    """Always emitted channels-last: inside a loop, the CPU compiler runs other layouts ten times slower."""
+    params, extent = op.params, op.extent
+    x_spec, kernel_spec, out_spec = params["dimension_numbers"]
+    x_dims, kernel_dims = op.dims
+    x = lax.transpose(x, (x_spec[0], *x_spec[2:], x_spec[1]))
     with compat.where_made(kernel):  # For weights, that is outside the loop over items.
         kernel = lax.transpose(kernel, (*kernel_spec[2:], kernel_spec[1], kernel_spec[0]))
     padding = list(params["padding"])
@@ -69,13 +80,30 @@ def convolution(op: Op) -> jax.Array:
     spatial = tuple(range(1, x.ndim - 1))
     image = (0, x.ndim - 1, *spatial)
     numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image)
-    changes = {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
+    changes |= {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
     out = slices.convolve(x, kernel, params | changes) if extent.on_cpu else None
     if out is None:
         out = op.bind(x, kernel, **changes)
-    if is_inexact(x.dtype) and ragged_axes(kernel_dims, kernel_spec[2:]):
+    if masks_taps:
         out = _without_padded_taps(op, x, kernel, out, params | changes)
     return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
+
+
+def _without_padded_terms(op: Op, operands: Sequence[jax.Array]) -> jax.Array:
+    """For a transposed convolution. If it has a NaN, it is computed again from the real elements alone."""
+
+    def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return _convolved(dataclasses.replace(op, extent=op.extent.nested()), x, kernel, preferred_element_type=None)
+
+    def again(_: jax.Array, out: jax.Array) -> jax.Array:
+        tied = fenced((operands, out))[0]  # Or this would be moved out of the loop, and always run.
+        extent = op.extent.nested()
+        real = [extent.fill(lax.full(x.shape, True), dims, False) for x, dims in zip(tied, op.dims)]
+        return transposed.of_real_elements(product, tied, real).astype(out.dtype)
+
+    out = _convolved(op, *operands)
+    spoilt = op.extent.fill(jnp.isnan(out), op.out_dims, False).any()
+    return lax.fori_loop(np.int32(0), spoilt.astype(np.int32), again, out)  # Under `vmap` a `cond` would always run.
 
 
 def _without_padded_taps(op: Op, x: jax.Array, kernel: jax.Array, out: jax.Array, params: dict[str, Any]) -> jax.Array:
