@@ -199,6 +199,18 @@ def test_a_kind_of_item_in_which_nothing_moves(reduce):
     assert_same(jnp.stack(tangent) if reduce is None else jnp.stack([tangent, 0]), floats(np.cos(W) @ W, 0))
 
 
+def test_one_of_many_leaves_moves_beside_others_whose_slope_is_infinite():
+    def fn(leaves):
+        roots = jnp.sqrt(leaves[1]) + leaves[0] - sum(jnp.sqrt(x) for x in leaves[2:])
+        return lax.scan(lambda total, row: (total + row[0] * jnp.sqrt(row[1]), None), roots.sum(), leaves[:2])[0]
+
+    def tangents(run):
+        still = [[np.zeros(n, np.float32)] * 8 for n in (3, 2)]
+        return jax.jit(jax.jacfwd(lambda x: run([[x, *still[0]], [x[:2], *still[1]]])))(floats(1, 2, 3))
+
+    assert_same(tangents(rs.map(fn, buckets=1, mesh=mesh_of(2))), [floats(1, 1, 1), floats(1, 1, 0)])
+
+
 @pytest.mark.cpu_only
 def test_what_a_transformation_cannot_do_is_said():
     with pytest.raises(rs.RaggedError, match=r"jax\.vjp gives the transpose"):

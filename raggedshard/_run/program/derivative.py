@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import InconclusiveDimensionOperation
 
@@ -27,12 +26,11 @@ from raggedshard._jax import compat
 from raggedshard._jax.deferred import Cotangents
 from raggedshard._lower.deferred import deferred
 from raggedshard._lower.packed.cutting import cut
-from raggedshard._lower.packed.flatten import unless_unused
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._run.program.active import Active, Side
 from raggedshard._run.program.program import Outputs, Program, Slabs, Step, choice, execute
-from raggedshard._run.program.unused import any_nonzero, pull_back
+from raggedshard._run.program.unused import pull_back, push_forward
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.disjunction import any_of
@@ -40,7 +38,6 @@ from raggedshard._trace.trace import Trace
 from raggedshard._trace.walk import equations
 
 _WAY_OUT = 'Pass padding="none" to run at exact shapes.'
-_MOST_PASSES = 8
 _Flat: TypeAlias = Callable[[list[jax.Array]], list[jax.Array]]
 _Operands: TypeAlias = tuple[list[jax.Array], jax.Array, list[Slabs]]  # The pool, the table and the input sets.
 
@@ -205,7 +202,7 @@ def _differentiate(
         def moved(moving: list[jax.Array]) -> list[jax.Array]:
             return list(itertools.compress(function(_replaced(primals, asked, moving)), known))
 
-        product = _push_forward if forward else pull_back
+        product = push_forward if forward else pull_back
         with _explaining_unbound_axes():
             found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
         return [*(x.astype(widened(x.dtype)) for x in found[:totals]), *found[totals:]]
@@ -260,24 +257,3 @@ def _by_rules(fn: _Flat, flags: Sequence[bool]) -> _Flat:
         return jax.vjp(lambda moving: fn(_replaced(values, flags, moving)), [*itertools.compress(values, flags)])[0]
 
     return results
-
-
-def _push_forward(
-    fn: _Flat, primals: list[jax.Array], shared: Sequence[jax.Array], own: Sequence[jax.Array]
-) -> list[jax.Array]:
-    """A leaf whose tangent is zero may share a slab with others. Each leaf gets a pass, in which it can add nothing."""
-    if not primals:
-        return [jnp.zeros(result.shape, result.dtype) for result in fn([])]
-    tangents = [*shared, *own]
-    leaves = range(len(shared), len(primals))
-    passes = [range(len(shared)), *([[leaf] for leaf in leaves] if len(own) <= _MOST_PASSES else [leaves])]
-
-    def along(moving: Sequence[int]) -> list[jax.Array]:
-        def moved(*values: jax.Array) -> list[jax.Array]:
-            return fn([dict(zip(moving, values)).get(position, primal) for position, primal in enumerate(primals)])
-
-        used = None if moving[0] < len(shared) else any_nonzero([tangents[i] for i in moving])
-        _, found = jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
-        return found if used is None else [unless_unused(tangent, used) for tangent in found]
-
-    return [functools.reduce(jnp.add, terms) for terms in zip(*map(along, filter(None, passes)))]

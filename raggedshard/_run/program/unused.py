@@ -1,7 +1,8 @@
-"""A backward pass in which a result that the loss ignores for one item adds nothing, as in the plain loop.
+"""An item's derivatives, in which what is unused for that item adds nothing, as in the plain loop.
 
-Its cotangent is zeros there, and zero times an infinite slope is NaN. So each value is followed back to the cotangents
-that it comes from. Where it joins a value that comes from others, it is dropped unless one of its own was used.
+A result that the loss ignores has zeros for its cotangent, and a leaf that does not move has zeros for its tangent.
+Zero times an infinite slope is NaN. So each value is followed back to its *sources*, the tangents or cotangents that
+it comes from. Where it joins a value with other sources, it is dropped unless one of its own was used.
 """
 
 import dataclasses
@@ -22,43 +23,67 @@ from raggedshard._trace.walk import rewritten
 
 _Arrays: TypeAlias = list[jax.Array]
 _Flat: TypeAlias = Callable[[_Arrays], _Arrays]
-_Sources: TypeAlias = frozenset[int]  # Positions among the cotangents that are the item's own.
+_Sources: TypeAlias = frozenset[int]  # Positions among those that are the item's own.
 
-_SHARED = -1  # The source of a total's cotangent, which every item uses.
+_MOST_PASSES = 8
+_SHARED = -1  # Stands for the sources that all items share, and so use.
 _JOINS = {"add_any", "concatenate", "stack"}
 _KEEP_ZEROS = {*_JOINS, "broadcast_in_dim", "convert_element_type", "pad", "reshape", "squeeze", "transpose"}
 
 
-def any_nonzero(arrays: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, [(array != 0).any() for array in arrays])
-
-
 def pull_back(fn: _Flat, primals: _Arrays, shared: Sequence[jax.Array], own: Sequence[jax.Array]) -> _Arrays:
     """The gradients, given the cotangents of the totals and then those of the item's `own` results."""
-    used = [any_nonzero([cotangent]) for cotangent in own]  # Found first, so that no stage has to wait for them.
+    used = list(map(_is_used, own))  # Found first, so that no stage has to wait for them.
     _, backward = jax.vjp(fn, primals)
     if not own:
         return backward(list(shared))[0]
     if len(own) == 1 and not shared:
         return [unless_unused(gradient, used[0]) for gradient in backward(list(own))[0]]
-    cotangents = [_Value(x, frozenset([_SHARED])) for x in shared]
-    cotangents += [_Value(x, frozenset([position])) for position, x in enumerate(own)]
-    follower = _Follower(used)
-    gradients = follower.call(jax.make_jaxpr(backward)([*shared, *own]), cotangents)
-    return [follower.cleaned(gradient).array for gradient in gradients]
+    return _Follower(used, is_linear=False).follow(backward, shared, own)
+
+
+def push_forward(fn: _Flat, primals: _Arrays, shared: Sequence[jax.Array], own: Sequence[jax.Array]) -> _Arrays:
+    """The results' tangents. Each of a few leaves gets a pass of its own, which stores no step of a loop."""
+    if not primals:
+        return [jnp.zeros(result.shape, result.dtype) for result in fn([])]
+    if len(own) > _MOST_PASSES:
+        follower = _Follower(list(map(_is_used, own)), is_linear=True)
+        return follower.follow(jax.linearize(fn, primals)[1], shared, own)
+    tangents = [*shared, *own]
+    passes = [range(len(shared)), *([leaf] for leaf in range(len(shared), len(primals)))]
+
+    def along(moving: Sequence[int]) -> _Arrays:
+        def moved(*values: jax.Array) -> _Arrays:
+            return fn([dict(zip(moving, values)).get(position, primal) for position, primal in enumerate(primals)])
+
+        used = None if moving[0] < len(shared) else _is_used(tangents[moving[0]])
+        _, found = jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
+        return found if used is None else [unless_unused(tangent, used) for tangent in found]
+
+    return [functools.reduce(jnp.add, terms) for terms in zip(*map(along, filter(None, passes)))]
+
+
+def _is_used(source: jax.Array) -> jax.Array:
+    return (source != 0).any()
 
 
 class _Value(NamedTuple):
     array: jax.Array
     sources: _Sources = frozenset()
-    is_clean: bool = True  # Whether it is sure to be finite when those cotangents are all zero.
+    is_clean: bool = True  # Whether it is sure to be finite when its sources are all zero.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Follower:
-    """Interprets a backward pass."""
+    """Interprets a function of the sources."""
 
     used: _Arrays  # By source.
+    is_linear: bool  # Then any operation may join values. A custom backward rule may compute anything on the way.
+
+    def follow(self, fn: Callable[[_Arrays], object], shared: Sequence[jax.Array], own: Sequence[jax.Array]) -> _Arrays:
+        args = [_Value(x, frozenset([_SHARED])) for x in shared]
+        args += [_Value(x, frozenset([position])) for position, x in enumerate(own)]
+        return [self.cleaned(result).array for result in self.call(jax.make_jaxpr(fn)([*shared, *own]), args)]
 
     def cleaned(self, value: _Value) -> _Value:
         if value.is_clean or not value.sources or _SHARED in value.sources:
@@ -85,7 +110,7 @@ class _Follower:
                 return self._scan(eqn, args)
             if name == "cond" and eqn.params.get("branches_platforms") is None:
                 return self._cond(eqn, args)
-            if name in _JOINS:
+            if self.is_linear or name in _JOINS:
                 args = list(map(self.cleaned, args))
         results = compat.bind(eqn, _arrays(args), eqn.params)
         sources = _union(args)
