@@ -1,7 +1,8 @@
 """Reductions over items: what each item adds to the totals, and the one division at the end."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,14 @@ class Zeros:
             return jnp.zeros(())
         structure, types = self._forms[position]
         return structure.build(jnp.zeros(one.shape, one.dtype) for one in types)
+
+
+_zeros: weakref.WeakValueDictionary[Hashable, Zeros] = weakref.WeakValueDictionary()
+
+
+def zeros_for(mapping: Hashable) -> Zeros:
+    """All of a mapping's engines share them, since an empty list may follow items that came in another container."""
+    return _zeros.setdefault((mapping, compat.trace_settings()), Zeros())
 
 
 def divide(total: jax.Array, divisor: Array) -> jax.Array:
