@@ -38,7 +38,7 @@ from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable, Operands, ResultBatches
 from raggedshard._run.program.item_trace import ItemTrace
-from raggedshard._run.reduce import Zeros
+from raggedshard._run.reduce import zeros_for
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
 from raggedshard._run.task import Task
@@ -95,7 +95,7 @@ class Engine:
         self._executables: Cache[Executable] = Cache(256)
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
         self.loop: Loop | None = None  # Once the device program has proved unfit.
-        self.zeros = Zeros()
+        self.zeros = zeros_for((task._replace(joined=False), data_mesh))
         self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
     @property

@@ -204,6 +204,9 @@ def test_no_items_after_some_give_the_same_tree_of_zeros(reduce):
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(call, model, ROWS))
         assert_same(call(model, []), zeros)
         assert_same(jax.jit(call)(model, []), zeros)
+    columns = rs.map(lambda x: {"sum": x.sum(0)}, reduce=reduce, **PADDED)
+    jax.eval_shape(lambda: columns(rs.Ragged(ROWS[0], [0, 2, 5])))
+    assert_same(columns([]), {"sum": jnp.zeros(3)})
 
 
 def test_a_custom_derivative_is_kept():
