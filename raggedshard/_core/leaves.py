@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import equinox as eqx
@@ -117,11 +117,15 @@ def _spell_numbers(value: Any, found: list[str]) -> list[str]:
     return found
 
 
-def static_numbers(treedef: PyTreeDef) -> tuple[str, ...]:
-    """Those in a tree's static fields and keys, spelled so that only like ones are equal."""
+def _node_data(treedef: PyTreeDef) -> list[object]:
     data: list[object] = []
     treedef.walk(lambda _, own: data.append(own), bool, range(treedef.num_leaves))
-    return tuple(_spell_numbers(data, []))
+    return data
+
+
+def static_numbers(treedef: PyTreeDef) -> tuple[str, ...]:
+    """Those in a tree's static fields and keys, spelled so that only like ones are equal."""
+    return tuple(_spell_numbers(_node_data(treedef), []))
 
 
 class StaticLeaf:
@@ -165,18 +169,23 @@ class TextLeaf(NamedTuple):
 class TextRead(RaggedError):
     """A function looked at a string that stayed on the host."""
 
+    def __str__(self) -> str:
+        return (
+            "The function reads a string leaf, but a Batch keeps its strings on the host. "
+            "Map over the list of items, or encode the string as a number."
+        )
+
 
 class UnreadableText:
     """What a traced function sees for a `TextLeaf`: it may be ignored or returned, and any other use raises."""
 
     def __init__(self, text: TextLeaf) -> None:
         self._text = text
+        self.was_read = False  # The function may catch the error.
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise TextRead(
-            "The function reads a string leaf, but a Batch keeps its strings on the host. "
-            "Map over the list of items, or encode the string as a number."
-        )
+        self.was_read = True
+        raise TextRead
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __bool__ = __len__ = _refuse
     __str__ = __repr__ = __format__ = __iter__ = __contains__ = __getitem__ = __add__ = __radd__ = _refuse
@@ -199,7 +208,7 @@ class Structure(NamedTuple):
     def of(cls, treedef: PyTreeDef, slots: Iterable[StaticLeaf | TextLeaf | None]) -> "Structure":
         return cls(treedef, tuple(slots), static_numbers(treedef))
 
-    def build(self, arrays: Iterable[object], texts: Sequence[str] | None = None) -> Any:
+    def build(self, arrays: Iterable[object], texts: Sequence[str] | Mapping[int, object] | None = None) -> Any:
         remaining = iter(arrays)
         leaves = []
         for slot in self.slots:
@@ -208,6 +217,11 @@ class Structure(NamedTuple):
             else:
                 leaves.append(next(remaining) if slot is None else slot.value)
         return self.treedef.unflatten(leaves)
+
+    def statics(self) -> list[object]:
+        """The static fields, keys and leaves, with a `TextLeaf` for each string that stays on the host."""
+        leaves = [slot.value if isinstance(slot, StaticLeaf) else slot for slot in self.slots if slot is not None]
+        return _node_data(self.treedef) + leaves
 
     @property
     def has_text(self) -> bool:

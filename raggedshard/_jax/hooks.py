@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeGuard
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.export import SymbolicScope
 from jax.extend.core import InconclusiveDimensionOperation
 
@@ -45,13 +46,21 @@ class ObservedSize(Dim):
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
         """`isinstance` asks for it when the true type will not do."""
-        observer = patches.observer()
-        if observer is not None and self.scope is observer.scope and observer.expects_numbers(sys._getframe(1)):
+        observer = patches.observer_of(self.scope)
+        if observer is not None and observer.expects_numbers(sys._getframe(1)):
             return int
         return ObservedSize
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # JAX would copy the scope too, and nothing would observe that.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __index__(self) -> int:
+        if observer := patches.observer_of(self.scope):
+            observer.meets_index(sys._getframe(1))
+        raise TypeError("A symbolic size cannot be interpreted as an integer.")
 
 
 def symbolic_lengths(count: int) -> tuple[Dim, ...]:
@@ -85,8 +94,8 @@ _Handler = Callable[..., object]  # It takes the `_Call`, the size, and the meth
 
 def _hook(name: str, handler: _Handler, plain: Callable[..., object]) -> None:
     def method(self: ObservedSize, *args: object) -> object:
-        observer = patches.observer()
-        if observer is None or self.scope is not observer.scope:
+        observer = patches.observer_of(self.scope)
+        if observer is None:
             return plain(self, *args)
         caller = sys._getframe(1)
         with observing(None):  # JAX's own reasoning about sizes is not observed.
@@ -230,6 +239,20 @@ def _hashed(call: _Call, dim: Dim) -> int:
     return call.plain(dim) if found is None else found
 
 
+def _printed(name: str) -> _Handler:
+    def handler(call: _Call, dim: Dim, *args: object) -> object:
+        value = call.observer.printed(dim, call.caller)
+        return call.plain(dim, *args) if value is None else getattr(value, name)(*args)
+
+    return handler
+
+
+def _pickled(call: _Call, dim: Dim, protocol: int) -> object:
+    if call.observer.expects_numbers(call.caller):
+        call.observer.refuse("Python pickles a size")
+    return call.plain(dim, protocol)
+
+
 def _converted(kind: type[float]) -> _Handler:
     def handler(call: _Call, dim: Dim) -> float:
         if not call.observer.expects_numbers(call.caller):
@@ -257,6 +280,20 @@ def _length(plain: Callable[[Tracer], Length], array: Tracer) -> Length:
     return found
 
 
+def _same_type(plain: Callable[[ShapedArray, object], bool], one: ShapedArray, other: object) -> bool:
+    """JAX compares the results of `jax.typeof` by identity."""
+    observer = patches.observer()
+    caller = sys._getframe(2)
+    if one is other or type(other) is not ShapedArray or observer is None or not observer.expects_numbers(caller):
+        return plain(one, other)
+    with observing(None):
+        scopes = {dim.scope for dim in (*one.shape, *other.shape) if is_symbolic(dim)}
+        if scopes != {observer.scope} or one.ndim != other.ndim or one.update(shape=other.shape) is not other:
+            return False
+        gaps = [a - b for a, b in zip(one.shape, other.shape)]
+        return all(observer.is_zero(gap, caller) if is_symbolic(gap) else gap == 0 for gap in gaps)
+
+
 def _register_size_type() -> None:
     """JAX looks scalars up by their exact type."""
     for module, table in [("core", "pytype_aval_mappings"), ("dtypes", "python_scalar_types_to_dtypes")]:
@@ -275,6 +312,7 @@ def install() -> None:
     handlers = {
         "__hash__": _hashed,
         "__int__": _converted(int),
+        "__reduce_ex__": _pickled,
         "__eq__": _equal,
         "__ne__": _unequal,
         "__ge__": _order(lambda a, b: a - b, math.ceil),
@@ -289,6 +327,8 @@ def install() -> None:
     for operation, name in OPERATORS.items():
         handlers[f"__{name}__"] = _arithmetic(operation, reflected=False)
         handlers[f"__r{name}__"] = _arithmetic(operation, reflected=True)
+    for name in ("__str__", "__repr__", "__format__"):
+        handlers[name] = _printed(name)
     for name, handler in handlers.items():
         _hook(name, handler, getattr(Dim, name))
     for name in ("sqrt", "exp", "log", "log2", "log10"):
@@ -305,5 +345,6 @@ def install() -> None:
     for owner, name, patch in [
         (Dim, "__new__", staticmethod(_new_size)),
         (Tracer, "__len__", patches.when_observed(_length, Tracer.__len__)),
+        (ShapedArray, "__eq__", patches.when_observed(_same_type, ShapedArray.__eq__)),
     ]:
         setattr(owner, name, patch)

@@ -5,7 +5,8 @@ On a thread with no observer, a wrapper calls the original and does nothing else
 
 import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import NoReturn, Protocol, TypeVar
@@ -53,6 +54,14 @@ class SizeObserver(Protocol):
         """`None` leaves the hash to JAX."""
         ...
 
+    def printed(self, number: object, caller: FrameType) -> int | float | None:
+        """The plain number that is to be written; `None` leaves the text to JAX."""
+        ...
+
+    def meets_index(self, caller: FrameType) -> None:
+        """The caller needs a size as a plain integer, and may catch the error."""
+        ...
+
     def value_of(self, number: object) -> int | float:
         """As a plain number, under a guard."""
         ...
@@ -79,6 +88,26 @@ observer = _observer.get
 def observing(observer: SizeObserver | None) -> contextlib.AbstractContextManager[None]:
     """Send this thread's questions about sizes in `observer.scope` to `observer`."""
     return scoped(_observer, observer)
+
+
+_running: dict[SymbolicScope | None, tuple[int, SizeObserver]] = {}  # With the thread on which the function runs.
+
+
+@contextlib.contextmanager
+def hearing_all_threads(observer: SizeObserver) -> Iterator[None]:
+    """The function that is being traced may hand its sizes to other threads. Their questions go to `observer` too."""
+    _running[observer.scope] = threading.get_ident(), observer
+    try:
+        yield
+    finally:
+        _running.pop(observer.scope, None)
+
+
+def observer_of(scope: SymbolicScope | None) -> SizeObserver | None:
+    """Whoever answers this thread's questions about the sizes of that scope."""
+    thread, running = _running.get(scope, (None, None))
+    found = _observer.get(None if thread == threading.get_ident() else running)
+    return found if found is not None and found.scope is scope else None
 
 
 def when_observed(substitute: Callable[..., T], original: Callable[..., T]) -> Callable[..., T]:

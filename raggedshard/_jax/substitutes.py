@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from raggedshard._jax import patches, private
+from raggedshard._jax import origins, patches, private
 from raggedshard._jax.compat import is_symbolic
 from raggedshard._jax.patches import SizeObserver, replace
 from raggedshard._jax.types import Length
@@ -29,6 +29,16 @@ Arrays = Sequence[jax.Array]
 # They ask for a plain integer, and then only compare it and make an iota of it.
 _TAKE_SIZES = {"diag_indices", "indices", "bartlett", "blackman", "hamming", "hanning", "kaiser"}
 _COMPARATORS = {"left": "_sort_le_comparator", "right": "_sort_lt_comparator"}
+
+
+def _marked(substitute: Callable[..., T]) -> Callable[..., T]:
+    """For one whose equations are not those of the original."""
+
+    def marked(*args: object, **kwargs: object) -> T:
+        with jax.named_scope(origins.SUBSTITUTE):
+            return substitute(*args, **kwargs)
+
+    return marked
 
 
 def _observer() -> SizeObserver:
@@ -56,6 +66,7 @@ def _constant(original: Original, example: ArrayLike, val: object) -> ArrayLike 
     return jnp.asarray(val, jnp.result_type(example))
 
 
+@_marked
 def _shuffle(original: Original, key: jax.Array, x: jax.Array, axis: int, **sharding: object) -> jax.Array:
     """As JAX does it: by sorting random bits, often enough that ties are unlikely to last."""
     if not _is_ragged(x) or any(value is not None for value in sharding.values()):
@@ -83,6 +94,7 @@ def _arange(original: Original, start: float, stop: float, step: float, dtype: D
     return jnp.asarray(start, dtype) + jnp.asarray(step, dtype) * lax.broadcasted_iota(dtype, (count,), 0)
 
 
+@_marked
 def _split(original: Callable[..., Arrays], name: str, array: jax.Array, sections: object, axis: int = 0) -> Arrays:
     """Into parts that differ by at most one, whatever the remainder."""
     if name != "array_split" or type(sections) is not int or sections < 1 or not is_symbolic(np.shape(array)[axis]):
@@ -93,6 +105,7 @@ def _split(original: Callable[..., Arrays], name: str, array: jax.Array, section
     return [_pad(array, axis % array.ndim, width, jnp.zeros_like(array, shape=())) for width in widths]
 
 
+@_marked
 def _search(
     original: Original, table: jax.Array, query: jax.Array, /, *, side: str = "left", **options: DTypeLike
 ) -> jax.Array:
@@ -115,6 +128,7 @@ def _search(
     return found.astype(options.get("dtype", np.int32))
 
 
+@_marked
 def _associative_scan(
     original: Original, fn: Original, array: jax.Array, reverse: bool = False, axis: int = 0
 ) -> jax.Array:
@@ -171,6 +185,7 @@ def _cumulative_jvp(
     return jax.jvp(lambda x: _associative_scan(lax.associative_scan, combine, x, reverse, axis), primals, tangents)
 
 
+@_marked
 def _reduction_jvp(
     original: Callable[..., tuple[Arrays, Arrays]],
     combine: Callable[..., Arrays],
@@ -204,6 +219,7 @@ def _reduction_jvp(
     return jax.jvp(reduce, tuple(primals), tuple(tangents))
 
 
+@_marked
 def _window_mask(original: Original, queries: int, keys: int, window: tuple[int, int]) -> jax.Array:
     """For the `local_window_size` of `jax.nn.dot_product_attention`."""
     if not (is_symbolic(queries) or is_symbolic(keys)):

@@ -26,6 +26,7 @@ from raggedshard._run.task import Task, trace_item
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.self_test import unknown_jax
+from raggedshard._trace.state import Watch
 from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.work import Work
 from raggedshard.progress._phases import phase
@@ -73,6 +74,8 @@ class TraceTable:
         self.holds_tracers = False  # Whether the function closes over traced values, and so must not be kept.
         self.arguments = len(task.function.positions)
         self.task = task
+        self.watch = Watch()
+        self._keeps_sizes = False
         self._mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._concrete: Cache[ItemTrace] = Cache(4096)
         self._failed: Cache[dict[Signature, tuple[Condition, ...]]] = Cache(256)  # Narrowings, and for whom.
@@ -138,10 +141,12 @@ class TraceTable:
         seen: Signature,
         pending: PendingTrace | None = None,
         usual: Sequence[int] | None = None,
+        rows: np.ndarray | None = None,
     ) -> ItemTrace:
         pending = pending or PendingTrace((), self._mesh)
-        with phase(f"tracing for {seen}", self.task.options.progress):
-            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual, self._pinned)
+        statics = [*self.task.function.structure.statics(), *signature.structure.statics()]
+        with phase(f"tracing for {seen}", self.task.options.progress), self.watch.tracing(statics):
+            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual, self._pinned, rows)
         self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
         return trace
 
@@ -221,7 +226,7 @@ class TraceTable:
         self.at_shape(signature, witness, name)
         alike = lengths[all_hold(branch.guards, lengths)]
         # A cache of positions, like that of Equinox's rotary embedding, only grows in a plain trace.
-        for factor in (2, 1):
+        for factor in (1,) if self._keeps_sizes else (2, 1):
             with contextlib.suppress(Exception):
                 self.at_shape(signature, (factor * alike[element_count(signature, alike).argmax()]).tolist(), name)
                 break
@@ -244,12 +249,13 @@ class TraceTable:
         """The first row is the witness."""
         usual = _usual(lengths) if narrowed is signature else None
         same = tuple(Condition(sizes.sub(a, b), "==") for a, b in zip(signature.dims, narrowed.dims) if a != b)
+        rows = lengths[all_hold(same, lengths)]
+        guards = ()
         reason = ""
-        pending = None
         for settle in (False, True):  # Settling `min(n, 512)` supplies the bound that a position table needs.
             pending = PendingTrace(lengths[0].tolist(), self._mesh, settle, longest=lengths.max(axis=0).tolist())
             try:
-                trace = self._trace(signature, narrowed, pending, usual)
+                trace = self._trace(signature, narrowed, pending, usual, rows)
                 if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):
                     raise UnmaskableError(RAGGED_RESULT)
                 return Branch((*same, *pending.pins, *pending.guards), trace)
@@ -257,9 +263,11 @@ class TraceTable:
                 raise
             except Exception as error:
                 reason = blame.explain(error)
+            self._keeps_sizes |= pending.keeps_sizes
+            guards = (*pending.pins, *pending.guards) if pending.keeps_sizes else pending.guards
             if not pending.could_settle:
                 break
-        return Branch((*same, *(pending.guards if pending else ())), None, reason)
+        return Branch((*same, *guards), None, reason)
 
 
 def _not_meeting(*pair: tuple[int, ItemTrace]) -> RaggedError:

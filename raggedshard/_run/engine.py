@@ -39,13 +39,14 @@ from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable, Operands, ResultBatches
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.reduce import zeros_for
-from raggedshard._run.retraces import note_new_function
+from raggedshard._run.retraces import note_new_function, note_new_state
 from raggedshard._run.shortcut import Shortcut
 from raggedshard._run.task import Task
 from raggedshard._trace.walk import equations
 from raggedshard.progress._items import call_marks
 
 _MANY_KINDS = 100
+_OTHER_STATES = 3
 
 
 class Launch(NamedTuple):
@@ -86,6 +87,9 @@ class Engine:
         self._data_mesh = data_mesh
         self.function = task.function  # Of all that are equal, the one that is traced.
         self._table = TraceTable(task, data_mesh)
+        self.watch = self._table.watch
+        self.others: list[Engine] = []  # For other states of the objects that are watched, the latest first.
+        self.state = 0  # How many came before its own.
         self._planner = Planner(task.options, data_mesh, self._table)
         self._shapes = ShapeCache(data_mesh)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
@@ -359,12 +363,27 @@ def engine_for(task: Task, data_mesh: DataMesh) -> Iterator[Engine]:
     task = task._replace(options=task.options.essential, in_axes=())
     key: Hashable = (task, data_mesh, data_mesh.backend, compat.trace_settings())
     engine = _engines.get(key, lambda: Engine(task, data_mesh))
+    if engine.watch.snapshots and (change := engine.watch.change()):
+        engine = _for_new_state(key, engine, change, Engine(task, data_mesh))
     try:
         with liveness.explaining_loss() if len(data_mesh.processes) > 1 else contextlib.nullcontext():
             yield engine
     finally:
         if engine.holds_tracers:
             _engines.discard(key)
+
+
+def _for_new_state(key: Hashable, outdated: Engine, change: str, fresh: Engine) -> Engine:
+    """The engine for a function's objects as they are now. It takes the `outdated` one's place."""
+    known = [outdated, *outdated.others]
+    engine = next((other for other in outdated.others if not other.watch.change()), fresh)
+    if engine is fresh:
+        engine.state = 1 + max(other.state for other in known)
+        note_new_state(change, engine.state)
+    outdated.others = []
+    engine.others = [other for other in known if other is not engine][:_OTHER_STATES]
+    _engines.discard(key)
+    return _engines.get(key, lambda: engine)
 
 
 def _fails_to_lower(executable: Executable, operands: Operands, error: Exception) -> bool:

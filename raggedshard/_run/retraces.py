@@ -1,4 +1,4 @@
-"""Notice a lambda or closure that is made anew for every call, and so is traced and compiled every time."""
+"""Notice a function that is made anew for every call, or whose objects keep changing, and so compiles every time."""
 
 import functools
 import types
@@ -9,6 +9,7 @@ from raggedshard._core.cache import Cache
 from raggedshard._core.leaves import StaticLeaf, Structure, split
 
 _PATIENCE = 4
+_MANY_STATES = 8
 _seen: Cache[set[int]] = Cache(256)
 
 
@@ -25,6 +26,15 @@ def _essence(fn: object) -> tuple[types.CodeType, Hashable] | None:
         return code, split((held, cells, getattr(fn, "__defaults__", None)), "")[0]
     except ValueError:  # An empty cell, or a value that cannot be hashed.
         return None
+
+
+def note_new_state(change: str, count: int) -> None:
+    """Called when a function is traced again, for the `count`-th time, because an object has changed."""
+    if count == _MANY_STATES:
+        errors.warn(
+            f"The function or an argument holds an object that keeps changing ({change}), and each change is traced "
+            "and compiled. Pass what changes as an array, and keep counters and logs in another object."
+        )
 
 
 def note_new_function(structure: Structure, context: Hashable) -> None:

@@ -2,18 +2,18 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
 from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import Leaf
+from raggedshard._core.leaves import Leaf, TextLeaf, TextRead, UnreadableText
 from raggedshard._core.options import Options
 from raggedshard._jax.types import Array
 from raggedshard._lower.across.axis import binding
@@ -24,17 +24,19 @@ from raggedshard._lower.packed.cutting import stage
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.linear_algebra import FACTORISATIONS
 from raggedshard._plan.signature import Signature
-from raggedshard._run import manual
+from raggedshard._run import manual, witnesses
 from raggedshard._run.function import Function
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.reduce import Once, term
 from raggedshard._run.variables import Changed
+from raggedshard._run.witnesses import Run
 from raggedshard._trace import blame
+from raggedshard._trace.attention import attention_p
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.fingerprint import fingerprint, hides_rules
 from raggedshard._trace.results import split_result
-from raggedshard._trace.trace import PendingTrace
+from raggedshard._trace.trace import PendingTrace, Trace
 from raggedshard._trace.walk import equations, is_ragged
 
 _INT = np.dtype(np.int32)
@@ -113,21 +115,26 @@ def trace_item(
     backend: Backend,
     usual: Sequence[int] | None,
     pinned: Cache[ItemTrace],
+    rows: np.ndarray | None = None,
 ) -> ItemTrace:
     """Trace for items of `signature`, whose leaves the function is to see with the shapes of `leaves`.
 
     Given their `usual` lengths, it is cut into stages if that pays. `pinned` holds the traces in which Python
-    looked up a length, so that lengths for which it found the same share one.
+    looked up a length, so that lengths for which it found the same share one. Witnesses are chosen from the `rows` of
+    lengths.
     """
     shared = len(task.function.types)
+    item = signature.structure
+    statics = [*task.function.structure.statics(), *item.statics()]
+    hidden = {slot.position: UnreadableText(slot) for slot in item.slots if isinstance(slot, TextLeaf)}
     seen: dict[str, Any] = {}
 
-    def flat(*args: jax.Array) -> list[jax.Array]:
+    def flat(texts: Mapping[int, object], seen: dict[str, Any], *args: jax.Array) -> list[jax.Array]:
         index, lengths, *arrays = args[shared:]
         if task.manual:
             arrays = manual.wrap(signature.leaves, arrays, lengths)
         with _explaining_unbound_axes(task.axis_name):
-            result = task.function(args[:shared], signature.structure.build(arrays), index)
+            result = task.function(args[:shared], item.build(arrays, texts), index)
         terms, each, once = terms_and_part(task, result, index)
         seen["names"] = [name for one in once for name in one.names]
         each, shapes = manual.unwrap(each) if task.manual else (each, {})
@@ -137,10 +144,34 @@ def trace_item(
         slot = [index, *(length + 1 for result in results for length in shapes.get(id(result), ()))]
         return [*summed, *results, *([jnp.stack(slot)] if task.manual else []), *jax.tree.leaves(once)]
 
-    inputs = [*task.function.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
-    make = functools.partial(pending.trace, flat, inputs, shared, binding(task.axis_name))
+    def run(pending: PendingTrace, leaves: Sequence[Leaf], texts: Mapping[int, object], seen: dict[str, Any]) -> Run:
+        def guarded(*args: jax.Array) -> list[jax.Array]:
+            with pending.leaving_no_symbol(statics):
+                return flat(texts, seen, *args)
+
+        inputs = [*task.function.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
+        return Run(pending.trace(guarded, inputs, shared, binding(task.axis_name)), (seen["terms"], seen["each"]))
+
+    def plain_run(lengths: Sequence[int], texts: Mapping[int, str]) -> Run:
+        exact = [leaf._replace(dims=tuple(int(sizes.evaluate(dim, lengths)) for dim in leaf.dims)) for leaf in leaves]
+        return run(pending.plain(), exact, texts, {})
+
+    runs: list[Run] = []
+
+    def make() -> Trace:
+        runs.append(run(pending, leaves, hidden, seen))
+        return runs[-1].trace
+
     fuses = backend.straight and usual is not None and pending.witness
     trace, notes = recognised(make, differentiates=bool(task.losses)) if fuses else (make(), [])
+    if task.losses and any(eqn.primitive is attention_p for eqn in equations(trace.jaxpr)):
+        runs.append(run(pending, leaves, hidden, {}))  # Witnesses need the function as it is written.
+    if any(text.was_read for text in hidden.values()):
+        raise TextRead
+    if pending.witness:
+        witnesses.refuse_kept_sizes(runs[-1].structures)
+    elif hidden:
+        witnesses.check_text(runs[-1], plain_run, item)
     if any(isinstance(const, jax.Ref) for const in trace.consts):
         raise RaggedError(
             "The function uses a shared jax.Ref, but items do not see each other, so a write would be lost. "
@@ -176,9 +207,18 @@ def trace_item(
         padded = [f"The function runs padded, as {reason}."] if reason else []
         return ItemTrace(code, staged=staged, notes=(*notes, *(staged.notes if staged else padded)), **forms)
 
+    def witnessed(finished: ItemTrace) -> ItemTrace:
+        if rows is not None:
+            served = sizes.all_hold((*pending.pins, *pending.guards, *finished.code.needs), rows)
+            witnesses.check_sizes(runs[-1], plain_run, rows[served], item)
+        return finished
+
     if not pending.pins or hides_rules(trace.jaxpr):
-        return finish()
+        return witnessed(finish())
     key = signature, pending.guards, seen["terms"], seen["each"], fingerprint(trace.jaxpr, trace.consts)
-    twin = pinned.get(key, finish)
-    expanded = twin.code.jaxpr is not twin.code.trace.jaxpr  # The key does not read what an expansion asks.
-    return finish() if expanded and twin.code.trace.origin is not pending else twin
+    twin = pinned.get(key, lambda: witnessed(finish()))
+    if twin.code.trace.origin is pending:
+        return twin
+    if twin.code.jaxpr is not twin.code.trace.jaxpr:  # The key does not read what an expansion asks.
+        return witnessed(finish())
+    return witnessed(twin) if pending.keeps_sizes else twin  # The plain run leaves the state that the loop would.

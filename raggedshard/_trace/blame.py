@@ -23,11 +23,16 @@ def _folder(module: object) -> str:
 
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_BENEATH = (JAX, OURS, _folder(np), "<frozen")
+_NUMPY = _folder(np)
+_BENEATH = (JAX, OURS, _NUMPY, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _STAND_INS = os.path.join(OURS, "_trace", "stand_ins.py")
 _IS_SCALAR = getattr(np.isscalar, "__code__", None)
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
+_WRITERS = {"__str__", "__repr__", "__format__", "str_short", "tree_pformat"}
+
+NEEDS_INTEGER = "a size must be a plain integer (as for range or np.zeros, or where it indexes a list or a NumPy array)"
+WITHOUT_INTEGER = "a JAX array, jax.vmap or lax.scan"
 
 # What a summary of JAX's error would not help a user with.
 _JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|Number|_Typed|_Boolean")
@@ -44,7 +49,8 @@ def is_framework(file: str) -> bool:
 
 
 @functools.cache
-def _expects_numbers(file: str) -> bool:
+def is_users(file: str) -> bool:
+    """Whether its code was written for sizes that are integers, as opposed to knowing about symbols."""
     return not (_is_beneath(file) or file.startswith(_folder(einops)))
 
 
@@ -61,8 +67,34 @@ def asker(frame: FrameType) -> FrameType:
 
 
 def expects_numbers(frame: FrameType) -> bool:
-    """Whether its code was written for sizes that are integers, as opposed to knowing about symbols."""
-    return _expects_numbers(asker(frame).f_code.co_filename)
+    """Whether it acts for code that `is_users`. So does a thread that runs nothing but the standard library."""
+    file = asker(frame).f_code.co_filename
+    return is_users(file) or _relays(file)
+
+
+def outside_numpy(frame: FrameType) -> FrameType:
+    while frame.f_back and frame.f_code.co_filename.startswith(_NUMPY):
+        frame = frame.f_back
+    return frame
+
+
+def reads_text(frame: FrameType) -> bool:
+    """Whether what it writes goes to code that is no framework's, as does the `repr` of an array or of its type."""
+    frame = asker(frame)
+    writes = True
+    while frame.f_back and is_framework(frame.f_code.co_filename):
+        if not _relays(frame.f_code.co_filename):
+            writes = frame.f_code.co_name in _WRITERS or frame.f_code.co_filename.startswith(_NUMPY)
+        frame = frame.f_back
+    return writes
+
+
+def is_own_code(namespace: dict[str, object]) -> bool:
+    """Whether these are the globals of a notebook, or of a module that is not installed."""
+    file = namespace.get("__file__")
+    if not isinstance(file, str):
+        return namespace.get("__spec__") is None
+    return not (is_framework(file) or _PACKAGE.search(file))
 
 
 def place(lines: Iterable[Line], instead: str | None = "") -> str:
@@ -125,7 +157,6 @@ def explain(error: Exception) -> str:
         return "Python loops over a ragged axis" + place(lines, "jax.vmap or lax.scan")
     by_python = isinstance(error, (TypeError, IndexError)) and not codes[-1].co_filename.startswith(JAX)
     if by_python or codes[-1].co_name == "__int__":
-        what = "a size must be a plain integer (as for range or np.zeros, or where it indexes a list or a NumPy array)"
-        return what + place(lines, "a JAX array, jax.vmap or lax.scan")
+        return NEEDS_INTEGER + place(lines, WITHOUT_INTEGER)
     detail = "" if _JARGON.search(summary(error)) else f" ({summary(error)})"
     return f"the code needs to know the exact sizes{detail}{place(lines)}"

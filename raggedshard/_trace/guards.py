@@ -6,7 +6,7 @@ witness, answers instead, and the trace is then valid for the items that would a
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import NoReturn
 
@@ -44,7 +44,7 @@ class Observer:
         self._settle = settle
         self.longest = witness  # Lengths that the trace should serve too, where it has the choice.
         self._pinned: set[int] = set()
-        self._hashes: dict[Formula, int] = {}
+        self._values: dict[Formula, int | float] = {}
 
     def _ask(self, dim: Length, yes: Relation, no: Relation) -> bool:
         size = to_size(dim)
@@ -141,16 +141,30 @@ class Observer:
         while caller.f_back and _hashes_fields(caller):
             caller = caller.f_back
         caller = blame.asker(caller)
-        if blame.is_framework(caller.f_code.co_filename) or caller.f_globals.get("__name__") == _FLAX_LIFT:
-            return None
+        is_cache = caller.f_back is not None and blame.is_framework(caller.f_code.co_filename)
+        return None if is_cache or caller.f_globals.get("__name__") == _FLAX_LIFT else hash(self._fixed(number))
+
+    def printed(self, number: object, caller: FrameType) -> int | float | None:
+        return self._fixed(number) if blame.reads_text(caller) else None
+
+    def meets_index(self, caller: FrameType) -> None:
+        if blame.expects_numbers(blame.outside_numpy(caller)):
+            self.refuse(blame.NEEDS_INTEGER, blame.WITHOUT_INTEGER)
+
+    def pin(self, symbols: Iterable[int]) -> None:
+        for symbol in symbols:
+            self.pins[Condition(sizes.sub(sizes.symbol(symbol), self._witness[symbol]), "==")] = None
+            self._pinned.add(symbol)
+
+    def _fixed(self, number: object) -> int | float:
+        """Its plain value, for which the trace then holds."""
         formula = numbers.formula_of(number)
         assert formula is not None
-        if formula not in self._hashes:
-            for symbol in () if self._takes_few_values(formula) else formulas.symbols_in(formula):
-                self.pins[Condition(sizes.sub(sizes.symbol(symbol), self._witness[symbol]), "==")] = None
-                self._pinned.add(symbol)
-            self._hashes[formula] = hash(self.value_of(number))
-        return self._hashes[formula]
+        if formula not in self._values:
+            if not self._takes_few_values(formula):
+                self.pin(formulas.symbols_in(formula))
+            self._values[formula] = self.value_of(number)
+        return self._values[formula]
 
 
 def knowing_lengths(dims: Sequence[Length]) -> contextlib.AbstractContextManager[None]:

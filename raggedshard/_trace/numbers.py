@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Callable
 from fractions import Fraction
+from types import FrameType
 from typing import Any, Self
 
 import jax
@@ -80,7 +81,7 @@ def python_float(operation: str, first: float, *rest: float) -> "Number":
     observer = patches.observer()
     assert observer is not None, "Only a trace has sizes."
     result = compute(observer, operation, first * 1.0, *rest)
-    return Number(result.formula, result._scope)
+    return Number(result.formula, result.scope)
 
 
 def _exactly(formula: Formula, scope: SymbolicScope | None) -> tuple[Length, int] | None:
@@ -153,12 +154,12 @@ class Number:
 
     def __init__(self, formula: Formula, scope: SymbolicScope | None) -> None:
         self.formula = formula
-        self._scope = scope
+        self.scope = scope
 
     @property
     def _observer(self) -> patches.SizeObserver:
-        observer = patches.observer()
-        if observer is None or observer.scope is not self._scope:
+        observer = patches.observer_of(self.scope)
+        if observer is None:
             raise TypeError(f"{self} was computed from the sizes of another trace.")
         return observer
 
@@ -170,7 +171,7 @@ class Number:
         """JAX calls it wherever this is an operand."""
         if self.dtype == np.int32:
             self._observer.outcome((int, "int32", self.formula), tells_zero=False)
-        lengths = [hooks.length_of(i, self._scope).dimension_as_value() for i in formulas.symbols_in(self.formula)]
+        lengths = [hooks.length_of(i, self.scope).dimension_as_value() for i in formulas.symbols_in(self.formula)]
         params = {"formula": self.formula, "dtype": self.dtype, "weak_type": self._weak, "judges": False}
         return formulas.formula_p.bind(*lengths, **params)
 
@@ -189,7 +190,7 @@ class Number:
 
     def __hash__(self) -> int:
         found = self._observer.hashed(self, sys._getframe(1)) if self._is_observed() else None
-        return hash((id(self._scope), self.formula)) if found is None else found
+        return hash((id(self.scope), self.formula)) if found is None else found
 
     def __int__(self) -> int:
         return int(self._observer.value_of(math.trunc(self)))
@@ -207,19 +208,36 @@ class Number:
         return kind if self._weak or kind is bool else np.dtype(kind).type
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, Number) and (other._scope is not self._scope or other.formula == self.formula):
-            return other._scope is self._scope  # As a cache asks, perhaps after the trace.
+        if isinstance(other, Number) and (other.scope is not self.scope or other.formula == self.formula):
+            return other.scope is self.scope  # As a cache asks, perhaps after the trace.
         return compute(self._observer, "equal", self, other) if self._is_observed() else False
 
     def __ne__(self, other: object) -> bool:
         return compute(self._observer, "not_equal", self, other) if self._is_observed() else not self == other
 
     def _is_observed(self) -> bool:
-        observer = patches.observer()
-        return observer is not None and observer.scope is self._scope
+        return patches.observer_of(self.scope) is not None
+
+    def _printed(self, caller: FrameType) -> object:
+        value = self._observer.printed(self, caller) if self._is_observed() else None
+        return np.array(value)[()] if value is not None and type(self) is _Typed else value
 
     def __repr__(self) -> str:
-        return formulas.spell(self.formula)
+        value = self._printed(sys._getframe(1))
+        return formulas.spell(self.formula) if value is None else repr(value)
+
+    def __format__(self, spec: str) -> str:
+        value = self._printed(sys._getframe(1))
+        return formulas.spell(self.formula) if value is None else format(value, spec)
+
+    def __str__(self) -> str:
+        value = self._printed(sys._getframe(1))
+        return formulas.spell(self.formula) if value is None else str(value)
+
+    def __index__(self) -> int:
+        if self.formula[0] is not float and self._is_observed():
+            self._observer.meets_index(sys._getframe(1))
+        raise TypeError("A number that is made from a size cannot be interpreted as an integer.")
 
     def __deepcopy__(self, _: object) -> Self:
         return self

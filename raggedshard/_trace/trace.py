@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,6 +19,7 @@ from raggedshard._trace import stand_ins
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.dims import to_size
 from raggedshard._trace.formulas import Guard
+from raggedshard._trace.state import Surroundings
 from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
 from raggedshard._trace.work import Work
@@ -72,6 +73,13 @@ class PendingTrace:
         self._observer = self._symbols.observer(self.witness, settle)
         self._observer.longest = longest or self.witness
         self._derived_guards: dict[Guard, None] = {}
+        self.keeps_sizes = False  # Whether the function stored one where it would have outlived the trace.
+
+    def plain(self) -> "PendingTrace":
+        """For the same function at exact shapes."""
+        pending = PendingTrace((), self._mesh)
+        pending._scope = self._scope
+        return pending
 
     def again(self) -> "PendingTrace":
         """For a function made from this one's jaxpr, such as its derivative, which must serve all the same items.
@@ -107,6 +115,22 @@ class PendingTrace:
                     return
                 with stand_ins.in_place(), compat.whole_tracebacks():  # The latter is for `blame.explain`.
                     yield
+
+    @contextlib.contextmanager
+    def leaving_no_symbol(self, statics: Iterable[object]) -> Iterator[None]:
+        """Around a run of the function, which has these static values. If it keeps a size, lengths are pinned."""
+        if not self._lengths:
+            yield
+            return
+        surroundings = Surroundings(statics)
+        try:
+            with patches.hearing_all_threads(self._observer):
+                yield
+        finally:
+            with patches.observing(None):
+                if surroundings.take_back(self._observer.scope):
+                    self.keeps_sizes = True
+                    self._observer.pin(range(len(self._lengths)))
 
     def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
         shape = [sizes.evaluate(dim, self._lengths, compat.SymbolicMath) for dim in leaf.dims]

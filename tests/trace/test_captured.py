@@ -1,6 +1,7 @@
 """A trace is never staler than that of `jit`."""
 
 import dataclasses
+import operator
 import pickle
 import threading
 
@@ -138,3 +139,60 @@ def test_a_pattern_may_go_by_key():
     mapped = rs.map(fn, pattern={"a": "n", "b": "n"}, buckets=1)
     assert mapped.plan(items).padded_shapes[0] == {"a": (6,), "b": ((6,), ()), "c": (2,)}
     assert_same(mapped(items), loop(fn, items))
+
+
+class Settings:
+    shift = 0
+
+    def __init__(self):
+        self.scale, self.inner, self.weights, self.traces = 1, {"gains": [1]}, np.ones(1, np.float32), 0
+
+    def __call__(self, x):
+        self.traces += 1
+        return x[0] * self.scale * self.inner["gains"][-1] * self.weights[0] + self.shift
+
+
+class Holder(eqx.Module):
+    settings: Settings = eqx.field(static=True)
+
+
+WAYS = {
+    "shared": lambda one: rs.map(operator.call, in_axes=(None, 0), **ONE)(one, ITEMS),
+    "the function": lambda one: rs.map(one, **ONE)(ITEMS),
+    "a static field": lambda one, fn=lambda x, by: by.settings(x): rs.map(fn, **ONE)(ITEMS, by=Holder(one)),
+    "a shared method": lambda one: rs.map(operator.call, in_axes=(None, 0), **ONE)(one.__call__, ITEMS),
+    "in the items": lambda one: rs.map(operator.call, **ONE)([one, one], ITEMS),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_plain_object_is_seen_as_it_is_now_and_an_earlier_state_compiles_nothing(way):
+    settings = Settings()
+    assert WAYS[way](settings) == [1, 1]
+    settings.scale = 10
+    assert WAYS[way](settings) == [10, 10]
+    with compiles() as seen:
+        for settings.scale in (10, 1, 10):
+            assert WAYS[way](settings) == [settings.scale] * 2
+    assert not seen
+
+
+def test_a_change_deep_in_a_plain_object_is_seen(monkeypatch):
+    settings = Settings()
+    mapped = rs.map(settings, **ONE)
+    assert mapped(ITEMS) == [1, 1]
+    settings.inner["gains"].append(2)
+    assert mapped(ITEMS) == [2, 2]
+    settings.weights.fill(3)
+    assert mapped(ITEMS) == [6, 6]
+    monkeypatch.setattr(Settings, "shift", 1)
+    assert mapped(ITEMS) == [7, 7]
+
+
+def test_an_object_that_keeps_changing_warns_once():
+    settings = Settings()
+    mapped = rs.map(settings, **ONE)
+    with pytest.warns(rs.FallbackWarning, match="'step' of a Settings") as caught:
+        for settings.step in range(11):
+            mapped.plan(ITEMS)
+    assert len(caught) == 1

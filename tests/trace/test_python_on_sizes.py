@@ -21,6 +21,7 @@ from jax.lax import associative_scan
 import raggedshard as rs
 from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, roomy_bucket, run_padded
 from tests.optional import require
+from tests.trace.conftest import is_symbolic_trace
 
 ITEMS = randoms((4,), (6,), (7,), (1,), (16,), (2,))
 GRID, TAPS = jnp.linspace(-2, 2, 5), jnp.array([1.0, -2.0, 0.5])
@@ -138,8 +139,9 @@ def test_call_falls_back_with_the_loop_s_answer(name):
 
 def test_a_size_as_a_static_argument_of_jit_takes_one_trace():
     scaled, traces = jax.jit(lambda x, n: x * n, static_argnums=1), []
-    assert_same(run_padded(lambda x: traces.append(1) or scaled(x, x.shape[0]), ITEMS), [x * len(x) for x in ITEMS])
-    assert len(traces) == 1
+    fn = lambda x: traces.append(is_symbolic_trace()) or scaled(x, x.shape[0])
+    assert_same(run_padded(fn, ITEMS), [x * len(x) for x in ITEMS])
+    assert sum(traces) == 1
 
 
 def test_a_number_left_in_a_cache_does_not_break_later_calls():
@@ -211,11 +213,11 @@ def test_linen_recurrent_layers_take_one_trace(both_ways):
 
     def fn(x):
         result = model.apply(params, x)
-        traces.append(x.shape)
+        traces.append(is_symbolic_trace())
         return result
 
     got = run_padded(fn, items)
-    assert len(traces) <= 2
+    assert sum(traces) == 1
     assert_same(got, loop(fn, items))
 
 

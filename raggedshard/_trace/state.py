@@ -1,0 +1,288 @@
+"""The Python objects that a function can reach. A trace depends on what they hold, and must leave no symbol in them."""
+
+import collections
+import contextlib
+import enum
+import functools
+import itertools
+import operator
+import sys
+import types
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeGuard
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+
+from raggedshard._jax import compat
+from raggedshard._jax.types import Dim
+from raggedshard._trace import blame
+from raggedshard._trace.numbers import Number
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_SEQUENCES = (list, collections.deque, set)
+_CLOSED = {"jax", "jaxlib", "numpy", "raggedshard", *sys.stdlib_module_names} - {"argparse", "collections", "types"}
+_MOST_SEARCHED = 2000  # Objects, in a search for symbols. The nearest come first.
+_LONGEST_SEARCHED = 2**14  # A longer container is a data set.
+_ABSENT = object()
+
+
+def _is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """Unlike `isinstance`, it runs none of the value's code."""
+    return issubclass(type(value), kinds)
+
+
+def _package(value: object) -> str:
+    kind = value if _is_a(value, type) else type(value)
+    return str(getattr(kind, "__module__", "builtins")).partition(".")[0]
+
+
+def _attributes(owner: object) -> dict[str, object]:
+    found = {}
+    with contextlib.suppress(AttributeError):
+        found.update(vars(owner) if _is_a(owner, type) else object.__getattribute__(owner, "__dict__"))
+    for kind in type(owner).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(owner)
+    return {name: value for name, value in found.items() if not name.startswith("__")}
+
+
+def _entries(holder: Any) -> dict[Any, object]:
+    """What it holds now, and may not hold later."""
+    if _is_a(holder, dict):
+        return dict.copy(holder)
+    if _is_a(holder, _SEQUENCES):
+        return dict(enumerate(list(holder)))
+    if _is_a(holder, np.ndarray):
+        return {"data": zlib.crc32(holder.ravel("K").view(np.uint8)), "shape": str(holder.shape)}
+    if _is_a(holder, types.FunctionType):
+        found = {}
+        for position, cell in enumerate(holder.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # It is empty.
+                found[position] = cell.cell_contents
+        return found
+    return _attributes(holder)
+
+
+def _fixed_parts(value: Any) -> tuple[object, ...]:
+    """What it holds for good."""
+    if _is_a(value, (tuple, frozenset)):
+        return tuple(value)
+    if _is_a(value, types.MethodType):
+        return value.__self__, value.__func__
+    if _is_a(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if _is_a(value, slice):
+        return value.start, value.stop, value.step
+    return ()
+
+
+def _is_same(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in _ATOMS and repr(old) == repr(new))
+
+
+class _Snapshot(NamedTuple):
+    holder: Any
+    entries: dict[Any, object]
+
+    def changes(self) -> dict[Any, object]:
+        """By key, what the holder has now in the place of something else."""
+        old, new = self.entries, _entries(self.holder)
+        if len(old) == len(new) and all(map(operator.is_, [*old, *old.values()], [*new, *new.values()])):
+            return {}
+        changed = {key: value for key, value in new.items() if not _is_same(old.get(key, _ABSENT), value)}
+        return changed | {key: _ABSENT for key in old if key not in new}
+
+
+def _walk(roots: Iterable[object], parts: Callable[[Any], Iterable[object]]) -> Iterator[object]:
+    """The roots, their parts and so on, nearest first. Each is opened once."""
+    queue = collections.deque(roots)
+    opened: dict[int, object] = {}
+    while queue:
+        value = queue.popleft()
+        yield value
+        if type(value) not in _ATOMS and id(value) not in opened:
+            opened[id(value)] = value
+            queue.extend(parts(value))
+
+
+def _has_state(value: object) -> bool:
+    """Whether it is a container, or an object or a class of the user's or of a library's."""
+    if _is_a(value, (dict, *_SEQUENCES, types.SimpleNamespace)):
+        return True
+    return _package(value) not in _CLOSED and not _is_a(value, (tuple, enum.Enum, enum.EnumType))
+
+
+def _classes(value: object) -> Iterable[type]:
+    """Those from which it inherits attributes."""
+    kind = value if isinstance(value, type) else type(value)
+    return [base for base in kind.__mro__ if _package(base) not in _CLOSED]
+
+
+class Watch:
+    """Tells when an object that is no pytree has changed since a function was traced with it."""
+
+    def __init__(self) -> None:
+        self.snapshots: dict[int, _Snapshot] = {}
+        # What tracing itself changes, such as a counter or a cache, is not watched: some of a holder's keys, or all.
+        self._own: dict[int, set[object]] = {}
+        self._unwatched: list[_Snapshot] = []  # Kept, so that no other holder takes their `id`.
+
+    @contextlib.contextmanager
+    def tracing(self, statics: Iterable[object]) -> Iterator[None]:
+        """Around a trace of a function that is given these static values."""
+        objects = filter(_is_plain_object, _walk(statics, _constant_parts))
+        for _ in _walk(objects, self._open):
+            pass
+        try:
+            yield
+        finally:
+            for key, snapshot in list(self.snapshots.items()):
+                changed = snapshot.changes()
+                self._own[key].update(changed)
+                if not all(type(name) is str for name in changed):
+                    self._unwatched.append(self.snapshots.pop(key))
+
+    def _open(self, value: Any) -> Iterable[object]:
+        is_buffer = type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject
+        if id(value) in self._own or not (is_buffer or _has_state(value)):
+            return _fixed_parts(value)
+        self._own[id(value)] = set()
+        snapshot = self.snapshots[id(value)] = _Snapshot(value, _entries(value))
+        return *snapshot.entries.values(), *_classes(value)
+
+    def change(self) -> str:
+        """Words for something that has changed, if anything has."""
+        for key, snapshot in list(self.snapshots.items()):
+            for name in snapshot.changes().keys() - self._own[key]:
+                return f"the entry {name!r} of a {type(snapshot.holder).__name__}"
+        return ""
+
+
+def _is_frozen(value: object) -> bool:
+    return getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+
+
+def _constant_parts(value: Any) -> Iterable[object]:
+    """Of a static value that is compared by them, or by its identity alone."""
+    if _is_a(value, functools.partial) and _is_a(value.func, types.MethodType):
+        return _fixed_parts(value)[1:]
+    if _is_a(value, (dict, list)) or (_is_frozen(value) and _has_state(value)):
+        return _entries(value).values()
+    return _fixed_parts(value)
+
+
+def _is_plain_object(value: object) -> bool:
+    if _is_a(value, (dict, list)) or _is_frozen(value) or _package(value) in ("equinox", "flax"):
+        return False
+    return _has_state(value)
+
+
+def _all_parts(value: Any) -> Iterable[object]:
+    """Wherever a size may hide."""
+    if _is_a(value, (compat.Tracer, jax.ShapeDtypeStruct, ShapedArray)):
+        return getattr(value, "shape", ())
+    if _is_a(value, np.ndarray):
+        return value.ravel().tolist() if value.dtype.hasobject else ()
+    if _is_a(value, jax.tree_util.PyTreeDef):
+        return value.node_data(), *value.children()
+    if compat.is_jaxpr(value):
+        return [var.aval for eqn in value.eqns for var in (*eqn.invars, *eqn.outvars)]
+    if _is_a(value, types.FunctionType):
+        return *_entries(value).values(), value.__defaults__
+    if _is_a(value, dict):
+        return *value, *value.values()
+    return _entries(value).values() if _has_state(value) and not _is_a(value, type) else _fixed_parts(value)
+
+
+def numbers_and_text(roots: Iterable[object]) -> list[object]:
+    """Those that the roots hold at any depth, symbolic or plain."""
+    found = itertools.islice(_walk(roots, _all_parts), 16 * _MOST_SEARCHED)
+    return [value for value in found if type(value) in _ATOMS or _is_a(value, np.number) or is_symbol(value)]
+
+
+def is_symbol(value: object) -> TypeGuard[Dim | Number]:
+    return _is_a(value, (Dim, Number))
+
+
+def _is_namespace(value: object) -> bool:
+    return type(value) is dict and "__builtins__" in value
+
+
+class Surroundings:
+    """What a function can reach from its arguments, closures and the globals of the user's modules, before it runs."""
+
+    def __init__(self, statics: Iterable[object]) -> None:
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._namespaces: list[dict[str, object]] = []
+        for roots in (statics, self._namespaces):
+            for _ in _walk(roots, self._open):
+                if len(self._snapshots) >= _MOST_SEARCHED:
+                    break
+
+    def _open(self, value: Any) -> Iterable[object]:
+        if id(value) in self._snapshots:
+            return ()
+        if _is_a(value, types.ModuleType):
+            return [vars(value)] if blame.is_own_code(vars(value)) else ()
+        is_function = _is_a(value, types.FunctionType)
+        if not (is_function or _has_state(value)):
+            return _attributes(value).values() if callable(value) and not _is_a(value, type) else _fixed_parts(value)
+        if _is_a(value, (dict, *_SEQUENCES)) and len(value) > _LONGEST_SEARCHED:
+            return ()
+        entries = _entries(value)
+        self._snapshots[id(value)] = _Snapshot(value, entries)
+        if _is_namespace(value):
+            return [inner for name, inner in entries.items() if not name.startswith("__")]
+        if is_function:
+            self._namespaces += [value.__globals__] if blame.is_own_code(value.__globals__) else []
+            return *entries.values(), value.__defaults__, *(value.__kwdefaults__ or {}).values()
+        return *itertools.islice(entries.values(), 256), *_classes(value)
+
+    def take_back(self, scope: object) -> bool:
+        """Undo what the function did to each holder in which it left a symbol of that scope, or an array of its shapes.
+
+        Returns whether it left a size.
+        """
+        kept = False
+        for snapshot in self._snapshots.values():
+            changes = snapshot.changes()
+            tainted = [key for key, value in changes.items() if self._holds_symbol((key, value), scope, arrays=True)]
+            if tainted:
+                kept |= self._holds_symbol(changes, scope, arrays=False)
+                _undo(snapshot, tainted if _is_namespace(snapshot.holder) else changes, tainted)
+        return kept
+
+    def _holds_symbol(self, root: object, scope: object, *, arrays: bool) -> bool:
+        def parts(value: object) -> Iterable[object]:
+            is_skipped = id(value) in self._snapshots or (_is_a(value, compat.Tracer) and not arrays)
+            return () if is_skipped else _all_parts(value)
+
+        found = itertools.islice(_walk([root], parts), _MOST_SEARCHED)
+        return any(is_symbol(value) and value.scope is scope for value in found)
+
+
+def _undo(snapshot: _Snapshot, changed: Iterable[Any], tainted: list[Any]) -> None:
+    """Other threads may add to a list or set a global meanwhile, so those lose only their `tainted` entries."""
+    holder, before = snapshot
+    if _is_a(holder, (dict, set)) and not _is_namespace(holder):
+        holder.clear()  # A symbolic key no longer has the hash under which it was stored.
+        holder.update(before if _is_a(holder, dict) else before.values())
+    elif _is_a(holder, (dict, list, collections.deque)):
+        for key in reversed(tainted):
+            if key in before:
+                holder[key] = before[key]
+            else:
+                del holder[key]
+    else:
+        for key in changed:
+            owner, name = (holder.__closure__[key], "cell_contents") if type(key) is int else (holder, key)
+            base = type if _is_a(owner, type) else object
+            if key in before:
+                base.__setattr__(owner, name, before[key])
+            else:
+                base.__delattr__(owner, name)
