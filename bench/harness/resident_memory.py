@@ -18,7 +18,7 @@ _M_MMAP_THRESHOLD = -3
 def return_freed_memory() -> None:
     """From now on, large blocks go back to the system when freed, so that resident memory is memory in use."""
     if platform.libc_ver()[0] != "glibc":
-        raise BenchError("measuring memory needs Linux with glibc: leave out the parts memory, leaks and outlier")
+        raise BenchError("measuring memory needs Linux with glibc: leave out the parts that measure it")
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
 
 

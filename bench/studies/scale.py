@@ -99,6 +99,17 @@ def memory(quick: bool, *, mebibytes: int, max_bytes: int | None, keeps_size: bo
     return [Line(f"{name}: extra MiB", extra / _MIB), ratio]
 
 
+def results(quick: bool) -> list[Line]:
+    """The peak of a warm call whose results are quadratic in the lengths, of which one is far above the rest."""
+    resident_memory.return_freed_memory()
+    items = [np.ones(n, np.float32) for n in (400 if quick else 4000, 100, 200, 300)]
+    mapped = rs.map(lambda x: jnp.abs(x[:, None] - x))
+    mapped(items)
+    before = resident_memory.now()
+    found, peak = resident_memory.peak_of(lambda: mapped(items))
+    return [Line("the peak over the results", (peak - before) / sum(one.nbytes for one in found), _MOST_SLABS)]
+
+
 def leaks(quick: bool) -> list[Line]:
     """Each function has a constant of its own, so each is a new program. Caches may fill in the earlier half."""
     resident_memory.return_freed_memory()
@@ -225,6 +236,7 @@ PARTS: dict[str, list[Callable[[bool], list[Line]]]] = {
         for mebibytes, max_bytes in ((256, None), (256, 16 * _MIB), (1024, 16 * _MIB))
         for keeps_size in (False, True)
     ],
+    "results": [results],
     "leaks": [leaks],
     "outlier": [outlier],
     "small": [small_calls],

@@ -300,6 +300,7 @@ class Engine:
         task = self._task
         traces = tuple(trace if trace is example else self._table.compatible(trace, example) for trace in traces)
         apart = not single and compat.tracing()
+        private = not (single or apart or task.fills or task.fixed)
         merges = served is not None and isinstance(task.options.buckets, int)
         alternatives = served.alternatives if served else ()
         checks = served.checks if served else ()
@@ -314,13 +315,14 @@ class Engine:
                 apart=apart,
                 fills=task.fills,
                 progress=task.options.progress,
+                private=private,
                 merges=merges,
                 alternatives=alternatives,
                 checks=checks,
                 complaint=complaint(layout, checks) if checks else "",
             )
 
-        return self._executables.get((layout, traces, finished, apart, merges, alternatives, checks), make)
+        return self._executables.get((layout, traces, finished, apart, private, merges, alternatives, checks), make)
 
     def _note_kinds(self, items: Items) -> None:
         if len(items.groups) > _MANY_KINDS and not self._warned_of_kinds:

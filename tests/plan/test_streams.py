@@ -12,7 +12,7 @@ import raggedshard as rs
 from raggedshard._plan.layout import table_length
 from raggedshard._run.engine import Prepared
 from raggedshard._run.program.executable import Operands
-from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
+from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms
 
 MIB = 2**20
 
@@ -235,3 +235,23 @@ def test_any_stream_takes_few_programs_and_memory_in_proportion_to_its_data(draw
                 checked.append(program_bytes(launch) <= allowed + 64 * MIB)
             programs.add(launch.executable)
     assert len(programs) <= 12 and checked and all(checked)
+
+
+def distances(x):
+    return jnp.abs(x[:, None] - x)
+
+
+@pytest.mark.parametrize("longest", [4000, 21_000, 45_000])
+def test_the_slabs_of_quadratic_results_follow_the_results(longest):
+    mapped = rs.map(distances, mesh=mesh_of(2))
+    assert device_bytes(mapped, blanks([longest, 100, 200, 300])) < 1.6 * 4 * longest**2
+
+
+def test_large_results_are_right_in_slabs_that_are_not_cleared_and_reuse_their_program():
+    with packing():  # It fills them with NaN.
+        mapped = rs.map(lambda x: (distances(x), x.argmax()), mesh=mesh_of(2), buckets=2)
+        items = randoms(2500, 100, 3)
+        assert_same(mapped(items), [(np.abs(x[:, None] - x), np.int32(x.argmax())) for x in items])
+        with compiles() as seen:
+            mapped(randoms(2400, 90, 90, 7))
+    assert not seen

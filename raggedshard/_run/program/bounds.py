@@ -1,12 +1,14 @@
 """What a layout can hold, and how long the slabs of its results must therefore be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from raggedshard._core.leaves import Leaf
-from raggedshard._core.sizes import Shape
+from raggedshard._core.sizes import INT32_MAX, Shape
 from raggedshard._plan.layout import Cell, Layout, record_of, record_sizes
+
+SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a slab costs less than a compile.
 
 
 def most_items(layout: Layout, cell: Cell) -> float:
@@ -32,3 +34,18 @@ def slab_bounds(
         limits = [size * (sizes[some] / used[some]).max(initial=0) for used, size in budgets if used[some].all()]
         lengths[name] = int(np.ceil(min(limits))) + int((tiles * sizes).max())
     return lengths
+
+
+def fitted_length(need: int, least: int, bound: int, compiled: Iterable[int]) -> int:
+    """For a large slab of which a call has this `need`. The `bound` can be far too loose, as for quadratic results.
+
+    No program can do with less than `least`, which is its largest tile. Those that are `compiled` come first.
+    """
+    loosest = max(SMALL_SLAB, least, 4 * need)
+    known = [length for length in compiled if need <= length <= loosest + 63]
+    if known:
+        return min(known)
+    if bound <= min(loosest, need + max(need, 4 * SMALL_SLAB), INT32_MAX - 63):
+        return bound
+    roomy = need + min(need, need // 8 + SMALL_SLAB)
+    return max(need, least, min(max(roomy, SMALL_SLAB), bound, INT32_MAX - 63))

@@ -21,7 +21,7 @@ from raggedshard._jax.variance import call_untyped
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
-from raggedshard._run.program.bounds import most_items, slab_bounds
+from raggedshard._run.program.bounds import SMALL_SLAB, fitted_length, most_items, slab_bounds
 from raggedshard._run.program.callbacks import calls_back
 from raggedshard._run.program.derivative import run
 from raggedshard._run.program.failures import Failure
@@ -32,7 +32,6 @@ from raggedshard._run.program.totals import Finished, LaunchTotals, finish
 from raggedshard._trace.walk import equations
 from raggedshard.progress._phases import phase
 
-_SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a result slab costs less than a compile.
 # Counted operations on one device. Less takes under a minute at the slowest; more outweighs a second launch.
 _LONG_WORK = 2**32
 _Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
@@ -67,6 +66,7 @@ class Executable:
     apart: bool  # Whether each result leaf gets slabs of its own. A derivative can then tell which go unused.
     fills: bool  # Whether the items have no data, and the results take their place in the layout.
     progress: bool
+    private: bool = False  # Whether only the results are ever read from their slabs, and never the room around them.
     merges: bool = False  # Whether the buckets were fitted without the function, so item stages may share some.
     alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
@@ -199,26 +199,26 @@ class Executable:
 
     @functools.cached_property
     def _has_large_results(self) -> bool:
-        return any(length > _SMALL_SLAB for bounds in self._bounds for length in bounds.values())
+        return any(length > SMALL_SLAB for bounds in self._bounds for length in bounds.values())
 
     @functools.cached_property
     def _bounded_lengths(self) -> _Lengths:
         return tuple(tuple((name, slab_length(name, n)) for name, n in bounds.items()) for bounds in self._bounds)
 
     def result_lengths(self, placement: Placement | None) -> _Lengths:
-        """A bound can be far too loose, as for a result that is quadratic in the length."""
+        """Large slabs follow what the call needs."""
         if placement is None or not self._has_large_results:
             return self._bounded_lengths
         found = []
-        for cells, bounds in zip(self._cells, self._bounds):
-            bounds = dict(bounds)
-            for name in [name for name in bounds if bounds[name] > _SMALL_SLAB]:
-                sizes = record_sizes([cell.record for cell in cells])[name]
-                tiles = np.array([cell.tile for cell in cells])
-                need = max(extent(placement.counts, tiles, sizes), int((tiles * sizes).max()))
-                while bounds[name] > max(_SMALL_SLAB, 4 * need):
-                    bounds[name] //= 4
-            found.append(tuple((name, slab_length(name, length)) for name, length in bounds.items()))
+        for number, (cells, bounds) in enumerate(zip(self._cells, self._bounds)):
+            tiles = np.array([cell.tile for cell in cells])
+            lengths = dict(bounds)
+            for name, sizes in record_sizes([cell.record for cell in cells]).items():
+                if bounds[name] > SMALL_SLAB:
+                    need = extent(placement.counts, tiles, sizes)
+                    compiled = (dict(known[number])[name] for known, _ in list(self._jitted))
+                    lengths[name] = fitted_length(need, int((tiles * sizes).max()), bounds[name], compiled)
+            found.append(tuple((name, slab_length(name, length)) for name, length in lengths.items()))
         return tuple(found)
 
     def _step(self, position: int, trace: ItemTrace) -> Step:
@@ -264,6 +264,7 @@ class Executable:
             steps=tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces)),
             totals=first.summed if first else (),
             slabs=(*lengths, *slots),
+            scratch=len(lengths) if self.private and self._has_large_results else 0,
             checks=self.checks,
             complaint=self.complaint,
             progress=self.progress,
