@@ -40,7 +40,7 @@ def test_only_work_that_may_be_long_leaves_its_sum_to_a_second_launch():
     assert not adds_up_itself(lambda x: jax.lax.while_loop(lambda y: y < 9, jnp.exp, x.sum()))
 
 
-def test_an_accelerator_names_the_item_without_a_further_wait():
+def test_a_lone_accelerator_names_the_item_without_a_further_wait():
     def checked(x):
         return eqx.error_if(x.sum(), x.sum() < 0, "negative")
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import raggedshard as rs
-from tests.helpers import assert_same, compiles, floats, mesh_of
+from tests.helpers import assert_same, compiles, floats, mesh_of, profile
 from tests.optional import require
 
 PATIENCE = 6  # Seconds.
@@ -48,6 +48,13 @@ def test_a_training_step_raises_for_the_first_bad_item_and_then_works():
     jitted = rs.jit(step)
     fails(jitted, ONE, rs.pack(BAD, **OPTIONS), kind=eqx.EquinoxRuntimeError)
     assert_same(jitted(ONE, rs.pack(GOOD, **OPTIONS)), got)
+
+
+def test_accelerators_raise_together():
+    with profile("gpu"):
+        step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)
+        fails(step, ONE, BAD)
+        assert_same(step(ONE, GOOD), (11 * ONE, 11 * ONE))
 
 
 def test_an_error_passes_no_collective():

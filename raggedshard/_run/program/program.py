@@ -156,8 +156,9 @@ def _on_row(program: Program) -> Callable[..., tuple[Outputs, Failure | None]]:
     layout = program.layout
     backend = program.data_mesh.backend
     axes = jax.sharding.get_abstract_mesh().manual_axes or program.data_mesh.axes
-    # To raise together, an accelerator would wait for the host. The caller's own devices may not all run the mapping.
-    can_carry = backend.shares_host_memory and not compat.in_manual_region()
+    # To raise together, an accelerator waits for the host, which a lone one is spared.
+    can_carry = backend.shares_host_memory or program.data_mesh.mesh.size > 1
+    can_carry &= not compat.in_manual_region()  # The caller's own devices may not all run the mapping.
     carries = can_carry and any(map(calls_back, program.codes))
 
     @safe_to_split
