@@ -20,6 +20,7 @@ from raggedshard._plan.workload import Workload
 _RANK_SIGMAS = 3  # At least. Ranks are many, and any one can overflow. Their room is also cheaper than that of rows.
 _ITEM_SIGMAS = 5  # That of a short item more is cheaper still.
 _LONGER = 3  # Than any of a sample, an item may be, if the layout holds it.
+_SHORT = 512  # Rows, up to which room for an item is cheap at any rank.
 _UNCOUNTED_PADDED = 1 / 8  # Of an unknown function's work, the share that is taken to run in tiles.
 _FREE_ROWS = 256  # They take a tenth as long as launching the kernels of a mid-sized model.
 _FREE_SHARE = 0.1  # Of the price of the launches, where the function is known,
@@ -216,6 +217,10 @@ class Gauge:
         share = (passing + spread / 2 - np.sqrt(spread * passing * (1 - passing) + spread**2 / 4)) / (1 + spread)
         place = share * len(sample)
         found = np.exp(np.interp(place, np.arange(len(reach) + 1), np.log([ceiling, *reach])))
+        # A lone long item is no reason to keep room for several.
+        seen = reach[np.ceil(ranks * min(1, (len(reach) - 1) / items)).astype(np.int64)]
+        short = _SHORT * self._top_reach / self._most_of_item.max()
+        found = np.minimum(found, np.maximum(_LONGER * seen, short))
         found = rounded_up(np.ceil(found).astype(np.int64), self.settings.backend.multiples)
         return [ceiling, *np.minimum(found[1:], ceiling).tolist()]
 

@@ -2,33 +2,50 @@
 
 import numpy as np
 
+from raggedshard._core import sizes
 from raggedshard._plan.costs import element_count
+from raggedshard._plan.signature import Signature
 from raggedshard._plan.workload import Workload
 
 _SHORT = 512
 _CROSSED = 8  # A shape that holds all items, and is this many times the largest, is like none of them.
 _FREE = 2**22  # Elements by which any array may grow.
 _MOST_MADE = 2**31 - 64  # A slab of results holds no more.
+_HEADS = 8
+_LONGEST_ATTENDED = 2**13  # Beyond it, the scores would hardly fit in memory.
 
 
 def _made(lengths: np.ndarray, workload: Workload) -> np.ndarray:
     """The elements of the largest array that the function makes. Its buffers count as eight arrays of float32."""
-    work, staged = (workload.trace.work, workload.trace.staged) if workload.trace else (None, None)
+    if workload.trace is None:
+        return _attention_scores(lengths, workload.signature)
+    work, staged = workload.trace.work, workload.trace.staged
     made = work.largest(lengths) if work else np.zeros(len(lengths))
     return np.maximum(made, staged.stored_bytes(lengths.T.astype(np.float64)) / 32) if staged else made
+
+
+def _attention_scores(lengths: np.ndarray, signature: Signature) -> np.ndarray:
+    """A `Batch` is packed before its function is known. If its items are sequences, that may well be attention."""
+    ragged = [[dim for dim in leaf.dims if not isinstance(dim, int)] for leaf in signature.leaves]
+    if max(map(len, ragged), default=0) != 1:
+        return np.zeros(len(lengths))
+    longest = sizes.tabulate([dims[0] for dims in ragged if dims], lengths).max(axis=1).astype(np.float64)
+    return _HEADS * longest**2 if longest.min() <= _LONGEST_ATTENDED else np.zeros(len(lengths))
 
 
 def scaled(top: np.ndarray, factor: float, workload: Workload, most_growth: float, free: int = _FREE) -> np.ndarray:
     """`top` times `factor`, or less where that would multiply its size by more than `most_growth`.
 
     Every device has room for the largest bucket and for what the function makes of it, so a huge one grows by less.
+    An unknown function may have as much room as the call's other items would take together.
     """
+    others = np.sort(_made(workload.lengths, workload))[:-1].sum() if workload.trace is None else 0
     for _ in range(16):
         both = np.vstack([top, np.ceil(top * factor).astype(np.int64)])
         before, after = element_count(workload.signature, both)
         made, would_make = _made(both, workload)
         fits = after <= max(2**12, min(most_growth * before, max(2 * before, before + free)))
-        if fits and would_make <= max(made, min(_MOST_MADE, max(1.5 * made, made + free))):
+        if fits and would_make <= max(made, min(_MOST_MADE, max(1.5 * made, made + free, others))):
             return both[1]
         factor **= 0.8
     return top

@@ -1,5 +1,6 @@
 """A stream of sizes costs what its work costs: in compiles, steps and bytes."""
 
+import contextlib
 from unittest import mock
 
 import jax
@@ -9,10 +10,12 @@ import pytest
 from jax import lax
 
 import raggedshard as rs
+from raggedshard._batch import planners
+from raggedshard._core.cache import Cache
 from raggedshard._plan.layout import table_length
 from raggedshard._run.engine import Prepared
 from raggedshard._run.program.executable import Operands
-from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms
+from tests.helpers import assert_same, compiles, loop, mesh_of, packing, profile, randoms
 
 MIB = 2**20
 
@@ -84,6 +87,19 @@ def test_items_that_are_long_along_different_axes_take_a_few_megabytes(options):
 def test_a_spare_bucket_respects_the_memory_that_the_function_needs():
     mapped, items = rs.map(attend, mesh=mesh_of(2)), blanks([(8000, 8), (5, 8), (9, 8)])
     assert device_bytes(mapped, items) < 2 * (4 * 8000**2)  # The loop holds the scores once.
+
+
+@pytest.mark.parametrize("kind", [None, "gpu"])
+@pytest.mark.cpu_profile
+def test_one_long_item_in_a_batch_takes_about_its_own_memory(kind):
+    def loss(w, x):
+        return jax.nn.dot_product_attention(*[(x @ w).reshape(-1, 12, 2)] * 3, is_causal=True).sum()
+
+    w, *items = blanks([(3, 24), *((n, 3) for n in (*range(20, 198, 12), 1024))])
+    with profile(kind) if kind else contextlib.nullcontext(), mock.patch.object(planners, "_planners", Cache(1)):
+        batch = rs.pack(items, buckets=4, mesh=mesh_of(2))
+        taken = total_bytes(rs.value_and_grad(loss).lower(w, batch))
+    assert taken < (3 if kind else 2) * total_bytes(jax.jit(jax.grad(loss)).lower(w, items[-1]))
 
 
 @pytest.mark.parametrize("alone", [False, True], ids=["among-others", "alone"])
