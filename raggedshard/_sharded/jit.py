@@ -25,6 +25,7 @@ from raggedshard._sharded.in_place import Updated, call_in_place, with_traced_st
 from raggedshard._sharded.notices import Notices
 from raggedshard._sharded.shard import UNITS, as_stored, cut, wrapped
 from raggedshard._sharded.split import Split, Stored, pin
+from raggedshard._trace.faults import without_faults
 
 T = TypeVar("T")
 
@@ -245,7 +246,7 @@ def jit(fn: Callable[..., object], *, donate: bool = False) -> _Jitted:
     def sharded_call(call: _Call, rest: list[jax.Array]) -> object:
         kept, others = iter(call.kept), iter(rest)
         arrays = [next(kept if is_kept else others) for is_kept in call.is_kept]
-        return _run(call, arrays, notices)
+        return without_faults(lambda arrays: _run(call, arrays, notices))(arrays)
 
     notices = Notices()
     compiled = eqx.filter_jit(sharded_call, donate="all-except-first" if donate else "none")

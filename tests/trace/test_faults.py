@@ -78,6 +78,8 @@ ROUTES = {
     "last resort": lambda: last_resort(ordered, X),
     "check": lambda: rs.map(lambda x: block(x), mesh=mesh_of(1)).check([X]),
     "distribute": lambda: rs.distribute([lambda: block(jnp.asarray(X))], mesh=mesh_of(2)),
+    "rs.jit": lambda: rs.jit(lambda x: block(x))(X),
+    "rs.jit, sharded": lambda: rs.jit(lambda x: block(x))(rs.shard(np.vstack([X, X]), mesh=mesh_of(2))),
     "oracle": lambda: loop(block, [X]),
 }
 
@@ -130,7 +132,7 @@ def shifted(x):
     return jnp.roll(y.at[1:].set(y[:-1]), 1, 0)
 
 
-def test_the_last_resort_and_the_oracles_keep_nan_and_read_before_they_write():
+def test_whatever_is_not_interpreted_keeps_nan_and_reads_before_it_writes():
     def fn(x):
         jax.debug.callback(lambda: None, ordered=True)
         return x.max(0), x.min(), shifted(x)
@@ -141,6 +143,7 @@ def test_the_last_resort_and_the_oracles_keep_nan_and_read_before_they_write():
     want = [(x.max(0), x.min(), y[[2, 0, 0, 1]])]
     assert_same(last_resort(fn, x), want)
     assert_same(loop(fn, [x]), want)
+    assert_same([rs.jit(fn)(x)], want)
     rs.map(lambda x: (x.max(0), shifted(x)), mesh=mesh_of(1)).check([x])
 
 
