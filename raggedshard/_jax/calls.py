@@ -14,7 +14,7 @@ _check_vma = private.find("config", "_check_vma")
 def as_call(eqn: JaxprEqn, fn: Callable[..., object]) -> JaxprEqn:
     """An equation that computes the same results with `fn`, which is traced as if inside the same `shard_map`."""
     avals = list(map(compat.aval_of, eqn.invars))
-    is_checked = _check_vma is not None and any(aval.manual_axis_type.varying for aval in avals)
-    with eqn.ctx.manager, _check_vma(True) if is_checked else contextlib.nullcontext():
+    is_checked = any(aval.manual_axis_type.varying for aval in avals)
+    with eqn.ctx.manager, _check_vma(True) if is_checked and _check_vma is not None else contextlib.nullcontext():
         body = jax.make_jaxpr(fn)(*avals)
     return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})

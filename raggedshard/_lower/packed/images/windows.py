@@ -124,9 +124,8 @@ def convolution(eqn: JaxprEqn) -> Rewrite | None:
         """Each pixel is multiplied with all taps first, and a window then adds up the terms that are there."""
         weights = kernel.value.transpose(kernel_spec[1], *kernel_axes, kernel_spec[0]).reshape(channels, -1)
         dtype = dtype_of(eqn.outvars[0])
-        wide = options | {"preferred_element_type": widened(dtype)}
         source = _in_order(x.value, x_axes[0], *x_spec[:2])
-        terms = lax.dot_general(source, fenced(weights), (((2,), (0,)), ((), ())), **wide)
+        terms = lax.dot_general(source, fenced(weights), (((2,), (0,)), ((), ())), params["precision"], widened(dtype))
         terms = lax.reshape(terms, (terms.shape[0], batch, count, features)).transpose(0, 2, 1, 3)
         out = window_p.bind(terms, reaches=tuple(reaches), fill=0, combine=lax.add_p, by_tap=True)
         return lax.transpose(out.astype(dtype), np.argsort([out_axes[0], *out_spec[:2]]).tolist())

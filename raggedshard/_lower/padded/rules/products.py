@@ -56,7 +56,7 @@ def convolution(op: Op) -> jax.Array:
     return _convolved(op, *operands, masks_taps=has_ragged_taps)
 
 
-def _convolved(op: Op, x: jax.Array, kernel: jax.Array, masks_taps: bool = False, **changes: object) -> jax.Array:
+def _convolved(op: Op, x: jax.Array, kernel: jax.Array, *, masks_taps: bool = False, **changes: object) -> jax.Array:
     """Always emitted channels-last: inside a loop, the CPU compiler runs other layouts ten times slower."""
     params, extent = op.params, op.extent
     x_spec, kernel_spec, out_spec = params["dimension_numbers"]
@@ -89,7 +89,7 @@ def _convolved(op: Op, x: jax.Array, kernel: jax.Array, masks_taps: bool = False
     return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
 
 
-def _without_padded_terms(op: Op, operands: Sequence[jax.Array]) -> jax.Array:
+def _without_padded_terms(op: Op, operands: tuple[jax.Array, jax.Array]) -> jax.Array:
     """For a transposed convolution. If it has a NaN, it is computed again from the real elements alone."""
 
     def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
