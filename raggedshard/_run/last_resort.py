@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -50,7 +51,9 @@ def cause_of(error: Exception) -> str | None:
         or "out of memory" in text
     ):
         return None
-    return f"it fails to compile there ({blame.summary(error)})"
+    frames = [] if text else traceback.extract_tb(error.__traceback__)[-1:]  # A bare assertion says nothing else.
+    place = "".join(f"at {frame.filename}:{frame.lineno}" for frame in frames)
+    return f"it fails to compile there ({blame.summary(error)}{place})"
 
 
 def refusal(cause: str, way_out: str) -> RaggedError:

@@ -263,6 +263,14 @@ def test_inside_pmap_each_device_gets_the_gradient_of_its_own_loss(order):
         assert_same(spread(w, data), plain(w, data))
 
 
+def test_teams_whose_losses_differ_and_agree_run_side_by_side():
+    def body(w, x):
+        return jax.grad(lambda w: rs.distribute([lambda: w**2], axis_name="y")[0] * x[0, 0])(w)[None, None]
+
+    mapped = jax.shard_map(body, mesh=grid(), in_specs=(P(), P("x", "y")), out_specs=P("x", "y"), check_vma=False)
+    assert jax.jit(mapped)(3.0, np.array([[1.0, 1], [2, 4]])).tolist() == [[6, 6], [12, 24]]
+
+
 def inside(body, spec=P()):  # noqa: B008
     return jax.jit(jax.shard_map(body, mesh=mesh_of(2), in_specs=spec, out_specs=P()))
 
