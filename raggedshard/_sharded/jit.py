@@ -26,6 +26,7 @@ from raggedshard._sharded.notices import Notices
 from raggedshard._sharded.shard import UNITS, as_stored, cut, wrapped
 from raggedshard._sharded.split import Split, Stored, pin
 from raggedshard._trace.faults import without_faults
+from raggedshard._trace.trace import is_tracing_item
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class _Call:
     is_kept: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     kept: list[jax.Array]
     donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
+    is_mapped: bool = dataclasses.field(metadata={"static": True})  # Whether a mapped function makes the call.
 
 
 @jax.tree_util.register_dataclass
@@ -210,7 +212,8 @@ class _Jitted(eqx.Module):
             if ShardedArray in map(type, arrays):
                 splits = as_stored(arrays).splits
                 arrays = [data_of(array) if is_sharded(array) else array for array in arrays]
-            call = _Call(structure, splits, is_kept, [array for array, kept in zip(arrays, is_kept) if kept], donated)
+            kept_arrays = [array for array, kept in zip(arrays, is_kept) if kept]
+            call = _Call(structure, splits, is_kept, kept_arrays, donated, compat.tracing() and is_tracing_item())
             try:
                 with self._refused.listening(), entered(mesh):
                     return program(call, [array for array, kept in zip(arrays, is_kept) if not kept])
@@ -246,6 +249,8 @@ def jit(fn: Callable[..., object], *, donate: bool = False) -> _Jitted:
     def sharded_call(call: _Call, rest: list[jax.Array]) -> object:
         kept, others = iter(call.kept), iter(rest)
         arrays = [next(kept if is_kept else others) for is_kept in call.is_kept]
+        if call.is_mapped:  # The mapping avoids the faults itself, and needs the same trace at every length.
+            return _run(call, arrays, notices)
         return without_faults(lambda arrays: _run(call, arrays, notices))(arrays)
 
     notices = Notices()

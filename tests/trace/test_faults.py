@@ -127,6 +127,13 @@ def test_what_cannot_race_has_no_fence(fn, platform):
     assert "barrier" not in jax.jit(without_faults(fn)).trace(X).lower(lowering_platforms=(platform,)).as_text()
 
 
+def test_rs_jit_inside_a_mapping_stays_padded():
+    jitted = rs.jit(lambda x: block(x) + x.max(0))
+    jitted.lower(X)
+    items = [X / 8, X[1:] / 8]
+    assert_same(rs.map(jitted, buckets=1, mesh=mesh_of(1), fallback="error")(items), loop(jitted, items), 1e-4)
+
+
 def shifted(x):
     y = jnp.sort(x[:3, :16].ravel()).reshape(4, -1)
     return jnp.roll(y.at[1:].set(y[:-1]), 1, 0)
