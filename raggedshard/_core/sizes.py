@@ -232,6 +232,14 @@ def all_hold(conditions: Sequence[Condition], lengths: np.ndarray) -> np.ndarray
     return passed
 
 
+def always_hold(conditions: Sequence[Condition], lengths: np.ndarray) -> bool:
+    """Whether every row of `lengths` meets every condition. Most hold for any lengths as short as these."""
+    if not conditions:
+        return True
+    bucket = tuple(1 << int(top).bit_length() for top in np.maximum.reduce(lengths).tolist())
+    return all(condition.proven(bucket) or all_hold([condition], lengths).all() for condition in conditions)
+
+
 def rounded_up(lengths: np.ndarray, multiples: Sequence[int]) -> np.ndarray:
     """Each to the first of `multiples` that adds at most a third, or else to the last or a smaller power of two."""
     if not multiples:

@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding
 from raggedshard._jax import private
 from raggedshard._jax.types import Device
 
-_put = private.find("interpreters.pxla", "batched_device_put")
+ConcreteArray = private.find("array", "ArrayImpl")  # Testing for it is far faster than for any `jax.Array`.
+_put = private.find("lib", "xla_client.batched_device_put")
 _with_sharding = private.find("core", "update_aval_with_sharding")
 
 
@@ -32,7 +33,7 @@ def put_rows(rows: np.ndarray, numbers: Sequence[int], count: int, sharding: Nam
     if _put is None or _with_sharding is None:
         return jax.make_array_from_callback(shape, sharding, lambda index: own[index[0].start or 0 if index else 0])
     aval, devices, wanted = _destination(shape, rows.dtype, sharding)
-    return _put(aval, sharding, [own[number] for number in wanted], devices)
+    return _put(aval, sharding, [own[number] for number in wanted], devices, True)
 
 
 @functools.lru_cache(256)
@@ -45,9 +46,9 @@ def _rows_held(shape: tuple[int, ...], sharding: jax.sharding.Sharding) -> list[
 def get_rows(array: jax.Array) -> dict[int, np.ndarray] | None:
     """By number, the rows that this process's devices hold. `None` unless each holds just one."""
     numbers = _rows_held(array.shape, array.sharding)
-    if numbers is None:
+    shards: Sequence[jax.Array] | None = getattr(array, "_arrays", None)
+    if numbers is None or shards is None:
         return None
-    shards = {number: array.addressable_data(place) for place, number in enumerate(numbers)}
-    for shard in shards.values():
+    for shard in shards:
         shard.copy_to_host_async()
-    return {number: np.asarray(shard)[0] for number, shard in shards.items()}
+    return {number: np.asarray(shard)[0] for number, shard in zip(numbers, shards, strict=True)}

@@ -15,7 +15,7 @@ from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.mesh import DataMesh
-from raggedshard._core.sizes import Condition, Size, all_hold
+from raggedshard._core.sizes import Condition, Size, all_hold, always_hold
 from raggedshard._jax import compat
 from raggedshard._lower.across.collectives import NotSharedError
 from raggedshard._plan.costs import element_count
@@ -158,7 +158,7 @@ class TraceTable:
             counted = self._by_hand.get(signature, lambda: self._count(signature, lengths[0].tolist()))
             return [(0, _ByHandBranch(counted), slice(None))]
         known = self.branches.get(signature, ())
-        if len(known) == 1 and known[0].trace and not known[0].conditions:
+        if len(known) == 1 and known[0].trace and always_hold(known[0].conditions, lengths):
             return [(0, known[0], slice(None))]
         return self.divide(signature, lengths, name)
 

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import (
@@ -23,6 +24,7 @@ from raggedshard._core.leaves import (
     static,
 )
 from raggedshard._interop import flax
+from raggedshard._jax.transfer import ConcreteArray
 from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._run.variables import Drawn, ItemVariables
 
@@ -136,6 +138,12 @@ class Unchanged:
         )
 
 
+@functools.lru_cache(1024)
+def _type_of(aval: ShapedArray) -> Leaf:
+    """A model has many arrays, of few types."""
+    return Leaf(aval.shape, aval.dtype, aval.weak_type)
+
+
 def take_apart(
     leaves: Sequence[object],
     treedef: PyTreeDef,
@@ -156,9 +164,11 @@ def take_apart(
     arrays = []
     types = []
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.Array) or (abstract and isinstance(leaf, jax.ShapeDtypeStruct)):
-            own = getattr(leaf, "aval", leaf)  # An array would look there three times.
-            types.append(Leaf(own.shape, own.dtype, own.weak_type))
+        if type(leaf) is ConcreteArray:
+            types.append(_type_of(cast(jax.Array, leaf).aval))
+            arrays.append(leaf)
+        elif isinstance(leaf, jax.Array) or (abstract and isinstance(leaf, jax.ShapeDtypeStruct)):
+            types.append(Leaf(leaf.shape, leaf.dtype, leaf.weak_type))
             arrays.append(leaf)
         elif is_array(leaf):
             host = np.asarray(leaf)

@@ -202,16 +202,18 @@ class Shortcut:
         rows = {name: host.from_devices(slab, self._results) for name, slab in slabs.items()}
         results: list[object] = [None] * len(found)
         for device, own in enumerate(held):
-            starts = dict.fromkeys(rows, 0)
+            left = {}
+            for name, row in rows.items():  # A view of the slab would keep all of it alive.
+                used = sum([found[index].result.sizes.get(name, 0) for index in own])
+                left[name] = host_reader.frozen_copy(row[device][:used])
             for index in own:
-                known = found[index]
-                arrays = []
-                for name, start, stop, shape, real in known.result.spans:
-                    block = rows[name][device][starts[name] + start : starts[name] + stop]
-                    arrays.append(host_reader.frozen_copy(block.reshape(shape)[real]))
-                results[index] = self._results.cells[known.cell].signature.structure.build(arrays)
-                for name, size in known.result.sizes.items():
-                    starts[name] += size
+                record = found[index].result
+                arrays = [
+                    left[name][start:stop].reshape(shape)[real] for name, start, stop, shape, real in record.spans
+                ]
+                results[index] = self._results.cells[found[index].cell].signature.structure.build(arrays)
+                for name, size in record.sizes.items():
+                    left[name] = left[name][size:]
         return results
 
 
