@@ -168,7 +168,8 @@ def take_apart(
             types.append(_type_of(cast(jax.Array, leaf).aval))
             arrays.append(leaf)
         elif isinstance(leaf, jax.Array) or (abstract and isinstance(leaf, jax.ShapeDtypeStruct)):
-            types.append(Leaf(leaf.shape, leaf.dtype, leaf.weak_type))
+            own = getattr(leaf, "aval", leaf)
+            types.append(Leaf(own.shape, own.dtype, own.weak_type))
             arrays.append(leaf)
         elif is_array(leaf):
             host = np.asarray(leaf)
