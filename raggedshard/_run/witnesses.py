@@ -28,9 +28,10 @@ class Run(NamedTuple):
     structures: Sequence[Structure]
 
     def statics(self, texts: Mapping[int, str]) -> list[object]:
-        """The numbers and strings among those."""
+        """The numbers, strings and types among those."""
         values = [value for structure in self.structures for value in structure.statics()]
-        return state.numbers_and_text(texts[x.position] if type(x) is TextLeaf else x for x in values)
+        values += [structure.treedef for structure in self.structures]
+        return state.atoms(texts[x.position] if type(x) is TextLeaf else x for x in values)
 
 
 PlainRun = Callable[[Sequence[int], Mapping[int, str]], Run]  # At these lengths, and with these strings.
@@ -58,7 +59,7 @@ def _difference(run: Run, plain_run: PlainRun, lengths: Sequence[int], item: Str
 def refuse_kept_sizes(structures: Sequence[Structure]) -> None:
     """Raise if a size is among the static parts of a result."""
     statics = (value for structure in structures for value in structure.statics())
-    if any(map(state.is_symbol, state.numbers_and_text(statics))):
+    if any(map(state.is_symbol, state.atoms(statics))):
         raise UnmaskableError("a size is kept in a static part of the result")
 
 

@@ -23,6 +23,7 @@ def _folder(module: object) -> str:
 
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+EQUINOX_INTERNALS = os.path.join(_folder(equinox), "internal", "")
 _NUMPY = _folder(np)
 _BENEATH = (JAX, OURS, _NUMPY, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep

@@ -199,10 +199,10 @@ def _all_parts(value: Any) -> Iterable[object]:
     return _entries(value).values() if _has_state(value) and not _is_a(value, type) else _fixed_parts(value)
 
 
-def numbers_and_text(roots: Iterable[object]) -> list[object]:
-    """Those that the roots hold at any depth, symbolic or plain."""
+def atoms(roots: Iterable[object]) -> list[object]:
+    """The symbols, numbers, strings and types that the roots hold, at any depth."""
     found = itertools.islice(_walk(roots, _all_parts), 16 * _MOST_SEARCHED)
-    return [value for value in found if type(value) in _ATOMS or _is_a(value, np.number) or is_symbol(value)]
+    return [value for value in found if type(value) in _ATOMS or _is_a(value, (np.number, type)) or is_symbol(value)]
 
 
 def is_symbol(value: object) -> TypeGuard[Dim | Number]:

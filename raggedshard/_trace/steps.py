@@ -41,8 +41,9 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "and": np.bitwise_and,
     "select_n": lambda which, *cases: np.choose(which, cases),
 }
+_IDENTITIES = {"convert_element_type", "copy", "stop_gradient"}
 # Where sizes are plain, Python or NumPy may do these. So they are no steps, if their operands are known.
-WORKED_OUT = {*_ARITHMETIC, "convert_element_type", "broadcast_in_dim", "concatenate", "stack", "unstack"}
+WORKED_OUT = {*_ARITHMETIC, *_IDENTITIES, "broadcast_in_dim", "concatenate", "stack", "unstack"}
 
 
 class Constant:
@@ -114,6 +115,7 @@ class Place(NamedTuple):
     is_in_jax: bool = False  # Within one of JAX's own jitted functions, whose equations remember their first caller.
     is_rerouted: bool = False  # Within a function that has an algorithm of its own for symbolic sizes.
     is_batched: bool = False  # Within a `vmap`.
+    branch: int = 0  # Of the innermost `cond`.
 
 
 class Step(NamedTuple):
@@ -175,8 +177,11 @@ class Steps:
         for eqn in jaxpr.eqns:
             calls = [] if outer.is_in_jax else origins.calls_of(eqn, blame.is_users)
             site = (*calls, *outer.site)
-            is_rerouted = outer.is_rerouted or origins.is_rerouted(eqn)
-            place = Place(site, outer.is_in_jax, is_rerouted, outer.is_batched or origins.is_batched(eqn))
+            place = outer._replace(
+                site=site,
+                is_rerouted=outer.is_rerouted or origins.is_rerouted(eqn),
+                is_batched=outer.is_batched or origins.is_batched(eqn),
+            )
             values.update(zip(eqn.outvars, self._apply(eqn, list(map(value_of, eqn.invars)), place)))
         return list(map(value_of, jaxpr.outvars))
 
@@ -193,7 +198,7 @@ class Steps:
             return operands
         if (numbers := self._worked_out(eqn, operands, results)) is not None:
             return [self._known(var, array) for var, array in zip(eqn.outvars, numbers)]
-        parameters = tuple((key, self.plain(value)) for key, value in eqn.params.items())
+        parameters = place.branch, *((key, self.plain(value)) for key, value in eqn.params.items())
         label = name, parameters, tuple(value.label for value in (*operands, *results))
         is_data = any(operand.is_data for operand in operands)
         results = [
@@ -210,8 +215,12 @@ class Steps:
         self.steps.append(Step(name, eqn, parameters, place, (name, parameters), [], []))
         bodies = []
         for number, body in enumerate(inner_jaxprs(eqn.params)):
-            inputs = [_in_branch(value, operands[0], number) for value in operands] if name == "cond" else operands
-            bodies.append(self._read(*compat.open_jaxpr(body), inputs, place))
+            inputs = operands
+            inside = place
+            if name == "cond":
+                inputs = [_in_branch(value, operands[0], number) for value in operands]
+                inside = place._replace(branch=number)
+            bodies.append(self._read(*compat.open_jaxpr(body), inputs, inside))
             for value in bodies[-1]:
                 if value.constant is not None:
                     self.steps.append(Step(RESULT, eqn, number, place, (number, value.label), [value], []))
@@ -237,7 +246,7 @@ class Steps:
                 return [formulas.value(params["formula"], self._lengths)]
             case "iota" if len(results[0].shape) == 1:
                 return [np.arange(*results[0].shape)]
-            case "convert_element_type":
+            case name if name in _IDENTITIES:
                 return numbers
             case "broadcast_in_dim":
                 new = [axis for axis in range(len(results[0].shape)) if axis not in params["broadcast_dimensions"]]

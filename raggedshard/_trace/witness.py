@@ -12,13 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from raggedshard._core.leaves import is_inexact
+from raggedshard._trace import blame
 from raggedshard._trace.steps import INPUT, RESULT, WORKED_OUT, Site, Source, Step, Steps, Value
 from raggedshard._trace.trace import Trace
 
 # Where a size is symbolic, JAX indexes with one of these in the place of a slice, or of nothing.
 _GENERAL = {"gather", "scatter-add", "dynamic_slice", "dynamic_update_slice"}
 _TURNS = {"transpose", "broadcast_in_dim", "reshape"}
-_MOVES = _GENERAL | _TURNS | {"concatenate", "copy", "pad", "rev", "slice", "squeeze"}
+_MOVES = _GENERAL | _TURNS | {"concatenate", "copy", "pad", "slice", "squeeze"}
+_FOR_SYMBOLS = {"scan": "while", "integer_pow": "pow"}  # For a bound of `fori_loop`, and for an exponent.
 _OF_DERIVATIVES = {"add_any", "empty2"}
 
 
@@ -33,18 +35,30 @@ def first_difference(symbolic: Trace, plain: Trace, lengths: Sequence[int]) -> S
     our_sites = _by_site(ours)
     their_sites = _by_site(theirs)
     excused: dict[Site, bool] = {}  # With whether the site only indexes.
+    has_plain_flow = True
+    our_rest: list[Step] = []
+    their_rest: list[Step] = []
     for site in {**their_sites, **our_sites}:
         extra = _surplus(our_sites[site], their_sites[site])
         missing = _surplus(their_sites[site], our_sites[site])
         if not extra and not missing:
             continue
         is_rerouted = any(step.place.is_rerouted for step in (*our_sites[site], *their_sites[site]))
-        if not (is_rerouted or _are_two_ways(ours, extra, theirs, missing)):
-            return site
-        excused[site] = not is_rerouted
+        if is_rerouted or _are_two_ways(ours, extra, theirs, missing):
+            excused[site] = not is_rerouted
+        elif site and site[0].file.startswith(blame.EQUINOX_INTERNALS):
+            has_plain_flow = False  # Its loops and primitives may carry a size as one more array.
+        else:
+            our_rest += extra
+            their_rest += missing
+    # A step may have another site in each trace, as what JAX has cached remembers its first caller.
+    if differing := _surplus(their_rest, our_rest) + _surplus(our_rest, their_rest):
+        return differing[0].place.site
     numbers: dict[Hashable, int] = {}
-    flows_alike = _flow(ours, excused, numbers) == _flow(theirs, excused, numbers)
-    return None if flows_alike and all(map(_may_equal, ours.results, theirs.results)) else ()
+    if has_plain_flow and _flow(ours, excused, numbers) != _flow(theirs, excused, numbers):
+        return ()
+    is_alike = len(ours.results) == len(theirs.results) and all(map(_may_equal, ours.results, theirs.results))
+    return None if is_alike else ()
 
 
 def _batched_gathers(trace: Steps) -> int:
@@ -116,8 +130,8 @@ def _are_two_ways(ours: Steps, extra: Sequence[Step], theirs: Steps, missing: Se
     if not unmatched and not missing:
         return True
     only_ours = {step.name for step in unmatched} - {step.name for step in missing}
-    if "while" in only_ours:  # It is `fori_loop` with a symbolic bound.
-        return any(step.name == "scan" for step in missing)
+    if any(_FOR_SYMBOLS.get(step.name) in only_ours for step in missing):
+        return True
     if not only_ours & _GENERAL or not all(map(_indexes, (*unmatched, *missing))):
         return False
     starts = _starts(ours, unmatched), _starts(theirs, missing)
@@ -191,5 +205,5 @@ def _flow(trace: Steps, excused: dict[Site, bool], numbers: dict[Hashable, int])
             if step.place.site in excused or _is_idle(step):
                 made[number, position] = frozenset().union(*operands)
             else:
-                made[number, position] = new((step.place.site, step.label, operands, position), result)
+                made[number, position] = new((step.label, operands, position), result)
     return list(map(origins, trace.results))

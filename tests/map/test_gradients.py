@@ -302,14 +302,17 @@ def test_micro_batches_accumulate_to_the_whole_batch(weight):
 
 
 def test_value_and_grad_plans_and_checks_its_gradients():
+    factors = [1]
+
     def loss(w, x):
         scaled = jax.custom_vjp(lambda w: w)
-        scaled.defvjp(lambda w: (w, None), lambda _, g: (g if type(x.shape[0]) is int else 2 * g,))
+        scaled.defvjp(lambda w: (w, None), lambda _, g: (factors[-1] * g,))
         return ((x @ w["good"]) ** 2).sum() + scaled(w["bad"]).sum() * x.sum()
 
     step, params = rs.value_and_grad(loss, buckets=1), {"good": W, "bad": W}
     with compiles() as seen:
         assert len(step.plan(params, ROWS).device_of) == len(ROWS) and not seen
+    factors.append(2)  # The trace is now stale.
     with pytest.raises(rs.RaggedError, match=r"The gradient.*\['bad'\].* differs from the plain loop"):
         step.check(params, ROWS[:2])
     rs.value_and_grad(loss, padding="none").check(params, ROWS[:2])

@@ -58,6 +58,9 @@ UNHEARD = {
     "a function": lambda x: (jnp.sin if is_int(x) else jnp.cos)(x),
     "a parameter": lambda x: jnp.outer(x, x + 1).sum(axis=int(is_int(x))),
     "an index": lambda x: x[int(is_int(x))],
+    "a direction": lambda x: x[:: 1 if is_int(x) else -1],
+    "a container": lambda x: (x,) if is_int(x) else [x],
+    "the order of branches": lambda x: lax.cond(x[0] > 0, *(jnp.sin, jnp.cos)[:: 1 if is_int(x) else -1], x),
     "a shift": lambda x: jnp.roll(x, 1 + is_int(x)),
     "an operand": lambda x: x[1:] - (x[:-1], x[1:])[is_int(x)],
     "a result": lambda x: (jnp.sin(x), x)[is_int(x)],
@@ -130,8 +133,11 @@ def test_numpy_s_integers_are_not_weakly_typed():
     assert run_padded(mean, items) == [200, 200]
 
 
-def test_indexing_under_vmap_is_no_difference():
-    fn = jax.vmap(lambda column: jnp.cumsum(column[1:]).sum() + column[::2].max(), in_axes=1)
+def test_jax_s_other_ways_for_ragged_sizes_are_no_difference():
+    def fn(x):
+        columns = jax.vmap(lambda column: jnp.cumsum(column[1:]).sum() + column[::2].max(), in_axes=1)(x)
+        return columns, x ** len(x), jnp.arange(len(x) - 1, -1, -1), jnp.roll(x, 3, 0)
+
     items = randoms((3, 2), (6, 2))
     assert_same(run_padded(fn, items), loop(fn, items))
 

@@ -13,6 +13,7 @@ import raggedshard as rs
 from bench.accelerators import by_hand, transformer
 from raggedshard._core import mesh
 from raggedshard._lower.emitters.accelerator.segments import combine_segments
+from raggedshard._run import witnesses
 from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
 from tests.lower.emitters.cudnn_model import as_on_a_gpu
 
@@ -158,7 +159,7 @@ def test_kinds_that_come_and_go_share_a_program():
     assert_same(got, loop(fn, integers))
 
 
-def test_check_tells_the_rounding_of_products_from_a_difference():
+def test_check_tells_the_rounding_of_products_from_a_difference(monkeypatch):
     def off_when_padded(in_any_precision):
         def fn(x):
             is_off = in_any_precision or jax.config.jax_default_matmul_precision != "highest"
@@ -166,6 +167,7 @@ def test_check_tells_the_rounding_of_products_from_a_difference():
 
         return rs.map(fn)
 
+    monkeypatch.setattr(witnesses, "check_sizes", lambda *_: None)  # So that the padded function does differ.
     with jax.default_matmul_precision(None):
         off_when_padded(False).check(rows(3))
         with pytest.raises(rs.RaggedError, match="may depend on padding"):
