@@ -34,21 +34,25 @@ def _is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), kinds)
 
 
+def _class_of(value: Any) -> type:
+    """A class stands for itself."""
+    return value if _is_a(value, type) else type(value)
+
+
 def _package(value: object) -> str:
-    kind = value if _is_a(value, type) else type(value)
-    return str(getattr(kind, "__module__", "builtins")).partition(".")[0]
+    return str(getattr(_class_of(value), "__module__", "builtins")).partition(".")[0]
 
 
 def _attributes(owner: object) -> dict[str, object]:
     found = {}
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(Exception):  # It has slots alone, or is a proxy.
         found.update(vars(owner) if _is_a(owner, type) else object.__getattribute__(owner, "__dict__"))
     for kind in type(owner).__mro__:
         for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
                     found[name] = slot.__get__(owner)
-    return {name: value for name, value in found.items() if not name.startswith("__")}
+    return {name: value for name, value in found.items() if not name.startswith("__") or name == "__wrapped__"}
 
 
 def _entries(holder: Any) -> dict[Any, object]:
@@ -119,8 +123,7 @@ def _has_state(value: object) -> bool:
 
 def _classes(value: object) -> Iterable[type]:
     """Those from which it inherits attributes."""
-    kind = value if isinstance(value, type) else type(value)
-    return [base for base in kind.__mro__ if _package(base) not in _CLOSED]
+    return [base for base in _class_of(value).__mro__ if _package(base) not in _CLOSED]
 
 
 class Watch:
@@ -231,7 +234,8 @@ class Surroundings:
             return [vars(value)] if blame.is_own_code(vars(value)) else ()
         is_function = _is_a(value, types.FunctionType)
         if not (is_function or _has_state(value)):
-            return _attributes(value).values() if callable(value) and not _is_a(value, type) else _fixed_parts(value)
+            is_wrapper = callable(value) and not _is_a(value, type)  # As what `jit` returns.
+            return *_fixed_parts(value), *(_attributes(value).values() if is_wrapper else ())
         if _is_a(value, (dict, *_SEQUENCES)) and len(value) > _LONGEST_SEARCHED:
             return ()
         entries = _entries(value)
@@ -240,7 +244,7 @@ class Surroundings:
             return [inner for name, inner in entries.items() if not name.startswith("__")]
         if is_function:
             self._namespaces += [value.__globals__] if blame.is_own_code(value.__globals__) else []
-            return *entries.values(), value.__defaults__, *(value.__kwdefaults__ or {}).values()
+            return *entries.values(), vars(value), value.__defaults__, value.__kwdefaults__
         return *itertools.islice(entries.values(), 256), *_classes(value)
 
     def take_back(self, scope: object) -> bool:

@@ -1,6 +1,7 @@
 """Whatever Python makes of a size, the mapping gives the loop's answer, and no symbol outlives its trace."""
 
 import dataclasses
+import functools
 import json
 import operator
 import pickle
@@ -187,6 +188,13 @@ def test_an_object_that_keeps_a_size_ends_as_after_the_loop(arange):
             mapped(ITEMS)
     assert not seen
     assert_same(jax.jit(ours)(ITEMS[2]), jax.jit(theirs)(ITEMS[2]))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, functools.partial])
+def test_no_symbol_stays_behind_a_method_or_a_wrapper(wrap):
+    owner = Positions(jnp.arange)
+    rs.map(wrap(owner.__call__)).plan(ITEMS[:2])
+    assert repr(owner.n) == "8"
 
 
 LONGEST = 0
