@@ -83,11 +83,16 @@ def reads_text(frame: FrameType) -> bool:
     """Whether what it writes goes to code that is no framework's, as does the `repr` of an array or of its type."""
     frame = asker(frame)
     writes = True
-    while frame.f_back and is_framework(frame.f_code.co_filename):
+    while frame.f_back and (is_framework(frame.f_code.co_filename) or _writes_fields(frame)):
         if not _relays(frame.f_code.co_filename):
             writes = frame.f_code.co_name in _WRITERS or frame.f_code.co_filename.startswith(_NUMPY)
         frame = frame.f_back
     return writes
+
+
+def _writes_fields(frame: FrameType) -> bool:
+    """Whether it is the `__repr__` that is generated for a dataclass."""
+    return frame.f_code.co_name == "__repr__" and frame.f_code.co_filename == "<string>"
 
 
 def is_own_code(namespace: dict[str, object]) -> bool:

@@ -256,7 +256,7 @@ def test_meshes(explicit, ambient, data_axis):
         mapped = rs.map(fn, in_axes=(None, 0), out="stack", fallback="error", **options)
         assert max(mapped.plan(sharded, ROWS).device_of) == {None: 3, "model": 1}.get(data_axis, 6)
         assert_same(mapped(sharded, ROWS), expected)
-        assert_same(np.asarray(jax.jit(mapped)(sharded, rs.pack(ROWS, **options)))[:7], expected)
+        assert_same(np.asarray(jax.jit(mapped)(sharded, rs.pack(ROWS, capacity=8, **options)))[:7], expected)
         assert_same(jax.jit(mapped)(sharded, ROWS), expected)
 
 

@@ -19,6 +19,10 @@ def comes_from(value: object, package: str) -> bool:
     return any(base.__module__.partition(".")[0] == package for base in type(value).__mro__)
 
 
+class _Json(str):
+    """Of a list of strings."""
+
+
 @jax.tree_util.register_pytree_node_class
 class Words(Sequence[object]):
     """A list of strings as one string leaf, so that its length makes no new kind. It is unpacked as a plain list."""
@@ -28,7 +32,7 @@ class Words(Sequence[object]):
 
     @classmethod
     def of(cls, words: Sequence[object]) -> "Words":
-        return cls(json.dumps(words, default=list))
+        return cls(_Json(json.dumps(words, default=list)))
 
     def __len__(self) -> int:
         return len(json.loads(self._text))
@@ -48,7 +52,7 @@ class Words(Sequence[object]):
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[object]) -> "Words | list[object]":
         (text,) = children
-        return json.loads(text) if type(text) is str else cls(text)
+        return json.loads(text) if type(text) is _Json else cls(text)
 
 
 def copied(item: object) -> object:
