@@ -180,7 +180,8 @@ def _constant_parts(value: Any) -> Iterable[object]:
 
 
 def _is_plain_object(value: object) -> bool:
-    if _is_a(value, (dict, list)) or _is_frozen(value) or _package(value) in ("equinox", "flax"):
+    """A class, such as that of a named tuple, is no such object: like a global, it is read only by a trace."""
+    if _is_a(value, (dict, list, type)) or _is_frozen(value) or _package(value) in ("equinox", "flax"):
         return False
     return _has_state(value)
 
