@@ -31,7 +31,7 @@ def test_snippets_run(page):
     exec(compile(code, page, "exec"), {})
 
 
-def test_a_numpyro_site_inside_a_mapped_function_is_lost_as_the_manual_warns():
+def test_a_numpyro_site_inside_a_mapped_function_fails_as_the_manual_warns():
     numpyro = require("numpyro")
     normal = numpyro.distributions.Normal
     observe = rs.map(lambda mean, y: numpyro.sample("y", normal(mean), obs=y).sum(), in_axes=(None, 0))
@@ -39,9 +39,9 @@ def test_a_numpyro_site_inside_a_mapped_function_is_lost_as_the_manual_warns():
     def model():
         observe(numpyro.sample("mean", normal()), [np.ones(2), np.ones(3)])
 
-    with pytest.raises(jax.errors.UnexpectedTracerError):
-        numpyro.infer.util.log_density(model, (), {}, {"mean": jnp.float32(1)})
-    assert list(numpyro.infer.util.log_density(model, (), {}, {"mean": jnp.float32(1)})[1]) == ["mean"]
+    for _ in range(2):  # No trace is kept, from which the site would be missing.
+        with pytest.raises(AssertionError, match="`y` duplicated"):
+            numpyro.infer.util.log_density(model, (), {}, {"mean": jnp.float32(1)})
 
 
 def public_names():
