@@ -25,6 +25,8 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._distribute.bits import as_weak_as, bits_type, from_bits, to_bits
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._jax import compat
+from raggedshard._lower.callbacks import has_callback, watched
+from raggedshard._lower.failures import Failure, no_failure, raise_together
 from raggedshard._lower.padded.interpret import evaluate
 from raggedshard._lower.padded.model_axes import safe_to_split
 
@@ -106,21 +108,31 @@ def _on_device(program: ThunkProgram, branch: jax.Array, pool: Sequence[jax.Arra
             lengths[buffer] = start + size
             places[index].append((buffer, start, start + size))
     ours = _varying(jax.typeof(branch))
+    # With `check_vma`, a loop could not carry a failure without knowing where it varies.
+    fallible = {index for index, piece in enumerate(pieces) if not ours and has_callback(piece.jaxpr)}
 
-    def work(indices: Sequence[int]) -> list[jax.Array]:
+    def work(indices: Sequence[int]) -> tuple[list[jax.Array], Failure | None]:
+        failure = jnp.asarray(no_failure()) if fallible else None
         parts: dict[_Buffer, list[tuple[int, int, jax.Array]]] = {buffer: [] for buffer in lengths}
         for index in indices:
-            for (buffer, start, stop), result in zip(places[index], _evaluate(pieces[index], pool)):
+            thunk = functools.partial(_evaluate, pieces[index], pool)
+            results, failure = watched(thunk, jnp.int32(index), failure) if index in fallible else (thunk(), failure)
+            for (buffer, start, stop), result in zip(places[index], results):
                 parts[buffer].append((start, stop, to_bits(result)))
         buffers = []
         for (dtype, others), held in parts.items():
             start, stop = (held[0][0], held[-1][1]) if held else (0, 0)
             before, after = jnp.zeros(start, dtype), jnp.zeros(lengths[dtype, others] - stop, dtype)
             buffers.append(_vary(jnp.concatenate([before, *(bits for *_, bits in held), after]), ours | others))
-        return buffers
+        return buffers, failure
 
     branches = [functools.partial(work, indices) for indices in (*owned.values(), ())]
-    shared = dict(zip(lengths, lax.psum(lax.switch(branch, branches), team.axes)))
+    buffers, failure = lax.switch(branch, branches)
+    if failure is not None:
+        names = [piece.name.capitalize() for piece in pieces]
+        has_effects = any(piece.jaxpr.effects for piece in pieces)
+        buffers = raise_together(failure, team.axes, buffers, names.__getitem__, has_effects=has_effects)
+    shared = dict(zip(lengths, lax.psum(buffers, team.axes)))
     return [
         [from_bits(shared[buffer][start:stop], aval) for (buffer, start, stop), aval in zip(at, piece.result_types)]
         for piece, at in zip(pieces, places)

@@ -15,9 +15,9 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
+from raggedshard._lower.failures import raise_first
 from raggedshard._plan.layout import Placement
 from raggedshard._run.program.executable import ResultBatches
-from raggedshard._run.program.failures import raise_first
 from raggedshard._run.program.totals import Finished, LaunchTotals, Terms, combine
 
 

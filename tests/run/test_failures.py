@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import raggedshard as rs
-from tests.helpers import floats, mesh_of, profile
+from tests.helpers import floats, mesh_of, packing, profile
 from tests.run.uneven import PATIENCE
 
 ITEMS = [floats(1, 1), floats(-1, -1, -1), floats(1, 1, 1, 1)]
@@ -49,3 +49,12 @@ def test_a_lone_accelerator_names_the_item_without_a_further_wait():
         assert mapped.lower(ITEMS).as_text().count("stablehlo.case") == 1
         with pytest.raises(Exception, match=r"Item 1 failed.*negative"):
             jax.block_until_ready(mapped(ITEMS))
+
+
+@pytest.mark.parametrize(
+    ("debugging", "filler"), [(jax.debug_nans, jnp.nan), (jax.debug_infs, jnp.inf)], ids=["nan", "inf"]
+)
+def test_debugging_finds_nothing_in_the_room_around_large_results(debugging, filler):
+    with packing(filler=filler), debugging(True):
+        mapped = rs.map(lambda x: jnp.broadcast_to(x, (2**20, len(x))), buckets=1, mesh=mesh_of(2))
+        assert mapped(ITEMS)[1].sum() == -3 * 2**20

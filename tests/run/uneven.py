@@ -132,6 +132,16 @@ def test_a_failed_solve_names_its_item():
     fails(rs.map(solve, reduce="sum", **OPTIONS), BAD, text="maximum number of solver steps")
 
 
+def test_a_thunk_that_fails_is_named_and_leaves_no_device_waiting():
+    def spread(w, **where):
+        return rs.distribute([lambda x=x: checked(ONE, w * x) for x in BAD], **where)
+
+    fails(lambda: spread(ONE, mesh=mesh_of(3)), name="Thunk 1")
+    mapped = jax.pmap(lambda w: spread(w, axis_name="i"), "i")
+    fails(mapped, floats(-1, -1), name="Thunk 0")
+    assert_same(mapped(floats(0, 0)), [floats(0, 0)] * len(BAD))
+
+
 def test_a_slow_item_is_waited_for():
     def slowly(total):
         time.sleep(PATIENCE + 2 if total == -3 else 0)

@@ -18,13 +18,13 @@ from raggedshard._hosts.replicas import on_mesh
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._jax.variance import call_untyped
+from raggedshard._lower.callbacks import calls_back
+from raggedshard._lower.failures import Failure
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
 from raggedshard._plan.signature import Signature
 from raggedshard._run.program.bounds import SMALL_SLAB, fitted_length, most_items, slab_bounds
-from raggedshard._run.program.callbacks import calls_back
 from raggedshard._run.program.derivative import run
-from raggedshard._run.program.failures import Failure
 from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._run.program.phases import run_phases
 from raggedshard._run.program.program import Program, Step, choice, execute_alone
@@ -71,7 +71,7 @@ class Executable:
     alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
-    _jitted: dict[tuple[_Lengths, bool], tuple[jax.stages.Wrapped, list[Layout]]] = dataclasses.field(
+    _jitted: dict[tuple[_Lengths, bool, bool], tuple[jax.stages.Wrapped, list[Layout]]] = dataclasses.field(
         default_factory=dict, compare=False
     )
     _compiled: set[_Lengths] = dataclasses.field(default_factory=set, compare=False)
@@ -216,7 +216,7 @@ class Executable:
             for name, sizes in record_sizes([cell.record for cell in cells]).items():
                 if bounds[name] > SMALL_SLAB:
                     need = extent(placement.counts, tiles, sizes)
-                    compiled = (dict(known[number])[name] for known, _ in list(self._jitted))
+                    compiled = (dict(known[number])[name] for known, *_ in list(self._jitted))
                     lengths[name] = fitted_length(need, int((tiles * sizes).max()), bounds[name], compiled)
             found.append(tuple((name, slab_length(name, length)) for name, length in lengths.items()))
         return tuple(found)
@@ -247,7 +247,9 @@ class Executable:
     def _program(self, lengths: _Lengths) -> tuple[jax.stages.Wrapped, list[Layout]]:
         """The jitted function, and the layout of each result batch."""
         alone = self._runs_alone and not compat.tracing()
-        if known := self._jitted.get((lengths, alone)):
+        # JAX's debugging looks for NaN and infinity in whole slabs.
+        unwritten = self._has_large_results and self.private and not (jax.debug_nans.value or jax.debug_infs.value)
+        if known := self._jitted.get((lengths, alone, unwritten)):
             return known
         # The jitted function must not refer to `self`, which holds it.
         layout = self.layout
@@ -264,7 +266,7 @@ class Executable:
             steps=tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces)),
             totals=first.summed if first else (),
             slabs=(*lengths, *slots),
-            scratch=len(lengths) if self.private and self._has_large_results else 0,
+            scratch=len(lengths) if unwritten else 0,
             checks=self.checks,
             complaint=self.complaint,
             progress=self.progress,
@@ -298,7 +300,7 @@ class Executable:
             return reduce(totals, table), outputs, anchor(table, data_mesh.by_device) if fills else None, failures
 
         layouts = list(map(self._of_results, self._cells, lengths))
-        return self._jitted.setdefault((lengths, alone), (jax.jit(ragged_map), layouts))
+        return self._jitted.setdefault((lengths, alone, unwritten), (jax.jit(ragged_map), layouts))
 
 
 def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...], cut: bool) -> Cell:

@@ -21,10 +21,12 @@ from raggedshard._core.leaves import Leaf, is_key, stored_data
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Condition, Shape
 from raggedshard._jax import compat
+from raggedshard._lower.callbacks import calls_back, watched
 from raggedshard._lower.emitters.accelerator.line import run_line
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.emitters.cpu.packs import run_packs
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
+from raggedshard._lower.failures import Failure, no_failure, raise_together
 from raggedshard._lower.memory import unwritten
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import fenced, resize, select
@@ -32,9 +34,7 @@ from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.model_axes import safe_to_split
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
 from raggedshard._run.program.active import Active
-from raggedshard._run.program.callbacks import calls_back, watched
 from raggedshard._run.program.checks import run_checked
-from raggedshard._run.program.failures import Failure, no_failure, raise_together
 from raggedshard._run.program.records import Slabs, Starts, records_at
 from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, runs_of
 from raggedshard._trace.disjunction import AnyCondition

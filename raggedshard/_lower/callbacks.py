@@ -14,9 +14,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from raggedshard._jax import callbacks, compat
 from raggedshard._jax.types import ClosedJaxpr
+from raggedshard._lower.failures import Failure, earlier, failure_of, has_failed, no_failure, raise_first
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.control import body_of, is_call
-from raggedshard._run.program.failures import Failure, earlier, failure_of, has_failed, no_failure, raise_first
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
 
 Tree = TypeVar("Tree")
@@ -29,7 +29,11 @@ _ALL_LANES = {"expand_dims", "broadcast_all"}  # With these, `vmap` gives every 
 
 
 def calls_back(code: PaddedTrace) -> bool:
-    return code.calls_host and any(eqn.primitive.name in _CALLBACKS for eqn in equations(code.jaxpr))
+    return code.calls_host and has_callback(code.jaxpr)
+
+
+def has_callback(jaxpr: Jaxpr | FlatTrace) -> bool:
+    return any(eqn.primitive.name in _CALLBACKS for eqn in equations(jaxpr))
 
 
 def watched(run: Callable[[], Tree], index: jax.Array, before: Failure | None) -> tuple[Tree, Failure | None]:

@@ -3,6 +3,7 @@
 A device that raised alone would leave the others waiting in the next collective, until XLA aborts the process.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -11,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from raggedshard._batch.items import number_item
 from raggedshard._core.errors import RaggedError
 from raggedshard._jax import callbacks
 from raggedshard._jax.types import Array
 
 Tree = TypeVar("Tree")
 Failure: TypeAlias = jax.Array  # Of `int32`: the item's index, and then its error's text in UTF-8.
+Namer: TypeAlias = Callable[[int], str]  # What an error calls the item with that index.
 
 _TEXT_BYTES = 2044
 _NO_ITEM = np.iinfo(np.int32).max
+_NUMBERED = "Item {}".format
 
 
 class ItemError(jax.errors.JaxRuntimeError, RaggedError):
@@ -63,7 +65,7 @@ def _earliest_of_lanes(lanes: int, batched: Sequence[bool], failure: Failure) ->
     return _of_any_lane(failure), False
 
 
-def raise_first(failures: Array, name: Callable[[int], str] = number_item) -> None:
+def raise_first(failures: Array, name: Namer = _NUMBERED) -> None:
     """Given any number of failures, raise for the first item among them, if there is one."""
     rows = np.asarray(failures).reshape(-1, failures.shape[-1])
     first = rows[rows[:, 0].argmin()]
@@ -74,19 +76,22 @@ def raise_first(failures: Array, name: Callable[[int], str] = number_item) -> No
         raise ItemError(message)
 
 
-def raise_together(failure: Failure, axes: tuple[Hashable, ...], results: Tree, *, has_effects: bool) -> Tree:
+def raise_together(
+    failure: Failure, axes: tuple[Hashable, ...], results: Tree, name: Namer = _NUMBERED, *, has_effects: bool
+) -> Tree:
     """Inside `shard_map`, raise on all devices if any has a failure. Nothing can use the results before that.
 
     For a function that `has_effects`, it runs even if nothing uses them.
     """
     failure = _of_any_lane(failure)
+    throw = functools.partial(raise_first, name=name)
 
     def report() -> jax.Array:
         # XLA keeps collectives in order. So with one in this branch, no device enters a later one before it raises.
         failures = lax.all_gather(failure, axes)
         if has_effects:
-            jax.debug.callback(raise_first, failures)
-        return jax.pure_callback(raise_first, jax.ShapeDtypeStruct((), bool), failures)
+            jax.debug.callback(throw, failures)
+        return jax.pure_callback(throw, jax.ShapeDtypeStruct((), bool), failures)
 
     raised = lax.cond(lax.pmin(failure[0], axes) != _NO_ITEM, report, lambda: jnp.zeros((), bool))
     return jax.tree.map(lambda x: lax.select(raised, jnp.zeros_like(x), x), results)
