@@ -20,12 +20,15 @@ from raggedshard._jax import compat
 from raggedshard._jax.types import Dim
 from raggedshard._trace import blame
 from raggedshard._trace.numbers import Number
+from raggedshard._trace.reads import Listener
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, collections.deque, set)
-_CLOSED = {"jax", "jaxlib", "numpy", "raggedshard", *sys.stdlib_module_names} - {"argparse", "collections", "types"}
+_OPEN = {"argparse", "collections", "configparser", "types"}
+_CLOSED = {"jax", "jaxlib", "numpy", "raggedshard", *sys.stdlib_module_names} - _OPEN
 _MOST_SEARCHED = 2000  # Objects, in a search for symbols. The nearest come first.
 _LONGEST_SEARCHED = 2**14  # A longer container is a data set.
+_READS_ALL = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _ABSENT = object()
 
 
@@ -127,28 +130,41 @@ def _classes(value: object) -> Iterable[type]:
 
 
 class Watch:
-    """Tells when an object that is no pytree has changed since a function was traced with it."""
+    """Tells when what a function's traces have read from an object that is no pytree has changed."""
 
     def __init__(self) -> None:
         self.snapshots: dict[int, _Snapshot] = {}
+        self._read: dict[int, set[object]] = {}  # Of these holders, only these attributes are watched.
         # What tracing itself changes, such as a counter or a cache, is not watched: some of a holder's keys, or all.
         self._own: dict[int, set[object]] = {}
         self._unwatched: list[_Snapshot] = []  # Kept, so that no other holder takes their `id`.
+        self._listener = Listener(self._note)
 
     @contextlib.contextmanager
     def tracing(self, statics: Iterable[object]) -> Iterator[None]:
         """Around a trace of a function that is given these static values."""
-        objects = filter(_is_plain_object, _walk(statics, _constant_parts))
-        for _ in _walk(objects, self._open):
-            pass
+        self._listener = Listener(self._note)
         try:
+            for key, read in list(self._read.items()):
+                holder, before = self.snapshots[key]
+                unread = {name: value for name, value in _entries(holder).items() if name not in read}
+                self.snapshots[key] = _Snapshot(holder, unread | {name: before[name] for name in before.keys() & read})
+            for key in list(self._read):
+                if not self._listener.hears(self.snapshots[key].holder):
+                    self._note(self.snapshots[key].holder, "__dict__")
+            self._add(filter(_is_plain_object, _walk(statics, _constant_parts)))
             yield
         finally:
+            self._listener.close()
             for key, snapshot in list(self.snapshots.items()):
                 changed = snapshot.changes()
                 self._own[key].update(changed)
                 if not all(type(name) is str for name in changed):
                     self._unwatched.append(self.snapshots.pop(key))
+
+    def _add(self, values: Iterable[object]) -> None:
+        for _ in _walk(values, self._open):
+            pass
 
     def _open(self, value: Any) -> Iterable[object]:
         is_buffer = type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject
@@ -156,18 +172,36 @@ class Watch:
             return _fixed_parts(value)
         self._own[id(value)] = set()
         snapshot = self.snapshots[id(value)] = _Snapshot(value, _entries(value))
-        return *snapshot.entries.values(), *_classes(value)
+        if _is_a(value, (dict, *_SEQUENCES)) or not self._listener.hears(value):
+            return *snapshot.entries.values(), *_classes(value)
+        self._read[id(value)] = set()
+        return _classes(value)
+
+    def _note(self, owner: object, name: str) -> None:
+        read = self._read.get(id(owner))
+        if read is None or name in read:
+            return
+        entries = self.snapshots[id(owner)].entries
+        if name in _READS_ALL:
+            self._read.pop(id(owner), None)
+            self._add(entries.values())
+        else:
+            read.add(name)
+            self._add([entries.get(name)])
 
     def change(self) -> str:
         """Words for something that has changed, if anything has."""
         for key, snapshot in list(self.snapshots.items()):
-            for name in snapshot.changes().keys() - self._own[key]:
+            changed = snapshot.changes().keys() - self._own[key]
+            for name in changed & self._read.get(key, changed):
                 return f"the entry {name!r} of a {type(snapshot.holder).__name__}"
         return ""
 
 
 def _is_frozen(value: object) -> bool:
-    return getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+    """Whether it is a frozen dataclass that is hashed by its fields."""
+    kind = type(value)
+    return getattr(getattr(kind, "__dataclass_params__", None), "frozen", False) and kind.__hash__ != object.__hash__
 
 
 def _constant_parts(value: Any) -> Iterable[object]:

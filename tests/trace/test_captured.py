@@ -1,5 +1,6 @@
 """A trace is never staler than that of `jit`."""
 
+import copy
 import dataclasses
 import operator
 import pickle
@@ -192,7 +193,34 @@ def test_a_change_deep_in_a_plain_object_is_seen(monkeypatch):
 def test_an_object_that_keeps_changing_warns_once():
     settings = Settings()
     mapped = rs.map(settings, **ONE)
-    with pytest.warns(rs.FallbackWarning, match="'step' of a Settings") as caught:
-        for settings.step in range(11):
+    with pytest.warns(rs.FallbackWarning, match="'scale' of a Settings") as caught:
+        for settings.scale in range(11):
             mapped.plan(ITEMS)
     assert len(caught) == 1
+
+
+def test_only_what_a_trace_has_read_is_watched():
+    settings = Settings()
+    settings.log = []
+    mapped = rs.map(lambda x, by: by(x) if x.ndim == 1 else x * by.step, **ONE)
+    mapped.plan(ITEMS, by=settings)
+    traces = settings.traces
+    for settings.step in range(3):
+        settings.log.append(0.5)
+        mapped.plan(ITEMS, by=settings)
+    assert settings.traces == traces and "__getattribute__" not in vars(Settings)
+    for settings.step in (5, 2):
+        assert mapped([np.float32(1)], by=settings) == [settings.step]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    rows: dict
+
+
+@pytest.mark.parametrize("read", [lambda one: one.rows, lambda one: vars(one)["rows"], lambda one: copy.copy(one).rows])
+def test_a_frozen_object_is_watched_however_it_is_read(read):
+    table = Table({})
+    mapped = rs.map(lambda x, by: x[0] * read(by)["gain"], **ONE)
+    for table.rows["gain"] in (1, 2):
+        assert mapped(ITEMS[:1], by=table) == [table.rows["gain"]]
