@@ -253,6 +253,11 @@ def _index(original: Callable[[object], int], value: object) -> Length:
     return value if is_symbolic(value) else original(value)
 
 
+def _parse_indices(original: Callable[..., T], indices: tuple[object, ...], shape: tuple[Length, ...]) -> T:
+    """JAX takes a symbolic size as the bound of a slice, but not in `x[n - 1]`."""
+    return original(tuple(jnp.asarray(index) if is_symbolic(index) else index for index in indices), shape)
+
+
 def install() -> None:
     replace("lax.lax", "_const", _constant)
     replace("lax.lax", "_reduce_jvp", _reduction_jvp)
@@ -260,6 +265,7 @@ def install() -> None:
     replace("lax.utils", "int_dtype_for_dim", _index_dtype, for_guards=True)
     replace("lax.utils", "int_dtype_for_shape", _index_dtype, for_guards=True)
     replace("random.core", "_shuffle", _shuffle)
+    replace("numpy.indexing", "_parse_indices", _parse_indices)
     replace("numpy.lax_numpy", "_squeeze", _squeeze)
     replace("numpy.lax_numpy", "_arange_dynamic", _arange)
     replace("numpy.lax_numpy", "_split", _split)

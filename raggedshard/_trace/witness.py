@@ -139,7 +139,8 @@ def _are_two_ways(ours: Steps, extra: Sequence[Step], theirs: Steps, missing: Se
 
 
 def _indexes(step: Step) -> bool:
-    return step.name in _MOVES or not any(value.is_data or is_inexact(value.dtype) for value in step.results)
+    is_move = step.name in _MOVES or step.name == "split"  # The latter is the transpose of `concatenate`.
+    return is_move or not any(value.is_data or is_inexact(value.dtype) for value in step.results)
 
 
 def _starts(trace: Steps, steps: Sequence[Step]) -> set[int] | None:

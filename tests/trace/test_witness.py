@@ -143,6 +143,11 @@ def test_jax_s_other_ways_for_ragged_sizes_are_no_difference():
     assert_same(run_padded(fn, items), loop(fn, items))
 
 
+def test_a_size_as_a_shift_or_an_index_is_no_difference():
+    fn = jax.value_and_grad(lambda x: jnp.fft.fftshift(x) @ x * x[len(x) // 2] * x[len(x) - 1])
+    assert_same(run_padded(fn, ITEMS[:2], devices=2), loop(fn, ITEMS[:2]))
+
+
 @pytest.mark.parametrize("use", [lambda s: type(s) is str, lambda s: or_else(lambda: s == "b", False)])
 def test_a_string_is_read_as_one(use):
     fn, items = lambda item: item[0].sum() * use(item[1]), list(zip(ITEMS, "abab"))
