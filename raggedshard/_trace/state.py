@@ -61,7 +61,9 @@ def _attributes(owner: object) -> dict[str, object]:
 def _entries(holder: Any) -> dict[Any, object]:
     """What it holds now, and may not hold later."""
     if _is_a(holder, dict):
-        return dict.copy(holder)
+        with contextlib.suppress(KeyError):  # An `OrderedDict` no longer finds a symbolic key.
+            return dict.copy(holder)
+        return dict(dict.items(holder))
     if _is_a(holder, _SEQUENCES):
         return dict(enumerate(list(holder)))
     if _is_a(holder, np.ndarray):
@@ -311,6 +313,9 @@ def _undo(snapshot: _Snapshot, changed: Iterable[Any], tainted: list[Any]) -> No
     if _is_a(holder, (dict, set)) and not _is_namespace(holder):
         holder.clear()  # A symbolic key no longer has the hash under which it was stored.
         holder.update(before if _is_a(holder, dict) else before.values())
+    elif _is_a(holder, (list, collections.deque)) and any(key in before for key in changed):
+        holder.clear()  # Its entries may have moved.
+        holder.extend(before.values())
     elif _is_a(holder, (dict, list, collections.deque)):
         for key in reversed(tainted):
             if key in before:

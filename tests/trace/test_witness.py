@@ -1,5 +1,6 @@
 """Whatever Python makes of a size, the mapping gives the loop's answer, and no symbol outlives its trace."""
 
+import collections
 import dataclasses
 import functools
 import json
@@ -219,3 +220,15 @@ def test_no_symbol_stays_in_a_global_a_closure_or_a_container():
 
     rs.map(fn).plan(ITEMS[:2])
     assert repr((LONGEST, last, by_shape, sorted(sizes))) == repr((8, Note((8,)), {(3,): 1.5, (8,): 4.0}, [3, 8]))
+
+
+def test_ordered_containers_end_as_after_the_loop():
+    recent, by_length = [1, 2], collections.OrderedDict()
+
+    def fn(x):
+        recent.insert(0, len(x))
+        by_length[len(x)] = True
+        return x
+
+    rs.map(fn).plan(ITEMS[:2])
+    assert repr((recent, list(by_length))) == repr(([8, 3, 1, 2], [3, 8]))
