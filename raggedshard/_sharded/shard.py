@@ -149,11 +149,11 @@ def unshard(tree: Any) -> Any:
 
     The copies are tied to no mesh, and survive the donation of the originals. Tracers and any `Batch` stay as they are.
     """
+    return gathered(tree, _is_on_mesh)
 
-    def is_on_mesh(leaf: object) -> bool:
-        return isinstance(leaf, jax.Array) and not isinstance(leaf, compat.Tracer) and hasattr(leaf.sharding, "mesh")
 
-    return gathered(tree, is_on_mesh)
+def _is_on_mesh(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, compat.Tracer) and hasattr(leaf.sharding, "mesh")
 
 
 def gathered(tree: Any, is_chosen: Callable[[object], bool] = is_sharded) -> Any:
@@ -234,11 +234,25 @@ def true_arrays(tree: Any) -> Any:
     return treedef.unflatten(cut(as_stored(leaves)))
 
 
+def _beside(tree: Any, array: Any) -> Any:
+    """`tree` on the mesh of a plain array, such as the one that `optax.apply_updates` makes of a sharded one."""
+    if not _is_on_mesh(array):
+        return tree
+    mesh = array.sharding.mesh
+    first = next(filter(_is_on_mesh, jax.tree.leaves(tree)), array)
+    if first.sharding.mesh == mesh or not (first.is_fully_addressable and array.is_fully_addressable):
+        return tree
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda leaf: jax.device_put(leaf, whole) if _is_on_mesh(leaf) else leaf, tree)
+
+
 def shard_like(tree: Any, model: object) -> Any:
     """Shard the arrays of `tree`, such as gradients, that stand where `model` has a `ShardedArray`."""
     models, treedef = jax.tree.flatten(model, layouts.is_batch)
-    if mesh_of(models) is None or compat.in_manual_region():  # Inside a `shard_map`, each device has whole arrays.
+    if compat.in_manual_region():  # Inside a `shard_map`, each device has whole arrays.
         return tree
+    if mesh_of(models) is None:
+        return _beside(tree, next(filter(is_array, models), None))
     leaves = treedef.flatten_up_to(tree)
     splits = {position: split for position, split in as_stored(models).splits if leaves[position] is not None}
     return treedef.unflatten(wrapped(_padded(leaves, splits)))

@@ -8,6 +8,7 @@ import jax
 import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -111,3 +112,13 @@ def test_items_and_packed_trees_hold_true_arrays():
     assert_same(rs.map(jnp.mean)([x, x[1:]]), loop(jnp.mean, [X, X[1:]]))
     assert_same(rs.unpack(rs.pack([v, V])), [V, V], 0)
     assert_same(rs.unpack(rs.pack_tree({"x": x})), {"x": X}, 0)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_gradients_still_meet_parameters_that_an_update_has_made_plain(kind):
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(kind,), devices=jax.devices()[:2])
+    w = rs.shard(np.ones(3, np.float32), mesh=mesh)
+    gradient = rs.value_and_grad(lambda w, x: w @ x)
+    for _ in range(2):
+        w = optax.apply_updates(w, gradient(w, [np.ones(3, np.float32)])[1])
+    assert w.tolist() == [3, 3, 3]
