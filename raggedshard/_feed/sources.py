@@ -119,7 +119,7 @@ class Indexed(Source):
         super().__init__(source)
         self._shuffle = shuffle
         self._seed = seed
-        self._in_memory = isinstance(source, identity.IN_MEMORY)
+        self._in_memory = type(source) in identity.IN_MEMORY  # A subclass may load its items.
         self.sparse = comes_from(source, "grain")
         self.places = len(source)
         self.length = None if self.sparse else self.places

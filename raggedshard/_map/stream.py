@@ -57,7 +57,7 @@ def stream(
             'process\'s own devices, as mesh=jax.sharding.Mesh(jax.local_devices(), ("data",)), or map the batches of '
             "an rs.Loader."
         )
-    in_memory = all(isinstance(args[i], (list, tuple, range, np.ndarray)) for i in positions)
+    in_memory = all(type(args[i]) in (list, tuple, range, np.ndarray) for i in positions)
     source = side_by_side({i: _iterator(args[i], i) for i in positions})
     lengths = [known_length(args[i]) for i in positions]
     total = min((length for length in lengths if length is not None), default=None)

@@ -188,6 +188,21 @@ def test_a_source_may_reuse_its_buffer():
         assert positions(rs.Loader(form, batch_size=3)) == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_a_subclass_of_list_may_load_its_items_into_one_buffer():
+    buffer = np.zeros(300, np.float32)
+
+    class Files(list):
+        def __getitem__(self, position):
+            buffer[:] = position
+            return buffer
+
+        def __iter__(self):
+            return map(self.__getitem__, range(len(self)))
+
+    assert positions(rs.Loader(Files("abc"), batch_size=3)) == [[0, 1, 2]]
+    assert list(rs.map(np.max).stream(Files("abc"))) == [0, 1, 2]
+
+
 def test_an_iterator_in_disguise_or_interrupted_does_not_pass_for_an_epoch():
     class Stored(Stream):
         def __iter__(self):
