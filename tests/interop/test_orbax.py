@@ -127,6 +127,14 @@ def test_keys_with_dots_and_slashes_keep_their_values(tmp_path):
     assert_same(load(save(tmp_path, tree(1)), tree(2)), tree(1))
 
 
+@pytest.mark.parametrize("place", [lambda keys: keys[0], lambda keys: rows(keys, 2)])
+def test_keys_of_another_generator_are_refused(tmp_path, place):
+    tree = lambda impl: {"keys": place(jax.random.split(jax.random.key(0, impl=impl), 3))}
+    assert_same(load(save(tmp_path, tree("rbg")), tree("rbg")), tree("rbg"))
+    with pytest.raises(rs.RaggedError, match="key<urbg> at keys, but the checkpoint has key<rbg>"):
+        load(tmp_path, tree("unsafe_rbg"))
+
+
 def test_a_linen_train_state_loads_into_its_abstract_form(tmp_path):
     create = require("flax.training.train_state").TrainState.create
     optim = optax.sgd(0.1, momentum=0.9)

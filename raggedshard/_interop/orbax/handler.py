@@ -12,9 +12,11 @@ from orbax.checkpoint.future import Future
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array
 from raggedshard._interop.orbax.blocks import Whole, WholeHandler
-from raggedshard._interop.orbax.leaves import is_plain, leaves_of, name
+from raggedshard._interop.orbax.leaves import generators, is_plain, leaves_of, name
 from raggedshard._interop.orbax.restore import restore
 from raggedshard._sharded.array import ShardedArray, is_abstract
+
+_GENERATORS = "raggedshard.generators"
 
 
 def _storable(path: KeyPath, leaf: Any) -> object:
@@ -40,7 +42,9 @@ class TreeHandler(ocp.PyTreeCheckpointHandler):
         vars(self)["typestr"] = ocp.StandardCheckpointHandler.typestr
 
     async def async_save(self, directory: Any, *_: object, args: Any = None, **__: object) -> list[Future] | None:
-        return await super().async_save(directory, args=ocp.args.PyTreeSave(args.storable()))
+        notes: dict[str, Any] = {_GENERATORS: generators(args.tree)}
+        save = ocp.args.PyTreeSave(args.storable(), custom_metadata=notes)
+        return await super().async_save(directory, args=save)
 
     def restore(self, directory: Any, *_: object, args: Any = None, **__: object) -> object:
         plain = super().restore
@@ -50,7 +54,15 @@ class TreeHandler(ocp.PyTreeCheckpointHandler):
 
         if args is None or args.tree is None:
             raise RaggedError("Restoring needs a target. Pass args=rs.orbax_args(target).")
-        return restore(args.tree, self.metadata(directory).tree, read)
+        metadata = self.metadata(directory)
+        stored = (metadata.custom_metadata or {}).get(_GENERATORS, {})
+        for place, own in generators(args.tree).items():
+            if stored.get(place, own) != own:
+                raise RaggedError(
+                    f"The target has dtype {own} at {place}, but the checkpoint has {stored[place]}. "
+                    "Give a target with keys of that kind."
+                )
+        return restore(args.tree, metadata.tree, read)
 
 
 @ocp.args.register_with_handler(TreeHandler, for_save=True, for_restore=True)

@@ -2,6 +2,7 @@
 
 import enum
 import posixpath
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from jax.tree_util import KeyPath
 
 from raggedshard._batch.batch import Batch
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import is_array, locate
+from raggedshard._core.leaves import is_array, is_key, locate
 from raggedshard._jax.types import PyTreeDef
 from raggedshard._sharded.array import is_abstract
 
@@ -30,6 +31,12 @@ def is_plain(leaf: object) -> bool:
 
 def is_stored(leaf: object) -> bool:
     return is_plain(leaf) or is_array(leaf) or is_abstract(leaf)
+
+
+def generators(tree: Any) -> dict[str, str]:
+    """The dtypes of its random keys, by name. Their data does not tell."""
+    arrays = [(path, leaf) for path, leaf in jax.tree.leaves_with_path(tree) if is_array(leaf) or is_abstract(leaf)]
+    return {".".join(address(path)): str(leaf.dtype) for path, leaf in arrays if is_key(leaf.dtype)}
 
 
 def leaves_of(tree: object) -> tuple[list[tuple[KeyPath, object]], PyTreeDef]:
