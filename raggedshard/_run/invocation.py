@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from raggedshard._batch.batch import Batch, frame_of, host_of, inherit_indices, placement_of
+from raggedshard._batch.batch import Batch, UncountedBatchError, frame_of, host_of, inherit_indices, placement_of
 from raggedshard._batch.containers import as_lists, is_columnar
 from raggedshard._batch.items import Items, number_item, read_items
 from raggedshard._batch.joined import zipped
@@ -176,11 +176,13 @@ class Invocation:
             value = self._args[other]
             if other != position:
                 if more or not isinstance(value, (np.ndarray, jax.Array)) or value.shape[:1] not in fitting:
-                    raise RaggedError(
+                    error = UncountedBatchError(  # `rs.jit` tries again, with the count for a capacity.
                         f"Under jit, argument {other} cannot be matched to the items of the Batch. Pack the "
                         f"arguments together, as rs.pack(list(zip(xs, ys))), or pass an array of {capacity} rows, "
                         f"the batch's capacity.{note}"
                     )
+                    error.frame = frame_of(batch)
+                    raise error
                 self._args[other] = ByItem(value)
         self._positions = [position]
 

@@ -112,3 +112,9 @@ def test_a_contrastive_loss_of_normalised_rows_has_the_loops_gradient():
     plain = lambda w: contrast(map(jnp.stack, zip(*(embed(w, x) for x in items))), True, 3)
     found = rs.jit(jax.value_and_grad(ours))(w, rs.pack(items, **LAYOUT))
     assert_same(found, jax.jit(jax.value_and_grad(plain))(w))
+
+
+def test_the_stack_of_one_step_is_mapped_beside_its_batch_in_the_next():
+    batch = rs.pack(ITEMS[:5], **LAYOUT)
+    weighted = rs.jit(rs.map(lambda x, weight: x.mean() * weight, reduce="sum"))
+    assert weighted(batch, rs.jit(means)(batch)) == 55
