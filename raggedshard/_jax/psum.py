@@ -4,6 +4,8 @@ JAX takes the `psum` of a constant for a product with the axis's size, but items
 `psum(x.size)`. So over such an axis a constant is traced and summed like any value. Over others nothing changes.
 """
 
+import itertools
+import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
@@ -21,6 +23,14 @@ UNKNOWN_SIZE = 1_000_003  # What JAX is told of the size. It marks the axis as o
 
 source_info_util.register_exclusion(__file__)  # A collective is known by the line that calls it.
 
+_calls = itertools.count()
+
+
+def call_of(names: str) -> str | None:
+    """Which call of `psum` an equation with this name stack comes from. A backward sum has its forward one's."""
+    found = re.search(r"across_items_\d+", names)
+    return found[0] if found else None
+
 
 def trace_constants(check_caller: Callable[[FrameType, str], None]) -> bool:
     """Make the patch, and say whether it works.
@@ -36,8 +46,11 @@ def trace_constants(check_caller: Callable[[FrameType, str], None]) -> bool:
 
     def summed(x: ArrayLike, axes: Sequence[Hashable], **options: object) -> jax.Array:
         bound = axis_env().axis_sizes
-        if isinstance(x, compat.Tracer) or not any(bound.get(axis) == UNKNOWN_SIZE for axis in axes):
+        if not any(bound.get(axis) == UNKNOWN_SIZE for axis in axes):
             return psum(x, axes, **options)
+        if isinstance(x, compat.Tracer):
+            with jax.named_scope(f"across_items_{next(_calls)}"):
+                return psum(x, axes, **options)
         check_caller(sys._getframe(), psum.__code__.co_filename)
         x = jnp.asarray(x)
         total = psum(lax.optimization_barrier(x), axes, **options)

@@ -181,6 +181,7 @@ def trace_item(
     if (count := len(seen["names"])) or task.axis_name is not None:
         opened, kept = OpenTrace(trace, shared, task.axis_name), len(trace.outputs) - count
         common, opened.results = opened.check_shared(opened.results[kept:], seen["names"]), opened.results[:kept]
+        opened.note_unpaired(bool(task.losses))
         if task.losses and opened.collectives:
             opened.note_roles(opened.results[: task.losses], trace.jaxpr.invars[:shared])
         jaxpr = trace.jaxpr.replace(outvars=trace.jaxpr.outvars[:kept])

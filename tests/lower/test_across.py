@@ -260,3 +260,23 @@ def test_an_inner_gradient_does_not_pair_the_backward_sums_of_different_collecti
 
     with pytest.raises(rs.RaggedError, match="All items must pass the same collectives"):
         rs.map(jax.grad(fn), in_axes=(None, 0), axis_name="b")(jnp.float32(2), [floats(1, 2), floats(3, 4, 5)])
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.checkpoint])
+def test_an_inner_gradient_tells_the_collectives_of_one_line_apart(wrap):
+    total = wrap(lambda x: lax.psum(x, "b"))
+    w = jnp.float32(2)
+    items = [floats(1, 2), floats(3, 4, 5)]
+
+    def one(w, x):
+        a, b = [total(y) for y in (w * x.sum(), w * w * x.max())]
+        return 2 * a if len(x) > 2 else 3 * b
+
+    with pytest.raises(rs.RaggedError, match="All items must pass the same collectives"):
+        rs.map(jax.grad(one), in_axes=(None, 0), axis_name="b")(w, items)
+
+    def both(w, x):
+        a, b = [total(y) for y in (w * x.sum(), w * w * x.max())]
+        return (2 if len(x) > 2 else 3) * (a + b)
+
+    assert rs.map(jax.grad(both), in_axes=(None, 0), axis_name="b", reduce="sum")(w, items) == 5 * (15 + 4 * 7)

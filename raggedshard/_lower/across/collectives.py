@@ -1,16 +1,18 @@
 """Bring a trace's collectives to its top level, and find what is the same for all items."""
 
+import collections
+import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_inexact
 from raggedshard._jax import compat
+from raggedshard._jax.psum import call_of
 from raggedshard._jax.types import Atom
 from raggedshard._lower.across.axis import unsupported
 from raggedshard._lower.packed.flatten import InlinedTrace, needed_for, variables
@@ -29,7 +31,9 @@ class Collective(NamedTuple):
     operand: Atom
     result: Var
     level: int  # How many others must come before it, one after another.
-    first_at_line: int  # The first collective from the same line of code. For a backward sum, that is its forward one.
+    first: int  # The first collective from the same call of `psum`. For a backward sum, that is its forward one.
+    passes: tuple[str, ...]  # The backward passes that it lies in, outermost first. Only a top-level one has its "(".
+    alone: object = None  # What is unlike anything else, if only items of this trace can meet here.
     role: str = ""  # In a differentiated loss, why no gradient passes through it, if none does.
 
     @property
@@ -39,12 +43,13 @@ class Collective(NamedTuple):
     @property
     def form(self) -> Hashable:
         """What the items that meet here must have in common."""
-        return self.name, shape_of(self.result), dtype_of(self.result), self.level, self.first_at_line, self.role
+        return self.name, shape_of(self.result), dtype_of(self.result), self.level, self.first, self.alone, self.role
 
     def __str__(self) -> str:
         waits = f" that waits for {self.level} more" if self.level else ""
         result = f"{dtype_of(self.result)}{list(shape_of(self.result))}"
-        return f"a {self.name} of {result}{line_of(self.eqn)}{waits}{self.role}"
+        alone = ", in a jit or a checkpoint, of whose calls a grad passes through only some" if self.alone else ""
+        return f"a {self.name} of {result}{line_of(self.eqn)}{waits}{alone}{self.role}"
 
 
 def line_of(eqn: JaxprEqn) -> str:
@@ -73,7 +78,8 @@ class OpenTrace(InlinedTrace):
         self.levels: dict[Var, int] = {}  # By variable, the collectives that it waits for, one after another.
         self.varying: set[Var] = set(self.own)  # What may differ between items.
         self.uses_axis = False
-        self._first_at_line: dict[str, int] = {}
+        self._first_of_call: dict[Hashable, int] = {}
+        self._names = ""  # The name stack of the equation in hand, after those of the calls around it.
         self.custom_rule: str | None = None  # Where a derivative rule was lost, if one was.
         self._outer_consts = dict(zip(jaxpr.constvars, trace.consts))
         self.results = self.inline(jaxpr, [*self.given, *self.own])
@@ -95,6 +101,13 @@ class OpenTrace(InlinedTrace):
         raise RaggedError(f"The {inner.primitive.name} over {self._name!r}{line_of(inner)} {what}")
 
     def rewrite(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
+        outer = self._names
+        self._names += str(eqn.source_info.name_stack)
+        results = self._opened(eqn, args)
+        self._names = outer
+        return results
+
+    def _opened(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
         name = eqn.primitive.name
         if name in _PLAIN_CALLS and not eqn.ctx.xla_metadata:
             return self.call(body_of(eqn.params), args)
@@ -137,8 +150,9 @@ class OpenTrace(InlinedTrace):
             refusal = blame.UnmaskableError(f"a {eqn.primitive.name} across items is given a ragged value", "a sum")
             refusal.frames += compat.frames_of(eqn)
             raise refusal
-        first = self._first_at_line.setdefault(source_info_util.summarize(eqn.source_info), len(self.collectives))
-        found = Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x]), first)
+        first = self._first_of_call.setdefault(call_of(self._names) or object(), len(self.collectives))
+        passes = tuple(re.findall(r"^transpose\(|transpose(?=\()|rematted_computation", self._names))
+        found = Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x]), first, passes)
         self.collectives.append(found)
         self.levels[found.result] = found.level + 1
         return found.result
@@ -171,6 +185,16 @@ class OpenTrace(InlinedTrace):
     def _select(self, eqn: JaxprEqn, index: Atom, cases: Sequence[Atom], like: Atom) -> Atom:
         select = {"primitive": lax.select_n_p, "params": {}, "effects": frozenset()}
         return self.emit(eqn.replace(invars=[index, *cases], outvars=[var_like(like, shape_of(like))], **select))[0]
+
+    def note_unpaired(self, is_loss: bool) -> None:
+        """The calls of a jitted function share one trace. If only some have backward sums, nothing tells which.
+
+        The outermost backward pass of a loss is left to `note_roles`.
+        """
+        own = [one for one in self.collectives if not (is_loss and "transpose(" in one.passes)]
+        counts = collections.Counter((one.first, one.passes) for one in own)
+        unpaired = {first for (first, _), count in counts.items() if count != counts[first, ()] > 1}
+        self.collectives = [one._replace(alone=object()) if one.first in unpaired else one for one in self.collectives]
 
     def note_roles(self, losses: Sequence[Atom], parameters: Sequence[Atom]) -> None:
         """Each trace is differentiated alone, so backward sums pair up only if the forward ones are used alike."""
