@@ -17,4 +17,6 @@ def as_call(eqn: JaxprEqn, fn: Callable[..., object]) -> JaxprEqn:
     is_checked = any(aval.manual_axis_type.varying for aval in avals)
     with eqn.ctx.manager, _check_vma(True) if is_checked and _check_vma is not None else contextlib.nullcontext():
         body = jax.make_jaxpr(fn)(*avals)
-    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+    # `checkify` adds operands and results, and in JAX 0.10 asserts that any names still match them.
+    unnamed = body.jaxpr.replace(debug_info=body.jaxpr.debug_info.with_unknown_names())
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body.replace(jaxpr=unnamed)})

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from tests.helpers import assert_same, compiles, floats, mesh_of, randoms
+from tests.helpers import assert_same, compiles, floats, loop, mesh_of, randoms
 from tests.optional import require
 
 ONE = jnp.float32(1)
@@ -322,3 +322,9 @@ def test_value_and_grad_plans_and_checks_its_gradients():
 def test_the_callable_can_be_jitted_directly(wrap):
     gradient = wrap(rs.value_and_grad(lambda w, x: w * x.sum(), reduce="sum"))
     assert gradient(jnp.float32(2), rs.pack([np.ones(2), np.ones(3)])) == (10, 5)
+
+
+def test_the_gradient_through_an_assigned_element_runs_padded():
+    slope = jax.grad(lambda x: x @ x.at[x.argmax()].set(x[0]))
+    items = randoms(3, 5)
+    assert_same(rs.map(slope, buckets=1, fallback="error")(items), loop(slope, items))

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax._src import compiler
+from jax.experimental import checkify
 
 import raggedshard as rs
 from raggedshard._jax import xla_bugs
@@ -164,3 +165,9 @@ def test_derivatives_and_batching_are_unchanged():
     want = jax.jit(jax.vmap(jax.grad(fn)))(xs)
     assert_same(jax.jit(jax.vmap(jax.grad(without_faults(fn))))(xs), want)
     assert_same(jax.jit(jax.grad(lambda xs: without_faults(manual)(xs).sum()))(xs), want)
+
+
+def test_checkify_takes_a_mended_function():
+    error, got = checkify.checkify(rs.jit(shifted), errors=checkify.all_checks)(X)
+    assert error.get() is None
+    assert_same([got], loop(shifted, [X]))

@@ -89,7 +89,7 @@ def resize_axis(x: jax.Array, axis: int, size: int, value: ArrayLike = 0) -> jax
 
 def select(mask: ArrayLike, x: jax.Array, other: ArrayLike) -> jax.Array:
     """`x` where `mask`, and elsewhere `other`, which may be a scalar."""
-    if np.shape(other) != x.shape:
+    if not np.ndim(other):
         other = lax.broadcast(_as_array(other, x.dtype), x.shape)
     return lax.select(mask, x, other)
 
