@@ -210,8 +210,8 @@ def trace_item(
 
     def witnessed(finished: ItemTrace) -> ItemTrace:
         if rows is not None:
-            served = sizes.all_hold((*pending.pins, *pending.guards, *finished.code.needs), rows)
-            witnesses.check_sizes(runs[-1], plain_run, rows[served], item)
+            served = witnesses.among(rows, (*pending.pins, *pending.guards, *finished.code.needs))
+            witnesses.check_sizes(runs[-1], plain_run, served, item)
         return finished
 
     if not pending.pins or hides_rules(trace.jaxpr):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raggedshard._core.leaves import Structure, TextLeaf, TextRead
+from raggedshard._core.sizes import Condition, all_hold
 from raggedshard._trace import blame, state
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.trace import Trace
@@ -61,6 +62,14 @@ def refuse_kept_sizes(structures: Sequence[Structure]) -> None:
     statics = (value for structure in structures for value in structure.statics())
     if any(map(state.is_symbol, state.atoms(statics))):
         raise UnmaskableError("a size is kept in a static part of the result")
+
+
+def among(lengths: np.ndarray, conditions: Sequence[Condition]) -> np.ndarray:
+    """The rows that may be witnesses. JAX broadcasts a length of 1 in other steps, so 2 stands for it where it can."""
+    served = lengths[all_hold(conditions, lengths)]
+    longer = np.maximum(served, 2)
+    longer = longer[all_hold(conditions, longer)]
+    return longer if len(longer) else served
 
 
 def check_sizes(run: Run, plain_run: PlainRun, lengths: np.ndarray, item: Structure) -> None:
