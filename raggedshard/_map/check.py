@@ -14,8 +14,9 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._interop import flax
 from raggedshard._jax.types import Array
 from raggedshard._run import manual
+from raggedshard._run.arguments import item_lists, mapped_positions
 from raggedshard._run.function import Shared, take_apart
-from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
+from raggedshard._run.invocation import Invocation
 from raggedshard._run.program.totals import Terms
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS, unshard

@@ -18,9 +18,9 @@ from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._map.methods import as_it_is_now
 from raggedshard._plan.shapes import group_arrays
-from raggedshard._run.engine import engine_for
 from raggedshard._run.function import PerItem, Shared, check_key, take_apart
 from raggedshard._run.program.executable import ResultBatches
+from raggedshard._run.registry import engine_for
 from raggedshard._run.task import Task
 from raggedshard._trace.trace import is_tracing_item
 

@@ -21,8 +21,9 @@ from raggedshard._map import check
 from raggedshard._map.map import check_axis_name, check_callable
 from raggedshard._map.methods import as_it_is_now
 from raggedshard._plan.report import Plan
+from raggedshard._run.arguments import check_in_axes
 from raggedshard._run.function import Unchanged
-from raggedshard._run.invocation import Invocation, check_in_axes
+from raggedshard._run.invocation import Invocation
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.reduce import Sum, divide, weighted_pair
 from raggedshard._run.task import Task, shared_parts

@@ -16,8 +16,9 @@ from raggedshard._map import check
 from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.stream import stream
 from raggedshard._plan.report import Plan
+from raggedshard._run.arguments import check_in_axes
 from raggedshard._run.function import PerItem
-from raggedshard._run.invocation import Invocation, check_in_axes
+from raggedshard._run.invocation import Invocation
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import gathered

@@ -27,8 +27,9 @@ from raggedshard._jax import compat
 from raggedshard._jax.settings import current_settings
 from raggedshard._map.stream_items import Keeper, part, weigh
 from raggedshard._map.stream_reader import Reader, side_by_side
+from raggedshard._run.arguments import item_lists, mapped_positions
 from raggedshard._run.function import Continued, PerItem, Shared
-from raggedshard._run.invocation import Invocation, item_lists, mapped_positions
+from raggedshard._run.invocation import Invocation
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS
 from raggedshard.progress._stream import stream_bar

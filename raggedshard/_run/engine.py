@@ -1,12 +1,11 @@
 """All that is remembered about one task. A call chooses a layout or checks a given one, and then launches."""
 
-import contextlib
 import functools
 import gc
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
 import jax
@@ -22,7 +21,6 @@ from raggedshard._core import errors
 from raggedshard._core.cache import Cache
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh
-from raggedshard._hosts import liveness
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._lower.padded.foreign import lowers_by_foreign_code
@@ -39,14 +37,13 @@ from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable, Operands, ResultBatches
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.reduce import zeros_for
-from raggedshard._run.retraces import note_new_function, note_new_state
+from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
 from raggedshard._run.task import Task
 from raggedshard._trace.walk import equations
 from raggedshard.progress._items import call_marks
 
 _MANY_KINDS = 100
-_OTHER_STATES = 3
 
 
 class Launch(NamedTuple):
@@ -353,39 +350,6 @@ class Engine:
         if policy == "warn" and not self._warned:
             errors.warn(f"{subject} {message} It runs at exact shapes, with right results but {price}. {ways}")
             self._warned = True
-
-
-_engines: Cache[Engine] = Cache(64)
-compat.clear_with_jax(_engines)
-
-
-@contextlib.contextmanager
-def engine_for(task: Task, data_mesh: DataMesh) -> Iterator[Engine]:
-    """For a task that has its arguments."""
-    task = task._replace(options=task.options.essential, in_axes=())
-    key: Hashable = (task, data_mesh, data_mesh.backend, compat.trace_settings())
-    engine = _engines.get(key, lambda: Engine(task, data_mesh))
-    if engine.watch.snapshots and (change := engine.watch.change()):
-        engine = _for_new_state(key, engine, change, Engine(task, data_mesh))
-    try:
-        with liveness.explaining_loss() if len(data_mesh.processes) > 1 else contextlib.nullcontext():
-            yield engine
-    finally:
-        if engine.holds_tracers:
-            _engines.discard(key)
-
-
-def _for_new_state(key: Hashable, outdated: Engine, change: str, fresh: Engine) -> Engine:
-    """The engine for a function's objects as they are now. It takes the `outdated` one's place."""
-    known = [outdated, *outdated.others]
-    engine = next((other for other in outdated.others if not other.watch.change()), fresh)
-    if engine is fresh:
-        engine.state = 1 + max(other.state for other in known)
-        note_new_state(change, engine.state)
-    outdated.others = []
-    engine.others = [other for other in known if other is not engine][:_OTHER_STATES]
-    _engines.discard(key)
-    return _engines.get(key, lambda: engine)
 
 
 def _fails_to_lower(executable: Executable, operands: Operands, error: Exception) -> bool:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from raggedshard._batch.batch import Batch, UncountedBatchError, frame_of, host_of, inherit_indices, placement_of
-from raggedshard._batch.containers import as_lists, is_columnar
+from raggedshard._batch.containers import is_columnar
 from raggedshard._batch.items import Items, number_item, read_items
 from raggedshard._batch.joined import zipped
 from raggedshard._batch.planners import pack_like_before
@@ -16,7 +16,6 @@ from raggedshard._batch.remote import pooled
 from raggedshard._batch.repack import UnsuitableBatchError
 from raggedshard._batch.send import pack_leaves
 from raggedshard._batch.tree import as_tree
-from raggedshard._batch.unpack import unpack_items
 from raggedshard._core import errors
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh, default_mesh, entered
@@ -26,62 +25,23 @@ from raggedshard._jax import compat
 from raggedshard._jax.variance import varied, varying_in
 from raggedshard._plan.report import Plan
 from raggedshard._run import manual_region
+from raggedshard._run.arguments import item_lists, mapped_positions
 from raggedshard._run.collect import Collector, as_asked
-from raggedshard._run.engine import Engine, Prepared, engine_for
-from raggedshard._run.function import ByItem, PerItem, Shared, check_key, take_apart
+from raggedshard._run.engine import Engine, Prepared
+from raggedshard._run.function import ByItem, Shared, take_apart
 from raggedshard._run.last_resort import ORDERED, Loop, UnfitProgramError, refusal
 from raggedshard._run.lowering import lower, refuse_types
 from raggedshard._run.program.executable import ResultBatches
 from raggedshard._run.program.totals import Terms
+from raggedshard._run.registry import engine_for
 from raggedshard._run.shortcut import MOST_ITEMS
 from raggedshard._run.task import Task
 from raggedshard._run.variables import write_back
-from raggedshard._sharded.shard import UNITS, gathered, mesh_of, true_arrays
+from raggedshard._sharded.shard import UNITS, mesh_of, true_arrays
 from raggedshard._trace.trace import is_tracing_item
 
 T = TypeVar("T")
 Answer: TypeAlias = tuple[Terms | None, Any]  # The finished terms, if any item was traced, and the per-item results.
-
-
-def check_in_axes(in_axes: object) -> tuple[int | None, ...]:
-    axes = tuple(in_axes) if isinstance(in_axes, (tuple, list)) else (in_axes,)
-    if not axes or not all(axis is None or (type(axis) is int and axis == 0) for axis in axes):
-        raise RaggedError(
-            f"in_axes must be 0 (mapped), None (shared) or a tuple of those, one per argument; got {in_axes!r}."
-        )
-    return tuple(None if axis is None else 0 for axis in axes)
-
-
-def mapped_positions(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> list[int]:
-    for arg in (*args, *kwargs.values()):
-        if isinstance(arg, PerItem):
-            check_key(arg)
-    axes = task.in_axes
-    positions = [i for i, arg in enumerate(args) if axes[min(i, len(axes) - 1)] == 0 and not isinstance(arg, PerItem)]
-    if not positions:
-        raise RaggedError(
-            f"None of the {len(args)} positional argument(s) is mapped by in_axes={axes}. Pass the items by "
-            "position, where in_axes has a 0; keyword arguments are shared."
-        )
-    return positions
-
-
-def _container(arg: object) -> object:
-    if isinstance(arg, Batch):
-        return unpack_items(arg, None)
-    return arg if isinstance(arg, (list, tuple)) else gathered(arg)
-
-
-def item_lists(args: Sequence[object], positions: Sequence[int]) -> list[Sequence[object]]:
-    lists = as_lists({f"Argument {i}": _container(args[i]) for i in positions})
-    for position, items in zip(positions, lists):
-        if len(items) != len(lists[0]):
-            raise RaggedError(
-                f"The mapped arguments differ in length: argument {positions[0]} has {len(lists[0])} items and "
-                f"argument {position} has {len(items)}, so item {min(len(items), len(lists[0]))} has no partner. "
-                "Give each one entry per item, or share an argument with in_axes=None."
-            )
-    return lists
 
 
 def _as_jax(items: Items | None, batch: Batch | None) -> bool:

@@ -11,7 +11,7 @@ import pytest
 
 import raggedshard as rs
 from raggedshard._jax import askers, compat, hooks, private
-from raggedshard._run import engine
+from raggedshard._run import registry
 from raggedshard._trace import self_test
 from tests.helpers import assert_same, loop, randoms
 
@@ -66,7 +66,7 @@ def test_guards_are_never_lost_in_silence(change, monkeypatch):
     assert self_test.unknown_jax() == ""
     CHANGES[change](monkeypatch)
     monkeypatch.setattr(self_test, "_fault", functools.cache(self_test._fault.__wrapped__))
-    engine._engines.cache_clear()
+    registry._engines.cache_clear()
     with pytest.warns(rs.FallbackWarning, match=f"does not know JAX {jax.__version__}") as caught:
         assert_same(rs.map(ramp_if_odd)(ITEMS), loop(ramp_if_odd, ITEMS))
     assert len(caught) == 1

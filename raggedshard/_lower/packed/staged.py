@@ -117,7 +117,7 @@ class StagedTrace(abc.ABC):
         """Those that run at a bucket's shapes."""
         return [stage for stage in self.stages if stage.kind == "item"]
 
-    @property
+    @functools.cached_property
     def item_stages(self) -> int:
         return len(self.padded_stages)
 
