@@ -297,7 +297,6 @@ class Engine:
         task = self._task
         traces = tuple(trace if trace is example else self._table.compatible(trace, example) for trace in traces)
         apart = not single and compat.tracing()
-        private = not (single or apart or task.fills or task.fixed)
         merges = served is not None and isinstance(task.options.buckets, int)
         alternatives = served.alternatives if served else ()
         checks = served.checks if served else ()
@@ -312,14 +311,15 @@ class Engine:
                 apart=apart,
                 fills=task.fills,
                 progress=task.options.progress,
-                private=private,
                 merges=merges,
                 alternatives=alternatives,
                 checks=checks,
                 complaint=complaint(layout, checks) if checks else "",
             )
 
-        return self._executables.get((layout, traces, finished, apart, private, merges, alternatives, checks), make)
+        executable = self._executables.get((layout, traces, finished, apart, merges, alternatives, checks), make)
+        reads_room = single or apart or task.fills or task.fixed
+        return executable if reads_room else executable.uncleared or executable
 
     def _note_kinds(self, items: Items) -> None:
         if len(items.groups) > _MANY_KINDS and not self._warned_of_kinds:

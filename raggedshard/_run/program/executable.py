@@ -66,7 +66,7 @@ class Executable:
     apart: bool  # Whether each result leaf gets slabs of its own. A derivative can then tell which go unused.
     fills: bool  # Whether the items have no data, and the results take their place in the layout.
     progress: bool
-    private: bool = False  # Whether only the results are ever read from their slabs, and never the room around them.
+    clears: bool = True  # Whether the room around the results is zero.
     merges: bool = False  # Whether the buckets were fitted without the function, so item stages may share some.
     alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
@@ -101,6 +101,11 @@ class Executable:
         table = table_of(batch) if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
         return ResultBatches(reduced, self._whole, parts, self._is_uneven and not compat.tracing(), failures)
+
+    @functools.cached_property
+    def uncleared(self) -> "Executable | None":
+        """A twin for callers that read nothing but the results, if their slabs are large."""
+        return dataclasses.replace(self, clears=False, _jitted={}, _compiled=set()) if self._has_large_results else None
 
     @functools.cached_property
     def constant_results(self) -> Layout | None:
@@ -248,7 +253,7 @@ class Executable:
         """The jitted function, and the layout of each result batch."""
         alone = self._runs_alone and not compat.tracing()
         # JAX's debugging looks for NaN and infinity in whole slabs.
-        unwritten = self._has_large_results and self.private and not (jax.debug_nans.value or jax.debug_infs.value)
+        unwritten = not (self.clears or jax.debug_nans.value or jax.debug_infs.value)
         if known := self._jitted.get((lengths, alone, unwritten)):
             return known
         # The jitted function must not refer to `self`, which holds it.
