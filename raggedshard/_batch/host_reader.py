@@ -7,7 +7,7 @@ from raggedshard._core import sizes
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, LeafLayout, Placement
 
-_SMALL_BYTES = 2**19
+_SMALL_BYTES = 2**17
 _FEW_ELEMENTS = 2**12
 
 

@@ -25,6 +25,7 @@ _MOST_JOINED = 2**9
 _SMALL_BYTES = 2**12  # Of such an array.
 _CACHED_BYTES = 2**19
 _BYTES_A_THREAD = 2**23
+_CORES = os.cpu_count() or 1
 
 
 def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
@@ -136,7 +137,7 @@ def _interleaved(columns: Sequence[Joined], dtype: str) -> np.ndarray:
 
 def _copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
     """The devices wait for these copies, so the cores are free to share them."""
-    threads = min(sum(source.nbytes for _, source in pairs) // _BYTES_A_THREAD, os.cpu_count() or 1)
+    threads = min(sum(source.nbytes for _, source in pairs) // _BYTES_A_THREAD, _CORES)
     copy = functools.partial(np.copyto, casting="unsafe")
     if threads < 2:
         list(itertools.starmap(copy, pairs))

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
@@ -53,7 +54,8 @@ class Joined(Sequence[Array]):
         if len(arrays) < _FEWEST:
             return None
         try:
-            offsets = offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays)))
+            lengths = struct.pack(f"{len(arrays)}q", *map(len, arrays))  # Faster than `np.fromiter`.
+            offsets = offsets_of(np.frombuffer(lengths, np.int64))
             row = arrays[0].shape[1:]
             dtype = arrays[0].dtype
             if offsets[-1] * dtype.itemsize * math.prod(row) > min(_MOST_BYTES, _MOST_BYTES_EACH * len(arrays)):

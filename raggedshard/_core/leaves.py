@@ -1,6 +1,7 @@
 """Pytrees split into arrays, which are traced, and everything else, which is static."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -48,12 +49,18 @@ def widened(dtype: DTypeLike, divided: bool = False) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(float if divided else whole))
 
 
+@functools.lru_cache(256)
+def _is_numeric(dtype: np.dtype) -> bool:
+    """And no wider than JAX's widest."""
+    numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, np.number))
+    return numeric and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+
+
 def jax_dtype(dtype: np.dtype, where: Callable[[], str]) -> np.dtype:
     """The dtype that JAX gives an array of this one."""
     if is_key(dtype):
         return dtype
-    numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, np.number))
-    if not numeric or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+    if not _is_numeric(dtype):
         raise RaggedError(
             f"{where()} has dtype {dtype}, which JAX cannot hold. Convert it to a numeric array; "
             "pass arrays of different sizes as a list, and text as Python strings."
@@ -106,7 +113,7 @@ def _spell_numbers(value: Any, found: list[str]) -> list[str]:
         for inner in value:
             if type(inner) in (int, float, bool):
                 found.append(repr(inner))
-            elif inner is not None and type(inner) is not str:
+            elif inner is not None and type(inner) not in (str, type):
                 _spell_numbers(inner, found)
     elif isinstance(value, frozenset):
         found += sorted(_spell_numbers(tuple(value), []))

@@ -112,6 +112,8 @@ class Graph:
 
         With `opens`, the objects in bound methods and the modules that are no pytrees count too.
         """
+        if "flax" not in sys.modules:
+            return jax.tree.flatten(tree, lambda node: type(node) in whole)
         objects = self.objects
         numbers = self._numbers
         stand_ins: list[tuple[object, object]] = []  # Each node that is to be replaced, and by what.

@@ -49,6 +49,6 @@ def get_rows(array: jax.Array) -> dict[int, np.ndarray] | None:
     shards: Sequence[jax.Array] | None = getattr(array, "_arrays", None)
     if numbers is None or shards is None:
         return None
-    for shard in shards:
+    for shard in shards[1:]:  # While the first is waited for.
         shard.copy_to_host_async()
     return {number: np.asarray(shard)[0] for number, shard in zip(numbers, shards, strict=True)}

@@ -10,7 +10,7 @@ from raggedshard._core.sizes import INT32_MAX
 from raggedshard._plan.balance import MANY
 from raggedshard._plan.bucketing import BucketSet, Usage
 from raggedshard._plan.costs import element_count
-from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length
+from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length, tiles_at_once
 from raggedshard._plan.settings import Settings
 from raggedshard._plan.workload import Workload
 
@@ -97,8 +97,7 @@ def sized_layout(
 def _sized_slabs(
     cells: tuple[Cell, ...], launches: Sequence[Placement], previous: dict[str, int], settings: Settings
 ) -> tuple[tuple[str, int], ...]:
-    # The program reads a tile at once, unless the cell's records have no padding.
-    tiles = np.array([1 if settings.dense and cell.bucket else cell.tile for cell in cells], np.int64)
+    tiles = tiles_at_once(cells, settings.dense)
     count = max(len(launch.index) for launch in launches)
     fullness = settings.capacity / count if settings.capacity and count else 1
     reaches = [launch.reach(cells, settings.dense) for launch in launches]

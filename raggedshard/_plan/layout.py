@@ -144,6 +144,11 @@ def record_sizes(records: Sequence[RecordLayout]) -> dict[str, np.ndarray]:
     return {name: np.array([record.sizes.get(name, 0) for record in records], np.int64) for name in names}
 
 
+def tiles_at_once(cells: Sequence[Cell], dense: bool) -> np.ndarray:
+    """By cell, how many records the program reads or writes at once. In a dense layout, ragged items go by rows."""
+    return np.array([1 if dense and cell.bucket else cell.tile for cell in cells], np.int64)
+
+
 def extent(counts: np.ndarray, tiles: np.ndarray, sizes: np.ndarray) -> int:
     """How far any device reads when it takes whole tiles. Its last one in a cell may overhang."""
     held = counts * sizes

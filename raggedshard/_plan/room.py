@@ -89,7 +89,7 @@ class Gauge:
         return functools.reduce(PackLayout.joined, needs) if needs else self.rung(0, [0] * len(self.sizes), [])
 
     def _need_of(self, lengths: np.ndarray) -> PackLayout:
-        reach = reach_of(lengths, self.weights)
+        reach = reach_of(lengths, self.weights).astype(np.int32)  # They sort faster.
         reaches = np.sort(reach)[_from_the_end(len(reach))].tolist() if self._is_ranked else [reach.max()]
         rows = [int(np.add.reduce(np.maximum(sizes.evaluate(size, lengths.T), 0))) for size in self.sizes]
         return self.rung(len(lengths), rows, reaches)

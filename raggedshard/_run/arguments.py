@@ -41,7 +41,9 @@ def _container(arg: object) -> object:
 
 
 def item_lists(args: Sequence[object], positions: Sequence[int]) -> list[Sequence[object]]:
-    lists = as_lists({f"Argument {i}": _container(args[i]) for i in positions})
+    lists: list[Sequence[object]] = [items for i in positions if isinstance(items := args[i], (list, tuple))]
+    if len(lists) < len(positions):
+        lists = as_lists({f"Argument {i}": _container(args[i]) for i in positions})
     for position, items in zip(positions, lists):
         if len(items) != len(lists[0]):
             raise RaggedError(

@@ -6,7 +6,7 @@ import numpy as np
 
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.sizes import INT32_MAX, Shape
-from raggedshard._plan.layout import Cell, Layout, record_of, record_sizes
+from raggedshard._plan.layout import Cell, Layout, record_of, record_sizes, tiles_at_once
 
 SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a slab costs less than a compile.
 
@@ -22,10 +22,10 @@ def slab_bounds(
     layout: Layout, leaves: Sequence[tuple[Leaf, ...]], buckets: Sequence[Shape] | None = None
 ) -> dict[str, int]:
     """For results with these leaves by cell, lengths that suffice for whatever the input layout can hold."""
-    tiles = np.array([cell.tile for cell in layout.cells])
+    tiles = tiles_at_once(layout.cells, layout.dense)
     # Each budget is a limit of the input layout: what an item of each cell uses of it, and how much there is.
     by_slab = [(layout.record_sizes[name], size) for name, size in layout.slabs if not layout.dense]
-    budgets = [(np.ones(len(tiles)), layout.slots), *by_slab]
+    budgets = [(np.ones(len(tiles)), min(layout.slots, layout.capacity)), *by_slab]
     budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
     buckets = buckets or [cell.bucket for cell in layout.cells]
     lengths = {}

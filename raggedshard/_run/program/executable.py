@@ -21,7 +21,7 @@ from raggedshard._jax.variance import call_untyped
 from raggedshard._lower.callbacks import calls_back
 from raggedshard._lower.failures import Failure
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length
+from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length, tiles_at_once
 from raggedshard._plan.signature import Signature
 from raggedshard._run.program.bounds import SMALL_SLAB, fitted_length, most_items, slab_bounds
 from raggedshard._run.program.derivative import run
@@ -214,9 +214,9 @@ class Executable:
         """Large slabs follow what the call needs."""
         if placement is None or not self._has_large_results:
             return self._bounded_lengths
+        tiles = tiles_at_once(self.layout.cells, self.layout.dense)
         found = []
         for number, (cells, bounds) in enumerate(zip(self._cells, self._bounds)):
-            tiles = np.array([cell.tile for cell in cells])
             lengths = dict(bounds)
             for name, sizes in record_sizes([cell.record for cell in cells]).items():
                 if bounds[name] > SMALL_SLAB:
