@@ -90,7 +90,7 @@ class Gauge:
 
     def _need_of(self, lengths: np.ndarray) -> PackLayout:
         reach = reach_of(lengths, self.weights).astype(np.int32)  # They sort faster.
-        reaches = np.sort(reach)[_from_the_end(len(reach))].tolist() if self._is_ranked else [reach.max()]
+        reaches = np.sort(reach)[_from_the_end(len(reach))].tolist() if self._is_ranked else [int(reach.max())]
         rows = [int(np.add.reduce(np.maximum(sizes.evaluate(size, lengths.T), 0))) for size in self.sizes]
         return self.rung(len(lengths), rows, reaches)
 
@@ -209,19 +209,20 @@ class Gauge:
         """For each rank `r`, a reach that more than `r` of a device's `usual` number of items are unlikely to pass."""
         if not self._is_ranked:
             return [ceiling]
-        ranks = RANKS[RANKS < items]
-        reach = np.sort(reach_of(sample, self.weights))[::-1].astype(np.float64)
+        ranks: np.ndarray = RANKS[RANKS < items]
+        reach: np.ndarray = np.sort(reach_of(sample, self.weights))[::-1].astype(np.float64)
         # Wilson's bound on the share of such items. The sample too tells that share only roughly.
-        passing = np.minimum((ranks + 1) / usual, 1)
+        passing: np.ndarray = np.minimum((ranks + 1) / usual, 1)
         spread = sigmas**2 * (1 / usual + 1 / len(sample))
-        share = (passing + spread / 2 - np.sqrt(spread * passing * (1 - passing) + spread**2 / 4)) / (1 + spread)
-        place = share * len(sample)
-        found = np.exp(np.interp(place, np.arange(len(reach) + 1), np.log([ceiling, *reach])))
+        margin: np.ndarray = np.sqrt(spread * passing * (1 - passing) + spread**2 / 4)
+        share: np.ndarray = (passing + spread / 2 - margin) / (1 + spread)
+        logs: np.ndarray = np.interp(share * len(sample), np.arange(len(reach) + 1), np.log([ceiling, *reach]))
         # A lone long item is no reason to keep room for several.
-        seen = reach[np.ceil(ranks * min(1, (len(reach) - 1) / items)).astype(np.int64)]
-        short = _SHORT * self._top_reach / self._most_of_item.max()
-        found = np.minimum(found, np.maximum(_LONGER * seen, short))
-        found = rounded_up(np.ceil(found).astype(np.int64), self.settings.backend.multiples)
+        places: np.ndarray = np.ceil(ranks * min(1, (len(reach) - 1) / items))
+        short = _SHORT * self._top_reach / float(self._most_of_item.max())
+        most: np.ndarray = np.maximum(_LONGER * reach[places.astype(np.int64)], short)
+        likely: np.ndarray = np.ceil(np.minimum(np.exp(logs), most))
+        found = rounded_up(likely.astype(np.int64), self.settings.backend.multiples)
         return [ceiling, *np.minimum(found[1:], ceiling).tolist()]
 
 

@@ -55,7 +55,7 @@ class ItemTrace:
     def results_form(self) -> _Form:
         return self.structure, [(leaf.dims, leaf.dtype) for leaf in self.results]
 
-    @functools.cached_property
+    @property
     def work(self) -> Work:
         """The part of an item's work that depends on its bucket."""
         return self.code.trace.work if self.staged is None else self.staged.padded_work
@@ -74,7 +74,7 @@ class ItemTrace:
         """All the work of items with these lengths."""
         return self.code.trace.work(lengths)
 
-    @functools.cached_property
+    @property
     def takes_dense(self) -> bool:
         """Whether its inputs need no padding. Ragged results have some, and their slabs are sized by the inputs'."""
         return self.staged is not None and not any(leaf.ragged for leaf in self.results)
