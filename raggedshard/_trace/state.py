@@ -64,10 +64,16 @@ def _entries(holder: Any) -> dict[Any, object]:
         with contextlib.suppress(KeyError):  # An `OrderedDict` no longer finds a symbolic key.
             return dict.copy(holder)
         return dict(dict.items(holder))
+    if _is_a(holder, types.MappingProxyType):
+        return dict(holder)
     if _is_a(holder, _SEQUENCES):
         return dict(enumerate(list(holder)))
-    if _is_a(holder, np.ndarray):
-        return {"data": zlib.crc32(holder.ravel("K").view(np.uint8)), "shape": str(holder.shape)}
+    if _is_a(holder, (np.ndarray, bytearray)):
+        flat = np.asarray(holder).ravel("K")
+        if flat.dtype.hasobject:
+            return dict(enumerate(flat.tolist()))
+        checksums = [zlib.crc32(part.view(np.uint8)) for part in (flat, np.ravel(np.ma.getmask(holder)))]
+        return {"data": str(checksums), "shape": str(np.shape(holder))}
     if _is_a(holder, types.FunctionType):
         found = {}
         for position, cell in enumerate(holder.__closure__ or ()):
@@ -106,6 +112,9 @@ class _Snapshot(NamedTuple):
         changed = {key: value for key, value in new.items() if not _is_same(old.get(key, _ABSENT), value)}
         return changed | {key: _ABSENT for key in old if key not in new}
 
+    def is_reordered(self) -> bool:
+        return _is_a(self.holder, dict) and list(self.entries) != list(_entries(self.holder))
+
 
 def _walk(roots: Iterable[object], parts: Callable[[Any], Iterable[object]]) -> Iterator[object]:
     """The roots, their parts and so on, nearest first. Each is opened once."""
@@ -124,6 +133,13 @@ def _has_state(value: object) -> bool:
     if _is_a(value, (dict, *_SEQUENCES, types.SimpleNamespace)):
         return True
     return _package(value) not in _CLOSED and not _is_a(value, (tuple, enum.Enum, enum.EnumType))
+
+
+def _may_be_written(value: Any) -> bool:
+    """Whether it is a buffer, or a read-only view of one or of a dict."""
+    if _is_a(value, np.ndarray):
+        return value.flags.writeable or _may_be_written(value.base)
+    return _is_a(value, (bytearray, types.MappingProxyType))
 
 
 def _classes(value: object) -> Iterable[type]:
@@ -169,12 +185,13 @@ class Watch:
             pass
 
     def _open(self, value: Any) -> Iterable[object]:
-        is_buffer = type(value) is np.ndarray and value.flags.writeable and not value.dtype.hasobject
-        if id(value) in self._own or not (is_buffer or _has_state(value)):
+        if id(value) in self._own or not (_may_be_written(value) or _has_state(value)):
             return _fixed_parts(value)
         self._own[id(value)] = set()
         snapshot = self.snapshots[id(value)] = _Snapshot(value, _entries(value))
-        if _is_a(value, (dict, *_SEQUENCES)) or not self._listener.hears(value):
+        if _is_a(value, (dict, *_SEQUENCES)):  # A subclass may have attributes too.
+            return *snapshot.entries.values(), getattr(value, "__dict__", None), *_classes(value)
+        if _may_be_written(value) or not self._listener.hears(value):
             return *snapshot.entries.values(), *_classes(value)
         self._read[id(value)] = set()
         return _classes(value)
@@ -197,6 +214,8 @@ class Watch:
             changed = snapshot.changes().keys() - self._own[key]
             for name in changed & self._read.get(key, changed):
                 return f"the entry {name!r} of a {type(snapshot.holder).__name__}"
+            if not self._own[key] and snapshot.is_reordered():
+                return f"the order of a {type(snapshot.holder).__name__}"
         return ""
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import operator
 import pickle
 import threading
+import types
 
 import equinox as eqx
 import flax.linen as linen
@@ -224,3 +225,37 @@ def test_a_frozen_object_is_watched_however_it_is_read(read):
     mapped = rs.map(lambda x, by: x[0] * read(by)["gain"], **ONE)
     for table.rows["gain"] in (1, 2):
         assert mapped(ITEMS[:1], by=table) == [table.rows["gain"]]
+
+
+class Gains(dict):
+    pass
+
+
+def held_and_changed():
+    """By kind: what is held, how the function reads 1 from it, and how that becomes 2."""
+    array = np.ones(1)
+    view = array[:]
+    view.flags.writeable = False
+    behind = {"gain": 1}
+    attributed = Gains()
+    attributed.gain = 1
+    set_first = lambda held: held.__setitem__(0, 2)
+    return {
+        "read-only view": (view, lambda held: float(held[0]), lambda _: array.fill(2)),
+        "objects": (np.array([1], object), lambda held: held[0], set_first),
+        "bytes": (bytearray([1]), lambda held: held[0], set_first),
+        "mask": (np.ma.array([0, 2], mask=False), lambda held: held.mean(), lambda held: held.mask.put(0, True)),
+        "proxy": (types.MappingProxyType(behind), lambda held: held["gain"], lambda _: behind.update(gain=2)),
+        "order": ({1: 0, 2: 0}, lambda held: next(iter(held)), lambda held: held.update({1: held.pop(1)})),
+        "attribute": (attributed, lambda held: held.gain, lambda held: setattr(held, "gain", 2)),
+    }
+
+
+@pytest.mark.parametrize("kind", held_and_changed())
+def test_a_change_in_any_container_is_seen(kind):
+    held, read, change = held_and_changed()[kind]
+    table = Table(held)
+    mapped = rs.map(lambda x, by: x[0] * read(by.rows), **ONE)
+    assert mapped(ITEMS[:1], by=table) == [1]
+    change(held)
+    assert mapped(ITEMS[:1], by=table) == [2]
