@@ -29,20 +29,24 @@ def fit_buckets(
 
 def _summarise(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Distinct rows and how often they occur, rounded up on an ever coarser grid until they are few."""
-    points, weights = distinct_rows(lengths)
-    fine: np.ndarray = points
-    top: np.ndarray = points.max(axis=0)
+    fine, weights = distinct_rows(lengths)
+    points, merged = fine, weights
     step = 0.004
-    merged: np.ndarray = weights
     while len(points) > _MOST_POINTS:
-        cells: np.ndarray = np.floor(np.log(top / fine) / step).astype(np.int64)
-        inverse: np.ndarray = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
-        points = np.zeros((inverse.max() + 1, fine.shape[1]), np.int64)
-        np.maximum.at(points, inverse, fine)
-        merged = np.bincount(inverse, weights)
+        points, merged = _on_grid(fine, weights, step)
         step *= 1.3
     order = np.lexsort(points.T)
     return points[order], merged[order].astype(np.float64)
+
+
+def _on_grid(points: np.ndarray, weights: np.ndarray, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """The smallest box around those in each cell of a logarithmic grid, and their weight."""
+    top: np.ndarray = points.max(axis=0)
+    cells: np.ndarray = np.floor(np.log(top / points) / step)
+    inverse: np.ndarray = np.unique(cells.astype(np.int64), axis=0, return_inverse=True)[1].ravel()
+    boxes = np.zeros((int(inverse.max()) + 1, points.shape[1]), np.int64)
+    np.maximum.at(boxes, inverse, points)
+    return boxes, np.bincount(inverse, weights)
 
 
 def _best_cuts(
@@ -56,11 +60,11 @@ def _best_cuts(
     best: np.ndarray = span[0]
     starts: list[np.ndarray] = [np.zeros(len(points), np.int64)]
     while len(starts) < count:
-        options: np.ndarray = np.concatenate([[0], best[:-1]])[:, None] + span
-        if best[-1] - options[:, -1].min() <= least * best[-1] + toll:
+        better, start = _with_one_more(best, span)
+        if float(best[-1]) - float(better[-1]) <= least * float(best[-1]) + toll:
             break
-        best = options.min(axis=0)
-        starts.append(options.argmin(axis=0))
+        best = better
+        starts.append(start)
     ends = [len(points) - 1]
     for start in reversed(starts):
         if start[ends[-1]] == 0:
@@ -69,22 +73,24 @@ def _best_cuts(
     return points[ends[::-1]]
 
 
+def _with_one_more(best: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each point, the least cost up to it with one bucket more than `best` has, and where that bucket starts."""
+    before: np.ndarray = np.append(0, best[:-1])
+    options: np.ndarray = before[:, None] + span
+    return options.min(axis=0), options.argmin(axis=0)
+
+
 def _candidates(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The points and the smallest boxes around some pairs and triples of them. The first holds all."""
     rng = np.random.default_rng(0)
-    chance = 0.5 * weights / weights.sum() + 0.5 / len(points)
+    chance: np.ndarray = 0.5 * weights / weights.sum() + 0.5 / len(points)
     first, second, third = points[rng.choice(len(points), (3, 4 * _MOST_CANDIDATES), p=chance)]
-    by_volume = points[np.argsort(points.astype(np.float64).prod(axis=1), kind="stable")]
-    boxes = np.vstack(
-        [
-            points.max(axis=0, keepdims=True),
-            points,
-            np.maximum.accumulate(by_volume),
-            np.maximum(by_volume[1:], by_volume[:-1]),
-            np.maximum(first, second),
-            np.maximum(np.maximum(first, second), third),
-        ]
-    )
+    by_volume: np.ndarray = points[np.argsort(points.astype(np.float64).prod(axis=1), kind="stable")]
+    pairs: np.ndarray = np.maximum(first, second)
+    parts: list[np.ndarray] = [points.max(axis=0, keepdims=True), points, np.maximum.accumulate(by_volume)]
+    parts.append(np.maximum(by_volume[1:], by_volume[:-1]))
+    parts += [pairs, np.maximum(pairs, third)]
+    boxes: np.ndarray = np.vstack(parts)
     keep = np.sort(np.unique(boxes, axis=0, return_index=True)[1])
     return boxes[keep[: _MOST_CANDIDATES + len(points)]]
 
