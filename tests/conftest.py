@@ -26,6 +26,7 @@ else:
 
 from raggedshard._batch import host, planners  # noqa: E402
 from raggedshard._core.cache import Cache  # noqa: E402
+from raggedshard._jax import xla_bugs  # noqa: E402
 from tests.helpers import poisoned, profile  # noqa: E402
 
 pytest_plugins = ["tests.optional"]
@@ -56,6 +57,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     unfit = {"cpu_profile"} if config.getoption("profile") else set()
     unfit |= {"cpu_profile", "cpu_only"} if config.getoption("gpu") else set()
+    unfit |= set() if xla_bugs.RACES_IN_SUMS else {"race"}
     left_out = {item for item in items if unfit & {mark.name for mark in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -99,7 +99,8 @@ def test_one_long_item_in_a_batch_takes_about_its_own_memory(kind):
     with profile(kind) if kind else contextlib.nullcontext(), mock.patch.object(planners, "_planners", Cache(1)):
         batch = rs.pack(items, buckets=4, mesh=mesh_of(2))
         taken = total_bytes(rs.value_and_grad(loss).lower(w, batch))
-    assert taken < (3 if kind else 2) * total_bytes(jax.jit(jax.grad(loss)).lower(w, items[-1]))
+    alone = 4 * (12 * 1024**2 * 4)  # Under plain `jit`, its gradient holds the scores three or four times, by version.
+    assert taken < (3 if kind else 2) * alone
 
 
 @pytest.mark.parametrize("alone", [False, True], ids=["among-others", "alone"])

@@ -15,12 +15,10 @@ from jax._src import compiler
 from jax.experimental import checkify
 
 import raggedshard as rs
-from raggedshard._jax import xla_bugs
 from raggedshard._trace.faults import without_faults
 from tests.helpers import assert_same, loop, mesh_of, packing, randoms
 
 X, A, B = randoms((70, 64), (64, 64), (64, 64))
-racy = pytest.mark.skipif(not xla_bugs.RACES_IN_SUMS, reason="This compiler has no such race.")
 
 
 def racy_fusions(run):
@@ -85,7 +83,7 @@ ROUTES = {
 }
 
 
-@racy
+@pytest.mark.race
 @pytest.mark.parametrize("route", ROUTES)
 def test_no_route_fuses_a_sum_with_two_products(route):
     assert racy_fusions(ROUTES[route]) == 0
@@ -107,7 +105,7 @@ FORMS = {
 }
 
 
-@racy
+@pytest.mark.race
 @pytest.mark.parametrize("form", FORMS)
 def test_the_fusion_is_found_however_it_is_written(form):
     assert racy_fusions(lambda: jax.jit(FORMS[form]).lower(X).compile()) == 1
