@@ -154,6 +154,6 @@ def _compare(
             "was traced, such as a global or an attribute. Pass that as an argument, or call jax.clear_caches()."
         )
     raise RaggedError(
-        f"{found} The function may depend on padding, or look at a size in a way that tracing cannot see, "
-        'such as type(n) is int. padding="none" runs it at exact shapes.'
+        f"{found} The function may depend on padding, or test a size's type in a way that its witnesses do not show. "
+        'padding="none" runs it at exact shapes.'
     )
