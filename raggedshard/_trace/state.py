@@ -72,7 +72,7 @@ def _entries(holder: Any) -> dict[Any, object]:
         flat = np.asarray(holder).ravel("K")
         if flat.dtype.hasobject:
             return dict(enumerate(flat.tolist()))
-        checksums = [zlib.crc32(part.view(np.uint8)) for part in (flat, np.ravel(np.ma.getmask(holder)))]
+        checksums = [zlib.crc32(part.view(np.uint8).data) for part in (flat, np.ravel(np.ma.getmask(holder)))]
         return {"data": str(checksums), "shape": str(np.shape(holder))}
     if _is_a(holder, types.FunctionType):
         found = {}
