@@ -37,14 +37,15 @@ def _multiple(count: float | np.integer, step: int) -> int:
 
 
 class ByHand(abc.ABC):
-    def __init__(self, batches: Sequence[Sequence[np.ndarray]], training: bool) -> None:
+    def __init__(self, batches: Sequence[Sequence[np.ndarray]], training: bool, step: int = 128) -> None:
+        """Its rows are a multiple of `step`."""
         self.training = training
         self.ranked = np.array([sorted((len(item) - training for item in items), reverse=True) for items in batches])
-        self.rows = _multiple(self.ranked.sum(axis=1).max(), 128)
+        self.rows = _multiple(self.ranked.sum(axis=1).max(), step)
         self.program = jax.jit(jax.value_and_grad(self._run) if training else self._run)
 
     @abc.abstractmethod
-    def _attend(self, pack: Pack, rows: Rows) -> Attend: ...
+    def attend(self, pack: Pack, rows: Rows) -> Attend: ...
 
     def _tables(self, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
         return ()
@@ -65,26 +66,30 @@ class ByHand(abc.ABC):
         result = self.program(weights, pack)
         return jax.block_until_ready(result) if self.training else list(np.asarray(result)[np.argsort(order)])
 
-    def _run(self, weights: Weights, pack: Pack) -> jax.Array:
+    def rows_of(self, pack: Pack) -> Rows:
         lengths = jnp.asarray(pack.lengths)
         ends = lengths.cumsum()
         row = jnp.arange(self.rows)
         item = jnp.zeros(self.rows, np.int32).at[ends].add(1, mode="drop").cumsum()
         is_real = row < ends[-1]
-        rows = Rows(item, jnp.where(is_real, row - (ends - lengths)[item], 0), is_real)
-        x = hidden_rows(weights, jnp.asarray(pack.tokens), rows.position, self._attend(pack, rows))
+        return Rows(item, jnp.where(is_real, row - (ends - lengths)[item], 0), is_real)
+
+    def _run(self, weights: Weights, pack: Pack) -> jax.Array:
+        lengths = jnp.asarray(pack.lengths)
+        rows = self.rows_of(pack)
+        x = hidden_rows(weights, jnp.asarray(pack.tokens), rows.position, self.attend(pack, rows))
         if not self.training:
-            sums = jax.ops.segment_sum(x.astype(np.float32), item, len(lengths), indices_are_sorted=True)
+            sums = jax.ops.segment_sum(x.astype(np.float32), rows.item, len(lengths), indices_are_sorted=True)
             return sums / lengths[:, None]
-        losses = row_losses(weights, x, jnp.asarray(pack.targets)) / lengths[item]
-        return jnp.where(is_real, losses, 0).sum() / len(lengths)
+        losses = row_losses(weights, x, jnp.asarray(pack.targets)) / lengths[rows.item]
+        return jnp.where(rows.is_real, losses, 0).sum() / len(lengths)
 
 
 class WithOffsets(ByHand):
     """cuDNN's kernel, through JAX's wrapper. It is shown the rows as a batch of stretches, each as long as any item."""
 
-    def __init__(self, batches: Sequence[Sequence[np.ndarray]], training: bool) -> None:
-        super().__init__(batches, training)
+    def __init__(self, batches: Sequence[Sequence[np.ndarray]], training: bool, step: int = 128) -> None:
+        super().__init__(batches, training, step)
         self.stretches = max(1, self.rows // _multiple(self.ranked.max(), 8))
         self.stretch = _multiple(self.rows / self.stretches, 8)
         self.rows = self.stretches * self.stretch
@@ -106,7 +111,7 @@ class WithOffsets(ByHand):
         offsets[stretch, slot] = lengths.cumsum() - lengths - stretch * self.stretch
         return own, offsets
 
-    def _attend(self, pack: Pack, rows: Rows) -> Attend:
+    def attend(self, pack: Pack, rows: Rows) -> Attend:
         lengths, offsets = map(jnp.asarray, pack.tables)
         mask = cudnn.MaskType.PADDING_CAUSAL if self.training else cudnn.MaskType.PADDING
         kernel = functools.partial(
@@ -140,7 +145,7 @@ _permuted.defvjp(
 class InTiles(ByHand):
     """Plain attention, in a few tiles that each hold a range of ranks by length."""
 
-    def _attend(self, pack: Pack, rows: Rows) -> Attend:
+    def attend(self, pack: Pack, rows: Rows) -> Attend:
         lengths = jnp.asarray(pack.lengths)
         starts = lengths.cumsum() - lengths
         cuts = sorted({len(lengths), *(int(share * len(lengths)) for share in _TILE_STARTS)})

@@ -3,6 +3,7 @@
 It is an estimate. It knows nothing of caches, or of how well a kernel suits its shapes.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -55,7 +56,7 @@ class Program:
     def counts(self, lengths: np.ndarray, trips: Sequence[int] = ()) -> Counts:
         """For items of these `lengths`, which fused attention reads. `trips` has those of loops that depend on data."""
         walk = _Walk(self.computations, lengths, iter(trips))
-        kernels = list(walk.kernels("entry", 1))
+        kernels = [walk.kernel(one, runs) for one, runs in walk.launches("entry", 1)]
         return Counts(
             kernels=sum(kernel.runs for kernel in kernels),
             teraflops=sum(kernel.runs * kernel.operations for kernel in kernels) / 1e12,
@@ -65,6 +66,19 @@ class Program:
             temporary_gigabytes=self.temporary_bytes / 1e9,
         )
 
+    def bytes_sent(self, devices: int, trips: Sequence[int] = ()) -> dict[str, float]:
+        """By one device, for each kind of collective. Each is taken to go round a ring of all the devices."""
+        others = (devices - 1) / devices
+        copies = {"all-gather": devices - 1, "reduce-scatter": others, "all-reduce": 2 * others}
+        copies |= {"all-to-all": others, "collective-permute": 1}
+        sent: dict[str, float] = collections.defaultdict(float)
+        for launch, runs in _Walk(self.computations, np.zeros(0), iter(trips)).launches("entry", 1):
+            for one in self.computations.get(launch.attribute(r"calls=%([\w.-]+)"), [launch]):
+                kind = one.opcode.removesuffix("-start")
+                if kind in copies:
+                    sent[kind] += runs * copies[kind] * sum(operand.results[0].nbytes for operand in one.operands)
+        return dict(sent)
+
 
 @dataclasses.dataclass
 class _Walk:
@@ -73,21 +87,22 @@ class _Walk:
     trips: Iterator[int]
     waits: int = 0
 
-    def kernels(self, computation: str, runs: int) -> Iterator[Kernel]:
+    def launches(self, computation: str, runs: int) -> Iterator[tuple[Instruction, int]]:
+        """Each instruction that is a kernel, and how often it runs."""
         for one in self.computations[computation]:
             if one.opcode == "while":
-                yield from self.kernels(one.attribute(r"body=%([\w.-]+)"), runs * self._trips(one, runs))
+                yield from self.launches(one.attribute(r"body=%([\w.-]+)"), runs * self._trips(one, runs))
             elif one.opcode == "conditional":  # The last branch is the one that does something.
                 self.waits += runs
-                yield from self.kernels(one.attribute(r"branch_computations=.*?%([\w.-]+)\}"), runs)
+                yield from self.launches(one.attribute(r"branch_computations=.*?%([\w.-]+)\}"), runs)
             elif one.opcode in ("call", "async-start"):
-                yield from self.kernels(one.attribute(r"(?:to_apply|calls)=%([\w.-]+)"), runs)
+                yield from self.launches(one.attribute(r"(?:to_apply|calls)=%([\w.-]+)"), runs)
             elif (
                 one.opcode not in _NO_KERNEL
                 and not one.opcode.endswith("-done")
                 and "AllocateBuffer" not in one.attributes
             ):
-                yield self._kernel(one, runs)
+                yield one, runs
 
     def _trips(self, loop: Instruction, runs: int) -> int:
         if known := loop.numbers(r'"known_trip_count":\{"n":"(\d+)'):
@@ -98,7 +113,7 @@ class _Walk:
         self.waits += runs * (trips + 1)
         return trips
 
-    def _kernel(self, one: Instruction, runs: int) -> Kernel:
+    def kernel(self, one: Instruction, runs: int) -> Kernel:
         if one.opcode == "custom-call":
             operands = [operand.results[0] for operand in one.operands]
             results = [result for result in one.results if result.itemsize > 1 or len(result.dims) > 1]  # No scratch.

@@ -1,0 +1,1 @@
+"""The model and the contenders of `python -m bench.sharded`."""
