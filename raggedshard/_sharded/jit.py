@@ -112,37 +112,51 @@ def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[Name
 
 
 def _run(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
-    """Under `jit`: call the function on Auto axes."""
+    """Under `jit`: call the function, on Auto axes if it takes or makes anything sharded."""
     splits = dict(call.splits)
     outline = call.structure.build(splits.get(position, array) for position, array in enumerate(arrays))
     notices.note_numbers(outline, arrays)
     mesh = _common_mesh(outline)
+    if mesh is not None:
+        return _on_auto_axes(call, arrays, notices, mesh)
     known: layouts.Known = {}
-    if mesh is None:
-        result = _outcome(call, arrays, notices, known)
-        made = [record.split for record in known.values()]  # By `rs.shard`, in the function.
-        if not made:
-            return result
-        places = iter(_shardings(result, made[0].mesh, made))
-        return jax.tree.map(lambda leaf: pin(leaf, next(places)) if is_array(leaf) else leaf, result)
+    if jax.sharding.get_abstract_mesh().explicit_axes and not (_is_debugged() or compat.in_manual_region()):
+        # What an initialiser makes on Explicit axes is whole until `rs.shard` gets it. Only a trace tells of that call.
+        outcome = eqx.filter_jit(lambda arrays: _outcome(call, arrays, notices, known))
+        eqx.filter_eval_shape(outcome, arrays)
+        if not known:
+            return outcome(arrays)
+        return _on_auto_axes(call, arrays, notices, next(iter(known.values())).split.mesh)
+    result = _outcome(call, arrays, notices, known)
+    made = [record.split for record in known.values()]  # By `rs.shard`, in the function.
+    if not made:
+        return result
+    places = iter(_shardings(result, made[0].mesh, made))
+    return jax.tree.map(lambda leaf: pin(leaf, next(places)) if is_array(leaf) else leaf, result)
+
+
+def _is_debugged() -> bool:
+    return not compat.tracing() or jax.config.values["jax_disable_jit"]  # `debug_nans` reruns eagerly.
+
+
+def _on_auto_axes(call: _Call, arrays: list[jax.Array], notices: Notices, mesh: Mesh) -> object:
     specs: list[PartitionSpec] = []  # Filled in during the trace, before `with_auto_axes` reads it.
     traced = []
 
     def body(arrays: list[jax.Array]) -> list[jax.Array]:
         try:
             with default_mesh(mesh):
-                result = _outcome(call, arrays, notices, known)
+                result = _outcome(call, arrays, notices, {})
         except ValueError as error:
             if AxisType.Explicit in mesh.axis_types and not isinstance(error, RaggedError):
                 error.add_note(_CLOSURE_NOTE)
             raise
         form, results = split(result, "The function's result")
-        traced.extend((form, _shardings(result, mesh, splits.values())))
+        traced.extend((form, _shardings(result, mesh, dict(call.splits).values())))
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    is_debugged = not compat.tracing() or jax.config.values["jax_disable_jit"]  # `debug_nans` reruns eagerly.
-    results = with_auto_axes(body if is_debugged else mended(body), mesh, specs)(arrays)
+    results = with_auto_axes(body if _is_debugged() else mended(body), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 
