@@ -76,14 +76,14 @@ def memory(quick: bool) -> Iterator[str]:
         weights = decoder.draw_weights()
         texts = _short_texts(decoder)
         shares = {}
-        answers = []
+        answers = {}
         for name, contender in _contenders(decoder, [texts]).items():
             gradient = contender.jit(contender.gradient)
             arguments = contender.place(weights), contender.pack(texts)
             analysis = gradient.lower(*arguments).compile().memory_analysis()
             shares[name] = analysis.temp_size_in_bytes / _model_bytes(decoder)
-            answers.append(jax.block_until_ready(gradient(*arguments)))
-        measure.check(OURS, *answers, _TOLERANCE)
+            answers[name] = jax.block_until_ready(gradient(*arguments))
+        measure.check(OURS, answers[OURS], answers[PEER], _TOLERANCE)
         verdict = _verdict(shares[OURS] <= MOST_TEMPORARY, MOST_TEMPORARY)
         yield f"  {decoder.form}: {shares[OURS]:.3f}, and {shares[PEER]:.3f} {PEER}; {verdict}"
 
@@ -115,7 +115,7 @@ def speed(quick: bool) -> Iterator[str]:
         ratios = peer / ours
         times = f"{np.median(ours):.3f} s, and {np.median(peer):.3f} s {PEER}"
         spread = f"{np.median(ratios):.2f} of its speed ({ratios.min():.2f} to {ratios.max():.2f})"
-        yield f"  {decoder.form}: {times}: {spread}; {_verdict(np.median(ratios) >= LEAST_SPEED, LEAST_SPEED)}"
+        yield f"  {decoder.form}: {times}: {spread}; {_verdict(statistics.median(ratios) >= LEAST_SPEED, LEAST_SPEED)}"
 
 
 def _first_call(decoder: Decoder, training: bool, name: str) -> tuple[float, object]:
