@@ -94,11 +94,6 @@ FUSED = {
     "linen causal": (lambda x, _: linen(x, x, require("flax.linen").make_causal_mask(x[:, 0])), None, 0),
     "linen cross": (linen, None, None),
     "nnx window": (lambda x, _: nnx(x, x, mask=window(x)[None]), 2, 0),
-    "einsum additive": (
-        lambda x, _: by_einsum(x, x, logits=lambda s: s + jnp.triu(jnp.full_like(s[0], -np.inf), 1)),
-        None,
-        0,
-    ),
     "einsum window": (lambda x, _: by_einsum(x, x, logits=hidden(window(x))), 2, 0),
     "einsum grouped cross": (functools.partial(by_einsum, groups=2), None, None),
     "one head": (lambda x, y: jax.nn.softmax(x @ y.T / 4) @ y, None, None),
@@ -137,7 +132,8 @@ NEAR_MISSES = {
     "capped logits": (altered(logits=lambda _, s: jnp.tanh(s)), "pass through 'tanh'"),
     "rounded logits": (altered(logits=lambda _, s: s.astype(jnp.float8_e5m2).astype(s.dtype)), "fewer bits"),
     "rounded weights": (altered(weights=lambda _, w: w.astype(jnp.bfloat16).astype(w.dtype)), "fewer bits"),
-    "soft mask": (altered(logits=lambda x, s: jnp.where(causal(x), s, -3)), "could still get some weight"),
+    "soft mask": (altered(logits=lambda x, s: jnp.where(causal(x), s * 1e12, -1e9)), "could still get some weight"),
+    "added mask": (altered(logits=lambda x, s: s + jnp.where(causal(x), 0, -np.inf)), "mask that is added"),
     "not itself": (altered(logits=lambda x, s: hidden(distances(x) > 0)(s)), "neither a causal one nor a window"),
     "fixed weights": (altered(weights=lambda _, w: jax.lax.stop_gradient(w)), "pass through 'stop_gradient'"),
 }

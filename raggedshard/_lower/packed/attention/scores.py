@@ -20,7 +20,7 @@ from raggedshard._lower.packed.attention.views import is_unit, moved_axes, same_
 from raggedshard._trace.walk import dtype_of, shape_of
 
 Labels: TypeAlias = tuple[tuple[int, ...], ...]
-_HIDING = -1e7  # A logit as low as this gets no weight. In float16 it is half of the lowest.
+_HIDING = -1e20  # A logit as low as this gets no weight. In float16 it is the lowest.
 
 
 class NearMissError(Exception):
@@ -29,7 +29,7 @@ class NearMissError(Exception):
 
 class Mask(NamedTuple):
     sees: Banded  # Its axes are the product's.
-    depth: float  # What hidden logits become or have added, as a multiple of `_HIDING`. From 1 on they get no weight.
+    depth: float  # What hidden logits become, as a multiple of `_HIDING`. From 1 on they get no weight.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +85,9 @@ def follow(eqn: JaxprEqn, operands: Sequence[Operand]) -> Scores:
 
 
 def _complaint(name: str, scores: Scores) -> str:
-    if scores.step == "logits" and name in ("add", "sub", "select_n"):
+    if scores.step == "logits" and name in ("add", "sub"):
+        return "its logits get a bias, or a mask that is added and not applied with jnp.where"
+    if scores.step == "logits" and name == "select_n":
         return "its logits get a bias, or a mask other than a causal one or a window"
     return f"its {'weights' if scores.step == 'weights' else 'logits'} pass through '{name}'"
 
@@ -140,7 +142,8 @@ def _scaled(name: str, scores: Scores, operands: Sequence[Operand]) -> Scores | 
 
 
 def _masked(eqn: JaxprEqn, scores: Scores, operands: Sequence[Operand]) -> Scores | None:
-    hiding = max(_HIDING, float(jnp.finfo(dtype_of(eqn.outvars[0])).min) / 2)
+    """A mask that is added does not count, since a NaN or an infinity shows through it."""
+    hiding = max(_HIDING, float(jnp.finfo(dtype_of(eqn.outvars[0])).min))
     match eqn.primitive.name, *operands:
         case "select_n", Banded() as band, Constant(value), Scores():
             return _with_mask(scores, band, band.at, float(value) / hiding)
@@ -150,10 +153,6 @@ def _masked(eqn: JaxprEqn, scores: Scores, operands: Sequence[Operand]) -> Score
             return scores
         case ("add", Scores(), Constant(value)) | ("add", Constant(value), Scores()) if value == 0:
             return scores
-        case ("add" | "sub", Scores(), Banded() as band) | ("add", Banded() as band, Scores()):
-            added = band.at(band.distances).astype(np.float64) * (-1 if eqn.primitive.name == "sub" else 1)
-            fill = added[added != 0].max(initial=-np.inf)
-            return _with_mask(scores, band, lambda distance: band.at(distance) == 0, float(fill) / hiding)
     return None
 
 
@@ -174,7 +173,7 @@ def _reduced(eqn: JaxprEqn, scores: Scores) -> Scores | None:
     if not is_one_ragged_axis or scores.keys not in (None, axes[0]):
         raise NearMissError("its softmax is not over the keys")
     if not all(mask.depth >= 1 for mask in scores.masks):
-        raise NearMissError("what its mask hides could still get some weight")
+        raise NearMissError("what its mask hides could still get some weight; fill in minus infinity")
     labels = tuple(label for axis, label in enumerate(scores.labels) if axis not in eqn.params["axes"])
     return dataclasses.replace(scores, step=result, labels=labels, keys=axes[0])
 
