@@ -16,6 +16,7 @@ from raggedshard._trace.witness import first_difference
 
 _MOST_WITNESSES = 3
 _CHEAP = 32  # Witnesses after the first may have this many equations together.
+_CUDNN = "dot_product_attention_fwd_wrapper"
 _DIFFERS = (
     "the function does something else when it is traced with plain sizes, as when it asks for a size's exact type, "
     "catches an error, computes with NumPy's integers, or changes from run to run"
@@ -43,9 +44,10 @@ def _difference(run: Run, plain_run: PlainRun, lengths: Sequence[int], item: Str
     refusal = UnmaskableError(_DIFFERS)
     try:
         plain = plain_run(lengths, texts)
-    except NotImplementedError:  # As for cuDNN's attention at an odd length, which padding makes even.
-        return None
     except Exception as error:
+        names = (eqn.primitive.name for eqn in equations(run.trace.jaxpr))
+        if isinstance(error, NotImplementedError) and _CUDNN in names:
+            return None  # It refuses an odd length, which padding makes even.
         refusal.frames = blame.lines_of(error)
         return refusal
     if repr(run.statics(texts)) != repr(plain.statics(texts)):

@@ -6,6 +6,7 @@ import enum
 import functools
 import itertools
 import operator
+import queue
 import sys
 import types
 import zlib
@@ -68,6 +69,8 @@ def _entries(holder: Any) -> dict[Any, object]:
         return dict(holder)
     if _is_a(holder, _SEQUENCES):
         return dict(enumerate(list(holder)))
+    if _is_a(holder, queue.Queue):  # By identity, as entries move while another thread takes some.
+        return {id(entry): entry for entry in list(holder.queue)}
     if _is_a(holder, (np.ndarray, bytearray)):
         flat = np.asarray(holder).ravel("K")
         if flat.dtype.hasobject:
@@ -118,14 +121,14 @@ class _Snapshot(NamedTuple):
 
 def _walk(roots: Iterable[object], parts: Callable[[Any], Iterable[object]]) -> Iterator[object]:
     """The roots, their parts and so on, nearest first. Each is opened once."""
-    queue = collections.deque(roots)
+    waiting = collections.deque(roots)
     opened: dict[int, object] = {}
-    while queue:
-        value = queue.popleft()
+    while waiting:
+        value = waiting.popleft()
         yield value
         if type(value) not in _ATOMS and id(value) not in opened:
             opened[id(value)] = value
-            queue.extend(parts(value))
+            waiting.extend(parts(value))
 
 
 def _has_state(value: object) -> bool:
@@ -153,8 +156,11 @@ class Watch:
     def __init__(self) -> None:
         self.snapshots: dict[int, _Snapshot] = {}
         self._read: dict[int, set[object]] = {}  # Of these holders, only these attributes are watched.
+        self._opened: set[int] = set()  # The holders whose parts are watched too.
         # What tracing itself changes, such as a counter or a cache, is not watched: some of a holder's keys, or all.
         self._own: dict[int, set[object]] = {}
+        self._filled: dict[tuple[int, object], object] = {}  # What it has put where nothing was, such as a default.
+        self._caches: set[int] = set()  # The dicts that it fills by other keys than names. Others may add to those.
         self._unwatched: list[_Snapshot] = []  # Kept, so that no other holder takes their `id`.
         self._listener = Listener(self._note)
 
@@ -170,25 +176,47 @@ class Watch:
             for key in list(self._read):
                 if not self._listener.hears(self.snapshots[key].holder):
                     self._note(self.snapshots[key].holder, "__dict__")
-            self._add(filter(_is_plain_object, _walk(statics, _constant_parts)))
+            constants = list(_walk(statics, _constant_parts))
+            self._add(filter(_is_plain_object, constants))
+            # Unlike a static field, a partial is not compared by what it holds.
+            for value in _walk((one for one in constants if _is_a(one, functools.partial)), _constant_parts):
+                if _is_a(value, (dict, list)):
+                    self._watch(value)
             yield
         finally:
             self._listener.close()
-            for key, snapshot in list(self.snapshots.items()):
-                changed = snapshot.changes()
-                self._own[key].update(changed)
-                if not all(type(name) is str for name in changed):
-                    self._unwatched.append(self.snapshots.pop(key))
+            for snapshot in list(self.snapshots.values()):
+                self._accept_changes(snapshot)
+
+    def _accept_changes(self, snapshot: _Snapshot) -> None:
+        """For what a trace has changed. An entry that it has only filled in may stay so, or be emptied again."""
+        key = id(snapshot.holder)
+        changed = snapshot.changes()
+        if not all(type(name) is str for name in changed):
+            if not _is_a(snapshot.holder, dict):
+                self._unwatched.append(self.snapshots.pop(key))
+                return
+            self._caches.add(key)
+        for name, value in changed.items():
+            was_empty = snapshot.entries.get(name) is None and not _is_a(value, compat.Tracer)
+            if not (was_empty and _is_same(self._filled.setdefault((key, name), value), value)):
+                self._own[key].add(name)
 
     def _add(self, values: Iterable[object]) -> None:
         for _ in _walk(values, self._open):
             pass
 
+    def _watch(self, holder: object) -> None:
+        if id(holder) not in self._own:
+            self._own[id(holder)] = set()
+            self.snapshots[id(holder)] = _Snapshot(holder, _entries(holder))
+
     def _open(self, value: Any) -> Iterable[object]:
-        if id(value) in self._own or not (_may_be_written(value) or _has_state(value)):
+        if id(value) in self._opened or not (_may_be_written(value) or _has_state(value)):
             return _fixed_parts(value)
-        self._own[id(value)] = set()
-        snapshot = self.snapshots[id(value)] = _Snapshot(value, _entries(value))
+        self._opened.add(id(value))
+        self._watch(value)
+        snapshot = self.snapshots.get(id(value)) or _Snapshot(value, {})
         if _is_a(value, (dict, *_SEQUENCES)):  # A subclass may have attributes too.
             return *snapshot.entries.values(), getattr(value, "__dict__", None), *_classes(value)
         if _may_be_written(value) or not self._listener.hears(value):
@@ -211,10 +239,15 @@ class Watch:
     def change(self) -> str:
         """Words for something that has changed, if anything has."""
         for key, snapshot in list(self.snapshots.items()):
-            changed = snapshot.changes().keys() - self._own[key]
-            for name in changed & self._read.get(key, changed):
-                return f"the entry {name!r} of a {type(snapshot.holder).__name__}"
-            if not self._own[key] and snapshot.is_reordered():
+            changed = snapshot.changes()
+            for name in (changed.keys() - self._own[key]) & self._read.get(key, changed.keys()):
+                if (key, name) in self._filled:
+                    is_news = not _is_same(self._filled[key, name], changed[name])
+                else:
+                    is_news = name in snapshot.entries or key not in self._caches
+                if is_news:
+                    return f"the entry {name!r} of a {_class_of(snapshot.holder).__name__}"
+            if not (changed or self._own[key]) and snapshot.is_reordered():
                 return f"the order of a {type(snapshot.holder).__name__}"
         return ""
 
@@ -277,14 +310,23 @@ class Surroundings:
 
     def __init__(self, statics: Iterable[object]) -> None:
         self._snapshots: dict[int, _Snapshot] = {}
-        self._namespaces: list[dict[str, object]] = []
-        for roots in (statics, self._namespaces):
+        self._globals: list[dict[str, object]] = []
+        for roots in (statics, self._globals):
             for _ in _walk(roots, self._open):
                 if len(self._snapshots) >= _MOST_SEARCHED:
                     break
 
+    @property
+    def namespaces(self) -> list[dict[str, object]]:
+        """The globals of the user's modules among those."""
+        imported = [holder for holder, _ in self._snapshots.values() if _is_namespace(holder)]
+        return list({id(space): space for space in (*self._globals, *imported)}.values())
+
     def _open(self, value: Any) -> Iterable[object]:
         if id(value) in self._snapshots:
+            return ()
+        if _is_a(value, queue.Queue):
+            self._snapshots[id(value)] = _Snapshot(value, _entries(value))
             return ()
         if _is_a(value, types.ModuleType):
             return [vars(value)] if blame.is_own_code(vars(value)) else ()
@@ -299,7 +341,7 @@ class Surroundings:
         if _is_namespace(value):
             return [inner for name, inner in entries.items() if not name.startswith("__")]
         if is_function:
-            self._namespaces += [value.__globals__] if blame.is_own_code(value.__globals__) else []
+            self._globals += [value.__globals__] if blame.is_own_code(value.__globals__) else []
             return *entries.values(), vars(value), value.__defaults__, value.__kwdefaults__
         return *itertools.islice(entries.values(), 256), *_classes(value)
 
@@ -329,7 +371,14 @@ class Surroundings:
 def _undo(snapshot: _Snapshot, changed: Iterable[Any], tainted: list[Any]) -> None:
     """Other threads may add to a list or set a global meanwhile, so those lose only their `tainted` entries."""
     holder, before = snapshot
-    if _is_a(holder, (dict, set)) and not _is_namespace(holder):
+    if _is_a(holder, queue.Queue):
+        with holder.mutex:
+            positions = [position for position, entry in enumerate(holder.queue) if id(entry) in tainted]
+            for position in reversed(positions):
+                del holder.queue[position]
+            holder.unfinished_tasks -= len(positions)
+            holder.not_full.notify(len(positions))
+    elif _is_a(holder, (dict, set)) and not _is_namespace(holder):
         holder.clear()  # A symbolic key no longer has the hash under which it was stored.
         holder.update(before if _is_a(holder, dict) else before.values())
     elif _is_a(holder, (list, collections.deque)) and any(key in before for key in changed):

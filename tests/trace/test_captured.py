@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import operator
 import pickle
 import threading
@@ -212,6 +213,32 @@ def test_only_what_a_trace_has_read_is_watched():
     assert settings.traces == traces and "__getattribute__" not in vars(Settings)
     for settings.step in (5, 2):
         assert mapped([np.float32(1)], by=settings) == [settings.step]
+
+
+def test_a_default_that_the_function_fills_in_is_watched():
+    def fn(x, by):
+        by.scale = by.scale or 1
+        return x[0] * by.scale * by.inner.setdefault(0, 1)
+
+    settings = Settings()
+    settings.scale = None
+    mapped = rs.map(fn, **ONE)
+    assert mapped(ITEMS[:1], by=settings) == [1]
+    settings.inner[1] = 5
+    with compiles() as seen:
+        mapped(ITEMS[:1], by=settings)
+    assert not seen
+    settings.scale = 2
+    assert mapped(ITEMS[:1], by=settings) == [2]
+    settings.inner[0] = 3
+    assert mapped(ITEMS[:1], by=settings) == [6]
+
+
+def test_a_container_in_a_partial_is_seen_as_it_is_now():
+    options = {"gains": [1]}
+    mapped = rs.map(functools.partial(lambda x, by: x[0] * by["gains"][0], by=options), **ONE)
+    for options["gains"][0] in (1, 2):
+        assert mapped(ITEMS[:1]) == options["gains"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
