@@ -8,7 +8,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, TypeAlias, TypeGuard
+from typing import Any, Literal, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -33,17 +33,18 @@ _MOST_IN_REPR = 8
 _ABOUT_TYPES = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
 
 _Operation: TypeAlias = Callable[..., object]
+_Method: TypeAlias = Callable[..., jax.Array]
 
 
-def _unary(op: _Operation) -> Callable[..., Any]:
+def _unary(op: _Operation) -> _Method:
     return lambda self: _compute(op, (self,))
 
 
-def _binary(op: _Operation, *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "ShardedArray", other: object) -> object:
+def _binary(op: _Operation, *, reflected: bool = False) -> _Method:
+    def method(self: "ShardedArray", other: object) -> jax.Array:
         other = other if compat.tracing() else _operand(other, self)
         if other is NotImplemented:
-            return other
+            return NotImplemented
         if op is operator.pow and type(other) is int and not reflected:  # Products are exact, and faster.
             return _compute(op, (self,), other)
         return _compute(op, (other, self) if reflected else (self, other))
@@ -51,7 +52,7 @@ def _binary(op: _Operation, *, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _both_ways(op: _Operation) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _both_ways(op: _Operation) -> tuple[_Method, _Method]:
     return _binary(op), _binary(op, reflected=True)
 
 
@@ -63,8 +64,8 @@ def _call(x: jax.Array, arrays: list[jax.Array], name: str, structure: leaves.St
     return getattr(x, name)(*args, **kwargs)
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def method(self: "ShardedArray", *_: object, **__: object) -> object:
+def _method(name: str) -> _Method:
+    def method(self: "ShardedArray", *_: object, **__: object) -> jax.Array:
         if compat.tracing():
             return getattr(self.__jax_array__(), name)(*_, **__)
         structure, arrays = leaves.split((_, __), f"The call of {name}", lambda x: is_array(x) and not np.isscalar(x))
@@ -99,14 +100,14 @@ class ShardedArray(jax.Array):
 
     __module__ = "raggedshard"
 
-    def __init__(self, data: Any, split: Split) -> None:
+    def __init__(self, data: jax.Array | jax.ShapeDtypeStruct, split: Split) -> None:
         self._data = data  # Never a tracer, which no transformation would find inside a leaf.
         self._own_split = split
 
     @property
-    def data(self) -> Any:
+    def data(self) -> jax.Array:
         """The padded, sharded array, or a `jax.ShapeDtypeStruct` of it."""
-        return self._data
+        return cast(jax.Array, self._data)
 
     @property
     def mask(self) -> jax.Array:
@@ -148,10 +149,15 @@ class ShardedArray(jax.Array):
         return self
 
     @property
-    def T(self) -> Any:
+    def T(self) -> jax.Array:
         return _compute(jnp.transpose, (self,), like=self._own_split.transposed())
 
-    def reshape(self, *shape: Any, order: Literal["C", "F"] = "C", out_sharding: Any = None) -> Any:
+    def reshape(
+        self,
+        *shape: Any,
+        order: Literal["C", "F"] = "C",
+        out_sharding: NamedSharding | PartitionSpec | None = None,
+    ) -> jax.Array:
         """As `jax.Array.reshape`, on the shards."""
         if compat.tracing() or out_sharding is not None:
             return self.__jax_array__().reshape(*shape, order=order, out_sharding=out_sharding)
@@ -169,7 +175,7 @@ class ShardedArray(jax.Array):
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
-    __divmod__, __rdivmod__ = _both_ways(divmod)
+    __divmod__, __rdivmod__ = _both_ways(divmod)  # pyright: ignore[reportAssignmentType]
     __pow__, __rpow__ = _both_ways(operator.pow)
     __matmul__, __rmatmul__ = _both_ways(operator.matmul)
     __and__, __rand__ = _both_ways(operator.and_)
@@ -186,7 +192,7 @@ class ShardedArray(jax.Array):
     def __deepcopy__(self, _: object) -> jax.Array:
         return self if is_abstract(self) else self.copy()
 
-    def __getitem__(self, index: object) -> Any:
+    def __getitem__(self, index: object) -> jax.Array:
         if compat.tracing():
             return self.__jax_array__()[index]
         form, arrays = indexing.take_apart(index if isinstance(index, tuple) else (index,), self.shape)
@@ -195,7 +201,7 @@ class ShardedArray(jax.Array):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[jax.Array]:
         return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
@@ -206,7 +212,9 @@ class ShardedArray(jax.Array):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(to_host(values_of(self), self.shape), dtype, copy=copy)
 
-    def __array_function__(self, function: Any, _: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    def __array_function__(
+        self, function: Any, _: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         """NumPy would pass some functions on to the methods above, and is to give its own kind of array."""
         if function not in _ABOUT_TYPES:
             args, kwargs = jax.tree.map(lambda x: np.asarray(x) if is_sharded(x) else x, (args, kwargs))
@@ -315,12 +323,15 @@ def _compute(op: _Operation, operands: tuple[object, ...], *static: Hashable, li
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _compiled(op: _Operation, operands: Stored, static: tuple[Hashable, ...], like: Split | None) -> Stored:
+    if jax.config.values["jax_disable_jit"]:  # Only a compiled program can hold an uneven split.
+        with jax.disable_jit(False):
+            return _compiled(op, operands, static, like)
     given = dict(operands.splits)
     models = [like] if like else list(given.values())
     splits: list[Split] = []  # These are filled in during the trace, before `with_auto_axes` reads `specs`.
     specs: list[PartitionSpec] = []
 
-    def body(operands: list[Any]) -> list[jax.Array]:
+    def body(operands: list[jax.Array]) -> list[jax.Array]:
         results = jax.tree.leaves(op(*[given[i].cut(x) if i in given else x for i, x in enumerate(operands)], *static))
         splits.extend(result_split(result.shape, models) for result in results)
         specs.extend(split.spec for split in splits)

@@ -38,7 +38,7 @@ def _keeping_nan(eqn: JaxprEqn) -> JaxprEqn:
     def extreme(*operands: jax.Array) -> jax.Array:
         return jnp.where(_has_nan(eqn, *operands), jnp.nan, eqn.primitive.bind(*operands, **eqn.params))
 
-    with eqn.ctx.manager:
+    with eqn.ctx.manager, jax.disable_jit(False):
         if compat.in_manual_region():
             return eqn
         (call,) = jax.make_jaxpr(extreme)(*types).eqns

@@ -274,6 +274,15 @@ def test_an_extreme_keeps_a_nan_from_any_device(size):
         assert_same(rs.jit(extremes)(x), jax.jit(extremes)(a), 0)
 
 
+def test_extremes_and_look_ups_run_with_jit_disabled():
+    a = np.arange(15, dtype=np.float32).reshape(5, 3)
+    x = rs.shard(a, jax.sharding.PartitionSpec("data"), mesh=mesh_of(4))
+    order = np.arange(5)[::-1]
+    with jax.disable_jit():
+        found = [x.max(), rs.jit(jnp.min)(x), np.asarray(x[order])]
+    assert_same(found, [a.max(), a.min(), a[order]])
+
+
 def test_the_debugging_modes_see_values():
     x = poisoned(V[:3])
     with jax.disable_jit():
