@@ -281,3 +281,13 @@ def test_without_orbax_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "raggedshard._interop.orbax.handler", raising=False)
     with pytest.raises(ModuleNotFoundError, match="extra `orbax`"):
         rs.orbax_args({})
+
+
+def test_bytes_are_stored(tmp_path):
+    tree = {"state": b"\x00\xff new", "empty": b"", "x": X}
+    assert_same(load(save(tmp_path, tree), {**tree, "state": b"old", "empty": b"old"}), tree)
+
+
+def test_an_integer_that_orbax_cannot_store_is_refused_at_once(tmp_path):
+    with pytest.raises(rs.RaggedError, match=r"\['state'\]\['inc'\].*over 64 bits"):
+        save(tmp_path, np.random.default_rng(0).bit_generator.state)

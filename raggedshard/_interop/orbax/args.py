@@ -15,8 +15,8 @@ def orbax_args(tree: Any) -> Any:
     {'x': Array([0, 1, 2, 3, 4], dtype=int32)}
 
     A `ShardedArray` is stored with its true shape, shard by shard, so it loads on any mesh. Arrays,
-    numbers and strings are stored; functions and other leaves come from the target. A checkpoint
-    whose leaves or shapes are not the target's is refused.
+    numbers, strings and bytes are stored; functions and other leaves come from the target. A
+    checkpoint whose leaves or shapes are not the target's is refused.
 
     Args:
         tree: What to save, or the target of a restore. A target's values are not read, so it may

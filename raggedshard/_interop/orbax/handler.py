@@ -30,6 +30,10 @@ def _storable(path: KeyPath, leaf: Any) -> object:
         return np.asarray(leaf) if np.isscalar(leaf) else leaf
     if not is_plain(leaf):
         return None
+    if isinstance(leaf, int) and not -(2**63) <= leaf < 2**64:
+        raise RaggedError(f"{name(path)} is an integer of over 64 bits, which Orbax cannot store. Save it as a string.")
+    if isinstance(leaf, bytes):
+        return leaf.hex()
     return np.asarray(leaf) if isinstance(leaf, complex) else leaf
 
 

@@ -26,7 +26,7 @@ def address(path: KeyPath) -> tuple[str, ...]:
 
 def is_plain(leaf: object) -> bool:
     """Whether it is a Python value that is stored."""
-    return isinstance(leaf, (int, float, complex, str)) and not isinstance(leaf, (enum.Enum, np.number))
+    return isinstance(leaf, (int, float, complex, str, bytes)) and not isinstance(leaf, (enum.Enum, np.number))
 
 
 def is_stored(leaf: object) -> bool:

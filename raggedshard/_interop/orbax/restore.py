@@ -76,10 +76,14 @@ class _Pair:
         """`None` for an array that is tied to no device, and so can meet those of any mesh."""
         return getattr(self.target, "sharding", None) if getattr(self.target, "committed", True) else None
 
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.target, (str, bytes))
+
     def check(self) -> None:
-        if isinstance(self.target, str) != isinstance(self.stored, ocp.metadata.StringMetadata):
+        if self.is_text != isinstance(self.stored, ocp.metadata.StringMetadata):
             raise RaggedError(f"{self.name} is a string in only one of the target and the checkpoint.")
-        if isinstance(self.target, str):
+        if self.is_text:
             return
         found = tuple(self.stored.shape or ())
         fits = found == self.shape
@@ -115,7 +119,7 @@ class _Pair:
     def request(self) -> ocp.RestoreArgs:
         if isinstance(self.target, ShardedArray):
             return self._spread(split_of(self.target))
-        if isinstance(self.target, str):
+        if self.is_text:
             return ocp.RestoreArgs()
         if self.sharding is None or not self.shape:
             return ocp.RestoreArgs(restore_type=np.ndarray)
@@ -139,6 +143,8 @@ class _Pair:
         return False
 
     def finish(self, value: Any) -> object:
+        if isinstance(self.target, bytes):
+            return bytes.fromhex(value)
         if is_plain(self.target):
             return value if isinstance(value, str) else value.item()
         if isinstance(value, np.ndarray):
