@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -71,6 +71,19 @@ def is_another_pipeline(differing: set[str]) -> bool:
     return bool(differing) and differing <= _OF_GRAIN
 
 
+def inputs_of(step: object) -> list[object]:
+    """What a step of a Grain pipeline reads from."""
+    own = getattr(step, "__dict__", {})
+    found = []
+    for value in (own[key] for key in _INPUTS if key in own):
+        found += value if _are_steps(value) else [value]
+    return found
+
+
+def _are_steps(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, (list, tuple)) and all(comes_from(inner, "grain") for inner in value)
+
+
 def _pipeline(source: object) -> dict[str, int]:
     if not comes_from(source, "grain"):
         return {}
@@ -95,7 +108,7 @@ def _described(value: object, apart: dict[str, list[object]]) -> Any:
         apart["arguments"] += _arguments(value)
         settings = {key: _described(own[key], apart) for key in _SETTINGS if key in own}
         return [[name, known_length(value), settings, inputs]]
-    if isinstance(value, (list, tuple)) and all(comes_from(inner, "grain") for inner in value):
+    if _are_steps(value):
         return [step for inner in value for step in _described(inner, apart)]
     if isinstance(value, IN_MEMORY) or (comes_from(value, "datasets") and hasattr(value, "__len__")):
         return of_sequence(value)

@@ -15,12 +15,13 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import LayoutOptions, check_count
 from raggedshard._feed.chunks import Batching, chunks
+from raggedshard._feed.contents import Contents
 from raggedshard._feed.draws import Draw
 from raggedshard._feed.identity import AUGMENTATION, Identity
 from raggedshard._feed.packer import Forecast, Packer
 from raggedshard._feed.passes import Pass
 from raggedshard._feed.sources import Cursor, open_source
-from raggedshard._feed.state import Member, read_state, turn_of, write_state
+from raggedshard._feed.state import Member, check_contents, read_state, turn_of, write_state
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
 from raggedshard._plan.planner import Planner
@@ -105,6 +106,7 @@ class Loader:
         self._packer: Packer | None = None
         self._settled = False  # Whether a whole pass has been seen, after which waste changes no layout.
         self._pass: Pass | None = None
+        self._contents: dict[int, Contents] = {}  # By epoch, since a list may be shuffled between them.
 
     @functools.cached_property
     def _data_mesh(self) -> DataMesh:
@@ -185,12 +187,25 @@ class Loader:
         """
         members = list(self._progress.members) or [None] * len(self._data_mesh.processes)
         members[self._data_mesh.rank] = self._own
-        return write_state(self._progress.epoch, members)
+        epoch = self._progress.epoch
+        is_midway = any(member.cursor.place for member in members if member)
+        is_common = self._batching.shard or len(members) == 1  # Or this process cannot speak for the others.
+        if not (is_midway and is_common):
+            return write_state(epoch, members, None)
+        if epoch not in self._contents:
+            self._contents = {epoch: self._source.contents()}
+        return write_state(epoch, members, self._contents[epoch])
 
     def restore(self, state: dict[str, Any] | str | bytes) -> None:
         """Make the next pass the rest of the epoch in which `state` was taken, on any devices. Its JSON will do."""
         data_mesh = self._data_mesh
-        read = functools.cache(lambda: read_state(state, self._own, data_mesh.rank, len(data_mesh.processes)))
+
+        @functools.cache
+        def read() -> tuple[int, list[Member | None]]:
+            found = read_state(state, self._own, data_mesh.rank, len(data_mesh.processes))
+            check_contents(state, self._source.contents)
+            return found
+
         processes.agree(data_mesh.mesh, lambda: read()[0])
         epoch, members = read()
         cursor = (members[data_mesh.rank] or self._own).cursor

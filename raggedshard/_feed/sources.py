@@ -16,6 +16,7 @@ from raggedshard._batch.joined import Columns
 from raggedshard._batch.ragged import Ragged
 from raggedshard._core.errors import RaggedError
 from raggedshard._feed import identity
+from raggedshard._feed.contents import Contents, contents_of
 from raggedshard._feed.identity import Identity
 from raggedshard._feed.order import Turn, shuffled
 from raggedshard._interop.sources.source_items import comes_from, copied, digest
@@ -104,6 +105,10 @@ class Source(abc.ABC):
     def identity(self) -> Identity:
         """What tells this source from another without loading from it."""
         return identity.of_iterable(self._given)
+
+    def contents(self) -> Contents:
+        """Of what it holds in memory, which may take a few seconds to read."""
+        return contents_of(self._given if comes_from(self._given, "datasets") else self._source)
 
     def seek(self, cursor: Cursor) -> None:
         """Get ready to go on from a restored cursor."""

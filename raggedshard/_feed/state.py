@@ -1,15 +1,18 @@
 """A loader's stored state, and whether it belongs to the loader that is to restore it."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from raggedshard._core import formats
 from raggedshard._core.errors import RaggedError
 from raggedshard._feed import identity
 from raggedshard._feed.chunks import Batching
+from raggedshard._feed.contents import Contents
 from raggedshard._feed.order import Turn
 from raggedshard._feed.sources import Cursor, Mark
+
+Stored: TypeAlias = Mapping[str, object] | str | bytes  # A state, or its JSON.
 
 
 class Member(NamedTuple):
@@ -28,14 +31,16 @@ def turn_of(rank: int, batchings: Sequence[Batching]) -> Turn:
     return Turn(sum(sizes[:rank]), sum(sizes[: rank + 1]), sum(sizes))
 
 
-def write_state(epoch: int, members: Sequence[Member | None]) -> dict[str, Any]:
+def write_state(epoch: int, members: Sequence[Member | None], contents: Contents | None) -> dict[str, Any]:
     """Before the first pass a process has not heard from the others, which are then `None`."""
 
     def record(member: Member) -> dict[str, object]:
         place, mark = member.cursor
         return {**member.batching._asdict(), "source": member.source, "place": place, "mark": mark._asdict()}
 
-    return json.loads(json.dumps(formats.LOADER.wrap(epoch=epoch, processes=[m and record(m) for m in members])))
+    records = [member and record(member) for member in members]
+    text = "" if contents is None else " ".join(map(str, contents))  # So the state is always one pytree.
+    return json.loads(json.dumps(formats.LOADER.wrap(epoch=epoch, processes=records, contents=text)))
 
 
 def _field(record: object, name: str, *types: type) -> Any:
@@ -87,9 +92,25 @@ def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
         )
 
 
-def read_state(
-    state: Mapping[str, object] | str | bytes, own: Member, rank: int, processes: int
-) -> tuple[int, list[Member | None]]:
+def check_contents(state: Stored, own: Callable[[], Contents]) -> None:
+    """A state from between epochs, or from an earlier release, has none."""
+    text = formats.LOADER.unwrap(state).get("contents", "")
+    if text == "":
+        return
+    try:
+        checksum, floats, blocks = str(text).split()
+        stored = Contents(int(checksum), float(floats), int(blocks))
+    except ValueError:
+        raise formats.LOADER.error(f'is damaged: its "contents" are {text!r}') from None
+    if not own().matches(stored):
+        raise RaggedError(
+            "The loader state is from another source: some items have changed or moved, so items could be skipped or "
+            "seen twice. Pass the same items in the same order, or start afresh. If each item is still in its place, "
+            'delete "contents" from the state.'
+        )
+
+
+def read_state(state: Stored, own: Member, rank: int, processes: int) -> tuple[int, list[Member | None]]:
     """The epoch, and each process's loader as far as the state tells. That of `rank` is always there."""
     stored = formats.LOADER.unwrap(state)
     epoch = _field(stored, "epoch", int)

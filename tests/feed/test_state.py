@@ -2,13 +2,16 @@
 
 import itertools
 import json
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import raggedshard as rs
 from tests.feed.common import Stream, numbered, positions
 from tests.helpers import mesh_of
+from tests.optional import require
 
 # Version 1 of the format. It must resume to the same batches in every later release.
 RELEASED = """{"format": "raggedshard.Loader", "version": 1, "epoch": 1, "processes": [{"batch_size": 3,
@@ -68,7 +71,7 @@ def test_a_resumed_run_equals_an_unbroken_one(seed):
 def test_a_released_state_still_opens(text):
     loader = released_loader()
     loader.restore(text)
-    assert loader.state() == json.loads(RELEASED)
+    assert loader.state() == {**json.loads(RELEASED), "contents": mock.ANY}
     assert positions(loader) == [[1, 8, 4], [0, 9, 2], [7]]
 
 
@@ -101,10 +104,11 @@ def test_the_state_of_another_loader_is_refused(changes, message):
         (RELEASED.replace('"place": 3, ', ""), 'cut short: it has no "place"'),
         (RELEASED.replace('"place": 3', '"place": -3'), '"place" is -3'),
         (RELEASED.replace('"place": 3', '"place": 11'), "has only 10"),
+        (RELEASED.replace('"epoch"', '"contents": "0 1", "epoch"'), 'damaged: its "contents"'),
         (rs.Buckets([(3,)]).to_json(), "format"),
         (None, "cannot be read"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_damaged_state_is_refused_with_the_cause(text, message):
     with pytest.raises(rs.RaggedError, match=message):
@@ -125,3 +129,70 @@ def test_a_stream_that_does_not_repeat_itself_is_refused():
     reordered.restore(loader.state())
     with pytest.raises(rs.RaggedError, match="item 3 has changed"):
         list(reordered)
+
+
+def rows_source(form, rows):
+    if form == "list":
+        return list(rows)
+    if form == "dicts":
+        return [{"x": row, "name": "row"} for row in rows]
+    if form == "array":
+        return rows
+    if form == "ragged":
+        return rs.Ragged(rows.ravel(), np.arange(len(rows) + 1) * rows.shape[1])
+    if form == "grain":
+        return require("grain").MapDataset.source(list(rows)).map(np.negative)
+    return require("datasets").Dataset.from_dict({"x": list(rows)})
+
+
+def midway(source):
+    loader = rs.Loader(source, batch_size=2, prefetch=0, mesh=mesh_of(1))
+    next(iter(loader))
+    return json.loads(json.dumps(loader.state()))
+
+
+def restored(source, state):
+    loader = rs.Loader(source, batch_size=2, prefetch=0, mesh=mesh_of(1))
+    loader.restore(state)
+    return loader
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+@pytest.mark.parametrize("form", ["list", "dicts", "array", "ragged", "grain", "datasets"])
+def test_a_change_outside_the_sample_is_refused(form, dtype):
+    rows = np.random.default_rng(0).uniform(1, 100, (64, 6)).astype(dtype)
+    state = midway(rows_source(form, rows))
+    restored(rows_source(form, rows.copy()), state)
+    swapped = rows[[0, 62, *range(2, 62), 1, 63]]
+    edited = rows.copy()
+    edited[63, 5] += 1
+    for changed in (swapped, edited):
+        with pytest.raises(rs.RaggedError, match=r'changed or moved.*delete "contents"'):
+            restored(rows_source(form, changed), state)
+    del state["contents"]
+    assert next(iter(restored(rows_source(form, edited), state))).indices.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("unit", [1e-19, 1, 1e19])
+def test_floats_may_be_rounded_otherwise_and_need_not_be_finite(unit):
+    rows = np.random.default_rng(0).normal(0, unit, (640, 30)).astype(np.float32)
+    rows[1, :3] = np.nan, np.inf, -np.inf
+    state = midway(rows)
+    restored(list((rows * np.float32(1 + 2**-23)).astype(np.float64)), state)
+    rows[1, 9] += unit
+    with pytest.raises(rs.RaggedError, match="changed or moved"):
+        restored(rows, state)
+
+
+def test_a_list_that_is_shuffled_between_epochs_is_known_in_its_new_order():
+    items = numbered(64)
+    loader = rs.Loader(items, batch_size=32, prefetch=0, mesh=mesh_of(1))
+    fresh = rs.Loader(numbered(64), batch_size=32)
+    for _ in loader:
+        loader.state()
+    items[1], items[62] = items[62], items[1]
+    fresh.restore(loader.state())
+    next(iter(loader))
+    assert jax.tree.structure(loader.state()) == jax.tree.structure(fresh.state())
+    with pytest.raises(rs.RaggedError, match="changed or moved"):
+        fresh.restore(loader.state())

@@ -176,3 +176,22 @@ def test_lists_of_string_views_have_a_state():
     assert [rs.unpack(batch) for batch in resumed] == [[{"words": []}], [{"words": ["c"]}]]
     with pytest.raises(rs.RaggedError, match="another source"):
         make("d").restore(first.state())
+
+
+def test_a_table_s_empty_lists_are_like_a_filled_one_however_far_on():
+    rows = [{"boxes": [], "inner": {"boxes": []}}] * 1100 + [{"boxes": [[1, 2]], "inner": {"boxes": [[0.5] * 3]}}]
+    table = source_of("table", rows)
+    first = lambda source: rs.unpack(next(iter(rs.Loader(source, batch_size=1, prefetch=0))))[0]
+    want = {"boxes": np.zeros((0, 2), np.int32), "inner": {"boxes": np.zeros((0, 3), np.float32)}}
+    assert_same(first(table), want, 0)
+    assert_same(first(table["inner"]["boxes"]), want["inner"]["boxes"], 0)
+
+
+@pytest.mark.parametrize(("late", "is_refused"), [([1], True), ([[0.5]], True), ([0.5], False), (["a"], False)])
+def test_a_stream_that_contradicts_its_empty_lists_is_refused(late, is_refused):
+    loader = rs.Loader(source_of("generator", [{"x": []}] * 110 + [{"x": late}]), batch_size=64)
+    if is_refused:
+        with pytest.raises(rs.RaggedError, match=r"Item 110.*\['x'\].*from item 0 on.*cast\(\)"):
+            list(loader)
+    else:
+        assert sum(map(len, loader)) == 111

@@ -6,12 +6,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from raggedshard._interop.sources.rows import ArrowType, Converter, from_arrow
+from raggedshard._interop.sources.rows import ArrowType, Converter, Path, from_arrow
 from raggedshard._interop.sources.source_items import comes_from, copied, digest, sampled
 
-_NEARBY = 100  # Rows in which a filled list is sought, to tell what an empty one is a list of.
+_NEARBY = 100  # Rows of a stream in which a filled list is sought, to tell what an empty one is a list of.
+_ROWS = 100  # That are read from a table at a time. Stored states depend on it.
 
 
 class _Part(NamedTuple):
@@ -60,16 +62,22 @@ class Rows:
         is_encoded = _is_encoded([part.dataset.features[name] for name in part.columns])
         self._part = part
         self._rows = part.dataset.with_format(None if is_encoded else "arrow", part.columns)
-        self._converter = Converter(part.kind, lambda: [self._row(i) for i in range(min(len(self), _NEARBY))])
+        self._converter = Converter(part.kind, self._filled)
 
-    def _row(self, position: int) -> object:
-        return self._part.pick(self._rows[position])
+    def _filled(self, path: Path) -> Iterator[object]:
+        """All rows, cut down to the column that has `path` in it, less those where that is an empty list."""
+        name = (*self._part.keys, *path)[0]
+        for table in self._part.dataset.with_format("arrow", [name]).iter(_ROWS):
+            column = table[name].combine_chunks()
+            is_list = hasattr(column, "value_lengths")
+            for row in np.flatnonzero(column.value_lengths().fill_null(0)) if is_list else range(len(column)):
+                yield self._part.pick({name: from_arrow(column[row])})
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, position: int) -> object:
-        return self._converter.item(self._row(position), position)
+        return self._converter.item(self._part.pick(self._rows[position]), position)
 
 
 class IterableRows:
@@ -90,7 +98,7 @@ class IterableRows:
         if is_arrow and not is_resumed and not _is_encoded(dataset.features):
             dataset = self._formatted("arrow")
         rows = _Lookahead(map(self._part.pick, dataset))
-        converter = Converter(self._part.kind, rows.nearby)
+        converter = Converter(self._part.kind, lambda _: rows.nearby())
         for position, row in enumerate(rows):
             converter.learn(row)
             yield converter.item(row, position)
@@ -134,6 +142,31 @@ def items_of(source: object) -> Any:
         getattr(part.dataset, "_formatting", None), "format_type", None
     )
     return IterableRows(part) if is_plain else source
+
+
+def leaves_of(source: object, rows: int) -> Iterator[np.ndarray | str]:
+    """What the first rows of a table store. Images and the like are left out, since their paths may move."""
+    dataset, keys = _Part.of(source)
+    if not hasattr(dataset, "format"):
+        return
+    names = [name for name in keys[:1] or dataset.column_names if not _is_encoded(dataset.features[name])]
+    for table in itertools.islice(dataset.with_format("arrow", names).iter(_ROWS), rows // _ROWS):
+        for name in sorted(names):
+            yield from _buffers(table[name].combine_chunks())
+
+
+def _buffers(array: pa.Array) -> Iterator[np.ndarray | str]:
+    array = getattr(array, "storage", array)
+    if pa.types.is_struct(array.type):
+        for field in array.flatten():
+            yield from _buffers(field)
+    elif hasattr(array, "value_lengths") and not pa.types.is_map(array.type):
+        yield from _buffers(array.value_lengths())
+        yield from _buffers(array.flatten())
+    elif pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
+        yield array.to_numpy(zero_copy_only=False)
+    else:
+        yield str(array.to_pylist())
 
 
 def sample_of(source: object) -> int | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +67,10 @@ def _column(path: Path) -> Path:
     return tuple(0 if isinstance(key, int) else key for key in path)
 
 
+def _where(position: int, path: Path) -> str:
+    return locate(f"Item {position}", "".join(f"[{key!r}]" for key in path))
+
+
 def _emptied(values: Sequence[object]) -> _Empty | None:
     """What an empty list becomes beside this one, if that tells."""
     for value in values:
@@ -89,16 +93,26 @@ class Converter:
     """For rows of one Arrow type, or of none.
 
     An empty list tells neither its dtype nor its inner sizes. It gets those of a filled one at its place in another
-    row: in one that the converter was told to `learn` from, or failing that, in one of `nearby()`.
+    row: in one that the converter was told to `learn` from, or failing that, in one of `others(path)`.
+    If there is none, a list of no known type holds floats, as to NumPy, and a row that shows otherwise is refused.
     """
 
-    def __init__(self, kind: ArrowType, nearby: Callable[[], Sequence[object]]) -> None:
+    def __init__(self, kind: ArrowType, others: Callable[[Path], Iterable[object]]) -> None:
         self._kind = kind
-        self._nearby = nearby
+        self._others = others
         self._empties: dict[Path, Any] = {}
         self._sought: set[Path] = set()
+        self._guessed: dict[Path, int] = {}  # The first item whose list was taken for one of floats.
 
     def item(self, row: object, position: int) -> object:
+        for path, first in self._guessed.items():
+            known = self._empties.get(path)
+            if isinstance(known, np.ndarray) and (known.dtype.kind != "f" or known.ndim > 1):
+                raise RaggedError(
+                    f"{_where(position, path)} is in a column of {known.ndim}-D arrays of {known.dtype}. The "
+                    f"stream has no features, so its empty lists from item {first} on were given as 1-D arrays of "
+                    "floats. State the features with its cast(), or drop the column."
+                )
         return self._convert(row, self._kind, (), position)
 
     def learn(self, value: object, path: Path = ()) -> None:
@@ -115,7 +129,7 @@ class Converter:
             for inner in itertools.takewhile(lambda inner: not isinstance(inner, (str, numbers.Number)), value):
                 self.learn(inner, (*path, 0))
 
-    def _empty(self, kind: ArrowType, path: Path) -> _Empty:
+    def _empty(self, kind: ArrowType, path: Path, position: int) -> _Empty:
         rank = 1
         element = _element(kind)
         while _element(element) is not None:
@@ -126,21 +140,25 @@ class Converter:
             return []
         if element in _STRINGS:
             return Words.of([])
-        if dtype is None or rank > 1:
+        if (dtype is None or rank > 1) and element != pa.null():  # No list of that type is filled.
             if path not in self._empties and path not in self._sought:
                 self._sought.add(path)
-                for row in self._nearby():
+                for row in self._others(path):
                     self.learn(row)
+                    if path in self._empties:
+                        break
             known = self._empties.get(path)
             if known is not None:
                 return known if dtype is None else known.astype(dtype)
+        if kind is None:
+            self._guessed.setdefault(path, position)
         return np.empty((0,) * rank, dtype)
 
     def _convert(self, value: object, kind: ArrowType, path: Path, position: int) -> Any:
         if isinstance(value, Mapping):
             return {key: self._convert(x, _field(kind, key), (*path, key), position) for key, x in value.items()}
         if isinstance(value, (list, tuple)):
-            return self._list(value, kind, path, position) if value else self._empty(kind, _column(path))
+            return self._list(value, kind, path, position) if value else self._empty(kind, _column(path), position)
         if type(value) in _NUMBERS:
             return np.asarray(value, _dtype(kind))[()]
         is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
@@ -156,10 +174,9 @@ class Converter:
             return np.array(values, _dtype(element))
         if type(None) in types and (_dtype(element) is not None or any(issubclass(t, numbers.Number) for t in types)):
             null = next(place for place, value in enumerate(values) if value is None)
-            where = locate(f"Item {position}", "".join(f"[{key!r}]" for key in path))
             raise RaggedError(
-                f"{where} has a null at index {null}, which an array cannot hold. Fill it in or drop it with the "
-                "data set's map()."
+                f"{_where(position, path)} has a null at index {null}, which an array cannot hold. Fill it in or drop "
+                "it with the data set's map()."
             )
         parts = [self._convert(value, element, (*path, place), position) for place, value in enumerate(values)]
         if all(part is None or isinstance(part, (str, Words)) for part in parts):
