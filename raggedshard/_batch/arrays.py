@@ -10,7 +10,7 @@ from raggedshard._batch.joined import Joined
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 
-_FEW = 32  # Items, which are picked sooner than NumPy can tell whether they are consecutive.
+_FEW = 32  # Items, which are sooner picked one by one.
 
 
 class Column(NamedTuple):
@@ -41,7 +41,7 @@ class Arrays(NamedTuple):
         return self._replace(tables=[list(map(_on_host, columns)) for columns in self.tables])
 
     def take(self, index: np.ndarray) -> list[Column]:
-        """The leaves of these items, which are of one kind."""
+        """The leaves of a run of items, which are of one kind."""
         rows = index - self.first if self.first else index
         if self.places is None:
             return _picked(self.tables[0], rows)
@@ -54,14 +54,13 @@ class Arrays(NamedTuple):
         return [Column(values, False) for values in zip(*leaves)]
 
     def end_to_end(self, index: np.ndarray, leaf: int, elements: int) -> np.ndarray | None:
-        """That leaf's `elements` in these items, if they already lie so. Empty items may lie between."""
+        """That leaf's `elements` in a run of items, if they already lie so. Empty items may lie between."""
         column = self.tables[0][leaf].values if self.places is None else None
         if not isinstance(column, Joined):
             return None
-        between = column[int(index[0]) - self.first : int(index[-1]) - self.first + 1]
-        if not len(between) or (between.offsets[-1] - between.offsets[0]) * column.width != elements:
-            return None
-        return between.flat if _rises(index) else None
+        start = column.offsets.item(index.item(0) - self.first)
+        stop = column.offsets.item(index.item(-1) - self.first + 1)
+        return np.ravel(column.rows[start:stop]) if (stop - start) * column.width == elements else None
 
     def of(self, index: int) -> list[Array]:
         row = index - self.first
@@ -76,14 +75,11 @@ def _on_host(column: Column) -> Column:
     return Column(values.on_host(), True)
 
 
-def _rises(rows: np.ndarray) -> bool:
-    return not np.count_nonzero(rows[:-1] >= rows[1:])
-
-
 def as_slice(rows: np.ndarray) -> slice | None:
-    """`None` unless they are consecutive."""
+    """For rows that rise, as those of a placement's run do. `None` unless they are consecutive."""
     first = rows.item(0)
-    return slice(first, first + len(rows)) if rows.item(-1) - first == len(rows) - 1 and _rises(rows) else None
+    stop = rows.item(-1) + 1
+    return slice(first, stop) if stop - first == len(rows) else None
 
 
 def _picked(columns: Sequence[Column], rows: np.ndarray) -> list[Column]:

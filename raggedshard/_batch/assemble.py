@@ -20,6 +20,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_key, locate, split
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Size
+from raggedshard._core.worker import map_on_cores
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement
@@ -136,17 +137,22 @@ def _assembled(blocks: Sequence[_Block], shape: tuple[int, ...], place: _Place, 
     dtype = blocks[0].dtype
     slabs = {id(block.slab): block.slab for block in blocks if block.slab is not None}
     starts = dict(zip(slabs, offsets_of([slab.size for slab in slabs.values()]).tolist()))
-    array = host.staging((*shape, *(compat.key_shape(dtype) if is_key(dtype) else ())), blocks[0].data.dtype, False)
-    for number, block in enumerate(blocks):
-        place(array, number, block.data + starts[id(block.slab)] if slabs else block.data)
+    staged = host.staging((*shape, *(compat.key_shape(dtype) if is_key(dtype) else ())), blocks[0].data.dtype, False)
+
+    def fill(number: int) -> None:
+        block = blocks[number]
+        place(staged, number, block.data + starts[id(block.slab)] if slabs else block.data)
+
+    map_on_cores(fill, range(len(blocks)), staged.nbytes + 8 * len(staged))  # A row's position is read too.
     data_mesh = blocks[0].data_mesh
     if slabs and data_mesh:
-        array = device_reader.take(data_mesh, list(slabs.values()), array)
+        array = device_reader.take(data_mesh, list(slabs.values()), staged)
         array = array if compat.tracing() else compat.uncommitted(array)
     elif as_jax:
         with compat.eagerly():
-            array = jax.device_put(array)
+            array = jax.device_put(staged)
     else:
+        array = staged
         array.setflags(write=False)
     return compat.wrap_keys(array, dtype) if is_key(dtype) else array
 

@@ -1,10 +1,7 @@
 """Copy items into slabs, with NumPy alone, so that nothing compiles per shape."""
 
-import functools
 import itertools
-import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -16,16 +13,15 @@ from raggedshard._batch.host import Parts
 from raggedshard._batch.joined import Joined
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_key
+from raggedshard._core.worker import map_on_cores
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
-from raggedshard._plan.layout import Cell, Layout, LeafLayout, Placement, table_length
+from raggedshard._plan.layout import Cell, Layout, LeafLayout, Placement, split_table, table_length
 
 _MANY = 16  # Small arrays, from which they are joined before they are copied.
 _MOST_JOINED = 2**9
 _SMALL_BYTES = 2**12  # Of such an array.
 _CACHED_BYTES = 2**19
-_BYTES_A_THREAD = 2**23
-_CORES = os.cpu_count() or 1
 
 
 def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequence[int]) -> dict[str, np.ndarray]:
@@ -80,7 +76,7 @@ def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: di
             else:
                 target[...] = source
     if large:
-        _copy_all(large)
+        map_on_cores(lambda pair: np.copyto(*pair, casting="unsafe"), large, sum(x.nbytes for _, x in large))
 
 
 def _dense_sources(
@@ -135,17 +131,6 @@ def _interleaved(columns: Sequence[Joined], dtype: str) -> np.ndarray:
     return elements
 
 
-def _copy_all(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-    """The devices wait for these copies, so the cores are free to share them."""
-    threads = min(sum(source.nbytes for _, source in pairs) // _BYTES_A_THREAD, _CORES)
-    copy = functools.partial(np.copyto, casting="unsafe")
-    if threads < 2:
-        list(itertools.starmap(copy, pairs))
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(copy, *zip(*pairs)))
-
-
 def _flat(values: Sequence[Array], dtype: DTypeLike) -> np.ndarray:
     """The arrays' elements, end to end. For many small ones, joining bytes is several times faster than NumPy."""
     if isinstance(values, Joined):
@@ -174,6 +159,16 @@ def _write_joined(block: np.ndarray, values: Sequence[Array], field: LeafLayout,
 
 
 def write_table(layout: Layout, placement: Placement) -> np.ndarray:
-    table = host.staging((layout.devices, table_length(layout)), np.int32)
-    placement.write_table(layout, table)
+    table = host.staging((layout.devices, table_length(layout)), np.int32, zeroed=False)
+    counts, slots = split_table(layout, table)
+    counts[...] = placement.counts
+    firsts = list(itertools.accumulate(map(sum, placement.counts.tolist()), initial=0))
+
+    def write_slots(device: int) -> None:
+        start, stop = firsts[device : device + 2]
+        slots[device, : stop - start, 0] = placement.index[start:stop]
+        slots[device, : stop - start, 1:] = placement.lengths[start:stop, : layout.width - 1]
+        slots[device, stop - start :] = 0
+
+    map_on_cores(write_slots, range(layout.devices), placement.index.nbytes + placement.lengths.nbytes)
     return table

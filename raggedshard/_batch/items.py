@@ -28,6 +28,7 @@ from raggedshard._core.leaves import (
     static_numbers,
 )
 from raggedshard._core.sizes import INT32_MAX
+from raggedshard._core.worker import map_on_cores
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._plan.signature import Group, Kind
@@ -208,18 +209,22 @@ def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves], name: Call
             dims.append((_shapes_of(leaves.values) if leaves.shapes is None else leaves.shapes).T)
     # It lies column by column, as the planner reads it.
     table = dims[0] if len(dims) == 1 else np.concatenate([np.empty((0, len(index)), np.int64), *dims])
-    if np.count_nonzero(table) == table.size:
+    is_zero = table == 0
+    if not np.count_nonzero(is_zero):
         return [Group(kind, index, table.T)]
-    is_hollow = (table == 0).any(axis=0) if len(table) > 1 else table[0] == 0
-    full = np.flatnonzero(~is_hollow)
+    is_hollow = is_zero.any(axis=0) if len(table) > 1 else is_zero[0]
     is_whole = len(index) == index[-1] + 1  # Then an item's row is its position.
-    found = [Group(kind, full if is_whole else index[full], table.take(full, 1).T)] if len(full) else []
-    rows = np.flatnonzero(is_hollow)
-    hollow = Group(kind, rows if is_whole else index[rows], table.take(rows, 1).T)
+
+    def where(chosen: np.ndarray) -> Group:
+        rows = np.flatnonzero(chosen)
+        return Group(kind, rows if is_whole else index[rows], table.take(rows, 1).T)
+
+    full, hollow = map_on_cores(where, [~is_hollow, is_hollow], index.nbytes + table.nbytes)
+    found = [full] if len(full.index) else []
     _check_lengths(hollow, name)
-    for part in Group(kind, np.arange(len(rows)), hollow.dims == 0).by_columns():
+    for part in Group(kind, np.arange(len(hollow.index)), hollow.dims == 0).by_columns():
         empty = tuple(np.flatnonzero(part.dims[0]).tolist())
-        own = hollow if len(part.index) == len(rows) else hollow.take(part.index)
+        own = hollow if len(part.index) == len(hollow.index) else hollow.take(part.index)
         found.append(Group(kind._replace(empty=empty), own.index, own.dims))
     return found
 

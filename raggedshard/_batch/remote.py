@@ -69,7 +69,8 @@ def merge(outlines: Sequence[RemoteItems]) -> list[Group]:
     for outline, first in zip(outlines, itertools.accumulate((o.items for o in outlines), initial=0)):
         for kind, index, dims in outline.groups:
             parts.setdefault(_kinds.get(kind, lambda kind=kind: pickle.loads(kind)), []).append((index + first, dims))
-    return [Group(kind, *map(np.concatenate, zip(*pieces))) for kind, pieces in parts.items()]
+    groups = [Group(kind, *map(np.concatenate, zip(*pieces))) for kind, pieces in parts.items()]
+    return [group.take(group.index.argsort(kind="stable")) for group in groups]  # Two kinds may have become one.
 
 
 def among(own: Items, outlines: Sequence[RemoteItems], data_mesh: DataMesh) -> Items:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch import device_reader, host_reader
-from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.assemble import is_traced, join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
 from raggedshard._batch.stack import stack_batch
@@ -29,7 +28,7 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = F
     """By run of items and by leaf, their arrays."""
     layout = batch._frame.layout
     data_mesh = batch._frame.data_mesh
-    if any(isinstance(slab, compat.Tracer) for slab in batch.slabs.values()):
+    if is_traced(batch.slabs):
         if not as_jax:
             raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
         if layout.owned:
@@ -74,9 +73,12 @@ def build_items(
     return built
 
 
-def in_input_order(items: list[T], index: np.ndarray) -> list[T]:
-    """`index` has each one's position. With several processes, those start after the others' items."""
-    if len(items) < 2 or as_slice(index):
+def in_input_order(items: list[T], placements: Sequence[Placement]) -> list[T]:
+    """From that of the `placements`. With several processes, their positions start after the others' items."""
+    if sum(len(placement.runs) for placement in placements) < 2:
+        return items
+    index = np.concatenate([placement.index for placement in placements])
+    if not np.count_nonzero(index[:-1] > index[1:]):
         return items
     if len(items) < _MANY:
         order = index.argsort()
@@ -137,4 +139,4 @@ def unpack_items(batch: Batch, out: Out) -> list[object]:
     placement = own_placement(batch, "a list of items")
     as_jax = out != "numpy" if out else is_traced(batch.slabs) or not batch._host.from_numpy
     items = build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts)
-    return in_input_order(items, placement.index)
+    return in_input_order(items, [placement])

@@ -1,23 +1,31 @@
-"""The thread that works ahead for a `Loader` or a stream. Unlike an executor's, it cannot keep Python from exiting.
+"""Work on other threads: ahead of a `Loader` or a stream, or shared among the cores.
+
+Unlike an executor's, these threads cannot keep Python from exiting.
 
 Ctrl-C may strike the caller anywhere, and so can leave the lock of a `Future` or an `Event` held. We use neither.
 """
 
 import _thread
 import atexit
+import collections
 import contextlib
 import contextvars
+import functools
+import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Generic, TypeVar
 
 from raggedshard._jax.settings import SettingsScope
 
 T = TypeVar("T")
+Part = TypeVar("Part")
 
 PATIENCE = 2.0  # Seconds to wait for a job whose source is in the middle of an item. The thread ends after that item.
+_BYTES_A_THREAD = 2**22
+_CORES = os.cpu_count() or 1
 
 
 class Job(Generic[T]):
@@ -58,6 +66,28 @@ class Job(Generic[T]):
         del self._work  # It may hold the batch before.
         self.done = True
         self._finished.put(None)
+
+
+def map_on_cores(work: Callable[[Part], T], parts: Sequence[Part], nbytes: int) -> list[T]:
+    """`list(map(work, parts))`, for NumPy's passes over about `nbytes` in all, which free the interpreter's lock.
+
+    The caller works too, and never waits for a thread to start. So it loses little if the other cores are busy.
+    """
+    threads = min(nbytes // _BYTES_A_THREAD, len(parts), _CORES)
+    if threads < 2:
+        return list(map(work, parts))
+    jobs = [Job(functools.partial(work, part)) for part in parts]
+    waiting = collections.deque(jobs)
+
+    def take_turns() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                waiting.popleft().run()
+
+    for _ in range(threads - 1):
+        _thread.start_new_thread(take_turns, ())
+    take_turns()
+    return [job.result() for job in jobs]
 
 
 class Worker:

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 from raggedshard._core.mesh import DataMesh
 from raggedshard._hosts import processes
-from raggedshard._jax import compat
+from raggedshard._jax import compat, transfer
 
 T = TypeVar("T")
 
@@ -26,11 +26,12 @@ def on_mesh(arrays: Sequence[T], data_mesh: DataMesh) -> list[T | jax.Array]:
         return placed
     missing = []
     mesh = data_mesh.mesh
-    for position, array in enumerate(arrays):
+    for position in transfer.maybe_elsewhere(arrays, mesh):
+        array = arrays[position]
         if isinstance(array, compat.Tracer):
             continue
         sharding = getattr(array, "sharding", None)
-        if isinstance(sharding, NamedSharding) and (sharding.mesh is mesh or sharding.mesh == mesh):
+        if isinstance(sharding, NamedSharding) and sharding.mesh == mesh:
             continue
         kept = _copies.get((id(array), data_mesh))
         if kept is not None and not kept[1].is_deleted():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from raggedshard._jax import private
 from raggedshard._jax.types import Device
@@ -14,6 +14,12 @@ from raggedshard._jax.types import Device
 ConcreteArray = private.find("array", "ArrayImpl")  # Testing for it is far faster than for any `jax.Array`.
 _put = private.find("lib", "xla_client.batched_device_put")
 _with_sharding = private.find("core", "update_aval_with_sharding")
+
+
+def maybe_elsewhere(arrays: Sequence[object], mesh: Mesh) -> list[int]:
+    """The positions of those that are not plainly on the `mesh`. A model has many arrays, and `.sharding` is slow."""
+    shardings = [getattr(x, "_sharding", None) if type(x) is ConcreteArray else None for x in arrays]
+    return [position for position, own in enumerate(shardings) if getattr(own, "mesh", None) is not mesh]
 
 
 @functools.lru_cache(256)

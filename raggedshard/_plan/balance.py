@@ -9,8 +9,6 @@ import numpy as np
 _CLOSE_ENOUGH = 1.002
 _PROMISE = 1.05  # The busiest device's load, over the least that it could be.
 _STEPS = 200_000
-MANY = 2**15  # With so many items, weighing and dealing each would take longer than running it.
-BLOCK = 128  # They then count in blocks of this many.
 _GRAIN = 0.02  # Of a device's load. Items this small unbalance it by at most half as much.
 
 
@@ -150,12 +148,8 @@ def deal_items(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
 
 def even_cuts(costs: np.ndarray, start: np.ndarray) -> list[int] | None:
     """Where each device's consecutive items begin, and then the end. `None` if that would be uneven."""
-    block = BLOCK if len(costs) >= MANY else 1
-    blocks = costs if block == 1 else np.add.reduceat(costs, np.arange(0, len(costs), block))
-    cuts, loads = _pour(blocks, start.tolist())
-    if max(loads) > sum(loads) / len(loads) * (1 + _GRAIN / 2):
-        return None
-    return [min(cut * block, len(costs)) for cut in cuts]
+    cuts, loads = _pour(costs, start.tolist())
+    return cuts if max(loads) <= sum(loads) / len(loads) * (1 + _GRAIN / 2) else None
 
 
 def _pour(costs: np.ndarray, start: list[float]) -> tuple[list[int], list[float]]:

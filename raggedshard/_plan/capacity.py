@@ -6,13 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from raggedshard._core.rungs import scattered_order
-from raggedshard._core.sizes import INT32_MAX
-from raggedshard._plan.balance import MANY
 from raggedshard._plan.bucketing import BucketSet, Usage
 from raggedshard._plan.costs import element_count
-from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length, tiles_at_once
+from raggedshard._plan.layout import LONGEST_SLAB, Cell, Layout, Placement, record_sizes, slab_length, tiles_at_once
 from raggedshard._plan.settings import Settings
-from raggedshard._plan.workload import Workload
+from raggedshard._plan.workload import MANY, Workload
 
 _NEARLY_EMPTY = 1 / 16  # Of a layout's slabs.
 _SAMPLE = 2**14
@@ -111,7 +109,7 @@ def _sized_slabs(
             length = int(min(2 * usual, 1.125 * usual + 2**22)) + largest
             if settings.max_bytes is not None:
                 length = min(length, settings.max_bytes // np.dtype(name).itemsize + largest)
-            length = min(max(length, previous.get(name, 0)), INT32_MAX - 63)
+            length = min(max(length, previous.get(name, 0)), LONGEST_SLAB)
         slabs.append((name, slab_length(name, max(need, length, largest))))
     return tuple(slabs)
 

@@ -17,20 +17,15 @@ CostFunction: TypeAlias = Callable[[Any], float]  # The user's, of an item's sha
 
 
 class Cost(NamedTuple):
-    """`of` maps rows of lengths to work. Only counted costs have a unit, arithmetic operations."""
+    """`of` maps rows of lengths to work. Only counted costs have a unit, arithmetic operations, and so prices."""
 
     of: Callable[[np.ndarray], np.ndarray]
-    backend: Backend | None = None  # If `of` is counted `Work`, where it runs.
+    compile_price: float | None = None  # The work that could be done while one bucket compiles,
+    step_price: float = 0  # and while one step is launched.
 
-    @property
-    def compile_price(self) -> float | None:
-        """The work that could be done while one bucket compiles."""
-        return self.backend.compile_price(self.of.operations) if self.backend and isinstance(self.of, Work) else None
-
-    @property
-    def step_price(self) -> float:
-        """The work that could be done while one step is launched."""
-        return self.backend.step_price(self.of.operations) if self.backend and isinstance(self.of, Work) else 0
+    @classmethod
+    def counted(cls, work: Work, backend: Backend) -> "Cost":
+        return cls(work, backend.compile_price(work.operations), backend.step_price(work.operations))
 
 
 def element_count(signature: Signature, lengths: np.ndarray) -> np.ndarray:

@@ -92,10 +92,10 @@ class Ladder(NamedTuple):
             step = self.next_step(workload)
             higher = _above(workload, self.gauge, launches, usage.sample, step).joined([*self.rungs][-1])
             ladder = self._with(higher)._replace(outgrown=step, calm=0)
-        elif refit and (lower := self._worth_adding(usage)):
-            ladder = self._with(lower)._replace(spent=0, unreviewed=0, recent=())
-        elif self._is_due():
+        elif len(self.recent) >= _FEWEST_CALLS and self.unreviewed > self._compile_price:
             ladder = self._replace(unreviewed=0)
+            if refit and (lower := self._worth_adding(usage)):
+                ladder = ladder._with(lower)._replace(spent=0, recent=())
         if ladder is not self:
             rung = ladder._cheapest(need)
         assert rung is not None
@@ -134,13 +134,8 @@ class Ladder(NamedTuple):
         rows = np.mean([need.rows[0][1] for need, _ in self.recent])
         return float(_UNCOUNTED_CALLS * gauge.item_work * rows / gauge.usual[0])
 
-    def _is_due(self) -> bool:
-        return len(self.recent) >= _FEWEST_CALLS and self.unreviewed > self._compile_price
-
     def _worth_adding(self, usage: Usage) -> PackLayout | None:
         """A rung for the smallest of the recent calls, if it would have saved a compile by now."""
-        if not self._is_due():
-            return None
         needs = sorted((need for need, _ in self.recent), key=self.gauge.price)
         sample = usage.sample
         savings = {}

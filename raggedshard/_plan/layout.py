@@ -28,6 +28,7 @@ from raggedshard._plan.signature import Signature
 
 Table = TypeVar("Table", np.ndarray, jax.Array)
 
+LONGEST_SLAB = INT32_MAX - 63  # The largest `slab_length`.
 _NOTHING = Structure.of(jax.tree.structure(0), (StaticLeaf(object()),))
 
 
@@ -149,16 +150,10 @@ def tiles_at_once(cells: Sequence[Cell], dense: bool) -> np.ndarray:
     return np.array([1 if dense and cell.bucket else cell.tile for cell in cells], np.int64)
 
 
-def extent(counts: np.ndarray, tiles: np.ndarray, sizes: np.ndarray) -> int:
-    """How far any device reads when it takes whole tiles. Its last one in a cell may overhang."""
-    held = counts * sizes
-    return int((np.cumsum(held, axis=1) - held + -(-counts // tiles) * tiles * sizes).max(initial=0))
-
-
 def slab_length(name: str, elements: int) -> int:
     """A length that keeps every device's row aligned, and every offset within int32."""
     length = max(1, -(-elements // 64)) * 64
-    if length > INT32_MAX:
+    if length > LONGEST_SLAB:
         raise RaggedError(
             f"A device's {name} slab would have {length:,} elements, beyond the {INT32_MAX:,} that its offsets "
             "can address. Use smaller batches, a smaller max_bytes or more devices."
@@ -168,13 +163,13 @@ def slab_length(name: str, elements: int) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Placement:
-    """The items of one launch, ordered by device and then by cell."""
+    """The items of one launch, ordered by device, then by cell, and then by position."""
 
     counts: np.ndarray  # (devices, cells)
     index: np.ndarray  # (items,): positions in the input.
     lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
     in_source: np.ndarray | None = None  # By position in the input, that in a `Loader`'s source. Errors name it.
-    _rows: dict[Hashable, int] = dataclasses.field(default_factory=dict, init=False, repr=False)  # For `total`.
+    _rows: dict[Hashable, int] = dataclasses.field(default_factory=dict, init=False, repr=False)  # For `rows`.
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, int, slice]]:
@@ -234,14 +229,18 @@ class Placement:
 
     def total(self, field: LeafLayout, run: slice) -> int:
         """The elements of one leaf in a run of items, without padding."""
-        if not field.ragged:
-            return field.width * (run.stop - run.start)
-        key = field.ragged, run.start, run.stop
+        return field.width * self.rows(field.ragged, run)
+
+    def rows(self, dims: tuple[Size, ...], run: slice) -> int:
+        """The sum, over some items, of the product of these ragged sizes."""
+        if not dims:
+            return run.stop - run.start
+        key = dims, run.start, run.stop
         if key not in self._rows:
             lengths = self.lengths[run].T
-            rows = functools.reduce(operator.mul, [sizes.evaluate(dim, lengths) for dim in field.ragged])
+            rows = functools.reduce(operator.mul, [sizes.evaluate(dim, lengths) for dim in dims])
             self._rows[key] = int(np.add.reduce(rows))
-        return field.width * self._rows[key]
+        return self._rows[key]
 
     def slots(self, cells: Sequence[Cell]) -> int:
         """How many any device reads. Its last tile in a cell may overhang."""
@@ -281,15 +280,6 @@ class Placement:
                 ends[name, device] = starts[name] + (run.stop - run.start) * size
             found.append(starts)
         return found
-
-    def write_table(self, layout: Layout, table: np.ndarray) -> None:
-        counts, slots = split_table(layout, table)
-        counts[...] = self.counts
-        start = 0
-        for device, held in enumerate(map(sum, self.counts.tolist())):
-            slots[device, :held, 0] = self.index[start : start + held]
-            slots[device, :held, 1:] = self.lengths[start : start + held, : layout.width - 1]
-            start += held
 
     @classmethod
     def from_table(cls, layout: Layout, table: np.ndarray) -> "Placement":

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raggedshard._core.rungs import scattered_order
+from raggedshard._core.worker import map_on_cores
 from raggedshard._plan import balance
 from raggedshard._plan.bucketing import BucketSet
 from raggedshard._plan.ladder import may_be_images, needs_rung
@@ -115,26 +116,29 @@ class Recipe:
         self, queues: Sequence[Queue], start: np.ndarray, settings: Settings
     ) -> list[tuple[Queue, list[list[int]]]]:
         """For items that each have work of their own. If they stay in order, they are copied in bulk."""
-        weights = _joined([self._weights(queue, settings) for queue in queues])
-        firsts = list(itertools.accumulate((len(queue.workload.index) for queue in queues), initial=0))
-        if any(_is_straight(queue, settings) for queue in queues):
-            # All devices share a straight line's tiles, so each needs its part of the long and the short items.
-            mixed = scattered_order(len(weights))
-            device = np.empty(len(weights), np.int64)
-            device[mixed] = balance.deal_items(weights[mixed], start)
-        elif (cuts := balance.even_cuts(weights, start)) is not None:
-            return [(queue, _between_cuts(queue, first, cuts)) for queue, first in zip(queues, firsts)]
-        else:
-            device = balance.deal_items(weights, start)
-        return [_by_device(queue, own, len(start)) for queue, own in zip(queues, np.split(device, firsts[1:]))]
+        by_block = [self._weights(queue, settings) for queue in queues]
+        is_straight = any(_is_straight(queue, settings) for queue in queues)
+        if not is_straight:
+            totals = [own * queue.workload.block for queue, own in zip(queues, by_block)]
+            if cuts := balance.even_cuts(_joined(totals), start):
+                firsts = itertools.accumulate(map(len, totals), initial=0)
+                return [(queue, _between_cuts(queue, first, cuts)) for queue, first in zip(queues, firsts)]
+        weights = _joined([queue.workload.by_item(own) for queue, own in zip(queues, by_block)])
+        # All devices share a straight line's tiles, so each needs its part of the long and the short items.
+        order = scattered_order(len(weights)) if is_straight else slice(None)
+        device = np.empty(len(weights), np.int64)
+        device[order] = balance.deal_items(weights[order], start)
+        ends = list(itertools.accumulate(len(queue.workload.index) for queue in queues))
+        return [_by_device(queue, own, len(start)) for queue, own in zip(queues, np.split(device, ends))]
 
     def _weights(self, queue: Queue, settings: Settings) -> np.ndarray:
+        """By block, the work of an item."""
         workload = queue.workload
         is_straight = _is_straight(queue, settings)
         if is_straight and (workload.stages or settings.dense):  # Its tiles are not those of its cells.
-            return workload.packed_cost + workload.true_cost + 1
+            return workload.packed_cost + workload.true_cost[:: workload.block] + 1
         costs = self.costs[queue.cells.start : queue.cells.stop]
-        padded = float(costs[0]) if len(costs) == 1 else costs.repeat(queue.members)
+        padded = float(costs[0]) if len(costs) == 1 else costs.repeat(queue.members)[:: workload.block]
         return workload.packed_cost + (padded + is_straight)
 
 
@@ -151,7 +155,8 @@ class Deal:
         recipe = self.recipe
         placement = self.placement
         cost = [share.workload.true_cost[share.rows] for share in self.shares]
-        packed = np.concatenate([np.zeros(0), *(share.workload.packed_cost[share.rows] for share in self.shares)])
+        by_item = functools.cache(lambda workload: workload.by_item(workload.packed_cost))
+        packed = np.concatenate([np.zeros(0), *(by_item(share.workload)[share.rows] for share in self.shares)])
         return PartialPlan(
             index=placement.index,
             device=placement.device,
@@ -194,9 +199,11 @@ def _by_process(queues: Sequence[Queue], settings: Settings) -> Iterator[tuple[S
 
 
 def _between_cuts(queue: Queue, first: int, cuts: list[int]) -> list[list[int]]:
-    """By cell and device, how many items, if the queue starts at `first` and each device's part at its cut."""
+    """By cell and device, how many items, if the queue starts at block `first` and each device's part at its cut."""
+    block = queue.workload.block
+    cuts = [(cut - first) * block for cut in cuts]
     held = []
-    for start, stop in itertools.pairwise(itertools.accumulate(queue.members, initial=first)):
+    for start, stop in itertools.pairwise(itertools.accumulate(queue.members, initial=0)):
         counts = [0] * (len(cuts) - 1)
         for device in range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, stop)):
             counts[device] = min(stop, cuts[device + 1]) - max(start, cuts[device])
@@ -232,8 +239,11 @@ def _placement(shares: Sequence[_Share], cells: Sequence[Cell], devices: int) ->
     symbols = max((len(cell.bucket) for cell in cells), default=0)
     if not spans:
         return Placement(counts, np.zeros(0, np.int64), np.zeros((0, symbols), np.int64))
-    index = _joined([workload.index[rows] for workload, rows in spans])
-    lengths = _joined([_widened(workload.lengths[rows], symbols) for workload, rows in spans])
+    index = [workload.index[rows] for workload, rows in spans]
+    lengths = [_widened(workload.lengths[rows], symbols) for workload, rows in spans]
+    if len(spans) == 1:
+        return Placement(counts, index[0], lengths[0])
+    index, lengths = map_on_cores(np.concatenate, [index, lengths], sum(part.nbytes for part in index + lengths))
     return Placement(counts, index, lengths)
 
 

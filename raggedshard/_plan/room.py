@@ -15,12 +15,12 @@ from raggedshard._core.sizes import INT32_MAX, Shape, Size, rounded_up
 from raggedshard._plan.buckets import allowance
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.settings import Settings
+from raggedshard._plan.spares import SHORT
 from raggedshard._plan.workload import Workload
 
 _RANK_SIGMAS = 3  # At least. Ranks are many, and any one can overflow. Their room is also cheaper than that of rows.
 _ITEM_SIGMAS = 5  # That of a short item more is cheaper still.
 _LONGER = 3  # Than any of a sample, an item may be, if the layout holds it.
-_SHORT = 512  # Rows, up to which room for an item is cheap at any rank.
 _UNCOUNTED_PADDED = 1 / 8  # Of an unknown function's work, the share that is taken to run in tiles.
 _FREE_ROWS = 256  # They take a tenth as long as launching the kernels of a mid-sized model.
 _FREE_SHARE = 0.1  # Of the price of the launches, where the function is known,
@@ -85,14 +85,17 @@ class Gauge:
             for device, cell, run in launch.runs:
                 if cell in self.cells:
                     spans[device] = slice(spans.get(device, run).start, run.stop)
-            needs += [self._need_of(launch.lengths[span]) for span in spans.values()]
+            needs += [self._need_of(launch, span) for span in spans.values()]
         return functools.reduce(PackLayout.joined, needs) if needs else self.rung(0, [0] * len(self.sizes), [])
 
-    def _need_of(self, lengths: np.ndarray) -> PackLayout:
+    def _need_of(self, launch: Placement, span: slice) -> PackLayout:
+        lengths = launch.lengths[span]
         reach = reach_of(lengths, self.weights).astype(np.int32)  # They sort faster.
-        reaches = np.sort(reach)[_from_the_end(len(reach))].tolist() if self._is_ranked else [int(reach.max())]
-        rows = [int(np.add.reduce(np.maximum(sizes.evaluate(size, lengths.T), 0))) for size in self.sizes]
-        return self.rung(len(lengths), rows, reaches)
+        reach.sort()
+        reaches = reach[_from_the_end(len(reach))] if self._is_ranked else reach[-1:]
+        rows = [launch.rows((size,), span) for size in self.sizes[: len(self.weights)]]  # The symbols come first.
+        rows += [int(np.maximum(sizes.evaluate(size, lengths.T), 0).sum()) for size in self.sizes[len(rows) :]]
+        return self.rung(len(lengths), rows, reaches.tolist())
 
     def expected(self, sample: np.ndarray, items: float) -> PackLayout:
         """The need of that many average items."""
@@ -219,7 +222,7 @@ class Gauge:
         logs: np.ndarray = np.interp(share * len(sample), np.arange(len(reach) + 1), np.log([ceiling, *reach]))
         # A lone long item is no reason to keep room for several.
         places: np.ndarray = np.ceil(ranks * min(1, (len(reach) - 1) / items))
-        short = _SHORT * self._top_reach / float(self._most_of_item.max())
+        short = SHORT * self._top_reach / float(self._most_of_item.max())
         most: np.ndarray = np.maximum(_LONGER * reach[places.astype(np.int64)], short)
         likely: np.ndarray = np.ceil(np.minimum(np.exp(logs), most))
         found = rounded_up(likely.astype(np.int64), self.settings.backend.multiples)

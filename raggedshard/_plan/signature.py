@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """The items of one kind: their positions, and a row each of all their leaves' shapes, end to end."""
+    """The items of one kind: their rising positions, and a row each of all their leaves' shapes, end to end."""
 
     kind: Kind
     index: np.ndarray

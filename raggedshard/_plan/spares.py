@@ -4,13 +4,13 @@ import numpy as np
 
 from raggedshard._core import sizes
 from raggedshard._plan.costs import element_count
+from raggedshard._plan.layout import LONGEST_SLAB
 from raggedshard._plan.signature import Signature
 from raggedshard._plan.workload import Workload
 
-_SHORT = 512
+SHORT = 512  # Rows, up to which room for an item is cheap.
 _CROSSED = 8  # A shape that holds all items, and is this many times the largest, is like none of them.
 _FREE = 2**22  # Elements by which any array may grow.
-_MOST_MADE = 2**31 - 64  # A slab of results holds no more.
 _HEADS = 8
 _LONGEST_ATTENDED = 2**13  # Beyond it, the scores would hardly fit in memory.
 
@@ -45,7 +45,7 @@ def scaled(top: np.ndarray, factor: float, workload: Workload, most_growth: floa
         before, after = element_count(workload.signature, both)
         made, would_make = _made(both, workload)
         fits = after <= max(2**12, min(most_growth * before, max(2 * before, before + free)))
-        if fits and would_make <= max(made, min(_MOST_MADE, max(1.5 * made, made + free, others))):
+        if fits and would_make <= max(made, min(LONGEST_SLAB, max(1.5 * made, made + free, others))):
             return both[1]
         factor **= 0.8
     return top
@@ -81,10 +81,10 @@ def spare_buckets(sample: np.ndarray, count: int, workload: Workload, dense: boo
         return np.array([scaled(top, 2.0, workload, 4.0) for top in starts[: len(steps)]])
     if dense and workload.has_free_room:
         return scaled(starts[0], 16.0, workload, 256.0, 2 * _FREE)[None]
-    if workload.usual_packed and straight and sample.max() >= _SHORT:  # Only its first tile is as long as the spare.
+    if workload.usual_packed and straight and sample.max() >= SHORT:  # Only its first tile is as long as the spare.
         steps = [(2.0, 5.0)]
     elif workload.usual_packed:  # Little is padded, so one will do. A pack is as long as it, so a long one is modest.
-        steps = steps[-1:] if sample.max() < _SHORT else steps[:1]
+        steps = steps[-1:] if sample.max() < SHORT else steps[:1]
     found = np.array([scaled(starts[0], factor, workload, most) for factor, most in steps])
     elements = element_count(workload.signature, found)
     return found[np.append(1.15 * elements[:-1] < elements[1:], True)]  # Limits on memory can leave some alike.

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from raggedshard._lower.packed.staged import StagedTrace
-from raggedshard._plan.balance import BLOCK, MANY
 from raggedshard._plan.costs import Cost
 from raggedshard._plan.signature import Signature
 from raggedshard._plan.traces import PlannedTrace
 from raggedshard._trace.work import Work
+
+MANY = 2**15  # With so many items, weighing and dealing each would take longer than running it.
+_BLOCK = 128
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,22 +33,28 @@ class Workload:
     @functools.cached_property
     def true_cost(self) -> np.ndarray:
         """By item, its `cost` with no padding."""
-        return self._each(self.cost.of) if self.given_cost is None else self.given_cost
+        return self.by_item(self.cost.of(self.block_lengths)) if self.given_cost is None else self.given_cost
 
     @functools.cached_property
     def packed_cost(self) -> np.ndarray:
-        """By item, its work on packed rows."""
-        return self._each(self.stages.packed_work) if self.stages else np.zeros(len(self.index))
+        """By block, an item's work on packed rows."""
+        return self.stages.packed_work(self.block_lengths) if self.stages else np.zeros(len(self.block_lengths))
 
-    def _each(self, work: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Where nothing is padded, work is about linear in the lengths. So very many items are weighed in blocks."""
-        count = len(self.lengths)
-        if count < MANY or self.item_stages:
-            return work(self.lengths)
-        starts = np.arange(0, count, BLOCK)
-        members = np.diff(starts, append=count)
-        means = np.add.reduceat(self.lengths, starts) / members[:, None]
-        return work(means).astype(np.float32).repeat(members)
+    @property
+    def block(self) -> int:
+        """How many consecutive items are weighed as one. Where nothing is padded, work is about linear in lengths."""
+        return 1 if len(self.index) < MANY or self.item_stages else _BLOCK
+
+    @functools.cached_property
+    def block_lengths(self) -> np.ndarray:
+        """By block, the mean lengths."""
+        if self.block == 1:
+            return self.lengths
+        starts = np.arange(0, len(self.index), _BLOCK)
+        return np.add.reduceat(self.lengths, starts) / np.minimum(len(self.index) - starts, _BLOCK)[:, None]
+
+    def by_item(self, by_block: np.ndarray) -> np.ndarray:
+        return by_block if self.block == 1 else by_block.repeat(_BLOCK)[: len(self.index)]
 
     @property
     def whole_work(self) -> Work:

@@ -1,9 +1,10 @@
 """From the results of launches to what the caller asked for."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch.assemble import ResultRun, is_traced, join_items, join_runs, read_runs, stack_runs
@@ -19,6 +20,7 @@ from raggedshard._lower.failures import raise_first
 from raggedshard._plan.layout import Placement
 from raggedshard._run.program.executable import ResultBatches
 from raggedshard._run.program.totals import Finished, LaunchTotals, Terms, combine
+from raggedshard._trace.results import split_result
 
 
 class Collector:
@@ -40,7 +42,7 @@ class Collector:
         self._whole: list[object] = []  # The results in their final form, if one launch gave it.
         self._runs: list[ResultRun] = []  # Or else those that are to be joined,
         self._items: list[object] = []  # or listed,
-        self._index: list[np.ndarray] = []  # with their positions.
+        self._placements: list[Placement] = []  # in the order of these.
 
     def add(self, results: ResultBatches) -> None:
         if results.is_uneven:
@@ -62,7 +64,7 @@ class Collector:
         elif out is not None:
             placement = own_placement(first, "a list of results")
             self._items += _items(results, placement, out == "jax" or traced_stack, self._copy)
-            self._index.append(placement.index)
+            self._placements.append(placement)
 
     def _wait(self, results: ResultBatches) -> None:
         jax.block_until_ready((results.reduced, [part.slabs for part in results.parts], results.failures))
@@ -88,10 +90,28 @@ class Collector:
             return join_runs(self._runs, self._as_jax)
         if self._runs:
             return stack_runs(self._runs)
-        items = self._items
-        if items:
-            items = in_input_order(items, self._index[0] if self._only else np.concatenate(self._index))
+        items = in_input_order(self._items, self._placements)
         return stack_items(items) if self._out == "stack" else items
+
+
+class Zeros:
+    """The terms of a call with no items. Nothing is traced for it, so they take their form from an earlier call."""
+
+    def __init__(self) -> None:
+        self._forms: list[tuple[Structure, list[jax.ShapeDtypeStruct]]] = []
+
+    def learn(self, terms: Sequence[object] | None) -> None:
+        if terms and not self._forms:
+            self._forms = [
+                (structure, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
+                for structure, arrays in map(split_result, terms)
+            ]
+
+    def term(self, position: int) -> object:
+        if not self._forms:
+            return jnp.zeros(())
+        structure, types = self._forms[position]
+        return structure.build(jnp.zeros(one.shape, one.dtype) for one in types)
 
 
 def as_asked(results: list[object], out: str, as_jax: bool) -> object:

@@ -31,12 +31,12 @@ from raggedshard._plan.report import Plan
 from raggedshard._plan.schedule import Schedule
 from raggedshard._plan.signature import Group
 from raggedshard._run.branches import RAGGED_RESULT, TraceTable
+from raggedshard._run.collect import Zeros
 from raggedshard._run.given_layout import Served, complaint, serve
 from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable, Operands, ResultBatches
 from raggedshard._run.program.item_trace import ItemTrace
-from raggedshard._run.reduce import zeros_for
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
 from raggedshard._run.task import Task
@@ -79,14 +79,12 @@ class Prepared(NamedTuple):
 class Engine:
     """The traces, sticky layouts and executables of one task on one mesh. Get one from `engine_for`."""
 
-    def __init__(self, task: Task, data_mesh: DataMesh) -> None:
+    def __init__(self, task: Task, data_mesh: DataMesh, zeros: Zeros) -> None:
         self._task = task
         self._data_mesh = data_mesh
         self.function = task.function  # Of all that are equal, the one that is traced.
         self._table = TraceTable(task, data_mesh)
         self.watch = self._table.watch
-        self.others: list[Engine] = []  # For other states of the objects that are watched, the latest first.
-        self.state = 0  # How many came before its own.
         self._planner = Planner(task.options, data_mesh, self._table)
         self._shapes = ShapeCache(data_mesh)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
@@ -96,7 +94,7 @@ class Engine:
         self._executables: Cache[Executable] = Cache(256)
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
         self.loop: Loop | None = None  # Once the device program has proved unfit.
-        self.zeros = zeros_for((task._replace(joined=False), data_mesh))
+        self.zeros = zeros
         self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
     @property

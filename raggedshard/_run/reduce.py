@@ -1,8 +1,7 @@
 """Reductions over items: what each item adds to the totals, and the one division at the end."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -69,34 +68,6 @@ class Once:
         return self.structure.build(
             compat.wrap_keys(x, dtype) if is_key(dtype) else x.astype(dtype) for x, dtype in typed
         )
-
-
-class Zeros:
-    """The terms of a call with no items. Nothing is traced for it, so they take their form from an earlier call."""
-
-    def __init__(self) -> None:
-        self._forms: list[tuple[Structure, list[jax.ShapeDtypeStruct]]] = []
-
-    def learn(self, terms: Sequence[object] | None) -> None:
-        if terms and not self._forms:
-            self._forms = [
-                (structure, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays])
-                for structure, arrays in map(split_result, terms)
-            ]
-
-    def term(self, position: int) -> object:
-        if not self._forms:
-            return jnp.zeros(())
-        structure, types = self._forms[position]
-        return structure.build(jnp.zeros(one.shape, one.dtype) for one in types)
-
-
-_zeros: weakref.WeakValueDictionary[Hashable, Zeros] = weakref.WeakValueDictionary()
-
-
-def zeros_for(mapping: Hashable) -> Zeros:
-    """All of a mapping's engines share them, since an empty list may follow items that came in another container."""
-    return _zeros.setdefault((mapping, compat.trace_settings()), Zeros())
 
 
 def divide(total: jax.Array, divisor: Array) -> jax.Array:

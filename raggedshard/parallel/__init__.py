@@ -6,7 +6,7 @@ back untouched.
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from raggedshard._core.options import check_count
 from raggedshard._hosts import processes
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
-from raggedshard._sharded.array import is_sharded
+from raggedshard._sharded.array import ShardedArray, is_sharded
 from raggedshard._sharded.shard import unshard
 from raggedshard.parallel import _rows
 
@@ -39,8 +39,10 @@ __all__ = [
     "split_key",
 ]
 
+_Leaf: TypeAlias = Array | ShardedArray  # Python's numbers count as arrays.
 
-def _data(tree: object) -> tuple[list[tuple[str, Any]], Callable[[Sequence[object]], object]]:
+
+def _data(tree: object) -> tuple[list[tuple[str, _Leaf]], Callable[[Sequence[object]], object]]:
     """Each array or number with its name for errors, and a function that puts others in their places."""
     pairs, treedef = jax.tree.flatten_with_path(tree)
     chosen = {
@@ -56,7 +58,7 @@ def _data(tree: object) -> tuple[list[tuple[str, Any]], Callable[[Sequence[objec
     return list(chosen.values()), rebuild
 
 
-def _plain(leaf: Any) -> Array:
+def _plain(leaf: _Leaf) -> Array:
     return unshard(leaf) if is_sharded(leaf) else leaf
 
 
@@ -85,7 +87,7 @@ def replicate(tree: Any, *, mesh: Mesh | None = None) -> Any:
     return rebuild(_rows.repeat([leaf for _, leaf in data], _rows.mesh_for_rows(mesh)))
 
 
-def _row(leaf: Any, index: int, where: str) -> Array:
+def _row(leaf: _Leaf, index: int, where: str) -> Array:
     if not getattr(leaf, "ndim", 0):
         return _plain(leaf)
     return _rows.row(leaf.data if is_sharded(leaf) else leaf, leaf.shape, index, where)
@@ -172,7 +174,7 @@ def pmean(x: Any, axis_name: AxisName) -> Any:
     return _across(lax.pmean, x, axis_name)
 
 
-def _on_host(leaf: Any, where: str) -> np.ndarray:
+def _on_host(leaf: _Leaf, where: str) -> np.ndarray:
     data = leaf.data if is_sharded(leaf) else leaf
     if isinstance(data, jax.Array) and not (data.is_fully_addressable or data.is_fully_replicated):
         raise RaggedError(
@@ -267,13 +269,13 @@ def copy(tree: Any) -> Any:
     (True, Array([1., 1.], dtype=float32))
     """
 
-    def fresh(leaf: Any) -> Any:
+    def fresh(leaf: object) -> object:
         if isinstance(leaf, np.ndarray) or is_sharded(leaf):
             return leaf.copy()
         if not isinstance(leaf, jax.Array):
             return leaf
         if is_key(leaf.dtype):
-            return compat.wrap_keys(fresh(jax.random.key_data(leaf)), leaf.dtype)
+            return compat.wrap_keys(copy(jax.random.key_data(leaf)), leaf.dtype)
         if compat.tracing():
             return jnp.copy(leaf)
         return jax.device_put(leaf, leaf.sharding if leaf.committed else None, may_alias=False)

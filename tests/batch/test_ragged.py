@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from raggedshard._plan.balance import MANY
+from raggedshard._core import worker
+from raggedshard._plan.workload import MANY
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 
 LENGTHS = [3, 0, 1, 5, 5, 0, 2, 3]
@@ -235,6 +236,22 @@ def test_a_warm_call_on_very_many_items_has_the_same_bits(least, reduce):
     ids[base.offsets[-1] - 1] = 2**40
     with pytest.raises(rs.RaggedError, match=r"Item 655\d\d, leaf \['id'\], holds 1099511627776"):
         mapped(items, key)
+
+
+@pytest.mark.cpu_profile
+def test_very_many_items_are_balanced_beside_a_few_others_and_copied_on_several_cores(monkeypatch):
+    monkeypatch.setattr(worker, "_BYTES_A_THREAD", 1)
+    monkeypatch.setattr(worker, "_CORES", 3)
+    mapped = rs.map(lambda x: x.sum() if len(x) < 7 else -x.sum(), out="stack", mesh=mesh_of(3))
+    lengths = np.sort(np.random.default_rng(0).integers(1, 7, 2 * MANY + 5))  # Equal counts would be uneven.
+    lengths[::100] = 0
+    lengths[1::10] = 9
+    items = ragged(lengths)
+    assert_same(mapped(items), sums(items.values, items.offsets) * np.where(lengths < 7, 1, -1).astype(np.float32))
+    device = np.array(mapped.plan(items).device_of)
+    rows = np.bincount(device, lengths)
+    assert rows.max() < 1.1 * rows.mean()
+    assert (np.diff(device[(lengths > 0) & (lengths < 7)]) >= 0).all()
 
 
 def test_very_many_items_may_outgrow_their_program_or_its_guards():

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from raggedshard._core.leaves import Leaf
-from raggedshard._core.sizes import INT32_MAX, Shape
-from raggedshard._plan.layout import Cell, Layout, record_of, record_sizes, tiles_at_once
+from raggedshard._core.sizes import Shape
+from raggedshard._plan.layout import LONGEST_SLAB, Cell, Layout, record_of, record_sizes, tiles_at_once
 
 SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a slab costs less than a compile.
 
@@ -45,7 +45,7 @@ def fitted_length(need: int, least: int, bound: int, compiled: Iterable[int]) ->
     known = [length for length in compiled if need <= length <= loosest + 63]
     if known:
         return min(known)
-    if bound <= min(loosest, need + max(need, 4 * SMALL_SLAB), INT32_MAX - 63):
+    if bound <= min(loosest, need + max(need, 4 * SMALL_SLAB), LONGEST_SLAB):
         return bound
     roomy = need + min(need, need // 8 + SMALL_SLAB)
-    return max(need, least, min(max(roomy, SMALL_SLAB), bound, INT32_MAX - 63))
+    return max(need, least, min(max(roomy, SMALL_SLAB), bound, LONGEST_SLAB))

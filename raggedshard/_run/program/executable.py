@@ -21,7 +21,7 @@ from raggedshard._jax.variance import call_untyped
 from raggedshard._lower.callbacks import calls_back
 from raggedshard._lower.failures import Failure
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._plan.layout import Cell, Layout, Placement, extent, record_sizes, slab_length, tiles_at_once
+from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length, tiles_at_once
 from raggedshard._plan.signature import Signature
 from raggedshard._run.program.bounds import SMALL_SLAB, fitted_length, most_items, slab_bounds
 from raggedshard._run.program.derivative import run
@@ -220,7 +220,7 @@ class Executable:
             lengths = dict(bounds)
             for name, sizes in record_sizes([cell.record for cell in cells]).items():
                 if bounds[name] > SMALL_SLAB:
-                    need = extent(placement.counts, tiles, sizes)
+                    need = placement.reach(cells, self.layout.dense).get(name, 0)
                     compiled = (dict(known[number])[name] for known, *_ in list(self._jitted))
                     lengths[name] = fitted_length(need, int((tiles * sizes).max()), bounds[name], compiled)
             found.append(tuple((name, slab_length(name, length)) for name, length in lengths.items()))
