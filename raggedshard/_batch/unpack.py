@@ -21,6 +21,7 @@ from raggedshard._plan.layout import Layout, Placement
 
 T = TypeVar("T")
 
+NO_NUMPY = 'Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.'
 _MANY = 256  # Items, which are sooner put in their places than sorted.
 
 
@@ -30,7 +31,7 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = F
     data_mesh = batch._frame.data_mesh
     if is_traced(batch.slabs):
         if not as_jax:
-            raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
+            raise RaggedError(NO_NUMPY)
         if layout.owned:
             raise RaggedError(
                 "With several processes a list holds each one's own results, but traced values are common to all. "

@@ -194,10 +194,7 @@ class Placement:
 
     def only(self, devices: Sequence[int]) -> "Placement":
         """As if the other devices had no items."""
-        if len(devices) == len(self.counts):
-            return self
-        kept = np.isin(np.arange(len(self.counts)), devices)
-        return Placement(self.counts * kept[:, None], self.index[kept[self.device]], self.lengths[kept[self.device]])
+        return self if len(devices) == len(self.counts) else self.where(np.isin(self.device, devices))
 
     def where(self, kept: np.ndarray) -> "Placement":
         """Of the items for which `kept` is true."""
@@ -212,11 +209,8 @@ class Placement:
 
     def firsts(self) -> dict[int, int]:
         """For each cell that has items, the earliest of them."""
-        found: dict[int, int] = {}
-        for _, cell, run in self.runs:
-            first = int(self.index[run].min())
-            found[cell] = min(first, found.get(cell, first))
-        return found
+        starts = [(self.index.item(run.start), cell) for _, cell, run in self.runs]
+        return {cell: first for first, cell in sorted(starts, reverse=True)}
 
     def elements(self, cells: Sequence[Cell]) -> dict[str, np.ndarray]:
         """By slab, the length of each item's record without its padding."""

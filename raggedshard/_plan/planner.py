@@ -89,21 +89,8 @@ class Planner:
     ) -> Settings:
         """For a call. With `dense`, the records of padded items have no padding if none of their traces needs it."""
         owners = self._mesh.owners if shares and self._mesh else ()
-        buckets = self._options.buckets
-        return Settings(
-            self._devices,
-            buckets,
-            spare,
-            self._backend,
-            max_bytes,
-            capacity,
-            budget,
-            shares,
-            owners,
-            kept,
-            refit,
-            dense,
-        )
+        common = self._devices, self._options.buckets, spare, self._backend
+        return Settings(*common, max_bytes, capacity, budget, shares, owners, kept, refit, dense)
 
     def plan(self, groups: Sequence[Group], settings: Settings, name: Callable[[int], str] = str) -> CallPlan:
         signatures = dict(self.signatures)

@@ -11,7 +11,7 @@ from raggedshard._batch.assemble import ResultRun, is_traced, join_items, join_r
 from raggedshard._batch.batch import host_of, own_placement, placement_of
 from raggedshard._batch.items import number_item
 from raggedshard._batch.stack import stack_batch, stackable
-from raggedshard._batch.unpack import build_items, has_text, in_input_order, read_leaves, stack_items
+from raggedshard._batch.unpack import NO_NUMPY, build_items, has_text, in_input_order, read_leaves, stack_items
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
 from raggedshard._hosts import processes
@@ -122,7 +122,7 @@ def as_asked(results: list[object], out: str, as_jax: bool) -> object:
         return join_items(results, as_jax)
     if out == "numpy":
         if is_traced(results):
-            raise RaggedError('Under jit or grad the results are traced, so out="numpy" is impossible. Leave it out.')
+            raise RaggedError(NO_NUMPY)
         return results
     with compat.eagerly():
         return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, results)
