@@ -30,7 +30,7 @@ from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._run.program.active import Active, Side
 from raggedshard._run.program.program import Outputs, Program, Slabs, Step, choice, execute
-from raggedshard._run.program.unused import pull_back, push_forward
+from raggedshard._run.program.unused import Vector, pull_back, push_forward
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.disjunction import any_of
@@ -203,8 +203,9 @@ def _differentiate(
             return list(itertools.compress(function(_replaced(primals, asked, moving)), known))
 
         product = push_forward if forward else pull_back
+        given = Vector.of(jaxpr, args[reads : reads + whole], args[reads + whole :], len(args) - end)
         with _explaining_unbound_axes():
-            found = product(moved, list(itertools.compress(primals, asked)), args[reads : reads + whole], args[end:])
+            found = product(moved, list(itertools.compress(primals, asked)), given)
         return [*(x.astype(widened(x.dtype)) for x in found[:totals]), *found[totals:]]
 
     avals = [*operands[:reads], *vector[:whole], *operands[reads:], *vector[whole:]]
