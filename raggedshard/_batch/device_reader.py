@@ -3,18 +3,16 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import PartitionSpec
 
+from raggedshard._batch.pieces import Piece, is_large, spread
 from raggedshard._core import sizes
 from raggedshard._core.leaves import check_fits
 from raggedshard._core.mesh import DataMesh, anchor, constrained, with_auto_axes
-from raggedshard._core.sizes import Shape
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement
 
@@ -44,32 +42,19 @@ def take(data_mesh: DataMesh, slabs: list[Array], addresses: np.ndarray) -> jax.
     return _take(data_mesh, slabs, narrowed(addresses))
 
 
-class _Piece(NamedTuple):
-    """Where one item's leaf lies."""
-
-    slab: str
-    device: int
-    start: int
-    stop: int
-    padded: Shape
-    true: Shape
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _cut(data_mesh: DataMesh, pieces: tuple[_Piece, ...], slabs: dict[str, Array]) -> list[jax.Array]:
+def _cut(data_mesh: DataMesh, pieces: tuple[Piece, ...], slabs: dict[str, Array]) -> list[jax.Array]:
     def cut(slabs: dict[str, jax.Array]) -> list[jax.Array]:
         slabs = constrained(slabs, PartitionSpec())  # One gather, not one per item.
-        found = []
-        for name, device, start, stop, padded, true in pieces:
-            block = lax.slice(slabs[name], (device, start), (device + 1, stop)).reshape(padded)
-            found.append(lax.slice(block, [0] * len(true), true))
-        return found
+        return [piece.cut(slabs[piece.slab], piece.device) for piece in pieces]
 
     return with_auto_axes(cut, data_mesh.mesh, PartitionSpec())(anchor(slabs, data_mesh.by_device))
 
 
-def read(layout: Layout, data_mesh: DataMesh, placement: Placement, slabs: dict[str, Array]) -> list[list[list[Array]]]:
-    """As `host_reader.read`."""
+def read(
+    layout: Layout, data_mesh: DataMesh, placement: Placement, slabs: dict[str, Array], is_tree: bool = False
+) -> list[list[list[Array]]]:
+    """As `host_reader.read`. The leaves of a large tree come split over the devices, and all else whole on each."""
     pieces = []
     for (device, cell, run), starts in zip(placement.runs, placement.starts(layout)):
         record = layout.cells[cell].record
@@ -77,9 +62,10 @@ def read(layout: Layout, data_mesh: DataMesh, placement: Placement, slabs: dict[
             for row, true in enumerate(sizes.tabulate(field.leaf.stored.dims, placement.lengths[run]).tolist()):
                 base = starts[field.slab] + row * record.sizes[field.slab]
                 pieces.append(
-                    _Piece(field.slab, device, base + field.start, base + field.stop, field.shape, tuple(true))
+                    Piece(field.slab, device, base + field.start, base + field.stop, field.shape, tuple(true))
                 )
-    found = iter(_cut(data_mesh, tuple(pieces), slabs) if pieces else ())
+    cut = spread if is_tree and is_large(data_mesh, slabs) else _cut
+    found = iter(cut(data_mesh, tuple(pieces), slabs) if pieces else ())
     return [
         [list(itertools.islice(found, run.stop - run.start)) for _ in layout.cells[cell].record.fields]
         for _, cell, run in placement.runs

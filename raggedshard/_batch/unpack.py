@@ -37,7 +37,7 @@ def read_leaves(batch: Batch, placement: Placement, as_jax: bool, copy: bool = F
                 "With several processes a list holds each one's own results, but traced values are common to all. "
                 'Use reduce= or out="stack".'
             )
-        runs = device_reader.read(layout, data_mesh, placement, batch.slabs)
+        runs = device_reader.read(layout, data_mesh, placement, batch.slabs, is_tree=batch._frame.tree is not None)
     elif as_jax and batch._host.resident == "arrays" and not compat.tracing():
         runs = jax.tree.map(compat.uncommitted, device_reader.read(layout, data_mesh, placement, batch.slabs))
     else:

@@ -176,6 +176,11 @@ def with_auto_axes(fn: Callable[..., Tree], mesh: Mesh, out_specs: Any) -> Calla
     return wrapped
 
 
+def least_padded_axis(shape: tuple[int, ...], devices: int) -> int:
+    """The axis that pads least when it is split over the devices, and of those the longest."""
+    return min(range(len(shape)), key=lambda axis: ((-shape[axis] % devices) / max(1, shape[axis]), -shape[axis]))
+
+
 def axes_of(entry: Any) -> tuple[str, ...]:
     """The mesh axes that one entry of a `PartitionSpec` names."""
     if entry is None:

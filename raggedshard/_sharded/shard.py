@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath
 from raggedshard._batch.batch import Batch
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_array, is_key, jax_dtype, locate
-from raggedshard._core.mesh import axes_of, choose_mesh, entered
+from raggedshard._core.mesh import axes_of, choose_mesh, entered, least_padded_axis
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._interop import flax
@@ -32,8 +32,8 @@ def _name(path: KeyPath) -> str:
 
 
 def _least_padding(shape: Shape, mesh: Mesh) -> PartitionSpec:
-    """Split one axis over all devices: the one that pads least, and of those the longest."""
-    axis = min(range(len(shape)), key=lambda a: ((-shape[a] % mesh.size) / max(1, shape[a]), -shape[a]))
+    """Split one axis over all devices."""
+    axis = least_padded_axis(shape, mesh.size)
     return PartitionSpec(*(mesh.axis_names if other == axis else None for other in range(len(shape))))
 
 

@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -65,6 +66,29 @@ def test_a_function_that_shards_nothing_keeps_its_explicit_axes_and_is_traced_on
     with jax.set_mesh(jax.make_mesh((8,), ("data",), (AxisType.Explicit,))):
         result, text = rs.jit(split_by_hand)(np.arange(8))
     assert (result.sharding.spec, text, len(traces)) == (jax.P("data"), "static", 1)
+
+
+def test_a_filled_tree_becomes_a_sharded_one():
+    mesh = jax.make_mesh((2, 4), ("model", "data"), (AxisType.Auto,) * 2)
+    shapes = [jax.ShapeDtypeStruct(sides, np.float32) for sides in [(512, 256), (251, 509), (256, 509), (7,)] * 8]
+    batch = rs.fill(jax.nn.initializers.uniform(), shapes, key=KEY, mesh=mesh, data_axis="data")
+    model = made_in_shares(lambda batch: rs.shard(rs.unpack(batch)), batch, most_temporary=0.6)  # Two slabs.
+    assert_same(rs.unshard(model), rs.unpack(batch, out="numpy"), 0)
+
+
+@pytest.mark.parametrize(("sizes", "kind"), [((8, 1), AxisType.Auto), ((4, 2), AxisType.Explicit)])
+def test_a_large_tree_unpacks_under_plain_jit_with_its_gradient(sizes, kind):
+    mesh = jax.make_mesh(sizes, ("data", "model"), (kind, kind))
+    large = np.arange(1030 * 1030, dtype=np.float32).reshape(1030, 1030)
+    tree = {"large": large, "scalar": np.float32(-0.0), "empty": np.ones((0, 3), np.float32), "flags": large[0] > 5}
+    with jax.set_mesh(mesh):
+        batch = rs.pack_tree(tree)
+        assert_same(jax.jit(rs.unpack)(batch), tree, 0)
+
+        def total(x):
+            return jnp.sum(rs.unpack(rs.tree_map(lambda leaf: x * leaf, batch, out="batch"))["large"][1, :3])
+
+        assert jax.jit(jax.grad(total))(1.0) == large[1, :3].sum()
 
 
 def test_a_checkpoint_is_saved_and_restored_in_shares(tmp_path, monkeypatch):
