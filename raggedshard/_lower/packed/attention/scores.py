@@ -20,7 +20,7 @@ from raggedshard._lower.packed.attention.views import is_unit, moved_axes, same_
 from raggedshard._trace.walk import dtype_of, shape_of
 
 Labels: TypeAlias = tuple[tuple[int, ...], ...]
-_HIDING = -1e20  # A logit as low as this gets no weight. In float16 it is the lowest.
+_HIDING = -1e9  # A logit as low as this gets no weight. In float16 it is the lowest.
 
 
 class NearMissError(Exception):
