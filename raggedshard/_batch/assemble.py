@@ -13,6 +13,7 @@ import numpy as np
 from raggedshard._batch import device_reader, host
 from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.batch import Batch
+from raggedshard._batch.host import is_traced
 from raggedshard._batch.joined import offsets_of
 from raggedshard._batch.ragged import Ragged
 from raggedshard._core import sizes
@@ -51,10 +52,6 @@ class ResultRun:
 
     def form(self, row: int) -> _Form:
         return int(self.index[row]), self.structure, [(block.shape(row), block.dtype) for block in self.blocks]
-
-
-def is_traced(tree: object) -> bool:
-    return any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def read_runs(

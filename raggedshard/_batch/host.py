@@ -46,6 +46,11 @@ def blocks(layout: Layout, placement: Placement, slabs: dict[str, Parts]) -> lis
     return found
 
 
+def is_traced(tree: object) -> bool:
+    """If so, it has no values for the host."""
+    return any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def to_devices(arrays: Sequence[np.ndarray], data_mesh: DataMesh) -> Sequence[Array]:
     """From arrays with a row for each of this process's devices, to arrays with one for each of the mesh's."""
     if compat.in_manual_region() or (data_mesh.is_compile_only and compat.tracing()):

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch import device_reader, host_reader
-from raggedshard._batch.assemble import is_traced, join_runs, read_runs, stack_runs, unequal_results
+from raggedshard._batch.assemble import join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
+from raggedshard._batch.host import is_traced
 from raggedshard._batch.stack import stack_batch
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_key, split

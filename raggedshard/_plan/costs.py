@@ -11,21 +11,26 @@ from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
 from raggedshard._core.errors import RaggedError
 from raggedshard._plan.signature import Signature, sorted_rows, split_dims
-from raggedshard._trace.work import Work
 
 CostFunction: TypeAlias = Callable[[Any], float]  # The user's, of an item's shapes.
 
 
 class Cost(NamedTuple):
-    """`of` maps rows of lengths to work. Only counted costs have a unit, arithmetic operations, and so prices."""
+    """`of` maps rows of lengths to work. Only counted costs have a unit, arithmetic operations."""
 
     of: Callable[[np.ndarray], np.ndarray]
-    compile_price: float | None = None  # The work that could be done while one bucket compiles,
-    step_price: float = 0  # and while one step is launched.
+    backend: Backend | None = None  # If it is counted, where the function runs,
+    operations: int = 0  # and how many there are to compile.
 
-    @classmethod
-    def counted(cls, work: Work, backend: Backend) -> "Cost":
-        return cls(work, backend.compile_price(work.operations), backend.step_price(work.operations))
+    @property
+    def compile_price(self) -> float | None:
+        """The work that could be done while one bucket compiles."""
+        return self.backend.compile_price(self.operations) if self.backend else None
+
+    @property
+    def step_price(self) -> float:
+        """The work that could be done while one step is launched."""
+        return self.backend.step_price(self.operations) if self.backend else 0
 
 
 def element_count(signature: Signature, lengths: np.ndarray) -> np.ndarray:

@@ -202,7 +202,7 @@ class Planner:
         asked = self._options.cost
         work = trace.work if trace and counted and not asked else None
         if trace and work:
-            cost = Cost.counted(work, self._backend)
+            cost = Cost(work, self._backend, work.operations)
             return Workload(key, signature, group.index, lengths, cost, trace, trace.staged, rivals)
         given = given_cost(asked, signature, lengths, group.index) if asked else None
         return Workload(key, signature, group.index, lengths, plain_cost(asked, signature), trace, None, rivals, given)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._batch.assemble import ResultRun, is_traced, join_items, join_runs, read_runs, stack_runs
+from raggedshard._batch.assemble import ResultRun, join_items, join_runs, read_runs, stack_runs
 from raggedshard._batch.batch import host_of, own_placement, placement_of
+from raggedshard._batch.host import is_traced
 from raggedshard._batch.items import number_item
 from raggedshard._batch.stack import stack_batch, stackable
 from raggedshard._batch.unpack import NO_NUMPY, build_items, has_text, in_input_order, read_leaves, stack_items

@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from raggedshard._batch.assemble import is_traced, unequal_results
+from raggedshard._batch.assemble import unequal_results
+from raggedshard._batch.host import is_traced
 from raggedshard._batch.items import Items
 from raggedshard._core import errors
 from raggedshard._core.cache import Cache
