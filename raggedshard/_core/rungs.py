@@ -62,7 +62,7 @@ def reach_of(lengths: Lengths, weights: Shape) -> Lengths:
     """For each row of `lengths`."""
     if weights == (1,):
         return lengths[:, 0]  # pyright: ignore[reportReturnType]
-    return (lengths[:, : len(weights)] * np.array(weights, np.int32)).max(axis=1)  # pyright: ignore[reportReturnType]
+    return (lengths[:, : len(weights)] * np.array(weights, np.int32)).max(axis=1, initial=0)  # pyright: ignore[reportReturnType]
 
 
 def scattered_order(count: int) -> np.ndarray:

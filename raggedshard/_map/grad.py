@@ -25,9 +25,11 @@ from raggedshard._run.arguments import check_in_axes
 from raggedshard._run.function import Unchanged
 from raggedshard._run.invocation import Invocation
 from raggedshard._run.out_axes import OutAxes
+from raggedshard._run.program.totals import Finished
 from raggedshard._run.reduce import Sum, divide, weighted_pair
 from raggedshard._run.task import Task, shared_parts
 from raggedshard._run.variables import Crossing
+from raggedshard._sharded.keeping import keeping_shards
 from raggedshard._sharded.shard import UNITS, shard_like, unshard
 
 
@@ -58,14 +60,23 @@ class Totals:
     def __add__(self, other: "Totals") -> "Totals":
         if self.term is None or other.term is None:
             return other if self.term is None else self
-        return jax.tree.map(jnp.add, self, other)
+        return keeping_shards(_added, (self, other))
 
     def result(self) -> tuple[jax.Array, Any]:
         """The loss and its gradient, as one call on all the items would give them."""
         if self.term is None:
             raise RaggedError("These totals are of no items, so they have no gradient. Add those of some.")
-        loss, grads = cast(tuple[jax.Array, object], self.term.finish(jnp.asarray(self.count)))
+        loss, grads = keeping_shards(_finished, self).value()
         return loss, flax.tied(grads)
+
+
+def _added(pair: tuple[Totals, Totals]) -> Totals:
+    return jax.tree.map(jnp.add, *pair)
+
+
+def _finished(totals: Totals) -> Finished:
+    assert totals.term is not None
+    return Finished.of(totals.term.finish(jnp.asarray(totals.count)))
 
 
 @jax.tree_util.register_dataclass

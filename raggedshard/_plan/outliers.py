@@ -48,7 +48,7 @@ def _classes(workload: Workload, histories: Sequence[History], settings: Setting
     signature = workload.signature
     top = workload.top
     has_buffers = workload.stages is not None and not (settings.backend.straight or workload.has_free_room)
-    long = has_buffers and max(top) >= _LONG
+    long = has_buffers and max(top, default=0) >= _LONG
     if not long and _elements(signature, tuple(top)) <= _LARGE:
         return None
     lengths = workload.lengths

@@ -95,8 +95,9 @@ class TraceTable:
     def at_shape(self, signature: Signature, lengths: Sequence[int], name: Callable[[], str]) -> ItemTrace:
         """The plain trace at these lengths, which raises as the loop would."""
         concrete = signature.with_dims([int(sizes.evaluate(dim, lengths)) for dim in signature.dims], 0)
+        usual = () if self.task.splits and not signature.symbols else None  # Only stages keep weights in shards.
         try:
-            return self._concrete.get(concrete, lambda: self._trace(concrete, concrete))
+            return self._concrete.get(concrete, lambda: self._trace(concrete, concrete, usual=usual))
         except Exception as error:
             error.add_note(f"raggedshard: raised while tracing {name()}, of shape {concrete.shapes(concrete.dims)}.")
             raise

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +83,10 @@ class Collector:
         first = self._reduced[0] if self._reduced else None
         if first is None:
             return None
-        return (first if isinstance(first, Finished) else combine(structure, self._reduced)).value()
+        if isinstance(first, Finished):
+            return first.value()
+        assert structure is not None
+        return combine(structure, cast(list[LaunchTotals], self._reduced)).value()
 
     def each(self) -> object:
         if self._whole or self._out is None:

@@ -310,6 +310,7 @@ class Engine:
                 fills=task.fills,
                 progress=task.options.progress,
                 merges=merges,
+                splits=task.splits,
                 alternatives=alternatives,
                 checks=checks,
                 complaint=complaint(layout, checks) if checks else "",

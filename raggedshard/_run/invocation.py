@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from raggedshard._batch.batch import Batch, UncountedBatchError, frame_of, host_of, inherit_indices, placement_of
 from raggedshard._batch.containers import is_columnar
@@ -22,6 +23,7 @@ from raggedshard._core.mesh import DataMesh, default_mesh, entered
 from raggedshard._core.options import Options
 from raggedshard._interop import flax
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 from raggedshard._jax.variance import varied, varying_in
 from raggedshard._plan.report import Plan
 from raggedshard._run import manual_region
@@ -37,6 +39,8 @@ from raggedshard._run.registry import engine_for
 from raggedshard._run.shortcut import MOST_ITEMS
 from raggedshard._run.task import Task
 from raggedshard._run.variables import write_back
+from raggedshard._sharded import layouts
+from raggedshard._sharded.keeping import Splits, large_splits
 from raggedshard._sharded.shard import UNITS, mesh_of, true_arrays
 from raggedshard._trace.trace import is_tracing_item
 
@@ -86,32 +90,43 @@ class Invocation:
         whole = Shared.of(task.fn, self._args, kwargs, self._positions)
         graph = self.graph = flax.Graph()
         leaves, treedef = graph.flatten(whole, UNITS)
-        if set(map(type, leaves)).isdisjoint(UNITS):
-            self.data_mesh = self._choose_data_mesh()
-        else:
-            leaves, treedef = jax.tree.flatten(self._without_shards(treedef.unflatten(leaves)))
+        has_units = not set(map(type, leaves)).isdisjoint(UNITS)
+        if has_units:
+            leaves, treedef = jax.tree.flatten(treedef.unflatten(leaves))
+        self.data_mesh = self._beside(mesh_of(leaves)) if has_units else self._choose_data_mesh()
         function, self._shared = take_apart(leaves, treedef, self._positions, graph, abstract=abstract)
+        splits = self._keep_large_shards() if has_units or layouts.is_recording() else ()
         if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
             self._shared = varied(self._shared, varying_in((self._shared, self._args)))
-        self._task = task._replace(fn=function, joined=any(map(is_columnar, self._mapped)))
+        self._task = task._replace(fn=function, joined=any(map(is_columnar, self._mapped)), splits=splits)
 
     @property
     def _mapped(self) -> list[object]:
         return [self._args[i] for i in self._positions]
 
-    def _without_shards(self, whole: Shared) -> Shared:
-        """With each sharded array as its true one. Where no mesh is named, the items go to theirs."""
-        mesh = mesh_of(jax.tree.leaves(whole))
+    def _beside(self, mesh: Mesh | None) -> DataMesh:
+        """Where no mesh is named, the items go to that of the sharded arrays."""
         with default_mesh(mesh):
-            self.data_mesh = self._choose_data_mesh()
-        if mesh is None:
-            return whole
-        if not compat.in_manual_region() and mesh != self.data_mesh.mesh:
+            data_mesh = self._choose_data_mesh()
+        if mesh not in (None, data_mesh.mesh) and not compat.in_manual_region():
             raise RaggedError(
-                f"The shared arrays are sharded on {mesh}, but the items are on {self.data_mesh.mesh}. Use one mesh."
+                f"The shared arrays are sharded on {mesh}, but the items are on {data_mesh.mesh}. Use one mesh."
             )
+        return data_mesh
+
+    def _keep_large_shards(self) -> Splits:
+        """The other sharded arrays become plain ones."""
+        splits = () if compat.in_manual_region() else large_splits(self._shared, self.data_mesh)
+        kept = dict(splits)
         with entered(self.data_mesh.mesh):
-            return true_arrays(whole)
+            plain = true_arrays([None if i in kept else array for i, array in enumerate(self._shared)])
+        self._shared = [array if i in kept else plain[i] for i, array in enumerate(self._shared)]
+        return splits
+
+    @property
+    def _plain_shared(self) -> list[Array]:
+        """For the last resort."""
+        return true_arrays(self._shared) if self._task.splits else self._shared
 
     def _choose_data_mesh(self) -> DataMesh:
         """A batch brings its own, unless the options name another."""
@@ -247,7 +262,7 @@ class Invocation:
             )
 
         def loop(engine: Engine, chosen: Loop) -> Plan:
-            plan = chosen.plan(self._read, self._shared)
+            plan = chosen.plan(self._read, self._plain_shared)
             engine.loop = chosen
             chosen.report(policy)
             return plan
@@ -310,12 +325,13 @@ class Invocation:
         return (collector.terms(prepared.example and prepared.example.terms), each()) if wait else (None, each)
 
     def _run_loop(self, engine: Engine, loop: Loop) -> Answer:
-        schedule = loop.prepare(self._read, self._shared)
+        shared = self._plain_shared
+        schedule = loop.prepare(self._read, shared)
         engine.loop = loop
         if schedule.shares:
             self._prepare(engine, "ignore")
         loop.report(self._task.options.fallback)
-        terms, results = loop.run(schedule, self._shared)
+        terms, results = loop.run(schedule, shared)
         if not self._task.keeps_items:
             return terms, None
         if (out := self._out_for(schedule.items)) != "batch":
@@ -334,7 +350,8 @@ class Invocation:
             return self.run(in_place=False)
         loop = Loop(self._task, self.data_mesh, "")
         with entered(self.data_mesh.mesh):
-            return loop.run(loop.prepare(self._read, self._shared), self._shared)
+            shared = self._plain_shared
+            return loop.run(loop.prepare(self._read, shared), shared)
 
     def start(self) -> Callable[[], Any]:
         """Launch, and change no NNX object. What it returns waits for the per-item results."""

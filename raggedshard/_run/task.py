@@ -31,6 +31,7 @@ from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.reduce import Once, term
 from raggedshard._run.variables import Changed
 from raggedshard._run.witnesses import Run
+from raggedshard._sharded.keeping import Splits
 from raggedshard._trace import blame
 from raggedshard._trace.attention import attention_p
 from raggedshard._trace.blame import UnmaskableError
@@ -56,6 +57,7 @@ class Task(NamedTuple):
     out_axes: OutAxes | None = None  # Its shared parts are a term, after those that are reduced.
     losses: int = 0  # How many of the terms' first arrays `fn` has differentiated.
     joined: bool = False  # Whether the items come end to end, as packed rows do.
+    splits: Splits = ()  # Of the shared arrays that stay in shards.
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
@@ -124,6 +126,7 @@ def trace_item(
     lengths.
     """
     shared = len(task.function.types)
+    sharded = {split.shape for _, split in task.splits}
     item = signature.structure
     statics = [*task.function.structure.statics(), *item.statics()]
     hidden = {slot.position: UnreadableText(slot) for slot in item.slots if isinstance(slot, TextLeaf)}
@@ -196,7 +199,7 @@ def trace_item(
 
     def finish() -> ItemTrace:
         if opened is not None and opened.uses_axis:
-            phased = PhasedTrace(trace, opened, summed, backend, usual)
+            phased = PhasedTrace(trace, opened, summed, backend, usual, sharded)
             of_phases = (note for phase in phased.phases if phase.staged for note in phase.staged.notes)
             return ItemTrace(phased, notes=(*notes, *of_phases), **forms)
         code = PaddedTrace(trace)
@@ -204,7 +207,7 @@ def trace_item(
             raise UnmaskableError("a factorisation rounds differently at each padded size")
         if usual is None or task.fills:
             return ItemTrace(code, **forms)
-        staged, reason = stage(code, shared, summed, backend, usual, task.joined)
+        staged, reason = stage(code, shared, summed, backend, usual, sharded, task.joined)
         padded = [f"The function runs padded, as {reason}."] if reason else []
         return ItemTrace(code, staged=staged, notes=(*notes, *(staged.notes if staged else padded)), **forms)
 

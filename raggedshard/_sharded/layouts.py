@@ -49,6 +49,10 @@ def recorded(leaf: object) -> Split | None:
     return entry.split if entry else None
 
 
+def all_recorded() -> list[Split]:
+    return [entry.split for entry in (_known.get() or {}).values()]
+
+
 def is_batch(node: object) -> bool:
     return isinstance(node, Batch)
 

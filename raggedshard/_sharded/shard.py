@@ -254,5 +254,8 @@ def shard_like(tree: Any, model: object) -> Any:
     if mesh_of(models) is None:
         return _beside(tree, next(filter(is_array, models), None))
     leaves = treedef.flatten_up_to(tree)
-    splits = {position: split for position, split in as_stored(models).splits if leaves[position] is not None}
+    wanted = dict(as_stored(models).splits)
+    done = dict(as_stored(leaves).splits)
+    leaves = [true_arrays(x) if i in done and done[i] != wanted.get(i) else x for i, x in enumerate(leaves)]
+    splits = {i: split for i, split in wanted.items() if leaves[i] is not None and done.get(i) != split}
     return treedef.unflatten(wrapped(_padded(leaves, splits)))

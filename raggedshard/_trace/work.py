@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -65,32 +66,38 @@ def _own_terms(eqn: JaxprEqn) -> Terms:
         yield _WEIGHTS.get(name, _ELEMENT), outs[0]
 
 
-def _terms(jaxpr: Body) -> Terms:
-    for eqn in jaxpr.eqns:
-        inner = list(inner_jaxprs(eqn.params))
-        name = eqn.primitive.name
-        if name == "custom_linear_solve":
-            inner = [eqn.params["jaxprs"].solve]
-        elif not inner or name.startswith(("scatter", "reduce")):
-            yield from _own_terms(eqn)
-            continue
-        scale = {"cond": 1 / len(inner), "while": _WHILE_STEPS}.get(name, 1.0)
-        steps = (eqn.params["length"],) if name == "scan" else ()
-        for body in inner:
-            for weight, dims in _terms(body):
-                yield scale * weight, (*dims, *steps)
+def _terms(jaxpr: Body, times: Sequence[int] = ()) -> Terms:
+    for eqn, count in zip(jaxpr.eqns, times or itertools.repeat(1)):
+        yield from ((count * weight, dims) for weight, dims in _nested_terms(eqn))
+
+
+def _nested_terms(eqn: JaxprEqn) -> Terms:
+    inner = list(inner_jaxprs(eqn.params))
+    name = eqn.primitive.name
+    if name == "custom_linear_solve":
+        inner = [eqn.params["jaxprs"].solve]
+    elif not inner or name.startswith(("scatter", "reduce")):
+        yield from _own_terms(eqn)
+        return
+    scale = {"cond": 1 / len(inner), "while": _WHILE_STEPS}.get(name, 1.0)
+    steps = (eqn.params["length"],) if name == "scan" else ()
+    for body in inner:
+        for weight, dims in _terms(body):
+            yield scale * weight, (*dims, *steps)
 
 
 class Work:
     """Called with a row of lengths per item, it gives their work."""
 
-    def __init__(self, jaxpr: Body, touched: list[tuple[Length, ...]]) -> None:
-        """`touched` has the shapes of arrays that are moved whatever the function does."""
+    def __init__(self, jaxpr: Body, touched: list[tuple[Length, ...]], times: Sequence[int] = ()) -> None:
+        """`touched` has the shapes of arrays that are moved whatever the function does, and `times` how often each
+        equation runs.
+        """
         totals: dict[tuple[Length, ...], float] = collections.defaultdict(float)
         self._counted = 0
         self._jaxpr = jaxpr
         self._touched = touched
-        for weight, dims in [*_terms(jaxpr), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
+        for weight, dims in [*_terms(jaxpr, times), *((_ELEMENT, shape) for shape in touched), (1.0, ())]:
             constant = math.prod(float(dim) for dim in dims if not compat.is_symbolic(dim))
             totals[tuple(dim for dim in dims if compat.is_symbolic(dim))] += weight * constant
             self._counted += 1
@@ -139,8 +146,8 @@ class Work:
         return {tuple(map(to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
 
 
-def count_work(jaxpr: Body, touched: Sequence[tuple[Length, ...]]) -> Work:
-    return Work(jaxpr, list(touched))
+def count_work(jaxpr: Body, touched: Sequence[tuple[Length, ...]], times: Sequence[int] = ()) -> Work:
+    return Work(jaxpr, list(touched), times)
 
 
 def counted_cost(jaxpr: Jaxpr) -> float:

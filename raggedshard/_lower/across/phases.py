@@ -4,7 +4,7 @@ What a later phase needs is saved in slabs, unless it follows cheaply from what 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -51,7 +51,13 @@ class PhasedTrace:
     """It stands in for a `PaddedTrace` until the program is built. The trace's first `summed` results add up."""
 
     def __init__(
-        self, trace: Trace, opened: OpenTrace, summed: int, backend: Backend, usual: Sequence[int] | None
+        self,
+        trace: Trace,
+        opened: OpenTrace,
+        summed: int,
+        backend: Backend,
+        usual: Sequence[int] | None,
+        sharded: Collection[Shape],
     ) -> None:
         self.trace = trace
         self.collectives = opened.collectives
@@ -87,7 +93,7 @@ class PhasedTrace:
             outputs = [terms[i] for i in added[level]], saves, results if level == levels[-1] else []
             code, reads, loads = self._trace(sums, *outputs, loadable=loadable, effects=effects[level])
             count = len(sums) + len(added[level])
-            staged = None if usual is None else _staged(code, len(reads), count, backend, usual, images)
+            staged = None if usual is None else _staged(code, len(reads), count, backend, usual, sharded, images)
             self.phases.append(Phase(code, staged, reads, loads, tuple(added[level]), tuple(saves)))
         codes = [phase.code for phase in self.phases]
         self.needs = {need: reason for code in codes for need, reason in code.needs.items()}
@@ -201,11 +207,19 @@ class PhasedTrace:
 
 
 def _staged(
-    code: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], images: bool
+    code: PaddedTrace,
+    shared: int,
+    summed: int,
+    backend: Backend,
+    usual: Sequence[int],
+    sharded: Collection[Shape],
+    images: bool,
 ) -> StagedTrace | None:
     """Phases are many, so one that needs no buckets is packed even without products: it then compiles once."""
-    whole = cut(code, shared, summed, backend, usual, pixels="leaves" if images else False).staged
-    return whole if whole is not None and not whole.item_stages else stage(code, shared, summed, backend, usual).staged
+    whole = cut(code, shared, summed, backend, usual, sharded, pixels="leaves" if images else False).staged
+    if whole is not None and not whole.item_stages:
+        return whole
+    return stage(code, shared, summed, backend, usual, sharded).staged
 
 
 def _is_cheap(eqn: JaxprEqn) -> bool:

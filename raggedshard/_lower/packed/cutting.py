@@ -1,6 +1,6 @@
 """Whether a trace is cut into stages, and for which emitter."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +8,11 @@ from jax.extend.core import Jaxpr, Var
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.leaves import is_key
+from raggedshard._core.sizes import Shape
 from raggedshard._lower import memory
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace, stays_joined
+from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.staged import Pixels, StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.elementwise import is_offloaded
@@ -39,17 +41,26 @@ def packs_images(jaxpr: Jaxpr, backend: Backend) -> bool:
 
 
 def stage(
-    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], joined: bool = False
+    padded: PaddedTrace,
+    shared: int,
+    summed: int,
+    backend: Backend,
+    usual: Sequence[int],
+    sharded: Collection[Shape],
+    joined: bool = False,
 ) -> Cut:
-    """Cut the trace if that pays for items of the `usual` lengths, which may come `joined`."""
-    has_products = "dot_general" in _ragged_primitives(padded.jaxpr)
+    """Cut the trace if that pays for items of the `usual` lengths, which may come `joined`.
+
+    Only stages can gather `sharded` weights a few at a time, so large ones make it pay.
+    """
+    has_products = bool(sharded) or "dot_general" in _ragged_primitives(padded.jaxpr)
     may_pay = has_products or backend.straight or backend.always_packs or (joined and stays_joined(padded, usual))
     found = Cut(None)
     for pixels, wanted in ((True, packs_images(padded.jaxpr, backend)), (False, may_pay)):
         if not wanted:
             continue
-        found = cut(padded, shared, summed, backend, usual, pixels=pixels)
-        if found.staged is not None and (backend.always_packs or found.staged.pays(joined)):
+        found = cut(padded, shared, summed, backend, usual, sharded, pixels=pixels)
+        if found.staged and (backend.always_packs or found.staged.pays(joined) or found.staged.outweighs_an_item):
             return found
     if found.staged is None:
         return found
@@ -57,19 +68,27 @@ def stage(
 
 
 def cut(
-    padded: PaddedTrace, shared: int, summed: int, backend: Backend, usual: Sequence[int], *, pixels: Pixels
+    padded: PaddedTrace,
+    shared: int,
+    summed: int,
+    backend: Backend,
+    usual: Sequence[int],
+    sharded: Collection[Shape],
+    *,
+    pixels: Pixels,
 ) -> Cut:
     """Cut the trace if it can be cut, whether or not that pays."""
     jaxpr = padded.jaxpr
-    if not padded.trace.origin.witness:
+    if not (padded.trace.origin.witness or sharded):
         return Cut(None)
     if padded.calls_host:
         return Cut(None, "it has a callback or another effect, and stages drop, repeat and reorder work")
-    if not all(map(_is_plain, (*jaxpr.invars, *(var for eqn in equations(jaxpr) for var in eqn.outvars)))):
+    values = (var for eqn in equations(jaxpr) for var in (*variables(eqn.invars), *eqn.outvars))
+    if not all(map(_is_plain, (*values, *variables(jaxpr.outvars)))):
         return Cut(None, "one of its values is empty, lies on the host or is no plain array")
     try:
         kind = StraightTrace if backend.straight else LoopedTrace
-        return Cut(kind(padded, shared, summed, usual, backend, pixels))
+        return Cut(kind(padded, shared, summed, usual, backend, pixels, sharded))
     except Exception as error:  # The padded program is slower, but gives the same result.
         if backend.always_packs:
             raise

@@ -14,7 +14,7 @@ from raggedshard._lower.padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
 
-_MOST_UNROLLED = 20_000  # Equations. A longer scan stays a loop, inside an item stage.
+_MOST_UNROLLED = 20_000  # Equations. A longer scan is left to an item stage.
 _IDENTITIES = {"name", "stop_gradient", "copy", "device_put", "reshard"}
 
 
@@ -68,7 +68,7 @@ class InlinedTrace:
         self.consts: dict[Var, Array] = {}
         self._steps: dict[Var, list[Atom]] = {}  # For what an unrolled scan stacked, each step's value.
 
-    def inline(self, jaxpr: Jaxpr, inputs: Sequence[Atom]) -> list[Atom]:
+    def inline(self, jaxpr: Jaxpr | FlatTrace, inputs: Sequence[Atom]) -> list[Atom]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
         def read(atoms: Sequence[Atom]) -> list[Atom]:
@@ -94,7 +94,7 @@ class InlinedTrace:
             args = self._fenced(eqn, args)
         if name == "remat2" or (is_call(eqn) and not is_gate(eqn)):
             return self.call(body_of(eqn.params), args)
-        if name == "scan" and _is_over_layers(eqn):
+        if name == "scan" and is_over_layers(eqn) and _is_short(eqn):
             return self.unroll(eqn, args)
         return self.emit(eqn.replace(invars=args, outvars=[Var(var.aval) for var in eqn.outvars]))
 
@@ -156,10 +156,13 @@ def _is_checkpoint_barrier(eqn: JaxprEqn) -> bool:
     return any(file.endswith("ad_checkpoint.py") for file, _ in inside_jax)
 
 
-def _is_over_layers(eqn: JaxprEqn) -> bool:
+def is_over_layers(eqn: JaxprEqn) -> bool:
     """Whether a scan takes a fixed number of steps, with products on ragged values."""
-    length = eqn.params["length"]
-    inner = list(equations(eqn.params["jaxpr"]))
-    if compat.is_symbolic(length) or not 0 < length * len(inner) <= _MOST_UNROLLED:
+    if compat.is_symbolic(eqn.params["length"]):
         return False
+    inner = equations(eqn.params["jaxpr"])
     return any(one.primitive.name.startswith(("dot_general", "attention")) and is_ragged(one) for one in inner)
+
+
+def _is_short(scan: JaxprEqn) -> bool:
+    return 0 < scan.params["length"] * len(list(equations(scan.params["jaxpr"]))) <= _MOST_UNROLLED

@@ -25,7 +25,7 @@ from raggedshard._jax.types import Atom, Dim, Length
 from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.padded.extent import highest, lowest, ragged_axes, select
 from raggedshard._trace.dims import to_size
-from raggedshard._trace.walk import shape_of
+from raggedshard._trace.walk import dtype_of, shape_of
 
 ITEMS: Size = 1
 Int32: TypeAlias = jax.Array | np.int32  # Traced, or a constant.
@@ -39,6 +39,8 @@ Role: TypeAlias = Literal[
     "attention",  # Takes all rows of its operands, and has a stage to itself.
     "sum",  # Adds to a total over all items.
     "write",  # Writes one of the item's results.
+    "enter",  # Brings a value into a repeat.
+    "leave",  # Takes one out.
 ]
 
 
@@ -84,12 +86,25 @@ def width(var: Atom) -> int:
     return math.prod(row_shape(var))
 
 
+def row_bytes(var: Atom) -> int:
+    return width(var) * dtype_of(var).itemsize
+
+
 _own_primitive = functools.cache(Primitive)
 
 
 def own_equation(name: str, invars: Sequence[Atom], outvars: Sequence[Var], **params: object) -> JaxprEqn:
     """For a step that is no primitive of JAX. It is never bound."""
     return new_jaxpr_eqn(list(invars), list(outvars), _own_primitive(name), params, frozenset())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeat:
+    """A loop over layers. Its `step` is the position of the layer in hand, whichever way it runs."""
+
+    length: int
+    reverse: bool
+    step: Var
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,6 +127,7 @@ class Node:
     zeroed: bool = False  # Whether its results hold zeros in the rows that are not live; for a sum, its operands.
     identity: ArrayLike | None = None  # What a segment's buffer starts as. Without one, it `takes_over`.
     gate: Var | None = None  # For a sum: the variable that says whether the item's result was used.
+    repeat: Repeat | None = None  # In which it runs.
 
     @property
     def takes_over(self) -> bool:

@@ -2,33 +2,44 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Literal, TypeAlias
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
-from raggedshard._core.sizes import Size
+from raggedshard._core.sizes import Shape, Size
 from raggedshard._jax.types import Length
 from raggedshard._lower.packed.exact import with_exact_comparisons
-from raggedshard._lower.packed.flatten import flatten, is_shared, needed_for, variables
+from raggedshard._lower.packed.flatten import flatten, is_shared
 from raggedshard._lower.packed.images.primitives import pixels_p, window_p
 from raggedshard._lower.packed.images.rewrite import to_pixels
-from raggedshard._lower.packed.nodes import ITEMS, Block, Node, domain_of, own_equation
+from raggedshard._lower.packed.nodes import (
+    ITEMS,
+    Block,
+    Node,
+    Repeat,
+    domain_of,
+    known_domain,
+    own_equation,
+    row_bytes,
+    width,
+)
+from raggedshard._lower.packed.repeats import boundary_node, boundary_of, derived, follows_from, with_repeats
 from raggedshard._lower.packed.rules import Rules
 from raggedshard._lower.packed.stages import Stage, absorb, schedule, with_buffers
-from raggedshard._lower.packed.storage import fill_stages
+from raggedshard._lower.packed.storage import fill_stages, kept_by_step
 from raggedshard._lower.packed.totals import Totals
-from raggedshard._lower.padded.interpret import evaluate
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._trace.walk import FlatTrace, is_ragged, shape_of
+from raggedshard._trace.walk import FlatTrace, shape_of
 from raggedshard._trace.work import Work, count_work
 
 _VIEWS = {"transpose", "broadcast_in_dim", "reshape", "squeeze"}  # Left beside their readers, which absorb them.
 _SHORTEST = 16  # Costs are compared at no lesser lengths, since later items may be longer than the first.
 _LEAST_PRODUCTS = 0.05  # Of the function's work, the share that products of rows with weights must have.
+_MOST_GATHERED = 1 / 32  # Of the sharded weights, the share that one stage reads or adds to.
 
 Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed. With "leaves", even without a window.
 
@@ -36,17 +47,31 @@ Pixels: TypeAlias = bool | Literal["leaves"]  # Whether images are packed. With 
 class StagedTrace(abc.ABC):
     """The trace's first `shared` inputs are the same for all items, and its first `summed` results add up.
 
-    With `pixels`, images are packed too. Its items have about the `usual` lengths.
+    With `pixels`, images are packed too. Its items have about the `usual` lengths. Shared arrays of the `sharded`
+    shapes may be gathered stage by stage, so no stage takes on many.
     """
 
     block: ClassVar[type[Block]]
 
     def __init__(
-        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], backend: Backend, pixels: Pixels
+        self,
+        padded: PaddedTrace,
+        shared: int,
+        summed: int,
+        usual: Sequence[int],
+        backend: Backend,
+        pixels: Pixels,
+        sharded: Collection[Shape],
     ) -> None:
         forced = backend.always_packs  # Then whatever can run packed does, and a rule that fails raises.
-        flat = flatten(padded.jaxpr, fences=backend.straight)
-        flat = to_pixels(flat, shared, of_leaves=pixels == "leaves") if pixels else flat
+        given = [*padded.jaxpr.constvars, *padded.jaxpr.invars[:shared]]
+        self.sharded_shapes = sharded
+        self.sharded = [var for var in given if shape_of(var) in sharded]
+        repeats: dict[Var, Repeat] = {}
+        if pixels:
+            flat = to_pixels(flatten(padded.jaxpr, fences=backend.straight), shared, of_leaves=pixels == "leaves")
+        else:
+            flat, repeats = with_repeats(padded.jaxpr, given, self.sharded, fences=backend.straight)
         self.padded = padded
         self.flat = flat
         self.usual = tuple(map(int, usual))
@@ -54,21 +79,27 @@ class StagedTrace(abc.ABC):
         self.on_pixels = bool(self.windows) or any(eqn.primitive is pixels_p for eqn in flat.eqns)
         self.pixels: Pixels = self.on_pixels and pixels
         self.inputs = [*flat.constvars, *flat.invars[:shared]]
-        common = set(self.inputs)
+        self.steps = [*dict.fromkeys(repeat.step for repeat in repeats.values())]
+        common = {*self.inputs, *self.steps}
         for eqn in flat.eqns:
-            if common.issuperset(variables(eqn.invars)) and not is_ragged(eqn):
+            if follows_from(eqn, common):
                 common.update(eqn.outvars)
         self.totals = Totals(flat.eqns, flat.outvars[:summed], flat.outvars[summed:], common)
 
-        nodes = [Node(own_equation("input", [], [var]), "shared") for var in self.inputs]
+        nodes = [Node(own_equation("input", [], [var]), "shared") for var in (*self.inputs, *self.steps)]
         nodes += [Node(own_equation("leaf", [], [v], position=i), "leaf") for i, v in enumerate(flat.invars[shared:])]
         rules = Rules(len(padded.trace.origin.witness), self.block, strict=forced)
         for eqn in self.totals.eqns:
             if eqn.outvars[0] in common:
                 nodes.append(Node(eqn, "shared", cheap=eqn.primitive.name in _VIEWS))
+            elif boundary_of(eqn):
+                nodes.append(boundary_node(eqn))
             else:
                 nodes.append(rules.node_for(eqn, [is_shared(x, common) for x in eqn.invars]))
-        nodes = with_buffers(with_exact_comparisons(nodes if forced else absorb(nodes), common), common)
+        nodes = with_exact_comparisons(nodes if forced else absorb(nodes), common)
+        for node in nodes if repeats else ():
+            node.repeat = boundary_of(node.eqn) or repeats.get(node.outvars[0])
+        nodes = with_buffers(nodes, common)
         by_item = {var for node in nodes if node.role == "item" for var in node.outvars}
         for node in self.totals.sums:  # What an item stage makes is added up there, and need not be stored.
             nodes.append(node)
@@ -80,8 +111,10 @@ class StagedTrace(abc.ABC):
             nodes.append(Node(own_equation("write", [var], [], position=position), "write", domain))
         self.common = common
         self.notes = list(rules.failures)  # For the plan.
-        stages, homes = schedule(nodes)
+        gathered = derived(flat.eqns, self.sharded) & common
+        stages, homes = schedule(nodes, self.totals.repeats, gathered, sum(map(width, self.sharded)) * _MOST_GATHERED)
         self.stages = fill_stages(nodes, stages, homes, self._stored(nodes, homes))
+        self.kept = kept_by_step(self.stages)
 
     @abc.abstractmethod
     def _stored(self, nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
@@ -95,11 +128,20 @@ class StagedTrace(abc.ABC):
         """What an item of these lengths takes of the buffers between stages."""
         return 0
 
-    def shared_values(self, consts: Sequence[jax.Array], shared: Sequence[jax.Array]) -> dict[Var, jax.Array]:
-        """What is the same for all items is computed once, before the stages."""
-        wanted = [*dict.fromkeys([*(var for stage in self.stages for var in stage.shared), *self.totals.reads])]
-        jaxpr = FlatTrace([], self.inputs, needed_for(wanted, self.flat.eqns), [*wanted], [])
-        return dict(zip(wanted, evaluate(jaxpr, [*consts, *self.flat.consts, *shared])))
+    def copies(self, var: Var) -> int:
+        """How many of a stored value a pack holds at once."""
+        return 1 + self.kept[var].length if var in self.kept else 1
+
+    @property
+    def sharded_bytes(self) -> int:
+        return sum(map(row_bytes, self.sharded))
+
+    @property
+    def outweighs_an_item(self) -> bool:
+        """Whether the sharded weights are larger than all that a usual item passes between stages."""
+        stored = (var for stage in self.stages for var in stage.stores if self.sharded)
+        rows = functools.partial(sizes.evaluate, lengths=self.usual)
+        return self.sharded_bytes > sum(rows(known_domain(var)) * row_bytes(var) * self.copies(var) for var in stored)
 
     @functools.cached_property
     def domains(self) -> list[Size]:
@@ -141,12 +183,14 @@ class StagedTrace(abc.ABC):
     def work_at_usual(self) -> tuple[np.ndarray, float, float]:
         """The lengths at which costs are compared, the work there, and that of the products (0 if it is slight)."""
         lengths = np.maximum([self.usual], _SHORTEST)
-        (products,) = count_work(FlatTrace.of(self.products), [])(lengths)
+        steps = [stage.steps for stage in self.stages for node in stage.nodes if node.product]
+        (products,) = count_work(FlatTrace.of(self.products), [], steps)(lengths)
         (work,) = self.packed_work(lengths) + self.padded_work(lengths)
         return lengths, work, products if self.products and _LEAST_PRODUCTS * work <= products else 0
 
 
 def _work(stages: Sequence[Stage], moved: Sequence[tuple[Length, ...]] = ()) -> Work:
-    eqns = [node.eqn for stage in stages for node in stage.nodes if node.role != "shared"]
-    buffered = [shape_of(var) for stage in stages for var in (*stage.loads, *stage.stores)]
-    return count_work(FlatTrace.of(eqns), [*buffered, *moved])
+    stages = [stage for stage in stages if not stage.is_boundary]
+    nodes = [(node, stage.steps) for stage in stages for node in stage.nodes if node.role != "shared"]
+    buffered = [(stage.steps, *shape_of(var)) for stage in stages for var in (*stage.loads, *stage.stores)]
+    return count_work(FlatTrace.of([node.eqn for node, _ in nodes]), [*buffered, *moved], [steps for _, steps in nodes])

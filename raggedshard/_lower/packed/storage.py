@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from jax.extend.core import Var
 
 from raggedshard._lower.packed.flatten import variables
-from raggedshard._lower.packed.nodes import Node, domain_of, width
+from raggedshard._lower.packed.nodes import Node, Repeat, domain_of, width
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._trace.walk import dtype_of
 
@@ -23,7 +23,7 @@ def fill_stages(
     wanted: dict[Stage, dict[Var, None]] = collections.defaultdict(dict)
     for stage in reversed(stages):
         stage.stores = sorted(wanted[stage], key=lambda var: (order[makers[var]], makers[var].outvars.index(var)))
-        sinks = [node for node, home in homes.items() if home is stage and node.role in ("sum", "write")]
+        sinks = [node for node, home in homes.items() if home is stage and node.role in ("sum", "write", "leave")]
         pending = [*sinks, *(makers[var] for var in stage.stores)]
         run: set[Node] = set()
         while pending:
@@ -42,7 +42,14 @@ def fill_stages(
             else:
                 stage.loads.append(var)
                 wanted[homes[makers[var]]][var] = None
-    return [stage for stage in stages if stage.nodes]
+    return [stage for stage in stages if stage.nodes or stage.is_boundary]
+
+
+def kept_by_step(stages: Sequence[Stage]) -> dict[Var, Repeat]:
+    """The values that a repeat keeps from each of its steps, because a later one reads them."""
+    makers = {var: stage.repeat for stage in stages if stage.kind != "leave" for var in stage.stores}
+    loaded = ((var, makers.get(var), stage.repeat) for stage in stages for var in stage.loads)
+    return {var: maker for var, maker, reader in loaded if maker and maker is not reader}
 
 
 def _readers(homes: dict[Node, Stage], makers: dict[Var, Node]) -> dict[Var, set[Stage]]:
@@ -73,6 +80,7 @@ def worth_storing(nodes: Sequence[Node], homes: dict[Node, Stage], word: int) ->
     makers = {var: node for node in nodes for var in node.outvars}
     readers = _readers(homes, makers)
     stored = {node.buffered for node in nodes if node.table or node.takes_over}
+    stored |= {var for node in nodes if node.role in ("attention", "enter", "leave") for var in variables(node.invars)}
 
     def nbytes(some: Iterable[Var]) -> int:
         return sum(width(var) * max(word, dtype_of(var).itemsize) for var in some)

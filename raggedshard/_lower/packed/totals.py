@@ -1,35 +1,43 @@
 """Sums over items, moved ahead of the linear operations that lead to them.
 
 A weight's gradient is a product, transposed and added to others. Summed first, it is one product over all rows, and
-the rest is done once. That holds only where nothing else reads the item's own value.
+the rest is done once. That holds only where nothing else reads the item's own value. `tally` does the adding.
 """
 
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.leaves import is_inexact, widened
 from raggedshard._jax.types import Atom
 from raggedshard._lower.packed.flatten import is_gate, is_shared, variables
-from raggedshard._lower.packed.nodes import ITEMS, Node, domain_of, own_equation, width
+from raggedshard._lower.packed.nodes import ITEMS, Node, Repeat, domain_of, own_equation, width
+from raggedshard._lower.packed.repeats import OVER_STEPS, STACKED, boundary_of
 from raggedshard._lower.packed.rules.indexing import summed_scatter
 from raggedshard._lower.packed.rules.products import summed_product
 from raggedshard._lower.packed.rules.reductions import summed_items, summed_rows
-from raggedshard._lower.padded.registry import rebind
-from raggedshard._trace.walk import dtype_of, is_ragged, shape_of
+from raggedshard._trace.walk import dtype_of, is_ragged
 
 # These only move elements or add them up, as the sum over items does.
 _MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "concatenate", "stack", "slice", "pad", "rev", "neg"}
 _MOVES |= {"reduce_sum", "sharding_constraint"}
 # These round, so that summing first could cancel digits. It is done only for the large products of a gradient.
 _ROUNDS = {"add_any", "mul", "div", "dot_general", "convert_element_type"}
+_PASSES_ON = {*_MOVES, *_ROUNDS, "scatter-add", "dynamic_update_slice", STACKED, OVER_STEPS}
 
 
-_Gate: TypeAlias = Var | None  # The variable that says whether an item's result was used, if there is one.
+class Scope(NamedTuple):
+    """The way in which a variable is summed over items."""
+
+    gate: Var | None = None  # The variable that says whether an item's result was used.
+    repeat: Repeat | None = None  # In each of whose steps it has a sum of its own.
+
+
+Key: TypeAlias = tuple[Var, Scope]
 
 
 def _keeps_range(var: Atom) -> bool:
@@ -53,55 +61,65 @@ def _large(eqns: Sequence[JaxprEqn], shared: Collection[Var]) -> set[Var]:
         makes = name == "scatter-add" or (name == "dot_general" and len(own) == 2)
         if own and makes and width(eqn.outvars[0]) > max(map(width, own[-2:])):
             found.add(eqn.outvars[0])
-        elif (name in _MOVES or name in _ROUNDS or name == "scatter-add" or is_gate(eqn)) and not found.isdisjoint(own):
+        elif (name in _PASSES_ON or is_gate(eqn)) and not found.isdisjoint(own):
             found.add(eqn.outvars[0])
     return found
 
 
-class _Later(NamedTuple):
+class Later(NamedTuple):
     """An equation that is applied to sums. Operands that are not `summed` are shared, and taken as they are."""
 
     eqn: JaxprEqn
     summed: Sequence[bool]
-    gate: _Gate  # Of its result.
-    inner: _Gate  # Of its operands.
+    scope: Scope  # Of its result.
+    inner: Scope  # Of its operands.
 
 
 class Totals:
-    """Splits a flat trace's equations into those that run for each item, the `sums`, and what comes after those."""
+    """Splits a flat trace's equations into those that run for each item, the `sums`, and those that come `later`."""
 
     def __init__(
-        self, eqns: Sequence[JaxprEqn], totals: Sequence[Atom], others: Sequence[Atom], shared: Collection[Var]
+        self, eqns: Sequence[JaxprEqn], results: Sequence[Atom], others: Sequence[Atom], shared: Collection[Var]
     ) -> None:
         self.sums: list[Node] = []
-        self._totals = totals
-        self._shared = shared
+        self.keys: dict[Node, Key] = {}  # What each of the sums adds up.
+        self.later: list[Later] = []
+        self.results = results
+        self.shared = shared
+        self.zeros: set[Var] = set()  # Shared variables that are known to hold nothing else.
+        for eqn in eqns:
+            if eqn.primitive.name in ("broadcast_in_dim", "convert_element_type") and self.is_zero(eqn.invars[0]):
+                self.zeros.update(eqn.outvars)
         self._large = _large(eqns, shared)
-        self._later: list[_Later] = []
-        self._found: dict[tuple[Atom, _Gate], Var] = {}  # By what is summed, the result of its node among `sums`.
         self._read = set(variables(others))  # The variables whose value for each item is needed.
-        self._gates: dict[Var, set[_Gate]] = {var: {None} for var in variables(totals)}  # What has yet to be summed.
+        self._scopes = {var: {Scope(): None} for var in variables(results)}  # What has yet to be summed.
+        self._summed: set[Key] = set()
         kept = []
         for eqn in reversed(eqns):
             out = eqn.outvars[0]
-            only_summed = len(eqn.outvars) == 1 and len(self._gates.get(out, ())) == 1 and out not in self._read
+            only_summed = len(eqn.outvars) == 1 and len(self._scopes.get(out, ())) == 1 and out not in self._read
             if only_summed and out not in shared and _keeps_range(out) and self._move(eqn):
-                del self._gates[out]
+                del self._scopes[out]
             else:
                 kept.append(eqn)
                 self._read.update(variables(eqn.invars))
         self.eqns = kept[::-1]
-        for var, gates in self._gates.items():
+        self.later.reverse()
+        for var, scopes in self._scopes.items():
             if var not in shared:
-                for gate in gates:
-                    self._add(summed_items(own_equation("sum", [var], [Var(var.aval)])), var, gate)
+                for scope in scopes:
+                    self._add(summed_items(own_equation("sum", [var], [Var(var.aval)])), var, scope)
 
-    def _add(self, node: Node | None, var: Var, gate: _Gate) -> bool:
+    def is_zero(self, atom: Atom) -> bool:
+        return atom in self.zeros if isinstance(atom, Var) else not np.any(atom.val)
+
+    def _add(self, node: Node | None, var: Var, scope: Scope) -> bool:
         """Let the node sum `var`. Returns whether there is a node."""
         if node is not None:
-            node.gate = gate
+            node.gate, node.repeat = scope
             self.sums.append(node)
-            self._found[var, gate] = node.outvars[0]
+            self.keys[node] = var, scope
+            self._summed.add((var, scope))
             self._read.update(variables(node.invars))
         return node is not None
 
@@ -109,78 +127,52 @@ class Totals:
         """Sum the equation's operands in place of its result, or make it a sum itself. Returns whether it could."""
         name = eqn.primitive.name
         (out,) = eqn.outvars
-        (gate,) = self._gates[out]
-        shared = [is_shared(x, self._shared) for x in eqn.invars]
-        all_summed = _Later(eqn, [True] * len(shared), gate, gate)
-        if is_gate(eqn) and gate is None and not shared[1]:
-            return self._defer(_Later(eqn, [True, False], gate, variables(eqn.invars)[-1]))
+        (scope,) = self._scopes[out]
+        shared = [is_shared(x, self.shared) for x in eqn.invars]
+        all_summed = Later(eqn, [True] * len(shared), scope, scope)
+        if is_gate(eqn) and scope.gate is None and not shared[1]:
+            return self._defer(Later(eqn, [True, False], scope, scope._replace(gate=variables(eqn.invars)[-1])))
+        if name in (STACKED, OVER_STEPS) and scope.repeat is None:
+            return self._defer(all_summed._replace(inner=scope._replace(repeat=boundary_of(eqn))))
         if not is_ragged(eqn) and (name in _MOVES or _widens(eqn)):
             return self._defer(all_summed)
+        if not is_ragged(eqn) and name == "dynamic_update_slice" and all(shared[2:]):
+            return self._defer(all_summed._replace(summed=[True, True, *[False] * len(shared[2:])]))
         if name in _ROUNDS and out not in self._large:
             return False
         if name in ("add_any", "convert_element_type"):
             return self._defer(all_summed)
         if not is_ragged(eqn) and (name in ("mul", "dot_general") or (name == "div" and shared[1])) and any(shared):
-            return self._defer(_Later(eqn, [not flag for flag in shared], gate, gate))
+            return self._defer(Later(eqn, [not flag for flag in shared], scope, scope))
         if name == "dot_general":
-            return self._add(summed_product(eqn), out, gate)
+            return self._add(summed_product(eqn), out, scope)
         if name == "reduce_sum":
-            return self._add(summed_rows(eqn), out, gate)
+            return self._add(summed_rows(eqn), out, scope)
         if name == "scatter-add" and domain_of(eqn.invars[0]) == ITEMS:
             updates = Var(out.aval)
             own = own_equation(name, eqn.invars[1:], [updates], **eqn.params)
-            if self._add(summed_scatter(eqn, shared, own), updates, gate):
+            if self._add(summed_scatter(eqn, shared, own), updates, scope):
                 return self._defer(all_summed._replace(eqn=own_equation("add", [eqn.invars[0], updates], [out])))
         return False
 
-    def _defer(self, later: _Later) -> bool:
+    def _defer(self, later: Later) -> bool:
         """Apply the equation to its operands' totals. Returns whether their dtypes allow that."""
         operands = list(itertools.compress(later.eqn.invars, later.summed))
         if not all(map(_keeps_range, operands)):
             return False
         for var in variables(operands):
-            if (var, later.inner) not in self._found:
-                self._gates.setdefault(var, set()).add(later.inner)
-        self._later.append(later)
+            if (var, later.inner) not in self._summed:
+                self._scopes.setdefault(var, {})[later.inner] = None
+        self.later.append(later)
         return True
 
-    def zeros(self) -> list[jax.Array]:
-        """What the result of each of `sums` starts as."""
-        results = (node.outvars[0] for node in self.sums)
-        return [jnp.zeros(shape_of(var), widened(dtype_of(var))) for var in results]
+    @property
+    def repeats(self) -> list[Repeat]:
+        """Those whose steps add to a total."""
+        return [later.inner.repeat for later in self.later if later.inner.repeat]
 
     @property
     def reads(self) -> list[Var]:
-        """The shared variables that `finish` needs."""
-        atoms = [*self._totals, *(atom for later in self._later for atom in later.eqn.invars)]
-        return [var for var in variables(atoms) if var in self._shared]
-
-    def finish(self, sums: Sequence[jax.Array], shared: dict[Var, jax.Array], items: jax.Array) -> list[jax.Array]:
-        """The totals, from the value of each of `sums`, and the number of items."""
-        values = {node.outvars[0]: value for node, value in zip(self.sums, sums, strict=True)}
-        found = {key: values[var] for key, var in self._found.items()}
-
-        def plain(atom: Atom) -> jax.Array:
-            return jnp.asarray(shared[atom] if isinstance(atom, Var) else atom.val, widened(dtype_of(atom)))
-
-        def unless_none(value: jax.Array) -> jax.Array:
-            """With no items a sum is zero, even where a shared factor is not finite."""
-            return jnp.where(items > 0, value, 0)
-
-        def total(atom: Atom, gate: _Gate) -> jax.Array:
-            if not is_shared(atom, self._shared):
-                return found[atom, gate]
-            return unless_none(plain(atom) * items.astype(widened(dtype_of(atom))))
-
-        for eqn, summed, gate, inner in reversed(self._later):
-            name = eqn.primitive.name
-            (out,) = eqn.outvars
-            if is_gate(eqn) or name in ("convert_element_type", "sharding_constraint"):
-                value = total(eqn.invars[0], inner).astype(widened(dtype_of(out)))
-            else:
-                args = [total(atom, inner) if flag else plain(atom) for atom, flag in zip(eqn.invars, summed)]
-                wide = {"preferred_element_type": widened(dtype_of(out))} if name == "dot_general" else {}
-                value = args[0] + args[1] if name == "add" else rebind(eqn, args, **wide)
-                value = value if all(summed) else unless_none(value)
-            found[out, gate] = value
-        return [total(atom, None) for atom in self._totals]
+        """The shared variables that adding up needs."""
+        atoms = [*self.results, *(atom for later in self.later for atom in later.eqn.invars)]
+        return [var for var in variables(atoms) if var in self.shared]

@@ -13,7 +13,7 @@ from raggedshard._plan.layout import Cell, Placement
 from raggedshard._plan.report import PartialPlan, Plan
 from raggedshard._run.program.executable import Executable
 from raggedshard._run.program.item_trace import ItemTrace
-from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, runs_of
+from raggedshard._run.program.runs import Run
 
 
 def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int, fitted: bool) -> Plan:
@@ -51,7 +51,7 @@ class _Account:
 
     def part(self) -> PartialPlan:
         traces = self.executable.traces
-        for run in runs_of(self.layout, [trace and trace.staged for trace in traces]):
+        for run in self.executable.setting.runs:
             trace = traces[run.cells.start]
             if trace is not None:
                 self._add(run, trace)
@@ -94,7 +94,7 @@ class _Account:
 
     def _add_loops(self, run: Run, trace: ItemTrace, rows: np.ndarray, lengths: np.ndarray) -> None:
         assert isinstance(run.staged, LoopedTrace)
-        geometry = loop_geometry(self.layout, run, self.backend, self.executable.merges)
+        geometry = self.executable.setting.loop_geometry(run)
         for device, own in self._shares(rows):
             if len(own):
                 self.filler[device] += geometry.filler_work(run.staged, lengths[own], self.cell[own] - run.cells.start)
@@ -114,7 +114,7 @@ class _Account:
 
     def _add_line(self, run: Run, staged: StraightTrace, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Its tiles are shown as further cells."""
-        geometry = line_geometry(self.layout, run, self.backend)
+        geometry = self.executable.setting.line_geometry(run)
         tiles = geometry.tiles if staged.item_stages else ()
         first = len(self.cells)
         signature = self.cells[run.cells.start].signature

@@ -159,6 +159,7 @@ def _derive(
         checks=tuple(checks),
         complaint=complaint,
         merges=program.merges,
+        splits=program.splits,
     )
 
 
@@ -228,7 +229,9 @@ def _differentiate(
         raise
     if staged is None:
         return code, None
-    return code, cut(code, reads + whole, totals, backend, staged.usual, pixels=staged.pixels).staged
+    return code, cut(
+        code, reads + whole, totals, backend, staged.usual, staged.sharded_shapes, pixels=staged.pixels
+    ).staged
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch, table_of
 from raggedshard._core.leaves import Leaf
-from raggedshard._core.mesh import DataMesh, anchor
+from raggedshard._core.mesh import DataMesh, anchor, with_auto_axes
 from raggedshard._core.sizes import Condition
 from raggedshard._hosts.replicas import on_mesh
 from raggedshard._jax import compat
@@ -27,14 +27,18 @@ from raggedshard._run.program.bounds import SMALL_SLAB, fitted_length, most_item
 from raggedshard._run.program.derivative import run
 from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._run.program.phases import run_phases
-from raggedshard._run.program.program import Program, Step, choice, execute_alone
+from raggedshard._run.program.program import Program, Step, choice, execute_alone, setting_of
+from raggedshard._run.program.runs import Setting
 from raggedshard._run.program.totals import Finished, LaunchTotals, finish
+from raggedshard._sharded.keeping import Splits, StoredTree, without_padding
+from raggedshard._sharded.shard import as_stored
 from raggedshard._trace.walk import equations
 from raggedshard.progress._phases import phase
 
 # Counted operations on one device. Less takes under a minute at the slowest; more outweighs a second launch.
 _LONG_WORK = 2**32
 _Lengths: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]  # By result batch, each slab's name and length.
+_Program: TypeAlias = Callable[[list[jax.Array], jax.Array, dict[str, jax.Array]], tuple[object, ...]]
 
 
 class Operands(NamedTuple):
@@ -68,6 +72,7 @@ class Executable:
     progress: bool
     clears: bool = True  # Whether the room around the results is zero.
     merges: bool = False  # Whether the buckets were fitted without the function, so item stages may share some.
+    splits: Splits = ()  # Of the shared arrays that stay in shards.
     alternatives: tuple[tuple[int, AlternativeTraces], ...] = ()  # The cells whose trace is only the first of several.
     checks: tuple[tuple[int, Condition], ...] = ()
     complaint: str = ""
@@ -82,6 +87,7 @@ class Executable:
 
     def pool(self, shared: Sequence[Array], marks: np.ndarray | None) -> list[Array]:
         """All the arrays that items share: the arguments, the traces' constants, and any bars' marks."""
+        shared = as_stored(shared).leaves if self.splits else shared
         return [*shared, *self._consts, *([marks] if self.progress and marks is not None else [])]
 
     def lower(self, operands: Operands) -> jax.stages.Lowered:
@@ -98,6 +104,7 @@ class Executable:
     def launch(self, operands: Operands, batch: Batch) -> ResultBatches:
         jitted, layouts = self._program(operands.lengths)
         reduced, outputs, table, failures = call_untyped(jitted, *operands[1:])
+        reduced = reduced.tree() if isinstance(reduced, StoredTree) else reduced
         table = table_of(batch) if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
         return ResultBatches(reduced, self._whole, parts, self._is_uneven and not compat.tracing(), failures)
@@ -110,7 +117,7 @@ class Executable:
     @functools.cached_property
     def constant_results(self) -> Layout | None:
         """The layout of the results, if they come in one batch that is the same for any placement."""
-        if self._has_large_results or self.apart or self._cut or self.fills or self._runs_alone:
+        if self._has_large_results or self.apart or self._cut or self.fills or self.splits or self._runs_alone:
             return None
         return self._program(self._bounded_lengths)[1][0]
 
@@ -129,6 +136,14 @@ class Executable:
         return [trace.code for trace in traces if trace]
 
     @functools.cached_property
+    def setting(self) -> Setting:
+        return setting_of(self.layout, self.data_mesh.backend, self._steps, self.merges)
+
+    @functools.cached_property
+    def _steps(self) -> tuple[Step | None, ...]:
+        return tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces))
+
+    @functools.cached_property
     def _runs_alone(self) -> bool:
         """Whether, outside a trace, each device adds up only its own items, and the host then joins their totals.
 
@@ -140,7 +155,7 @@ class Executable:
     @functools.cached_property
     def _can_run_alone(self) -> bool:
         phased = any(trace.phased for trace in self.traces if trace)
-        return self.data_mesh.backend.shares_host_memory and not (phased or self.fills)
+        return self.data_mesh.backend.shares_host_memory and not (phased or self.fills or self.setting.by_stage)
 
     @functools.cached_property
     def _is_uneven(self) -> bool:
@@ -262,13 +277,14 @@ class Executable:
         cut = self._cut
         fills = self.fills
         finished = self.finished
+        splits = self.splits
         rows = PartitionSpec(data_mesh.axes)
         first = next(filter(None, self.traces), None)
         slots = [(("int32", layout.slots * self._whole.width),)] if cut else []
         program = Program(
             layout=layout,
             data_mesh=data_mesh,
-            steps=tuple(trace and self._step(position, trace) for position, trace in enumerate(self.traces)),
+            steps=self._steps,
             totals=first.summed if first else (),
             slabs=(*lengths, *slots),
             scratch=len(lengths) if unwritten else 0,
@@ -276,6 +292,7 @@ class Executable:
             complaint=self.complaint,
             progress=self.progress,
             merges=self.merges,
+            splits=tuple(split for _, split in splits),
         )
 
         def with_slots(table: jax.Array, slots: jax.Array) -> jax.Array:
@@ -305,7 +322,30 @@ class Executable:
             return reduce(totals, table), outputs, anchor(table, data_mesh.by_device) if fills else None, failures
 
         layouts = list(map(self._of_results, self._cells, lengths))
-        return self._jitted.setdefault((lengths, alone, unwritten), (jax.jit(ragged_map), layouts))
+        jitted = jax.jit(_on_shards(ragged_map, splits, data_mesh, alone) if splits else ragged_map)
+        return self._jitted.setdefault((lengths, alone, unwritten), (jitted, layouts))
+
+
+def _on_shards(program: _Program, splits: Splits, data_mesh: DataMesh, alone: bool) -> _Program:
+    """An uneven array enters and leaves `jit` whole, unless it is padded. So it is cut, and its like padded, inside."""
+    by_device = PartitionSpec(data_mesh.axes)
+
+    @functools.wraps(program)
+    def wrapped(pool: list[jax.Array], table: jax.Array, slabs: dict[str, jax.Array]) -> tuple[object, ...]:
+        specs: list[object] = []  # Filled in before `with_auto_axes` reads it.
+
+        def run(pool: list[jax.Array], table: jax.Array, slabs: dict[str, jax.Array]) -> list[object]:
+            reduced, *rest = program(without_padding(pool, splits), table, slabs)
+            if alone:
+                specs.extend([by_device] * (1 + len(rest)))
+                return [reduced, *rest]
+            stored = StoredTree.like((split for _, split in splits), reduced)
+            specs.extend([jax.tree.structure(stored).unflatten(stored.specs), *[by_device] * len(rest)])
+            return [stored, *rest]
+
+        return tuple(with_auto_axes(run, data_mesh.mesh, specs)(pool, anchor(table, data_mesh.by_device), slabs))
+
+    return wrapped
 
 
 def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...], cut: bool) -> Cell:

@@ -7,7 +7,7 @@ Sums are carried through the loops, and added across devices once at the end.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ from raggedshard._lower.emitters.cpu.packs import run_packs
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.failures import Failure, no_failure, raise_together
 from raggedshard._lower.memory import unwritten
+from raggedshard._lower.packed.passage import Common
+from raggedshard._lower.packed.shared import Weight
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import fenced, resize, select
 from raggedshard._lower.padded.lower import PaddedTrace
@@ -36,7 +38,9 @@ from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_tabl
 from raggedshard._run.program.active import Active
 from raggedshard._run.program.checks import run_checked
 from raggedshard._run.program.records import Slabs, Starts, records_at
-from raggedshard._run.program.runs import Run, line_geometry, loop_geometry, runs_of
+from raggedshard._run.program.runs import Run, Setting, runs_of
+from raggedshard._run.program.shards import Sharding
+from raggedshard._sharded.split import Split
 from raggedshard._trace.disjunction import AnyCondition
 from raggedshard._trace.walk import equations
 from raggedshard.progress._items import item_counter
@@ -75,6 +79,11 @@ def choice(steps: Sequence[Step]) -> Step:
     return steps[0]._replace(tile=1, staged=None, others=tuple(steps[1:])) if len(steps) > 1 else steps[0]
 
 
+def setting_of(layout: Layout, backend: Backend, steps: Sequence[Step | None], merges: bool) -> Setting:
+    once = Setting(layout, runs_of(layout, [step and step.staged for step in steps]), backend, merges)
+    return once.sparing_memory([run for run in once.runs if steps[run.cells.start]])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     layout: Layout
@@ -88,6 +97,11 @@ class Program:
     progress: bool = False  # If so, the pool ends with the bars' marks.
     merges: bool = False  # Whether item stages may run several cells at one bucket.
     differentiated: tuple[Active, ...] = ()  # For each derivative whose primal result this gives, what moved.
+    splits: tuple[Split, ...] = ()  # Arrays of the pool and totals that have one's shape may stay in shards.
+
+    @functools.cached_property
+    def setting(self) -> Setting:
+        return setting_of(self.layout, self.data_mesh.backend, self.steps, self.merges)
 
     @property
     def codes(self) -> list[PaddedTrace]:
@@ -105,7 +119,8 @@ class _Carry(NamedTuple):
 
 def execute(program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]) -> Outputs:
     data_mesh = program.data_mesh
-    on_row = _on_row(program)
+    sharding = Sharding.of(data_mesh, program.splits if program.setting.by_stage else (), pool, program.totals)
+    on_row = _on_row(program, sharding)
 
     def on_device(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> Outputs:
         results, failure = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
@@ -113,14 +128,15 @@ def execute(program: Program, pool: list[jax.Array], table: jax.Array, sets: lis
             has_effects = any(eqn.effects for code in program.codes for eqn in equations(code.jaxpr))
             results = raise_together(failure, data_mesh.mesh.axis_names, results, has_effects=has_effects)
         totals, outputs = results
-        return lax.psum(totals, data_mesh.axes), jax.tree.map(lambda slab: slab[None], outputs)
+        return sharding.summed(totals), jax.tree.map(lambda slab: slab[None], outputs)
 
     def run(table: jax.Array) -> Outputs:
         if compat.in_manual_region():  # This one device runs all the rows that it was given, in turn.
             (totals, outputs), _ = lax.map(lambda row: on_row(row[0], pool, row[1]), (table, sets))
             return [lax.reduce_sum(total, [0]) for total in totals], outputs
-        specs = PartitionSpec(), PartitionSpec(data_mesh.axes)
-        return _on_devices(program, on_device, specs)(table, pool, sets)
+        specs = sharding.total_specs, PartitionSpec(data_mesh.axes)
+        totals, outputs = _on_devices(program, on_device, sharding, specs)(table, sharding.padded(pool), sets)
+        return sharding.cut(totals), outputs
 
     return _checked(program, run, table)
 
@@ -129,20 +145,23 @@ def execute_alone(
     program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]
 ) -> tuple[Outputs, Failure | None]:
     """As `execute`, but no device waits for another. The totals and any failures have a row for each device."""
-    on_row = _on_row(program)
+    sharding = Sharding.of(program.data_mesh, (), pool, program.totals)
+    on_row = _on_row(program, sharding)
 
     def on_device(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> tuple[Outputs, Failure | None]:
         found = on_row(table[0], pool, jax.tree.map(lambda slab: slab[0], sets))
         return jax.tree.map(lambda x: x[None], found)
 
-    run = _on_devices(program, on_device, PartitionSpec(program.data_mesh.axes))
+    run = _on_devices(program, on_device, sharding, PartitionSpec(program.data_mesh.axes))
     return _checked(program, lambda table: run(table, pool, sets), table)
 
 
-def _on_devices(program: Program, fn: Callable[..., Tree], out_specs: object) -> Callable[..., Tree]:
+def _on_devices(
+    program: Program, fn: Callable[..., Tree], sharding: Sharding, out_specs: object
+) -> Callable[..., Tree]:
     rows = PartitionSpec(program.data_mesh.axes)
     whole = any(code.calls_host for code in program.codes)  # Callbacks refuse a partial mesh.
-    return program.data_mesh.per_device(fn, (rows, PartitionSpec(), rows), out_specs, whole=whole)
+    return program.data_mesh.per_device(fn, (rows, sharding.pool_specs, rows), out_specs, whole=whole)
 
 
 def _checked(program: Program, run: Callable[[jax.Array], Tree], table: jax.Array) -> Tree:
@@ -151,7 +170,7 @@ def _checked(program: Program, run: Callable[[jax.Array], Tree], table: jax.Arra
     return run(table)
 
 
-def _on_row(program: Program) -> Callable[..., tuple[Outputs, Failure | None]]:
+def _on_row(program: Program, sharding: Sharding) -> Callable[..., tuple[Outputs, Failure | None]]:
     """What one device runs, given its row of the table, the pool and its rows of the input sets."""
     layout = program.layout
     backend = program.data_mesh.backend
@@ -164,19 +183,19 @@ def _on_row(program: Program) -> Callable[..., tuple[Outputs, Failure | None]]:
     @safe_to_split
     def on_row(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> tuple[Outputs, Failure | None]:
         counts, slots = split_table(layout, table)
-        totals = [jnp.zeros(leaf.dims, leaf.dtype) for leaf in program.totals]
+        totals = sharding.zeros(program.totals)
         outputs = _blank(program)
         starts: list[Starts] = [dict.fromkeys(slabs, 0) for slabs in (*sets, *outputs)]
         told, advance, flush = item_counter(axes, pool[-1] if program.progress else None, counts)
         carry = _Carry(totals, outputs, told, jnp.asarray(no_failure()) if carries else None)
         first = 0
-        for run in runs_of(layout, [step and step.staged for step in program.steps]):
+        for run in program.setting.runs:
             step = program.steps[run.cells.start]
             held = lax.slice(counts, [run.cells.start], [run.cells.stop])
             if step is not None:
                 bucket = layout.cells[run.cells.start].bucket
                 loop = _Loop(step, bucket, backend, pool, sets, starts, slots, first, held, advance)
-                carry, starts = loop.packed(program, run, carry) if run.staged else loop.padded(carry)
+                carry, starts = loop.packed(program, sharding, run, carry) if run.staged else loop.padded(carry)
             first = first + held.sum(dtype=np.int32)
         flush(carry.told)
         return (carry.totals, carry.outputs), carry.failure
@@ -220,20 +239,23 @@ class _Loop:
         consts = step.code.trace.consts if step.consts is None else [self.pool[position] for position in step.consts]
         return consts, [self.pool[position] for position in step.shared]
 
-    def packed(self, program: Program, run: Run, carry: _Carry) -> tuple[_Carry, list[Starts]]:
+    def packed(self, program: Program, sharding: Sharding, run: Run, carry: _Carry) -> tuple[_Carry, list[Starts]]:
         step = self.step
         layout = program.layout
         buckets = [layout.cells[cell].bucket for cell in run.cells]
         records = records_at(self.sets, self.starts, step.inputs, step.outputs, buckets, layout.dense)
         if isinstance(run.staged, StraightTrace):
-            geometry = line_geometry(layout, run, self.backend)
+            geometry = program.setting.line_geometry(run)
             emit = functools.partial(run_line, run.staged, geometry, may_idle=len(layout.rungs) > 1)
         else:
             assert isinstance(run.staged, LoopedTrace)
-            emit = functools.partial(run_packs, run.staged, loop_geometry(layout, run, self.backend, program.merges))
+            emit = functools.partial(run_packs, run.staged, program.setting.loop_geometry(run))
+        weights = sharding.weights(self.pool)
+        consts = step.code.trace.consts if step.consts is None else [weights[position] for position in step.consts]
+        inputs = [*consts, *run.staged.flat.consts, *(weights[position] for position in step.shared)]
         terms, (records, outputs, told) = emit(
             self.backend,
-            common=self.common,
+            common=Common(run.staged, cast(list[Weight], inputs), sharding.scattered(carry.totals, step.adds)),
             slots=self.slots,
             first=self.first,
             counts=self.counts,

@@ -8,6 +8,7 @@ import jax
 
 from raggedshard._core.leaves import Structure
 from raggedshard._jax.types import Array
+from raggedshard._sharded.keeping import keeping_shards
 from raggedshard._trace.results import split_result
 
 Terms: TypeAlias = tuple[Any, ...]  # What a call has reduced: a pytree of the user's for each term.
@@ -22,20 +23,35 @@ class Finished:
     arrays: Sequence[Array]
     structure: Structure = dataclasses.field(metadata={"static": True})
 
+    @classmethod
+    def of(cls, tree: object) -> "Finished":
+        structure, arrays = split_result(tree)
+        return cls(arrays, structure)
+
     def value(self) -> Terms:
         return self.structure.build(self.arrays)
 
 
 def finish(structure: Structure, totals: Sequence[Array], count: Array) -> Finished:
     """`structure` is that of a tuple of terms, each with a `finish` method."""
-    done, arrays = split_result(tuple(part.finish(count) for part in structure.build(totals)))
-    return Finished(arrays, done)
+    return Finished.of(tuple(part.finish(count) for part in structure.build(totals)))
 
 
-@jax.jit(static_argnums=0)
-def combine(structure: Structure, launches: list[LaunchTotals]) -> Finished:
+def combine(structure: Structure, launches: Sequence[LaunchTotals]) -> Finished:
     """`finish`, for the totals and the counts of several launches."""
-    totals, count = jax.tree.map(lambda *values: sum(values[1:], values[0]), *launches)
+    return keeping_shards(_combined, _Launches(structure, launches))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Launches:
+    structure: Structure = dataclasses.field(metadata={"static": True})
+    totals: Sequence[LaunchTotals]
+
+
+@jax.jit
+def _combined(launches: _Launches) -> Finished:
+    totals, count = jax.tree.map(lambda *values: sum(values[1:], values[0]), *launches.totals)
     if count.ndim:
         totals, count = jax.tree.map(lambda rows: rows.sum(axis=0, dtype=rows.dtype), (totals, count))
-    return finish(structure, totals, count)
+    return finish(launches.structure, totals, count)

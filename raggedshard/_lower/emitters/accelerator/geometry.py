@@ -1,5 +1,6 @@
 """The static sizes of a straight line: the rows of each domain, and the tiles of its item stages."""
 
+import collections
 import dataclasses
 import fractions
 import itertools
@@ -16,15 +17,13 @@ from raggedshard._core.backend import Backend
 from raggedshard._core.rungs import RANKS, Lengths, PackLayout, reach_of
 from raggedshard._core.sizes import INT32_MAX, Shape, Size, rounded_up
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
-from raggedshard._lower.packed.nodes import ITEMS, domain_of, known_domain, row_shape, width
+from raggedshard._lower.packed.nodes import ITEMS, domain_of, known_domain, row_bytes, row_shape, width
 from raggedshard._lower.packed.stages import Stage
-from raggedshard._trace.trace import leaf_of
 
 _ELEMENT_WORK = 3000  # What the device could do while an element of an item stage's largest array is moved about.
 _ATTENTION_OPERATIONS = 30  # Of plain attention, which the trace counts as one.
 _LEAST_SAVING = 0.015  # Of the work. A tile that saves less is not worth its compile, and joins its neighbour.
 _MOST_FUSED_ITEMS = 2**15  # cuDNN's grid has a block for each.
-_WEIGHT_COPIES = 5  # Arrays of each weight's size: itself, its gradient and an optimiser's state.
 _TILE_COPIES = 5  # How many arrays like its largest an item stage holds at once.
 
 
@@ -148,7 +147,9 @@ def _linear_bound(domain: Size, size: Size, top: Shape) -> tuple[fractions.Fract
 
 def _merged(staged: StraightTrace, tiles: list[Tile], most: int, backend: Backend) -> list[Tile]:
     """Join neighbours while the padding costs less than the launches, or while there are more than `most`."""
-    stages = [stage for stage in staged.stages if stage.kind != "row"]  # An export runs all attention in tiles.
+    stages = [
+        stage for stage in staged.stages if stage.kind in ("item", "attention")
+    ]  # An export runs all attention in tiles.
     buckets = np.array([tile.bucket for tile in tiles], np.int64)
     each = np.zeros(len(tiles))
     launches = 0.0
@@ -156,7 +157,7 @@ def _merged(staged: StraightTrace, tiles: list[Tile], most: int, backend: Backen
         work = staged.stage_work[stage]
         each += work(buckets) + _ELEMENT_WORK * work.largest(buckets)
         extra = _ATTENTION_OPERATIONS if stage.kind == "attention" else 0
-        launches += backend.step_price(work.operations + extra)
+        launches += stage.steps * backend.step_price(work.operations + extra)
     costs = {tile.bucket: cost for tile, cost in zip(tiles, each.tolist())}
     whole = np.array([tile.items for tile in tiles]) @ (each + staged.packed_work(buckets))
     toll = launches + _LEAST_SAVING * whole
@@ -172,28 +173,40 @@ def _merged(staged: StraightTrace, tiles: list[Tile], most: int, backend: Backen
 
 def _excess(staged: StraightTrace, geometry: Geometry, backend: Backend) -> float:
     """The pack's size over the most that memory and 32-bit offsets allow."""
-    last_reader = {var: stage for stage in staged.stages for var in stage.loads}
-    held = peak = largest = 0.0
-    for stage in staged.stages:
-        made = [var for node in stage.nodes if node.role not in ("shared", "sum") for var in node.outvars]
-        widest = max((geometry.rows.get(domain_of(var) or 0, 0) * width(var) for var in made), default=0)
-        held += sum(_bytes(var, geometry) for var in stage.stores)
-        peak = max(peak, held + 4 * widest + _workspace(staged, stage, geometry))
-        held -= sum(_bytes(var, geometry) for var in stage.loads if last_reader[var] is stage)
-        largest = max(largest, widest)
+    largest = max((_widest(stage, geometry) for stage in staged.stages), default=0)
     fused_items = geometry.rows[ITEMS] if _fused_domains(staged) else 0
-    weights = sum(width(var) * leaf_of(var.aval).stored.dtype.itemsize for var in staged.inputs)
-    room = max(backend.pack_bytes - _WEIGHT_COPIES * weights, backend.pack_bytes / 8)
-    return max(peak / room, largest / INT32_MAX, fused_items / _MOST_FUSED_ITEMS)
+    return max(pack_bytes(staged, geometry) / backend.pack_bytes, largest / INT32_MAX, fused_items / _MOST_FUSED_ITEMS)
 
 
-def _bytes(var: Var, geometry: Geometry) -> int:
-    return geometry.rows[known_domain(var)] * width(var) * leaf_of(var.aval).stored.dtype.itemsize
+def pack_bytes(staged: StraightTrace, geometry: Geometry) -> float:
+    """About the most that a pack's values take at once."""
+
+    def size(var: Var) -> int:
+        return geometry.rows[known_domain(var)] * row_bytes(var) * staged.copies(var)
+
+    ends = {stage.repeat: stage for stage in staged.stages if stage.kind == "leave"}
+    last_reader = {
+        var: ends[stage.repeat] if var in staged.kept else stage for stage in staged.stages for var in stage.loads
+    }
+    freed: dict[Stage, int] = collections.Counter()
+    for var, stage in last_reader.items():
+        freed[stage] += size(var)
+    held = peak = 0.0
+    for stage in staged.stages:
+        held += sum(map(size, stage.stores))
+        peak = max(peak, held + 4 * _widest(stage, geometry) + _workspace(staged, stage, geometry))
+        held -= freed[stage]
+    return peak
+
+
+def _widest(stage: Stage, geometry: Geometry) -> int:
+    made = (var for node in stage.nodes if node.role not in ("shared", "sum") for var in node.outvars)
+    return max((geometry.rows.get(domain_of(var) or 0, 0) * width(var) for var in made), default=0)
 
 
 def _workspace(staged: StraightTrace, stage: Stage, geometry: Geometry) -> float:
     """The bytes that a stage needs only while it runs."""
-    if stage.kind == "row":
+    if stage.kind not in ("item", "attention"):
         return 0
     if stage not in staged.padded_stages:  # cuDNN gives every item the room of a whole fold, in float32.
         queries = stage.nodes[-1].invars[0]

@@ -1,8 +1,9 @@
 """A device's items as one straight line of stages. Only a rung that spills has a loop around it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,20 @@ from jax import lax
 from jax.extend.core import Var
 
 from raggedshard._core.backend import Backend
+from raggedshard._core.leaves import is_key
 from raggedshard._core.rungs import scattered_order
 from raggedshard._lower.emitters.accelerator.geometry import Geometry
 from raggedshard._lower.emitters.accelerator.pack import WholePack
 from raggedshard._lower.emitters.accelerator.stages import run_stage
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
-from raggedshard._lower.packed.nodes import ITEMS, take_rows
-from raggedshard._lower.packed.records import Records, RecordsOfItems, Slabs, Told
-from raggedshard._lower.packed.stages import jitted_stages
+from raggedshard._lower.packed.nodes import ITEMS, Repeat, known_domain, row_shape, take_rows
+from raggedshard._lower.packed.passage import Common, Passage, State
+from raggedshard._lower.packed.records import Outcome, Records, RecordsOfItems, Slabs, Told
+from raggedshard._lower.packed.shared import Weight
+from raggedshard._lower.packed.stages import Stage, jitted_stages
+from raggedshard._trace.walk import dtype_of
 
-_Results: TypeAlias = tuple[list[jax.Array], Slabs]  # The totals and the result slabs.
+_Results: TypeAlias = tuple[list[jax.Array], Slabs]  # The tally's running sums, and the result slabs.
 
 
 def run_line(
@@ -28,7 +33,7 @@ def run_line(
     geometry: Geometry,
     backend: Backend,
     *,
-    common: tuple[Sequence[jax.Array], Sequence[jax.Array]],
+    common: Common,
     slots: jax.Array,
     first: jax.Array,
     counts: jax.Array,
@@ -38,23 +43,24 @@ def run_line(
 ) -> tuple[list[jax.Array], tuple[Records, Slabs, Told]]:
     """Run a device's items from slot `first` on, of which each cell has `counts`. Returns the totals and the state.
 
-    `common` has the trace's constants and shared arguments. If it `may_idle`, the line is skipped without items.
+    If it `may_idle`, the line is skipped without items.
     """
     records, slabs, told = state
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        line = _Line(staged, geometry, backend, staged.shared_values(*common))
+        line = _Line(staged, geometry, common, jitted_stages(staged.stages, run_stage, staged, backend))
         count = counts.sum(dtype=np.int32)
         most = len(slots) if geometry.spills else geometry.rows[ITEMS]
         slots, records = _located(records, slots, first, counts, most)
-        results = staged.totals.zeros(), slabs
+        results = common.tally.zeros(), slabs
         if geometry.spills:
             results, told = _spill(line, slots, records, count, results, lambda told, n: advance(told, first + n), told)
         else:
             told = advance(told, first)
             run = functools.partial(line.run, slots, records, count)
-            results = lax.cond(count > 0, run, lambda results: results, results) if may_idle else run(results)
-        totals = staged.totals.finish(results[0], line.shared, count)
-        return totals, (records.after(count), results[1], told)
+            results = (
+                lax.cond(common.anywhere(count > 0), run, lambda same: same, results) if may_idle else run(results)
+            )
+        return common.totals(results[0], count), (records.after(count), results[1], told)
 
 
 def _located(
@@ -68,33 +74,76 @@ def _located(
     return slots, records.of_pack(cell, slots, offsets)
 
 
-class _Line:
-    def __init__(
-        self, staged: StraightTrace, geometry: Geometry, backend: Backend, shared: dict[Var, jax.Array]
-    ) -> None:
-        self.staged = staged
-        self.geometry = geometry
-        self.shared = shared
-        self._emitters = jitted_stages(staged.stages, run_stage, staged, backend)
+class _Line(NamedTuple):
+    staged: StraightTrace
+    geometry: Geometry
+    common: Common
+    emitters: Mapping[Stage, Callable[..., Outcome]]
+
+    def type_of(self, var: Var) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.geometry.rows[known_domain(var)], *row_shape(var)), dtype_of(var))
 
     def run(self, slots: jax.Array, records: RecordsOfItems, count: jax.Array, results: _Results) -> _Results:
         """One pack, of the first `count` items."""
+        kept = ((self.type_of(var), repeat.length) for var, repeat in self.staged.kept.items())
+        stacks = [lax.empty((steps, *one.shape), one.dtype) for one, steps in kept]
         pack = WholePack.of(self.geometry, slots, count)
-        totals = {node.outvars[0]: total for node, total in zip(self.staged.totals.sums, results[0])}
-        slabs = results[1]
-        values: dict[Var, jax.Array] = {}
-        for stage, emit in zip(self.staged.stages, self._emitters):
-            sums = [node.outvars[0] for node in stage.with_roles("sum")]
-            writes = bool(stage.with_roles("write"))
-            shared = [self.shared[var] for var in stage.shared]
-            loaded = [values[var] for var in stage.loads]
-            if stage in self.staged.tiled_gradients[self.geometry.kept :]:
-                loaded = lax.optimization_barrier(loaded)
-            outcome = emit(pack, records, shared, loaded, [totals[var] for var in sums], slabs if writes else [])
-            values |= zip(stage.stores, outcome.stored, strict=True)
-            totals |= zip(sums, outcome.totals, strict=True)
-            slabs = outcome.slabs if writes else slabs
-        return list(totals.values()), slabs
+        state = _Passage(self.common, count, State([], stacks, *results), self, pack, records).run()
+        return state.running, state.slabs
+
+
+@dataclasses.dataclass(eq=False)
+class _Passage(Passage):
+    line: _Line
+    pack: WholePack
+    records: RecordsOfItems
+    fetched: dict[Stage, dict[Var, Weight]] = dataclasses.field(default_factory=dict)  # Shards that may be gathered.
+    unsettled: dict[Repeat | None, list[list[int]]] = dataclasses.field(default_factory=dict)
+
+    def type_of(self, var: Var) -> jax.ShapeDtypeStruct:
+        return self.line.type_of(var)
+
+    def read(self, var: Var) -> jax.Array:
+        value = self.values[var]
+        return value if is_key(value.dtype) else lax.convert_element_type(value, value.dtype)
+
+    def emit(
+        self, stage: Stage, shared: list[jax.Array], sums: list[jax.Array], slabs: Slabs
+    ) -> tuple[list[jax.Array], Slabs]:
+        loaded = [self.values[var] for var in stage.loads]
+        if stage in self.line.staged.tiled_gradients[self.line.geometry.kept :]:
+            loaded = lax.optimization_barrier(loaded)
+        outcome = self.line.emitters[stage](self.pack, self.records, shared, loaded, sums, slabs)
+        self.values |= zip(stage.stores, outcome.stored, strict=True)
+        return outcome.totals, outcome.slabs
+
+    def in_turn(self, stages: Sequence[Stage], run: Callable[[], None]) -> None:
+        """A barrier ties a stage's operands to the next one's weights, and to the gradients of the one before last.
+
+        So a gather and a scatter may each overlap one stage's work, and no more.
+        """
+        stage = stages[0]
+        shared = self.common.shared
+        due = [one for one in stages if one.weights][:2]
+        due = [one for one in due if one not in self.fetched]
+        blocks = [[shared.shards[var].block for var in shared.sources(one.shared, self.given)] for one in due]
+        changed = self.unsettled.setdefault(stage.repeat, [])
+        settled = changed.pop(0) if len(changed) > 1 else []
+        running = list(self.state.running)
+        loaded = [self.values[var] for var in stage.loads]
+        loaded, blocks, sums = lax.optimization_barrier((loaded, blocks, [running[place] for place in settled]))
+        self.values |= zip(stage.loads, loaded)
+        for one, own in zip(due, blocks):
+            sources = shared.sources(one.shared, self.given)
+            self.fetched[one] = {var: shared.shards[var]._replace(block=block) for var, block in zip(sources, own)}
+        for place, total in zip(settled, sums):
+            running[place] = total
+        self.state = self.state._replace(running=running)
+        given = self.given
+        self.given = given | self.fetched[stage]
+        run()
+        self.given = given
+        changed.append([place for place, total in enumerate(self.state.running) if total is not running[place]])
 
 
 def _spill(
@@ -116,8 +165,9 @@ def _spill(
         items = take_rows(order, done + places)
         own = take_rows(slots, items)
         fits = line.geometry.fits(own[:, 1:], jnp) & (done + places < count)
-        taken = jnp.maximum(1, jnp.where(fits, len(places), places).min())
+        taken = jnp.maximum(done < count, jnp.where(fits, len(places), places).min())
         return done + taken, line.run(own, records.picked(items), taken, results), advance(told, done)
 
-    _, results, told = lax.while_loop(lambda carry: carry[0] < count, one_pack, (jnp.int32(0), results, told))
+    start = jnp.int32(0), results, told
+    _, results, told = lax.while_loop(lambda carry: line.common.anywhere(carry[0] < count), one_pack, start)
     return results, told

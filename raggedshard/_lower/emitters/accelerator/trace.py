@@ -1,19 +1,20 @@
 """A staged trace for an accelerator: which kernel each attention gets, what is masked, and whether it is worth it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from jax.extend.core import Var
 
 from raggedshard._core.backend import Backend
+from raggedshard._core.sizes import Shape
 from raggedshard._lower.emitters.accelerator.segments import WholeBlock
 from raggedshard._lower.packed.attention.choice import Choice, choose_kernel
 from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, domain_of
 from raggedshard._lower.packed.staged import Pixels, StagedTrace
 from raggedshard._lower.packed.stages import Stage
-from raggedshard._lower.packed.storage import all_crossing
+from raggedshard._lower.packed.storage import all_crossing, worth_storing
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.tiling import calls_lapack, runs_alone
 from raggedshard._trace.attention import attention_gradient_p
@@ -26,9 +27,16 @@ class StraightTrace(StagedTrace):
     block = WholeBlock
 
     def __init__(
-        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], backend: Backend, pixels: Pixels
+        self,
+        padded: PaddedTrace,
+        shared: int,
+        summed: int,
+        usual: Sequence[int],
+        backend: Backend,
+        pixels: Pixels,
+        sharded: Collection[Shape],
     ) -> None:
-        super().__init__(padded, shared, summed, usual, backend, pixels)
+        super().__init__(padded, shared, summed, usual, backend, pixels, sharded)
         self._limits_lapack = backend.lapack_tile_work < backend.tile_work
         attentions = {stage: stage.nodes[-1].eqn for stage in self.stages if stage.kind == "attention"}
         self.trains = any(eqn.primitive is attention_gradient_p for eqn in attentions.values())
@@ -38,8 +46,9 @@ class StraightTrace(StagedTrace):
         self.notes += dict.fromkeys(choice.note for choice in self.kernels.values())
 
     def _stored(self, nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
+        """The compiler cannot choose to compute again what a repeat keeps, so then that is chosen here."""
         _zero_at_sources(nodes, homes)
-        return all_crossing(nodes, homes)
+        return worth_storing(nodes, homes, word=1) if self.steps else all_crossing(nodes, homes)
 
     @functools.cached_property
     def padded_stages(self) -> list[Stage]:

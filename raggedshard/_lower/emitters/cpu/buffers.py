@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from jax.extend.core import Var
 from raggedshard._core import sizes
 from raggedshard._core.leaves import is_inexact, widened
 from raggedshard._core.sizes import Size
-from raggedshard._lower.packed.nodes import ITEMS, Node, known_domain
+from raggedshard._lower.packed.nodes import ITEMS, Node, Repeat, known_domain
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._trace.trace import leaf_of
 
@@ -31,23 +31,45 @@ class Buffer(NamedTuple):
         return float(sizes.evaluate(self.domain, lengths)) * self.nbytes
 
 
-def _buffer(var: Var, maker: Node, whole_words: bool) -> Buffer:
+def buffer_for(var: Var) -> Buffer:
     stored = leaf_of(var.aval).stored
-    dtype = np.dtype(stored.dtype)
+    width = math.prod(dim for dim in stored.dims if isinstance(dim, int))
+    return Buffer(known_domain(var), width, np.dtype(stored.dtype))
+
+
+def _buffer(var: Var, maker: Node, whole_words: bool) -> Buffer:
+    buffer = buffer_for(var)
+    dtype = buffer.dtype
     if (maker.identity is not None or whole_words) and is_inexact(dtype):
         dtype = widened(dtype)
     if whole_words and dtype.itemsize < 4:
         dtype = np.dtype(np.int32)
-    return Buffer(known_domain(var), math.prod(dim for dim in stored.dims if isinstance(dim, int)), dtype)
+    return buffer._replace(dtype=dtype)
 
 
-def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -> dict[Var, tuple[int, Buffer]]:
+def _last_readers(stages: Sequence[Stage], kept: Mapping[Var, Repeat]) -> dict[Var, Stage]:
+    """What a repeat reads from outside must last for all its steps. What it keeps is copied as each step ends."""
+    ends = {stage.repeat: stage for stage in stages if stage.kind == "leave"}
+    makers = {var: stage.repeat for stage in stages for var in stage.stores}
+    last = {}
+    for stage in stages:
+        for var in stage.loads:
+            is_outside = stage.repeat and stage.kind != "enter" and makers[var] is None
+            last[var] = ends[stage.repeat] if is_outside else stage
+    return last | {var: ends[repeat] for var, repeat in kept.items()}
+
+
+def assign_buffers(
+    stages: Sequence[Stage], kept: Mapping[Var, Repeat], usual: Sequence[int], mixed: bool
+) -> dict[Var, tuple[int, Buffer]]:
     """For each stored value, the number of its array and its form there. One that no later stage reads is used again.
 
     If `mixed`, an array takes rows of any domain and width in turn, as those of a network's levels, and narrow
     dtypes are widened to share one.
     """
-    last = {var: stage for stage in stages for var in stage.loads}
+    ending: dict[Stage, list[Var]] = collections.defaultdict(list)
+    for var, stage in _last_readers(stages, kept).items():
+        ending[stage].append(var)
     scattered = {node.buffered for stage in stages for node in stage.nodes if node.takes_over}
     held: dict[Var, tuple[int, Buffer]] = {}
     spare: dict[Hashable, list[int]] = collections.defaultdict(list)
@@ -59,7 +81,7 @@ def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -
     for stage in stages:
         makers = {var: node for node in stage.nodes for var in node.outvars}
         taken = set()
-        for var in stage.stores:
+        for var in () if stage.is_boundary else stage.stores:
             maker = makers[var]
             if maker.takes_over:
                 held[var] = held[maker.buffered]
@@ -75,7 +97,7 @@ def assign_buffers(stages: Sequence[Stage], usual: Sequence[int], mixed: bool) -
             free.remove(number)
             held[var] = number, buffer
             used[number] = max(used[number], need)
-        for var in stage.loads:
-            if last[var] is stage and var not in taken:
+        for var in ending[stage]:
+            if var in held and var not in taken:
                 spare[sort(held[var][1])].append(held[var][0])
     return held

@@ -66,6 +66,11 @@ class Geometry:
         elements = max(self.rows(buffer.domain) * buffer.width for buffer in buffers)
         return _rounded(elements, math.lcm(*(buffer.width for buffer in buffers))) // buffers[0].width, buffers[0].width
 
+    def pack_bytes(self, staged: LoopedTrace) -> int:
+        """What a pack's values take."""
+        arrays = [*staged.arrays, *([buffer] for buffer in staged.of_repeats)]
+        return sum(math.prod(self.shape(buffers)) * buffers[0].dtype.itemsize for buffers in arrays)
+
     def reach(self, domain: Size) -> list[int]:
         """By cell, how many rows an item stage reads for an item."""
         buckets = [span.bucket for span in self.spans for _ in range(span.cells)]
@@ -230,7 +235,8 @@ def _aligned_blocks(staged: LoopedTrace, blocks: dict[Size, int]) -> dict[Size, 
 
 
 def _row_bytes(staged: LoopedTrace, domain: Size) -> int:
-    return sum(buffer.nbytes for buffer, *_ in staged.arrays if buffer.domain == domain) + 4
+    buffers = [*(first for first, *_ in staged.arrays), *staged.of_repeats]
+    return sum(buffer.nbytes for buffer in buffers if buffer.domain == domain) + 4
 
 
 def _row_work(staged: LoopedTrace, domain: Size, bucket: Shape) -> float:
@@ -250,10 +256,12 @@ def _blocks(staged: LoopedTrace, domain: Size, bucket: Shape, held: float, backe
     widest = max((width(var) for node in nodes if node.role in ("row", "leaf") for var in node.outvars), default=1)
     work = _row_work(staged, domain, bucket)
     rows = backend.block_rows
-    least = rows // 16
+    least = rows // (96 if staged.sharded else 16)  # Where weights are sharded, a few rows' room counts.
     if _is_heavy(staged, domain, bucket, backend):
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
-            return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
+            return [
+                min(rows // 2, max(least, int(held / 2), 1))
+            ]  # As in training. Packs are short, and nearly all full.
         return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
     # A window's taps are written and read just once, so they may take more room.
     elements = backend.block_elements * (4 if staged.on_pixels else 1)

@@ -1,7 +1,8 @@
 """The loop over packs of whole items, which bounds a staged program's memory. Their bounds are found on the device."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,20 +14,78 @@ from jax.extend.core import Var
 from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Size
+from raggedshard._jax import compat
 from raggedshard._lower import memory
+from raggedshard._lower.emitters.cpu.buffers import buffer_for
 from raggedshard._lower.emitters.cpu.geometry import Geometry
 from raggedshard._lower.emitters.cpu.loops import PackArrays, run_stage
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.nodes import ITEMS, Int32
+from raggedshard._lower.packed.passage import Common, Passage, State
 from raggedshard._lower.packed.records import Outcome, Records, Slabs, Told
-from raggedshard._lower.packed.stages import jitted_stages
+from raggedshard._lower.packed.stages import Stage, jitted_stages
 from raggedshard._lower.padded.extent import fenced
 
 
 class _Carry(NamedTuple):
     first: jax.Array  # The next pack's first slot.
-    arrays: list[jax.Array]  # Those that hold the buffers between stages.
-    totals: list[jax.Array]
+    goes_on: jax.Array  # Whether there is a next pack. It may be empty, where devices keep step.
+    state: State
+
+
+@dataclasses.dataclass(eq=False)
+class _Passage(Passage):
+    staged: LoopedTrace
+    geometry: Geometry
+    loops: Mapping[Stage, Callable[..., Outcome]]
+    pack: PackArrays
+    goes_on: jax.Array  # True, but the compiler cannot tell.
+
+    def type_of(self, var: Var) -> jax.ShapeDtypeStruct:
+        buffer = buffer_for(var)
+        return jax.ShapeDtypeStruct(self.geometry.shape([buffer]), buffer.dtype)
+
+    def read(self, var: Var) -> jax.Array:
+        return self._buffer(var).astype(buffer_for(var).dtype)
+
+    def _buffer(self, var: Var) -> jax.Array:
+        if var in self.values:
+            return self.values[var]
+        number, form = self.staged.held[var]
+        return self.state.arrays[number].reshape(-1, form.width)
+
+    def emit(
+        self, stage: Stage, shared: list[jax.Array], sums: list[jax.Array], slabs: Slabs
+    ) -> tuple[list[jax.Array], Slabs]:
+        """A stage is given only what it touches, so that the compiler can tell that the rest stays in place."""
+        taken_over = {node.buffered for node in stage.nodes if node.takes_over}
+        loaded = [None if var in taken_over else self._buffer(var) for var in stage.loads]
+        after = self.loops[stage](
+            self.pack, shared, loaded, Outcome(list(map(self._buffer, stage.stores)), sums, slabs)
+        )
+        arrays = list(self.state.arrays)
+        for var, stored in zip(stage.stores, after.stored):
+            number, _ = self.staged.held[var]
+            arrays[number] = stored.reshape(arrays[number].shape)
+        self.state = self.state._replace(arrays=arrays)
+        return after.totals, after.slabs
+
+    def in_turn(self, stages: Sequence[Stage], run: Callable[[], None]) -> None:
+        """The CPU compiler drops barriers before it orders operations. It moves nothing out of a branch."""
+        before, structure = jax.tree.flatten(self.state)
+
+        def changes() -> dict[int, jax.Array]:
+            run()
+            return {place: new for place, new in enumerate(jax.tree.leaves(self.state)) if new is not before[place]}
+
+        traced, types = jax.make_jaxpr(changes, return_shape=True)()
+        places = sorted(types)
+        new = lax.cond(
+            self.goes_on,
+            lambda: compat.eval_jaxpr(*compat.open_jaxpr(traced), []),
+            lambda: [before[place] for place in places],
+        )
+        self.state = structure.unflatten((dict(enumerate(before)) | dict(zip(places, new))).values())
 
 
 def run_packs(
@@ -34,7 +93,7 @@ def run_packs(
     geometry: Geometry,
     backend: Backend,
     *,
-    common: tuple[Sequence[jax.Array], Sequence[jax.Array]],
+    common: Common,
     slots: jax.Array,
     first: jax.Array,
     counts: jax.Array,
@@ -43,44 +102,31 @@ def run_packs(
 ) -> tuple[list[jax.Array], tuple[Records, Slabs, Told]]:
     """Run a device's items from slot `first` on, of which each cell has `counts`. Returns the totals and the state.
 
-    `common` has the trace's constants and shared arguments. The `state` is what reads and writes the items' records,
-    the result slabs, and what a progress bar was told, which each pack lets `advance`.
+    The `state` is what reads and writes the items' records, the result slabs, and what a progress bar was told, which
+    each pack lets `advance`.
     """
-    shared = staged.shared_values(*common)
     loops = jitted_stages(staged.stages, run_stage, staged, geometry, backend)
     ends = list(itertools.accumulate(counts, initial=first))[1:]
     slots = jnp.pad(slots, [(0, geometry.room[ITEMS] + 1), (0, 0)])
 
-    def one_pack(both: tuple[_Carry, tuple[Records, Slabs, Told]]) -> tuple[_Carry, tuple[Records, Slabs, Told]]:
-        carry, (records, slabs, told) = both
+    def one_pack(loop: tuple[_Carry, Records, Told]) -> tuple[_Carry, Records, Told]:
+        carry, records, told = loop
         pack, count, records = _next_pack(staged, geometry, slots, carry.first, ends, records)
-        arrays = list(carry.arrays)
-        totals = {node.outvars[0]: total for node, total in zip(staged.totals.sums, carry.totals)}
+        state = _Passage(common, count, carry.state, staged, geometry, loops, pack, carry.goes_on).run()
+        after = carry.first + count
+        return _Carry(after, common.anywhere(after < ends[-1]), state), records.after(count), advance(told, carry.first)
 
-        def buffer(var: Var) -> jax.Array:
-            number, form = staged.held[var]
-            return arrays[number].reshape(-1, form.width)
-
-        for stage, loop in zip(staged.stages, loops):
-            # A stage is given only what it touches, so that the compiler can tell that the rest stays in place.
-            stores = [staged.held[var][0] for var in stage.stores]
-            sums = [node.outvars[0] for node in stage.with_roles("sum")]
-            writes = bool(stage.with_roles("write"))
-            loaded = [None if staged.held[var][0] in stores else buffer(var) for var in stage.loads]
-            before = Outcome(list(map(buffer, stage.stores)), [totals[var] for var in sums], slabs if writes else [])
-            after = loop(pack, [shared[var] for var in stage.shared], loaded, before)
-            for number, stored in zip(stores, after.stored):
-                arrays[number] = stored.reshape(arrays[number].shape)
-            totals |= zip(sums, after.totals)
-            slabs = after.slabs if writes else slabs
-        state = records.after(count), slabs, advance(told, carry.first)
-        return _Carry(carry.first + count, arrays, list(totals.values())), state
-
-    arrays = memory.unwritten([(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays], backend)
-    carry = _Carry(jnp.asarray(first, np.int32), arrays, staged.totals.zeros())
+    types = [(geometry.shape(buffers), buffers[0].dtype) for buffers in staged.arrays]
+    for var, repeat in staged.kept.items():
+        buffer = buffer_for(var)
+        types.append(((repeat.length, *geometry.shape([buffer])), buffer.dtype))
+    blank = memory.unwritten(types, backend)
+    records, slabs, told = state
+    start = State(blank[: len(staged.arrays)], blank[len(staged.arrays) :], common.tally.zeros(), slabs)
+    carry = _Carry(jnp.asarray(first, np.int32), common.anywhere(first < ends[-1]), start)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        carry, state = lax.while_loop(lambda both: both[0].first < ends[-1], one_pack, (carry, state))
-        return staged.totals.finish(carry.totals, shared, ends[-1] - first), state
+        carry, records, told = lax.while_loop(lambda loop: loop[0].goes_on, one_pack, (carry, records, told))
+        return common.totals(carry.state.running, ends[-1] - first), (records, carry.state.slabs, told)
 
 
 def _running_sum(x: jax.Array, count: jax.Array) -> jax.Array:
@@ -135,7 +181,8 @@ def _next_pack(
     starts = {domain: before["size", domain] for domain in domains}
     reach = {domain: jnp.asarray(geometry.reach(domain), np.int32)[cell] for domain in domains}
     stops = ~geometry.fits(starts, lengths, reach) | (first + places >= ends[-1]) | (places == len(places) - 1)
-    count = lax.reduce_min(jnp.where(stops & (places > 0), places, np.int32(len(places))), [0])
+    fewest = lax.min(ends[-1] - first, np.int32(1))
+    count = lax.reduce_min(jnp.where(stops & (places >= fewest), places, np.int32(len(places))), [0])
     starts = {domain: start + geometry.margin for domain, start in starts.items()}
     rows: dict[Size, jax.Array] = {ITEMS: count}
     owners = []

@@ -8,13 +8,12 @@ import numpy as np
 from jax.extend.core import Var
 
 from raggedshard._core import sizes
-from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Size
 from raggedshard._jax import compat
 from raggedshard._lower.emitters.cpu.blocks import LoopBlock
-from raggedshard._lower.emitters.cpu.buffers import Buffer, assign_buffers
+from raggedshard._lower.emitters.cpu.buffers import Buffer, assign_buffers, buffer_for
 from raggedshard._lower.packed.nodes import ITEMS, Node, domain_of
-from raggedshard._lower.packed.staged import Pixels, StagedTrace
+from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.packed.storage import worth_storing
 from raggedshard._lower.padded.lower import PaddedTrace
@@ -35,11 +34,9 @@ def stays_joined(padded: PaddedTrace, usual: Sequence[int]) -> bool:
 class LoopedTrace(StagedTrace):
     block = LoopBlock
 
-    def __init__(
-        self, padded: PaddedTrace, shared: int, summed: int, usual: Sequence[int], backend: Backend, pixels: Pixels
-    ) -> None:
-        super().__init__(padded, shared, summed, usual, backend, pixels)
-        self.held = assign_buffers(self.stages, self.usual, mixed=self.on_pixels)
+    @functools.cached_property
+    def held(self) -> dict[Var, tuple[int, Buffer]]:
+        return assign_buffers(self.stages, self.kept, self.usual, mixed=self.on_pixels)
 
     def _stored(self, nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
         return worth_storing(nodes, homes, word=4 if self.on_pixels else 1)
@@ -54,7 +51,15 @@ class LoopedTrace(StagedTrace):
 
     def stored_bytes(self, lengths: np.ndarray) -> np.ndarray | int:
         value = sizes.evaluator(lengths)
-        return sum(functools.reduce(np.maximum, (value(b.domain) * b.nbytes for b in each)) for each in self.arrays)
+        arrays = [*self.arrays, *([buffer] for buffer in self.of_repeats)]
+        return sum(functools.reduce(np.maximum, (value(b.domain) * b.nbytes for b in each)) for each in arrays)
+
+    @functools.cached_property
+    def of_repeats(self) -> list[Buffer]:
+        """What they hold beside the arrays: the values that enter and leave them, and those kept by step."""
+        passing = [buffer_for(var) for stage in self.stages if stage.is_boundary for var in stage.stores]
+        kept = ((buffer_for(var), repeat.length) for var, repeat in self.kept.items())
+        return [*passing, *(buffer._replace(width=steps * buffer.width) for buffer, steps in kept)]
 
     @functools.cached_property
     def sides(self) -> list[Size]:
