@@ -23,6 +23,7 @@ class Backend(NamedTuple):
     multiples: tuple[int, ...] = ()  # To which buckets' lengths are rounded up, largest first.
     shares_host_memory: bool = False
     rounds_products: bool = False  # Whether by default it multiplies float32 in fewer bits.
+    fused_length: int = 0  # The usual length from which attention is recognised, and run as one operation.
 
     # For a CPU.
     cpu_rewrites: bool = False  # Whether those of `_lower/padded/cpu` apply.
@@ -60,6 +61,7 @@ CPU = Backend(
     byte_work=16,
     pack_bytes=2**24,
     shares_host_memory=True,
+    fused_length=192,  # Below it, an item's weights stay in the cache anyway.
     cpu_rewrites=True,
     packs_images=True,
     block_rows=384,

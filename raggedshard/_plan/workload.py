@@ -10,6 +10,7 @@ from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._plan.costs import Cost
 from raggedshard._plan.signature import Signature
 from raggedshard._plan.traces import PlannedTrace
+from raggedshard._trace.attention import PLAIN_FORMS
 from raggedshard._trace.work import Work
 
 MANY = 2**15  # With so many items, weighing and dealing each would take longer than running it.
@@ -66,6 +67,12 @@ class Workload:
     def item_stages(self) -> int:
         """A function that is not cut into stages is one item stage."""
         return self.stages.item_stages if self.stages else 1
+
+    @property
+    def attention_passes(self) -> int:
+        """How many of attention, its gradient and its tangent the item stages hold."""
+        stages = self.stages.padded_stages if self.stages else []
+        return len({node.eqn.primitive for stage in stages for node in stage.nodes} & PLAIN_FORMS.keys())
 
     @functools.cached_property
     def top(self) -> list[int]:

@@ -109,6 +109,12 @@ def _explaining_unbound_axes(axis_name: Hashable) -> Iterator[None]:
         ) from error
 
 
+def _longest(leaves: Sequence[Leaf], lengths: Sequence[int]) -> int:
+    """The longest of an item's ragged axes."""
+    ragged = (dim for leaf in leaves for dim in leaf.dims if not isinstance(dim, int))
+    return max((int(sizes.evaluate(dim, lengths)) for dim in ragged), default=0)
+
+
 def trace_item(
     task: Task,
     pending: PendingTrace,
@@ -165,7 +171,7 @@ def trace_item(
         runs.append(run(pending, leaves, hidden, seen))
         return runs[-1].trace
 
-    fuses = backend.straight and usual is not None and pending.witness
+    fuses = usual is not None and pending.witness and _longest(leaves, usual) >= backend.fused_length
     trace, notes = recognised(make, differentiates=bool(task.losses)) if fuses else (make(), [])
     if task.losses and any(eqn.primitive is attention_p for eqn in equations(trace.jaxpr)):
         runs.append(run(pending, leaves, hidden, {}))  # Witnesses need the function as it is written.

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -167,6 +167,8 @@ class Block(abc.ABC):
     If it is a block of one `sole` item, rows past that item's last are not live. Each emitter has its own way to
     combine rows.
     """
+
+    attends: ClassVar[bool] = True  # Whether its emitter has a stage for attention, which otherwise runs padded.
 
     pack: Pack
     domain: Size

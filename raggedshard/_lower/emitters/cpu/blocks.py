@@ -16,6 +16,8 @@ _SCATTERS = {lax.add: lax.scatter_add, lax.mul: lax.scatter_mul, lax.max: lax.sc
 
 
 class LoopBlock(Block):
+    attends = False
+
     def reduce_by_item(self, name: str, buffer: jax.Array, rows: jax.Array, axes: Sequence[int] = ()) -> jax.Array:
         rows = rows.astype(buffer.dtype)
         if self.sole is not None:

@@ -21,6 +21,7 @@ _FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them c
 _MANY_ITEMS = 2**15
 _FEWEST_ALIGNED = 64
 _LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
+_MOST_UNUSED = 0.04  # Of the work, the share that may go to the unused rows of a large block.
 
 
 class Span(NamedTuple):
@@ -250,6 +251,16 @@ def _is_heavy(staged: LoopedTrace, domain: Size, bucket: Shape, backend: Backend
     return backend.always_packs or (domain != ITEMS and takes_long)
 
 
+def _needs_tail(staged: LoopedTrace, domain: Size, held: float, backend: Backend) -> bool:
+    """A pack's last block is half empty. Where buckets take long to compile, a smaller one must save much of that."""
+    if backend.always_packs or staged.on_pixels or not staged.item_stages:
+        return True
+    in_pack = min(held, backend.pack_blocks * backend.block_rows, backend.pack_bytes / _row_bytes(staged, domain))
+    usual = np.array([staged.usual], np.int64)
+    (packed,) = staged.packed_work(usual)
+    return packed * backend.block_rows / 2 / in_pack > _MOST_UNUSED * (packed + staged.padded_work(usual)[0])
+
+
 def _blocks(staged: LoopedTrace, domain: Size, bucket: Shape, held: float, backend: Backend) -> list[int]:
     """The rows of a block, and of a smaller one if a pack's last would waste much. A device holds up to `held` rows."""
     nodes = [node for stage in staged.stages if stage.domain == domain for node in stage.nodes]
@@ -259,10 +270,10 @@ def _blocks(staged: LoopedTrace, domain: Size, bucket: Shape, held: float, backe
     least = rows // (96 if staged.sharded else 16)  # Where weights are sharded, a few rows' room counts.
     if _is_heavy(staged, domain, bucket, backend):
         if rows * _row_bytes(staged, domain) > backend.pack_bytes and not backend.always_packs:
-            return [
-                min(rows // 2, max(least, int(held / 2), 1))
-            ]  # As in training. Packs are short, and nearly all full.
-        return [rows, rows // 4] if held > rows / 2 or backend.always_packs else [max(least, int(held / 2), 1)]
+            return [min(rows // 2, max(least, int(held / 2)))]  # As in training. Packs are short, and nearly all full.
+        if held <= rows / 2 and not backend.always_packs:
+            return [max(least, int(held / 2), 1)]
+        return [rows, rows // 4] if _needs_tail(staged, domain, held, backend) else [rows]
     # A window's taps are written and read just once, so they may take more room.
     elements = backend.block_elements * (4 if staged.on_pixels else 1)
     least = rows if staged.on_pixels and widest >= 512 else least

@@ -43,7 +43,7 @@ class Rules:
 
     def node_for(self, eqn: JaxprEqn, shared: Sequence[bool]) -> Node:
         """How an equation that depends on the item is to run."""
-        if eqn.primitive in (attention_p, attention_gradient_p):
+        if self._block.attends and eqn.primitive in (attention_p, attention_gradient_p):
             return Node(eqn, "attention", domain_of(eqn.invars[0]), rows_only=True)
         if eqn.primitive is window_p:
             return windows.window(eqn)

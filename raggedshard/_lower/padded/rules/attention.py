@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from raggedshard._lower.padded.cpu.attention import BlockedAttention
 from raggedshard._lower.padded.extent import ragged_axes, resize_axis
 from raggedshard._lower.padded.registry import Op, Results, rule
 from raggedshard._trace.attention import PLAIN_FORMS
@@ -18,7 +19,10 @@ _WITH_LENGTHS = {"NO_MASK": "PADDING", "CAUSAL": "PADDING_CAUSAL"}
 @rule("Products", "attention attention_gradient attention_tangent")
 def attention(op: Op) -> Results:
     operands = op.all_filled(0)
-    return PLAIN_FORMS[op.eqn.primitive](op.params["kind"], op.extent.index(op.dims[1][0]), *operands)
+    queries, keys = (op.extent.index(dims[0]) for dims in op.dims[:2])
+    if op.extent.on_cpu:
+        return getattr(BlockedAttention(op.params["kind"], queries, keys), op.name)(*operands)
+    return PLAIN_FORMS[op.eqn.primitive](op.params["kind"], keys, *operands)
 
 
 @rule("Products", "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper", always=True)
