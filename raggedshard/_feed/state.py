@@ -1,6 +1,7 @@
 """A loader's stored state, and whether it belongs to the loader that is to restore it."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,11 @@ from raggedshard._feed.order import Turn
 from raggedshard._feed.sources import Cursor, Mark
 
 Stored: TypeAlias = Mapping[str, object] | str | bytes  # A state, or its JSON.
+
+# A state that was saved as a pytree is restored into a new one, so the tree of the format must never change.
+# What later releases know of a source is therefore written as words of its "type": `grain arguments=17`.
+_WORDS = ("arguments", "items", "contents")
+_WORD = re.compile(rf" ({'|'.join(_WORDS)})=(\S*)")
 
 
 class Member(NamedTuple):
@@ -34,13 +40,29 @@ def turn_of(rank: int, batchings: Sequence[Batching]) -> Turn:
 def write_state(epoch: int, members: Sequence[Member | None], contents: Contents | None) -> dict[str, Any]:
     """Before the first pass a process has not heard from the others, which are then `None`."""
 
+    checksum = {} if contents is None else {"contents": ",".join(map(str, contents))}
+
     def record(member: Member) -> dict[str, object]:
         place, mark = member.cursor
-        return {**member.batching._asdict(), "source": member.source, "place": place, "mark": mark._asdict()}
+        source = _with_words({**member.source, **checksum})
+        return {**member.batching._asdict(), "source": source, "place": place, "mark": mark._asdict()}
 
     records = [member and record(member) for member in members]
-    text = "" if contents is None else " ".join(map(str, contents))  # So the state is always one pytree.
-    return json.loads(json.dumps(formats.LOADER.wrap(epoch=epoch, processes=records, contents=text)))
+    return json.loads(json.dumps(formats.LOADER.wrap(epoch=epoch, processes=records)))
+
+
+def _with_words(source: identity.Identity) -> identity.Identity:
+    words = "".join(f" {name}={source[name]}" for name in _WORDS if name in source)
+    entries = {name: value for name, value in source.items() if name not in _WORDS}
+    return {**entries, "type": f"{source['type']}{words}"}
+
+
+def _source_of(record: object) -> dict[str, int | str]:
+    """With an entry for each word."""
+    source = _field(record, "source", dict)
+    text = _field(source, "type", str)
+    words = {name: int(value) if value.isdecimal() else value for name, value in _WORD.findall(text)}
+    return {**source, "type": _WORD.sub("", text).rstrip(), **words}
 
 
 def _field(record: object, name: str, *types: type) -> Any:
@@ -67,7 +89,9 @@ def _member(record: object) -> Member:
     mark = Mark(_field(stored, "place", int), _field(stored, "state", dict, nothing))
     if mark.place > place or not (mark.state is None or mark.state.keys() & {"json", "hex", "digest"}):
         raise formats.LOADER.error(f'is damaged: its "mark" is {stored!r}')
-    return Member(batching, _field(record, "source", dict), Cursor(place, mark))
+    source = _source_of(record)
+    source.pop("contents", None)  # They hold for one epoch, and `check_contents` compares them.
+    return Member(batching, source, Cursor(place, mark))
 
 
 def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
@@ -82,8 +106,8 @@ def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
         raise RaggedError(
             "The loader state is from another source: this Grain pipeline differs in its data, its steps or their "
             "seeds, so items could be skipped or seen twice. Build the same pipeline, or start afresh. If it does give "
-            f"the same items in the same order, delete {' and '.join(map(json.dumps, sorted(differing)))} from the "
-            'state\'s "source".'
+            f"the same items in the same order, delete {' and '.join(map(json.dumps, sorted(differing)))}, name and "
+            'value, from the state\'s "source".'
         )
     if differing:
         raise RaggedError(
@@ -93,12 +117,13 @@ def _check(stored: Member, own: Member, ignored: Sequence[str]) -> None:
 
 
 def check_contents(state: Stored, own: Callable[[], Contents]) -> None:
-    """A state from between epochs, or from an earlier release, has none."""
-    text = formats.LOADER.unwrap(state).get("contents", "")
-    if text == "":
+    """A state from between epochs, or from an earlier release, has none. `read_state` has accepted this one."""
+    first = next(filter(None, formats.LOADER.unwrap(state)["processes"]))
+    text = _source_of(first).get("contents")
+    if text is None:
         return
     try:
-        checksum, floats, blocks = str(text).split()
+        checksum, floats, blocks = str(text).split(",")
         stored = Contents(int(checksum), float(floats), int(blocks))
     except ValueError:
         raise formats.LOADER.error(f'is damaged: its "contents" are {text!r}') from None
@@ -106,7 +131,7 @@ def check_contents(state: Stored, own: Callable[[], Contents]) -> None:
         raise RaggedError(
             "The loader state is from another source: some items have changed or moved, so items could be skipped or "
             "seen twice. Pass the same items in the same order, or start afresh. If each item is still in its place, "
-            'delete "contents" from the state.'
+            'delete the word "contents=..." from the "type" of the state\'s "source".'
         )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from unittest import mock
+import re
 
 import jax
 import numpy as np
@@ -23,6 +23,11 @@ RELEASED = """{"format": "raggedshard.Loader", "version": 1, "epoch": 1, "proces
 def released_loader(items=None, **changes):
     items = items or [np.full(1 + i % 4, i, np.float32) for i in range(10)]
     return rs.Loader(items, **{"batch_size": 3, "shuffle": True, "seed": 7, **changes})
+
+
+def unchecked(state):
+    """Without the checksum of the contents, deleted as the error says."""
+    return json.loads(re.sub(r' contents=[^ "]+', "", json.dumps(state)))
 
 
 def two_epochs(loader):
@@ -71,7 +76,7 @@ def test_a_resumed_run_equals_an_unbroken_one(seed):
 def test_a_released_state_still_opens(text):
     loader = released_loader()
     loader.restore(text)
-    assert loader.state() == {**json.loads(RELEASED), "contents": mock.ANY}
+    assert unchecked(loader.state()) == json.loads(RELEASED)
     assert positions(loader) == [[1, 8, 4], [0, 9, 2], [7]]
 
 
@@ -104,7 +109,7 @@ def test_the_state_of_another_loader_is_refused(changes, message):
         (RELEASED.replace('"place": 3, ', ""), 'cut short: it has no "place"'),
         (RELEASED.replace('"place": 3', '"place": -3'), '"place" is -3'),
         (RELEASED.replace('"place": 3', '"place": 11'), "has only 10"),
-        (RELEASED.replace('"epoch"', '"contents": "0 1", "epoch"'), 'damaged: its "contents"'),
+        (RELEASED.replace("sequence", "sequence contents=0,1"), 'damaged: its "contents"'),
         (rs.Buckets([(3,)]).to_json(), "format"),
         (None, "cannot be read"),
     ],
@@ -167,10 +172,9 @@ def test_a_change_outside_the_sample_is_refused(form, dtype):
     edited = rows.copy()
     edited[63, 5] += 1
     for changed in (swapped, edited):
-        with pytest.raises(rs.RaggedError, match=r'changed or moved.*delete "contents"'):
+        with pytest.raises(rs.RaggedError, match=r'changed or moved.*delete the word "contents='):
             restored(rows_source(form, changed), state)
-    del state["contents"]
-    assert next(iter(restored(rows_source(form, edited), state))).indices.tolist() == [2, 3]
+    assert next(iter(restored(rows_source(form, edited), unchecked(state)))).indices.tolist() == [2, 3]
 
 
 @pytest.mark.parametrize("unit", [1e-19, 1, 1e19])
@@ -182,6 +186,14 @@ def test_floats_may_be_rounded_otherwise_and_need_not_be_finite(unit):
     rows[1, 9] += unit
     with pytest.raises(rs.RaggedError, match="changed or moved"):
         restored(rows, state)
+
+
+@pytest.mark.parametrize("form", ["list", "ragged", "grain"])
+def test_what_is_known_of_a_source_adds_no_entry_to_the_released_tree(form):
+    source = rows_source(form, np.ones((8, 2)))
+    (process,) = midway(source)["processes"]
+    assert process["source"].keys() <= {"type", "length", "sample", "pipeline"}
+    assert "contents=" in process["source"]["type"]
 
 
 def test_a_list_that_is_shuffled_between_epochs_is_known_in_its_new_order():
