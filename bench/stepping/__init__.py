@@ -1,0 +1,1 @@
+"""Functions of one item that contain a loop, and their peers. `python -m bench.loops` times them."""
