@@ -41,6 +41,8 @@ def run_checked(
         return failed
 
     def raise_if(failed: jax.Array) -> list[jax.Array]:
+        if data_mesh.is_compile_only:  # Such devices have no host to call.
+            return [failed]
         return [eqx.error_if(failed, failed, complaint, on_error="raise")]
 
     def report(by_device: jax.Array) -> jax.Array:
