@@ -29,6 +29,7 @@ from bench.workloads.weights import replicate
 _MOST_START_UP = 8
 _PLAIN_PROCESSES = 3
 _QUICK_ITEMS = 4
+_QUICK_PARTS = ("stopping", "lstm")  # Diffrax takes long to trace.
 _H100, _H100_PROMPTS = "h100", 64
 
 Row = dict[str, Any]
@@ -125,9 +126,9 @@ def measure(name: str, options: argparse.Namespace) -> Row:
         raise BenchError(f"{name} has none of those peers: choose among {', '.join(contest.peers)}")
     first = next(iter(peers))
     expected = peers[first](contest.items)
-    ends = [0] if options.quick else [0, -1]
-    looped = _loop(contest)([contest.items[index] for index in ends])
-    check(first, [expected[index] for index in ends], looped, contest.tolerance)
+    if not options.quick:
+        looped = _loop(contest)([contest.items[0], contest.items[-1]])
+        check(first, [expected[0], expected[-1]], looped, contest.tolerance)
 
     runners = {OURS: _ours(contest, mesh), **peers}
     results = warm(runners, lambda _: expected, [contest.items], options.repeats, contest.tolerance)
@@ -180,7 +181,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.loops", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     parts = "(default: all but h100, which needs jax[cuda13] and no GPU)"
-    add("--part", nargs="+", choices=[*_PARTS, _H100], default=list(_PARTS), help=parts)
+    add("--part", nargs="+", choices=[*_PARTS, _H100], help=parts)
     add("--items", type=int, metavar="N", help="in a batch (default: 128, but 512 solves, and 64 prompts for h100)")
     add("--peers", nargs="+", metavar="NAME", help="(default: all)")
     add("--devices", type=int, default=2, metavar="N", help="virtual if on a CPU (default: 2)")
@@ -188,10 +189,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--seed", type=int, default=0, metavar="N", help="for sizes, data and weights (default: 0)")
     add("--no-start-up", action="store_true", help="measure only the warm times")
     add("--json", type=json_file, metavar="FILE", help="also write the results here")
-    add("--quick", action="store_true", help="a smoke test: one pass of tiny models against one peer")
+    add("--quick", action="store_true", help="a smoke test: one warm pass of a tiny decoder and LSTM")
     options = parser.parse_args(arguments)
     if options.repeats is None:
         options.repeats = 1 if options.quick else 5
+    if options.part is None:
+        options.part = _QUICK_PARTS if options.quick else list(_PARTS)
     if any(count is not None and count < 1 for count in (options.devices, options.repeats, options.items)):
         parser.error("--devices, --repeats and --items must be at least 1")
     return options
@@ -209,7 +212,9 @@ def run(options: argparse.Namespace) -> None:
             rows.append(on_an_h100(options))
             print(report_h100(rows[-1]), flush=True)
         else:
-            rows.append(measure(name, options) | ({} if options.no_start_up else start_up(name, options)))
+            rows.append(measure(name, options))
+            if not (options.no_start_up or options.quick):
+                rows[-1] |= start_up(name, options)
             print(report(rows[-1]), flush=True)
         if options.json:
             options.json.write_text(json.dumps({**setting, "rows": rows}, indent=2))
