@@ -1,6 +1,7 @@
 """A strict environment: eight devices, and padding that is never zero."""
 
 import contextlib
+import gc
 import os
 import sys
 from unittest import mock
@@ -23,6 +24,8 @@ else:
     os.environ.setdefault("XLA_FLAGS", FLAGS)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Or each operation carries pytest's deep stack.
+gc.set_threshold(20_000)  # Most of what a trace allocates stays in a cache, so frequent collections find little.
 
 from raggedshard._batch import host, planners  # noqa: E402
 from raggedshard._core.cache import Cache  # noqa: E402

@@ -1,5 +1,6 @@
 """Attention is found in the unmodified function, and runs as one kernel each way."""
 
+import gc
 import re
 from unittest import mock
 
@@ -144,6 +145,15 @@ def test_transformations_around_a_batch_use_the_kernel_where_it_has_a_rule():
     assert_same(exported.call(jax.device_put(w, batch._frame.data_mesh.replicated)), plain(w), HALF)
 
 
+@pytest.fixture
+def frozen_heap():
+    """JAX looks for leaks by walking every object after each trace. This spares it those from before the test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("frozen_heap")
 @pytest.mark.parametrize("capability", [8.0, 9.0])
 def test_strict_settings_cause_no_fallback(capability):
     loss, w, items = as_loss(FUSED["one head"][0]), W.astype(jnp.bfloat16), pairs(jnp.bfloat16)
