@@ -18,6 +18,8 @@ class Backend(NamedTuple):
     compile_work: float  # What the device could do while one operation compiles for one bucket.
     byte_work: float  # And while the host makes one byte of a slab, and sends it.
     pack_bytes: int  # What the values between stages may take, unless one item needs more.
+    weight_work: float  # What the device could do while a product reads one element of a weight,
+    operation_work: float  # and while a loop's step starts one operation.
     tile_values: float = math.inf  # The elements of any one array that a step makes.
     launch_work: float = 0  # What the device could do while one operation is launched. It makes steps few and large.
     multiples: tuple[int, ...] = ()  # To which buckets' lengths are rounded up, largest first.
@@ -60,6 +62,8 @@ CPU = Backend(
     compile_work=3e7,
     byte_work=16,
     pack_bytes=2**24,
+    weight_work=54,  # A product takes as long as if it had 27 more rows.
+    operation_work=4e3,
     shares_host_memory=True,
     fused_length=192,  # Below it, an item's weights stay in the cache anyway.
     cpu_rewrites=True,
@@ -79,6 +83,8 @@ GPU = Backend(
     compile_work=1e12,
     byte_work=5e4,
     pack_bytes=6 * 2**30,  # Unless the device tells its memory.
+    weight_work=300,
+    operation_work=2e8,
     tile_values=2**27,
     launch_work=2e8,
     multiples=(8,),

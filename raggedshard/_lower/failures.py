@@ -52,6 +52,11 @@ def earlier(one: Failure, other: Failure) -> Failure:
     return lax.select(one[0] <= other[0], one, other)
 
 
+def earliest(failures: jax.Array, real: jax.Array) -> Failure:
+    """Among those of a tile's `real` items, of which the first is one."""
+    return failures[jnp.argmin(jnp.where(real, failures[:, 0], _NO_ITEM))]
+
+
 @jax.custom_batching.custom_vmap
 def _of_any_lane(failure: Failure) -> Failure:
     """Under `vmap`, all lanes fail together. A `cond` on a batched failure would run both its branches."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from raggedshard._plan.fit import LEAST_SAVING, choose, fit_buckets
 from raggedshard._plan.layout import Cell, record_of
 from raggedshard._plan.settings import Settings
 from raggedshard._plan.spares import hedged, scaled, spare_buckets, tops
-from raggedshard._plan.steps import few_buckets, large_tile
+from raggedshard._plan.steps import few_buckets, large_tile, stepping_buckets, stepping_tile
 from raggedshard._plan.workload import Workload
 
 _SAMPLE = 4096  # Items.
@@ -161,7 +162,11 @@ def _fitted(
         buckets = np.vstack([fitted, rounded_up(spares, backend.multiples)])
     else:
         least = _least_saving(workload, work) if settings.spare else LEAST_SAVING
-        fitted = fit_buckets(sample, count - len(spares), lambda rows: cost(rows) + workload.usual_packed, least)
+        if workload.loops:
+            each = items / settings.devices
+            fitted = stepping_buckets(workload, sample, count - len(spares), each, least, settings.spare)
+        else:
+            fitted = fit_buckets(sample, count - len(spares), lambda rows: cost(rows) + workload.usual_packed, least)
         buckets = np.vstack([fitted, spares])
     if _only_bounds(workload, settings) and (buckets <= buckets[-1]).all():
         buckets = buckets[-1:]
@@ -187,7 +192,10 @@ def _tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, s
     """As many items as amortise a loop step, but few enough to fill tiles and to balance devices."""
     record = record_of(workload.signature.leaves, tuple(bucket.tolist()))
     backend = at.backend
-    limits = [backend.tile_elements / max(1, sum(record.sizes.values()))]
+    most_sent = math.inf if at.max_bytes is None else at.max_bytes / 4 / max(1, record.nbytes)
+    if workload.loops and workload.cost.backend and not backend.launch_work:
+        return max(1, int(min(most_sent, stepping_tile(workload.loops, bucket, cost, members / at.devices, backend))))
+    limits = [most_sent, backend.tile_elements / max(1, sum(record.sizes.values()))]
     limits.append(
         large_tile(workload, bucket, cost, members / at.devices, backend) if backend.launch_work else members / 4
     )
@@ -196,8 +204,6 @@ def _tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, s
             limits.append(share / cost / backend.fewest_tiles)
         if workload.cost.compile_price is not None:
             limits.append(backend.tile_work / cost)
-    if at.max_bytes is not None:
-        limits.append(at.max_bytes / 4 / max(1, record.nbytes))
     return power_of_two_below(min(limits))
 
 

@@ -1,4 +1,4 @@
-"""Buckets and tiles for a device on which a step is dear to launch, so that padding is the lesser evil."""
+"""Buckets and tiles where a tile is dear, to launch or for the weights that its loops read. Padding then costs less."""
 
 import math
 
@@ -6,11 +6,15 @@ import numpy as np
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import rounded_up
+from raggedshard._lower.padded.tiling import Loops
 from raggedshard._plan.fit import LEAST_SAVING, fit_buckets
 from raggedshard._plan.workload import Workload
 
 _UNCOUNTED_SAVING = 0.03  # Of the work: what a bucket must save where the function is unknown.
 _RARE_SAVING = 0.01  # And what one for large items must, for the sake of its compile.
+_STEPPING_SAVING = 0.25  # And one for loops over weights.
+_STEPPING_ROOM = 1.25
+_FEWEST_LANES = 2
 
 
 def few_buckets(workload: Workload, sample: np.ndarray, count: int, items: float, backend: Backend) -> np.ndarray:
@@ -19,7 +23,8 @@ def few_buckets(workload: Workload, sample: np.ndarray, count: int, items: float
     Small items share steps, and a further bucket for them must save more than a step's price. A large item takes a step
     of its own in any bucket.
     """
-    cost, price = workload.cost.of, workload.cost.step_price
+    cost = workload.cost.of
+    price = workload.step_price(sample)
     points = rounded_up(sample, backend.multiples)
     if not price:
         return fit_buckets(points, count, cost, _UNCOUNTED_SAVING)
@@ -32,11 +37,35 @@ def few_buckets(workload: Workload, sample: np.ndarray, count: int, items: float
     return np.vstack([small, large])
 
 
+def stepping_buckets(
+    workload: Workload, sample: np.ndarray, count: int, items: float, least: float, has_room: bool
+) -> np.ndarray:
+    """For a CPU that runs that many `items` through loops. Each bucket compiles those for several widths of tile.
+
+    An item that is a little longer than the sample's should not need a tile to itself, so the last one `has_room`.
+    """
+    assert workload.loops is not None
+    least = _STEPPING_SAVING if workload.loops.weights else max(least, _STEPPING_SAVING / 8)
+    toll = workload.step_price(sample) * len(sample) / max(1, items)
+    buckets = fit_buckets(sample, count, lambda rows: workload.cost.of(rows) + workload.usual_packed, least, toll)
+    if has_room and workload.loops.weights:
+        last = workload.cost.of(buckets).argmax()
+        buckets[last] = np.ceil(buckets[last] * _STEPPING_ROOM)
+    return buckets
+
+
+def stepping_tile(loops: Loops, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> int:
+    """For a device's `members`: as few tiles as may be, with a little room for chance. Filler soon narrows away."""
+    widest = loops.widest(bucket, cost, backend)
+    each = members / max(1, math.ceil(members / widest))
+    return int(min(widest, max(_FEWEST_LANES, math.ceil(each + math.sqrt(each) / 2))))
+
+
 def large_tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:
     """For a device's `members`. A tile of `t` costs `members / t` steps, and half a tile of filler in the last."""
     work = workload.trace.work if workload.trace else None
     if not (work and workload.cost.step_price and cost):
         return members / 2
-    best = math.sqrt(2 * members * workload.cost.step_price / cost)
+    best = math.sqrt(2 * members * workload.step_price(bucket[None]) / cost)
     fits = work.items_within(backend.tile_values, bucket)
     return min(math.sqrt(2) * best, 2 * members, fits)  # It is rounded down to a power of two.

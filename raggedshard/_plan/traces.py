@@ -7,6 +7,7 @@ import numpy as np
 
 from raggedshard._core.leaves import Leaf
 from raggedshard._lower.packed.staged import StagedTrace
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._plan.signature import Signature
 from raggedshard._trace.work import Work
 
@@ -18,6 +19,9 @@ class PlannedTrace(Protocol):
 
     @property
     def whole_work(self) -> Work | None: ...
+
+    @property
+    def pace(self) -> Pace: ...
 
     @property
     def results(self) -> Sequence[Leaf]: ...

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from raggedshard._lower.packed.staged import StagedTrace
+from raggedshard._lower.padded.tiling import Loops
 from raggedshard._plan.costs import Cost
 from raggedshard._plan.signature import Signature
 from raggedshard._plan.traces import PlannedTrace
@@ -73,6 +74,18 @@ class Workload:
         """How many of attention, its gradient and its tangent the item stages hold."""
         stages = self.stages.padded_stages if self.stages else []
         return len({node.eqn.primitive for stage in stages for node in stage.nodes} & PLAIN_FORMS.keys())
+
+    @property
+    def loops(self) -> Loops | None:
+        """Those that its items step through together."""
+        if self.trace is None or not self.trace.pace.steps_together or (self.stages and not self.stages.loops):
+            return None
+        return self.trace.pace.loops
+
+    def step_price(self, lengths: np.ndarray) -> float:
+        """The work that could be done in the time that any tile of such items takes, however few it has."""
+        backend = self.cost.backend
+        return self.cost.step_price + (float(self.loops.toll(lengths, backend).mean()) if self.loops and backend else 0)
 
     @functools.cached_property
     def top(self) -> list[int]:

@@ -18,6 +18,7 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Condition, Size, all_hold, always_hold
 from raggedshard._jax import compat
 from raggedshard._lower.across.collectives import NotSharedError
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.layout import Cell
 from raggedshard._plan.signature import Signature, relations
@@ -55,6 +56,7 @@ class _ByHand(NamedTuple):
     results: tuple[Leaf, ...] = ()
     whole_work: Work | None = None
     staged: None = None
+    pace: Pace = Pace()
     all_staged: tuple[()] = ()
     takes_dense: bool = False
 
@@ -111,7 +113,7 @@ class TraceTable:
     def _count(self, signature: Signature, witness: Sequence[int]) -> _ByHand:
         with contextlib.suppress(Exception):  # Any real error comes again from `at_bucket`.
             trace = self._trace(signature, signature, PendingTrace(witness, self._mesh, settle=True))
-            return _ByHand(trace.work, trace.results)
+            return _ByHand(trace.work, trace.results, pace=trace.pace)
         return _ByHand(None)
 
     def agree(self, used: Sequence[tuple[int, ItemTrace]]) -> ItemTrace | None:

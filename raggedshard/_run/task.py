@@ -212,10 +212,12 @@ def trace_item(
         if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")
         if usual is None or task.fills:
-            return ItemTrace(code, **forms)
+            return ItemTrace(code, notes=code.pace.notes, **forms)
         staged, reason = stage(code, shared, summed, backend, usual, sharded, task.joined)
         padded = [f"The function runs padded, as {reason}."] if reason else []
-        return ItemTrace(code, staged=staged, notes=(*notes, *(staged.notes if staged else padded)), **forms)
+        return ItemTrace(
+            code, staged=staged, notes=(*notes, *code.pace.notes, *(staged.notes if staged else padded)), **forms
+        )
 
     def witnessed(finished: ItemTrace) -> ItemTrace:
         if rows is not None:

@@ -50,6 +50,7 @@ class Trace:
     outputs: tuple[Leaf, ...]
     work: Work
     origin: "PendingTrace"
+    shared: int  # How many of its first inputs are the same for all items.
 
 
 class PendingTrace:
@@ -159,7 +160,7 @@ class PendingTrace:
         jaxpr, consts = compat.open_jaxpr(closed)
         outputs = [leaf_of(var.aval) for var in jaxpr.outvars]
         work = Work(jaxpr, [shape_of(var) for var in (*jaxpr.invars[shared:], *jaxpr.outvars)])
-        return Trace(jaxpr=jaxpr, consts=tuple(consts), outputs=tuple(outputs), work=work, origin=self)
+        return Trace(jaxpr=jaxpr, consts=tuple(consts), outputs=tuple(outputs), work=work, origin=self, shared=shared)
 
     def _make_jaxpr(self, fn: FlatFunction, inputs: Inputs, axes: Axes) -> ClosedJaxpr:
         with self.active():

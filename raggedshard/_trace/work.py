@@ -29,7 +29,7 @@ _LAPACK = {*_CUBIC, "triangular_solve"}
 _ATTENTION = {"attention": 2, "attention_gradient": 5, "attention_tangent": 5}
 _ATTENTION |= {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
 _SOFTMAX = 20.0  # For each of those, and each pair.
-_WHILE_STEPS = 8.0
+WHILE_STEPS = 32  # A guess, since only the data knows.
 # With its masks, the kernels around a factorisation or a solve take as long to compile as this many operations.
 _LAPACK_OPERATIONS = 80
 
@@ -79,7 +79,7 @@ def _nested_terms(eqn: JaxprEqn) -> Terms:
     elif not inner or name.startswith(("scatter", "reduce")):
         yield from _own_terms(eqn)
         return
-    scale = {"cond": 1 / len(inner), "while": _WHILE_STEPS}.get(name, 1.0)
+    scale = {"cond": 1 / len(inner), "while": WHILE_STEPS}.get(name, 1.0)
     steps = (eqn.params["length"],) if name == "scan" else ()
     for body in inner:
         for weight, dims in _terms(body):
@@ -144,6 +144,21 @@ class Work:
             if eqn.primitive.name.startswith("attention"):  # Padded, it writes its weights out.
                 shapes.append((*shape_of(eqn.invars[0])[:2], shape_of(eqn.invars[1])[0]))
         return {tuple(map(to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
+
+
+class Elements:
+    """Called with a row of lengths per item, it gives how many elements arrays of these shapes have in all."""
+
+    def __init__(self, shapes: Sequence[tuple[Length, ...]]) -> None:
+        self._counts = collections.Counter(tuple(map(to_size, shape)) for shape in shapes)
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def __call__(self, lengths: np.ndarray) -> np.ndarray:
+        value = sizes.evaluator(lengths.T.astype(np.float64))
+        terms = (math.prod((np.maximum(value(dim), 0.0) for dim in dims), start=n) for dims, n in self._counts.items())
+        return sum(terms, np.zeros(len(lengths)))
 
 
 def count_work(jaxpr: Body, touched: Sequence[tuple[Length, ...]], times: Sequence[int] = ()) -> Work:

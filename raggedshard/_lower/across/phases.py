@@ -25,6 +25,7 @@ from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import ragged_axes
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.registry import family_of
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._trace.trace import Trace, leaf_of
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
 
@@ -98,6 +99,7 @@ class PhasedTrace:
         codes = [phase.code for phase in self.phases]
         self.needs = {need: reason for code in codes for need, reason in code.needs.items()}
         self.guards = trace.origin.guards
+        self.pace = Pace()  # Each phase has its own.
         self.calls_host = any(code.calls_host for code in codes)
         self.jaxpr = FlatTrace.of([eqn for code in codes for eqn in code.jaxpr.eqns])
 

@@ -51,16 +51,21 @@ def stage(
 ) -> Cut:
     """Cut the trace if that pays for items of the `usual` lengths, which may come `joined`.
 
-    Only stages can gather `sharded` weights a few at a time, so large ones make it pay.
+    Only stages can gather `sharded` weights a few at a time, so large ones make it pay. So does a loop over weights,
+    whose tiles are then not tied to cells.
     """
-    has_products = bool(sharded) or "dot_general" in _ragged_primitives(padded.jaxpr)
+    loops = padded.pace.loops
+    has_products = bool(sharded or (loops and loops.weights)) or "dot_general" in _ragged_primitives(padded.jaxpr)
     may_pay = has_products or backend.straight or backend.always_packs or (joined and stays_joined(padded, usual))
     found = Cut(None)
     for pixels, wanted in ((True, packs_images(padded.jaxpr, backend)), (False, may_pay)):
         if not wanted:
             continue
         found = cut(padded, shared, summed, backend, usual, sharded, pixels=pixels)
-        if found.staged and (backend.always_packs or found.staged.pays(joined) or found.staged.outweighs_an_item):
+        staged = found.staged
+        if staged and (
+            backend.always_packs or staged.steps_over_weights or staged.pays(joined) or staged.outweighs_an_item
+        ):
             return found
     if found.staged is None:
         return found

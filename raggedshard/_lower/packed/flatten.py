@@ -1,6 +1,7 @@
 """A jaxpr as one list of equations: calls are inlined, scans over layers unrolled, and dead code is dropped."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 import jax
@@ -15,6 +16,8 @@ from raggedshard._trace import blame
 from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
 
 _MOST_UNROLLED = 20_000  # Equations. A longer scan is left to an item stage.
+_MOSTLY = 4  # All of a layer's weights may be this many times those that multiply rows,
+_FEW_WEIGHTS = 2**12  # and this many elements more.
 _IDENTITIES = {"name", "stop_gradient", "copy", "device_put", "reshard"}
 
 
@@ -157,11 +160,22 @@ def _is_checkpoint_barrier(eqn: JaxprEqn) -> bool:
 
 
 def is_over_layers(eqn: JaxprEqn) -> bool:
-    """Whether a scan takes a fixed number of steps, with products on ragged values."""
+    """Whether a scan takes a fixed number of steps, whose weights mostly multiply ragged rows.
+
+    In a decoding step they multiply one row of each item, and only the cache is ragged.
+    """
     if compat.is_symbolic(eqn.params["length"]):
         return False
     inner = equations(eqn.params["jaxpr"])
-    return any(one.primitive.name.startswith(("dot_general", "attention")) and is_ragged(one) for one in inner)
+    products = [one for one in inner if one.primitive.name.startswith(("dot_general", "attention"))]
+    on_rows = [_largest_fixed(one) for one in products if is_ragged(one)]
+    return bool(on_rows) and sum(map(_largest_fixed, products)) <= _MOSTLY * sum(on_rows) + _FEW_WEIGHTS
+
+
+def _largest_fixed(eqn: JaxprEqn) -> int:
+    """The elements of its largest operand that has no ragged axis."""
+    shapes = (shape for shape in map(shape_of, eqn.invars) if not any(map(compat.is_symbolic, shape)))
+    return max(map(math.prod, shapes), default=0)
 
 
 def _is_short(scan: JaxprEqn) -> bool:

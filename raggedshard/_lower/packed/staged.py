@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from raggedshard._core import sizes
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Shape, Size
+from raggedshard._jax import compat
 from raggedshard._jax.types import Length
 from raggedshard._lower.packed.exact import with_exact_comparisons
 from raggedshard._lower.packed.flatten import flatten, is_shared
@@ -33,6 +34,7 @@ from raggedshard._lower.packed.stages import Stage, absorb, schedule, with_buffe
 from raggedshard._lower.packed.storage import fill_stages, kept_by_step
 from raggedshard._lower.packed.totals import Totals
 from raggedshard._lower.padded.lower import PaddedTrace
+from raggedshard._lower.padded.tiling import Loops, Pace, pace_of
 from raggedshard._trace.walk import FlatTrace, shape_of
 from raggedshard._trace.work import Work, count_work
 
@@ -152,12 +154,33 @@ class StagedTrace(abc.ABC):
 
     @functools.cached_property
     def stage_work(self) -> dict[Stage, Work]:
-        return {stage: _work([stage]) for stage in self.stages}
+        return {stage: _work([(stage, node) for node in stage.nodes], [stage]) for stage in self.stages}
 
     @functools.cached_property
     def padded_stages(self) -> list[Stage]:
         """Those that run at a bucket's shapes."""
         return [stage for stage in self.stages if stage.kind == "item"]
+
+    @functools.cached_property
+    def paces(self) -> dict[Stage, Pace]:
+        """How the items of each padded stage run."""
+        if self.padded.pace.is_plain:
+            return dict.fromkeys(self.padded_stages, Pace())
+        return {stage: pace_of(stage.of_one_item, len(stage.shared)) for stage in self.padded_stages}
+
+    @functools.cached_property
+    def loops(self) -> dict[Stage, Loops]:
+        """Of the stages whose items step together."""
+        return {stage: pace.loops for stage, pace in self.paces.items() if pace.loops and not pace.alone}
+
+    def toll(self, lengths: np.ndarray, backend: Backend) -> np.ndarray:
+        """What one tile's loops cost, whatever the number of its items."""
+        tolls = (stage.steps * loops.toll(lengths, backend) for stage, loops in self.loops.items())
+        return sum(tolls, np.zeros(len(lengths)))
+
+    @property
+    def steps_over_weights(self) -> bool:
+        return any(loops.weights for loops in self.loops.values())
 
     @functools.cached_property
     def item_stages(self) -> int:
@@ -169,12 +192,21 @@ class StagedTrace(abc.ABC):
         jaxpr = self.padded.jaxpr
         moved = [shape_of(var) for var in jaxpr.outvars if domain_of(var) != ITEMS]
         moved += [shape_of(var) for var in jaxpr.invars if domain_of(var) != ITEMS and (moved or self.on_pixels)]
-        return _work(self.padded_stages, moved)
+        return _work(self._nodes(is_padded=True), self.padded_stages, moved)
 
     @functools.cached_property
     def packed_work(self) -> Work:
         """The rest, which depends on its true lengths."""
-        return _work([stage for stage in self.stages if stage not in self.padded_stages])
+        return _work(self._nodes(is_padded=False), [stage for stage in self.stages if stage not in self.paces])
+
+    def _nodes(self, *, is_padded: bool) -> list[tuple[Stage, Node]]:
+        """A scan whose item takes its own steps does no padded work, although its stage is padded."""
+
+        def pads(stage: Stage, node: Node) -> bool:
+            is_ragged_scan = node.eqn.primitive.name == "scan" and compat.is_symbolic(node.eqn.params["length"])
+            return stage in self.paces and (self.paces[stage].is_plain or not is_ragged_scan)
+
+        return [(stage, node) for stage in self.stages for node in stage.nodes if pads(stage, node) == is_padded]
 
     @property
     def products(self) -> list[JaxprEqn]:
@@ -189,8 +221,13 @@ class StagedTrace(abc.ABC):
         return lengths, work, products if self.products and _LEAST_PRODUCTS * work <= products else 0
 
 
-def _work(stages: Sequence[Stage], moved: Sequence[tuple[Length, ...]] = ()) -> Work:
-    stages = [stage for stage in stages if not stage.is_boundary]
-    nodes = [(node, stage.steps) for stage in stages for node in stage.nodes if node.role != "shared"]
-    buffered = [(stage.steps, *shape_of(var)) for stage in stages for var in (*stage.loads, *stage.stores)]
-    return count_work(FlatTrace.of([node.eqn for node, _ in nodes]), [*buffered, *moved], [steps for _, steps in nodes])
+def _work(
+    nodes: Sequence[tuple[Stage, Node]], stages: Sequence[Stage], moved: Sequence[tuple[Length, ...]] = ()
+) -> Work:
+    """Of the `nodes`, and of what the `stages` load and store."""
+    own = [(stage, node) for stage, node in nodes if node.role != "shared" and not stage.is_boundary]
+    running = (stage for stage in stages if not stage.is_boundary)
+    buffered = [(stage.steps, *shape_of(var)) for stage in running for var in (*stage.loads, *stage.stores)]
+    return count_work(
+        FlatTrace.of([node.eqn for _, node in own]), [*buffered, *moved], [stage.steps for stage, _ in own]
+    )

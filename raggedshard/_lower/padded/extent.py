@@ -115,12 +115,19 @@ class _Transposed(NamedTuple):
 
 
 class Extent:
-    """Turns a symbolic size into its length in a bucket, and into an item's true, traced length."""
+    """Turns a symbolic size into its length in a bucket, and into an item's true, traced length.
 
-    def __init__(self, bucket: Shape, lengths: Sequence[jax.Array], on_cpu: bool) -> None:
+    An item that `takes_own_steps` is under no plain `vmap`, so its scans can end where it does.
+    """
+
+    def __init__(
+        self, bucket: Shape, lengths: Sequence[jax.Array], on_cpu: bool, takes_own_steps: bool = False
+    ) -> None:
         self.bucket = bucket
         self.lengths = lengths
         self.on_cpu = on_cpu
+        self.takes_own_steps = takes_own_steps
+        self.zeroed: dict[int, tuple[jax.Array, Dims]] = {}  # By `id`, arrays with zeros in all their padding.
         self.needs: dict[Condition, str] = {}  # What must hold of the true sizes, and what breaks otherwise.
         self.softmax_values: dict[int, NotedValue] = {}  # By `id`.
         self._transposed: dict[int, _Transposed] = {}  # By the result's `id`.
@@ -129,15 +136,27 @@ class Extent:
 
     def nested(self, lengths: Sequence[jax.Array] | None = None) -> "Extent":
         """For a body whose traced values must not escape it. Given `lengths`, it reads none from outside either."""
-        inner = Extent(self.bucket, self.lengths if lengths is None else lengths, self.on_cpu)
+        inner = Extent(self.bucket, self.lengths if lengths is None else lengths, self.on_cpu, self.takes_own_steps)
         inner.needs = self.needs
         inner._sizes = self._sizes
         if lengths is None:
             inner._true = dict(self._true)
+            inner.zeroed = dict(self.zeroed)
         return inner
 
     def note_transpose(self, result: jax.Array, source: jax.Array, order: Sequence[int]) -> None:
         self._transposed[id(result)] = _Transposed(result, source, order)
+
+    def note_zeroed(self, x: jax.Array, dims: Dims) -> None:
+        self.zeroed[id(x)] = x, dims
+
+    def is_zeroed(self, x: jax.Array, dims: Dims) -> bool:
+        """A slice may return its very operand, with a shorter true length."""
+        return id(x) in self.zeroed and self.are_equal(self.zeroed[id(x)][1], dims)
+
+    def are_equal(self, dims: Dims, others: Dims) -> bool:
+        """For all items. Unlike `==`, it adds no guard."""
+        return list(map(self._sizes, dims)) == list(map(self._sizes, others))
 
     def require(self, dim: Length, relation: Literal["==", ">="], otherwise: str) -> None:
         """Items for which `dim <relation> 0` is false are not to be run padded."""
@@ -203,6 +222,8 @@ class Extent:
 
     def fill(self, x: jax.Array, dims: Dims, value: ArrayLike, axes: Iterable[int] | None = None) -> jax.Array:
         """Overwrite the padding along `axes`, by default all of them."""
+        if isinstance(value, int) and value == 0 and self.is_zeroed(x, dims):
+            return x
         if id(x) in self._transposed and ragged_axes(dims, axes):
             # Masked at its source, so that the compiler can still fold the transpose into what reads it.
             _, source, order = self._transposed[id(x)]

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 import raggedshard._lower.padded.rules  # noqa: F401  Registers them.
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom
-from raggedshard._lower.padded import softmax
+from raggedshard._lower.padded import softmax, zeros
 from raggedshard._lower.padded.extent import Extent, resize
 from raggedshard._lower.padded.registry import RULES, Op, Results, Rule
 from raggedshard._lower.padded.rules.elementwise import is_offloaded, unchanged
@@ -56,6 +56,8 @@ def _walk(
         op = Op(eqn, [read(atom) for atom in eqn.invars], extent, _walk, jaxpr.eqns)
         ragged = bool(extent.bucket) and is_ragged(eqn)
         write(eqn.outvars, _emit(op, ragged), ragged)
+        if extent.zeroed:
+            zeros.follow(op, list(map(read, eqn.outvars)))
     return [read(atom) for atom in jaxpr.outvars]
 
 

@@ -15,9 +15,11 @@ from raggedshard._lower.padded.cpu.channels_last import channels_last
 from raggedshard._lower.padded.extent import Extent
 from raggedshard._lower.padded.interpret import interpret
 from raggedshard._lower.padded.prepare import prepare
-from raggedshard._lower.padded.tiling import calls_lapack, runs_alone
+from raggedshard._lower.padded.tiling import Pace, calls_lapack, pace_of
 from raggedshard._trace.trace import Trace, leaf_of
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations
+
+_MOST_IN_STEP = 2**26  # The elements of any one array that a tile makes around its loops.
 
 
 class PaddedTrace:
@@ -29,17 +31,20 @@ class PaddedTrace:
         self.trace = trace if self.jaxpr is trace.jaxpr else dataclasses.replace(trace, work=trace.work.of(self.jaxpr))
         self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
         self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.
-        self.alone = runs_alone(self.jaxpr)
+        self.pace = pace_of(self.jaxpr, trace.shared)
         self._calls_lapack = calls_lapack(self.jaxpr)
         self.calls_host = any("callback" in eqn.params or eqn.effects for eqn in equations(self.jaxpr))
 
     def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
         """How many items to run at once. The layout's own tile was chosen without knowing this function."""
-        if self.alone or most == 1:
+        if self.pace.alone or most == 1:
             return 1
         work = self.trace.work
         lengths = np.array([bucket], np.int64)
         fits = work.items_within(backend.tile_values, lengths[0])
+        if self.pace.loops:
+            fits = min(fits, work.items_within(_MOST_IN_STEP, lengths[0]))
+            return max(1, int(min(most, fits, self.pace.loops.widest(lengths[0], work(lengths)[0], backend))))
         return power_of_two_below(min(most, fits, self.tile_work(backend) / work(lengths)[0]))
 
     def tile_work(self, backend: Backend) -> float:
@@ -54,17 +59,25 @@ class PaddedTrace:
         backend: Backend,
     ) -> list[jax.Array]:
         """The padded results for one item, whose padded `args` may hold anything in their padding."""
-        extent = Extent(bucket if self.trace.origin.witness else (), lengths, backend.cpu_rewrites)
+        extent = Extent(
+            bucket if self.trace.origin.witness else (), lengths, backend.cpu_rewrites, not self.pace.is_plain
+        )
         flat = self._channels_last if extent.on_cpu else None
         if flat is not None:
             return interpret(flat, args, extent, [*consts, *flat.consts])
         return interpret(self.jaxpr, args, extent, consts)
 
     def run_part(
-        self, part: FlatTrace, args: Sequence[Array], bucket: Shape, lengths: Sequence[jax.Array], backend: Backend
+        self,
+        part: FlatTrace,
+        pace: Pace,
+        args: Sequence[Array],
+        bucket: Shape,
+        lengths: Sequence[jax.Array],
+        backend: Backend,
     ) -> list[jax.Array]:
         """As `run`, for some of the trace's equations."""
-        extent = Extent(bucket, lengths, backend.cpu_rewrites)
+        extent = Extent(bucket, lengths, backend.cpu_rewrites, not pace.is_plain)
         if extent.on_cpu:
             part = channels_last(part) or part
         return [jax.numpy.asarray(result) for result in interpret(part, args, extent, part.consts)]

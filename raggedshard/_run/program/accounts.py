@@ -9,11 +9,13 @@ import numpy as np
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.emitters.accelerator.usage import packs_of
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._plan.layout import Cell, Placement
 from raggedshard._plan.report import PartialPlan, Plan
 from raggedshard._run.program.executable import Executable
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.program.runs import Run
+from raggedshard._trace.work import Work
 
 
 def counted_plan(launches: Sequence[tuple[Executable, Placement]], devices: int, fitted: bool) -> Plan:
@@ -75,7 +77,7 @@ class _Account:
         if run.staged is None:
             self.cost[rows] = trace.cost(lengths[rows])
             tile = trace.code.tile(first.tile, first.bucket, self.backend)
-            self._add_span(run.cells, dataclasses.replace(first, tile=tile), trace.cost(np.array([first.bucket]))[0])
+            self._add_span(run.cells, dataclasses.replace(first, tile=tile), trace, trace.whole_work)
             return
         self.packed[rows] = run.staged.packed_work(lengths[rows])
         if run.staged.item_stages:
@@ -99,18 +101,23 @@ class _Account:
             if len(own):
                 self.filler[device] += geometry.filler_work(run.staged, lengths[own], self.cell[own] - run.cells.start)
         first = run.cells.start
-        for count, bucket, tile in geometry.spans if run.staged.item_stages else []:
-            members = range(first, first + count)
-            cell = dataclasses.replace(self.cells[members[-1]], bucket=bucket, tile=tile)
-            self._add_span(members, cell, trace.work(np.array([bucket], np.int64))[0])
-            first += count
+        paces = list(run.staged.paces.values())
+        pace = next((pace for pace in paces if not pace.is_plain), Pace())  # Its stage takes the longest.
+        for span in geometry.spans if paces else []:
+            members = range(first, first + span.cells)
+            cell = dataclasses.replace(self.cells[members[-1]], bucket=span.bucket, tile=span.tile_at(pace))
+            self._add_span(members, cell, trace, trace.work)
+            first += span.cells
 
-    def _add_span(self, members: range, cell: Cell, cost: float) -> None:
-        """These cells run as one, in which an item has that `cost`."""
+    def _add_span(self, members: range, cell: Cell, trace: ItemTrace, cost: Work) -> None:
+        """These cells run as one. A loop's reading of its weights is work that no item asked for, as padding is."""
+        bucket = np.array([cell.bucket], np.int64)
+        loops = trace.pace.loops
+        reading = loops.weights(bucket)[0] * self.backend.weight_work if loops else 0
         self.cells[members[-1]] = cell
         self.cell[np.isin(self.cell, members)] = members[-1]
         steps = sum(-(-one.counts[:, members].sum(axis=1) // cell.tile) for one in self.placements)
-        self.work[members[-1]] += steps * cell.tile * cost
+        self.work[members[-1]] += steps * (cell.tile * cost(bucket)[0] + reading)
 
     def _add_line(self, run: Run, staged: StraightTrace, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Its tiles are shown as further cells."""

@@ -12,6 +12,7 @@ from raggedshard._core.sizes import Condition, Shape, Size
 from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.staged import StagedTrace
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._trace.work import Work
 
 _Form: TypeAlias = tuple[Structure, list[tuple[tuple[Size, ...], np.dtype]]]  # With each array's dims and dtype.
@@ -69,6 +70,10 @@ class ItemTrace:
         """Its own stages, or those of its phases."""
         found = [phase.staged for phase in self.code.phases] if self.phased else [self.staged]
         return [staged for staged in found if staged is not None]
+
+    @property
+    def pace(self) -> Pace:
+        return self.code.pace
 
     def cost(self, lengths: np.ndarray) -> np.ndarray:
         """All the work of items with these lengths."""

@@ -26,12 +26,13 @@ from raggedshard._lower.emitters.accelerator.line import run_line
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.emitters.cpu.packs import run_packs
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
-from raggedshard._lower.failures import Failure, no_failure, raise_together
+from raggedshard._lower.failures import Failure, earliest, no_failure, raise_together
 from raggedshard._lower.memory import unwritten
 from raggedshard._lower.packed.passage import Common
 from raggedshard._lower.packed.shared import Weight
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import fenced, resize, select
+from raggedshard._lower.padded.lanes import in_step
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.model_axes import safe_to_split
 from raggedshard._plan.layout import Layout, RecordLayout, record_of, split_table
@@ -284,31 +285,34 @@ class _Loop:
         slots = lax.dynamic_slice_in_dim(self.slots, self.first + done, tile, allow_negative_indices=False)
         # Fused into its readers, the slots' slice can be mistaken for another of a like name by the XLA of JAX 0.12.
         slots, records = fenced((slots, [_read(*source, tile) for source in zip(self.sets, self.records, starts)]))
-        failure = carry.failure
+        run = functools.partial(self.run_watched, carry.totals, carry.failure)
         if tile == 1:
-            item = jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records))
-            (terms, results), failure = self.run_single(carry, *item)
+            (terms, results), failure = run(*jax.tree.map(lambda x: lax.squeeze(x, [0]), (slots, records)))
         else:
             # Past the cell's last item lie other cells' records. Their results are dropped.
             real = done + lax.iota(np.int32, tile) < self.counts[0]
-            terms, results = jax.tree.map(
-                lambda x: select(lax.broadcast_in_dim(real, x.shape, [0]), x, 0),
-                jax.vmap(self.run_item)(slots, records),
-            )
+            if self.step.code.pace.steps_together:
+                found, failures = in_step(run, real, self.backend)(slots, records)
+                failure = None if failures is None else earliest(failures, real)
+            else:
+                found, failure = jax.vmap(self.run_item)(slots, records), carry.failure
+            terms, results = jax.tree.map(lambda x: select(lax.broadcast_in_dim(real, x.shape, [0]), x, 0), found)
             terms = [lax.reduce_sum(term, [0]) for term in terms]
         totals = _added(carry.totals, self.step.added, terms)
         outputs = [_written(*target) for target in zip(carry.outputs, results, starts[len(self.sets) :], strict=True)]
         return _Carry(totals, outputs, told, failure)
 
-    def run_single(self, carry: _Carry, slot: jax.Array, records: list[Slabs]) -> tuple[Outputs, Failure | None]:
-        """Run a tile of one item, as any with a callback is. Returns its results, and the device's failure."""
+    def run_watched(
+        self, totals: Sequence[jax.Array], failure: Failure | None, slot: jax.Array, records: list[Slabs]
+    ) -> tuple[Outputs, Failure | None]:
+        """Run an item that may have a callback. Returns its results, and the device's failure."""
 
         def run() -> Outputs:
-            return self.run_chosen(carry.totals, slot, records) if self.step.others else self.run_item(slot, records)
+            return self.run_chosen(totals, slot, records) if self.step.others else self.run_item(slot, records)
 
         if not any(calls_back(step.code) for step in self.step.alternatives):
-            return run(), carry.failure
-        return watched(run, slot[0], carry.failure)
+            return run(), failure
+        return watched(run, slot[0], failure)
 
     def run_chosen(self, totals: Sequence[jax.Array], slot: jax.Array, records: list[Slabs]) -> Outputs:
         """Run the item's alternative. The slabs stay outside the switch, as JAX 0.10 would copy them."""

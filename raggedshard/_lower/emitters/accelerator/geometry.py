@@ -160,7 +160,7 @@ def _merged(staged: StraightTrace, tiles: list[Tile], most: int, backend: Backen
         launches += stage.steps * backend.step_price(work.operations + extra)
     costs = {tile.bucket: cost for tile, cost in zip(tiles, each.tolist())}
     whole = np.array([tile.items for tile in tiles]) @ (each + staged.packed_work(buckets))
-    toll = launches + _LEAST_SAVING * whole
+    toll = launches + _LEAST_SAVING * whole + staged.toll(buckets[:1], backend)[0]
     while len(tiles) > 1:
         added = [(costs[long.bucket] - costs[short.bucket]) * short.items for long, short in itertools.pairwise(tiles)]
         cheapest = int(np.argmin(added))

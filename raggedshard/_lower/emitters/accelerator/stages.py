@@ -35,6 +35,8 @@ from raggedshard._lower.packed.rows import BlockValues
 from raggedshard._lower.packed.rules.reductions import with_terms
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.padded.extent import select
+from raggedshard._lower.padded.lanes import in_step
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._trace.walk import dtype_of
 
 
@@ -117,6 +119,8 @@ class _Emitter:
         run = functools.partial(self._run_item, tile.bucket)
         if self.stage in self.staged.alone:
             return _one_by_one(run, operands, jnp.clip(self.pack.count - tile.first, 0, tile.items))
+        if self.stage in self.staged.loops:
+            return in_step(run, items < self.pack.count, self.backend)(*operands)
         return jax.vmap(run)(*operands)
 
     def _run_item(self, bucket: Shape, item: jax.Array, slot: jax.Array, loaded: list[jax.Array]) -> list[jax.Array]:
@@ -124,7 +128,8 @@ class _Emitter:
         args += [jnp.moveaxis(x, 0, axis) if axis else x for axis, x in zip(map(axis_of, self.loaded), loaded)]
         args += [leaf_of_item(node, item, slot, bucket, self.records) for node in self.stage.with_roles("leaf")]
         lengths = [slot[1 + symbol] for symbol in range(len(bucket))]
-        return self.staged.padded.run_part(self.stage.of_one_item, args, bucket, lengths, self.backend)
+        pace = self.staged.paces.get(self.stage, Pace())  # An export runs fused attention in tiles too.
+        return self.staged.padded.run_part(self.stage.of_one_item, pace, args, bucket, lengths, self.backend)
 
     def _to_rows(self, var: Var, parts: tuple[jax.Array, ...]) -> jax.Array:
         axis = axis_of(var)

@@ -16,7 +16,7 @@ from raggedshard._lower.packed.staged import Pixels, StagedTrace
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.packed.storage import all_crossing, worth_storing
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._lower.padded.tiling import calls_lapack, runs_alone
+from raggedshard._lower.padded.tiling import calls_lapack
 from raggedshard._trace.attention import attention_gradient_p
 from raggedshard._trace.walk import equations, is_ragged
 
@@ -64,9 +64,9 @@ class StraightTrace(StagedTrace):
     @functools.cached_property
     def alone(self) -> set[Stage]:
         """The item stages whose items cannot run side by side."""
-        stages = self.padded_stages
-        found = {stage for stage in stages if self.padded.alone and runs_alone(stage.of_one_item)}
-        return found | {stage for stage in stages if self._limits_lapack and calls_lapack(stage.of_one_item)}
+        plain = [stage for stage, pace in self.paces.items() if pace.is_plain]
+        found = {stage for stage, pace in self.paces.items() if pace.alone}
+        return found | {stage for stage in plain if self._limits_lapack and calls_lapack(stage.of_one_item)}
 
     def pays(self, joined: bool) -> bool:
         """Static tiles beat a loop over buckets, unless they fit the items worse, as they do along several axes."""

@@ -16,10 +16,12 @@ from raggedshard._lower.emitters.cpu.buffers import Buffer
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.images.primitives import MARGIN
 from raggedshard._lower.packed.nodes import ITEMS, width
+from raggedshard._lower.padded.tiling import Pace
 
 _FEWEST_TILED = 4  # With fewer items to a step, gathering and scattering them costs more than the steps do.
 _MANY_ITEMS = 2**15
 _FEWEST_ALIGNED = 64
+_STEPPED_BYTES = 2**30  # What a pack may hold, if its items step together over weights.
 _LEAST_SAVING = 0.015  # Of the work. A bucket that saves less is run as the next.
 _MOST_UNUSED = 0.04  # Of the work, the share that may go to the unused rows of a large block.
 
@@ -30,6 +32,12 @@ class Span(NamedTuple):
     cells: int
     bucket: Shape
     tile: int
+    lanes: int = 1  # The tile of the stages whose items step together.
+
+    def tile_at(self, pace: Pace) -> int:
+        if pace.alone:
+            return 1
+        return self.lanes if pace.loops else self.tile
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -149,7 +157,17 @@ def _tile(staged: LoopedTrace, span: Span, backend: Backend) -> int:
     stages = max(1, staged.item_stages)
     work = staged.padded_work(np.array([span.bucket], np.int64))[0] / stages
     tile = power_of_two_below(min(span.tile, staged.padded.tile_work(backend) / 4 / work))
-    return 1 if staged.padded.alone or tile < _FEWEST_TILED else tile
+    return 1 if tile < _FEWEST_TILED else tile
+
+
+def _lanes(staged: LoopedTrace, span: Span, usual: float, backend: Backend) -> int:
+    """For a span of which a device has about the `usual` number of items."""
+    bucket = np.array(span.bucket, np.int64)
+    widest = (
+        loops.widest(bucket, staged.stage_work[stage](bucket[None])[0], backend)
+        for stage, loops in staged.loops.items()
+    )
+    return max(1, int(min(usual, min(widest, default=1))))
 
 
 def geometry_of(
@@ -165,9 +183,15 @@ def geometry_of(
     It holds at most `items` in all. With `merge`, item stages may run several cells at one bucket.
     """
     spans = [Span(1, bucket, tile) for bucket, tile in cells]
+    if merge and staged.steps_over_weights:  # The cells were fitted without knowing what a further tile costs.
+        spans = [
+            Span(len(cells), tuple(np.max([bucket for bucket, _ in cells], axis=0).tolist()), math.ceil(items / 2))
+        ]
     spans = _merged(staged, spans) if merge else spans
     domains = [domain for domain in staged.domains if domain != ITEMS]
     held = {d: max(count * sizes.padded(d, bucket) for count, (bucket, _) in zip(most, cells)) for d in domains}
+    if staged.loops:  # A domain such as a cache's has more rows than the slabs suggest.
+        held = {domain: max(rows, items * sizes.evaluate(domain, staged.usual) / 2) for domain, rows in held.items()}
     held[ITEMS] = items
     blocks = {domain: _blocks(staged, domain, cells[0][0], held[domain], backend) for domain in staged.domains}
     heavy = [domain for domain in domains if _is_heavy(staged, domain, cells[0][0], backend)]
@@ -190,10 +214,12 @@ def geometry_of(
     room = {d: max(fill[d], whole[d]) + aligned.get(d, 0) for d in domains}
     if staged.item_stages:
         room = {d: rows + min(reach[d], rows // 4) for d, rows in room.items()}
-    items = min(items, held[ITEMS], backend.pack_bytes / _row_bytes(staged, ITEMS))
+    most_bytes = _STEPPED_BYTES if staged.steps_over_weights else backend.pack_bytes
+    items = min(items, held[ITEMS], most_bytes / _row_bytes(staged, ITEMS))
     block[ITEMS] = min(block[ITEMS], power_of_two_below(items))
     room[ITEMS] = _rounded(items, block[ITEMS])
     tail = {domain: found[1] for domain, found in blocks.items() if len(found) > 1}
+    spans = [span._replace(lanes=_lanes(staged, span, min(span.tile, room[ITEMS]), backend)) for span in spans]
     spans = tuple(span._replace(tile=min(_tile(staged, span, backend), room[ITEMS])) for span in spans)
     return Geometry(
         block=block,
@@ -221,6 +247,9 @@ def _fill(
     shares = [backend.pack_blocks * blocks[d][-1 if d in heavy else 0] / held[d] for d in least]
     budget = backend.pack_bytes / (1 if heavy else 12)  # Cheap rows do best in packs that stay in the cache.
     share = min(1, max(shares, default=1), budget / max(1, sum(nbytes.values())))
+    if staged.steps_over_weights and not backend.always_packs:  # Each further pack would read them at every step.
+        share = min(1, _STEPPED_BYTES / max(1, sum(nbytes.values())))
+        least = {d: max(rows, _rounded(share * held[d], block[d])) for d, rows in least.items()}
     fill = {d: max(least[d], int(share * held[d]) // block[d] * block[d]) for d in least}
     # The domain with the most bytes should fill first, so the others get a quarter more than their share.
     for leader in sorted(least, key=nbytes.__getitem__)[-1:]:

@@ -17,7 +17,7 @@ from raggedshard._core.leaves import is_key, stored_data
 from raggedshard._core.sizes import Shape, Size
 from raggedshard._jax import compat
 from raggedshard._lower.emitters.cpu.blocks import LoopBlock
-from raggedshard._lower.emitters.cpu.geometry import Geometry, Span
+from raggedshard._lower.emitters.cpu.geometry import Geometry
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.nodes import (
     ITEMS,
@@ -36,6 +36,7 @@ from raggedshard._lower.packed.rows import BlockValues
 from raggedshard._lower.packed.rules.reductions import with_terms
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.padded.extent import fenced
+from raggedshard._lower.padded.lanes import in_step
 from raggedshard._trace.walk import dtype_of
 
 
@@ -191,19 +192,42 @@ class _Loops:
         return Outcome(list(stored.values()), added, slabs)
 
     def items(self, ends: Sequence[jax.Array], state: Outcome) -> Outcome:
-        """Items run in the order of their rows, so the padding that one writes is overwritten by the next."""
+        """Items that run alone do so in the order of their rows, so the next overwrites the padding that one writes."""
+        pace = self.staged.paces[self.stage]
         for span, first, end in zip(self.geometry.spans, [np.int32(0), *ends], ends):
-            trips = lax.div(end - first + np.int32(span.tile - 1), np.int32(span.tile))
-            state = lax.fori_loop(np.int32(0), trips, functools.partial(self._tile, span, first, end), state)
+            tile = span.tile_at(pace)
+            order = self._longest_first(first, end, tile) if pace.steps_together and tile > 1 else None
+            run = functools.partial(self._tile, span.bucket, tile, first, end, order)
+            state = lax.fori_loop(np.int32(0), lax.div(end - first + np.int32(tile - 1), np.int32(tile)), run, state)
         return state
 
-    def _tile(self, span: Span, first: Int32, end: jax.Array, step: jax.Array, state: Outcome) -> Outcome:
-        one = functools.partial(self._item, span.bucket)
-        item = jnp.asarray(first + step * np.int32(span.tile))
-        if span.tile == 1:
+    def _longest_first(self, first: Int32, end: jax.Array, tile: int) -> jax.Array:
+        """So that the items of a tile take alike many steps. Those of other spans follow, and a tile of filler."""
+        places = lax.iota(np.int32, self.geometry.room[ITEMS])
+        lengths = self.pack.slots[: len(places), 1:].max(axis=1, initial=0)
+        return jnp.pad(lax.sort((jnp.where((first <= places) & (places < end), -lengths, 1), places))[1], (0, tile))
+
+    def _tile(
+        self,
+        bucket: Shape,
+        tile: int,
+        first: Int32,
+        end: jax.Array,
+        order: jax.Array | None,
+        step: jax.Array,
+        state: Outcome,
+    ) -> Outcome:
+        one = functools.partial(self._item, bucket)
+        done = step * np.int32(tile)
+        item = jnp.asarray(first + done)
+        if tile == 1:
             return self._keep(item[None], None, [x[None] for x in one(item)], state)
-        items = item + lax.iota(np.int32, span.tile)
-        return self._keep(items, items < end, jax.vmap(one)(items), state)
+        items = item + lax.iota(np.int32, tile)
+        real = items < end
+        if order is None:
+            return self._keep(items, real, jax.vmap(one)(items), state)
+        items = lax.dynamic_slice_in_dim(order, done, tile, allow_negative_indices=False)
+        return self._keep(items, real, in_step(one, real, self.backend)(items), state)
 
     def _item(self, bucket: Shape, item: jax.Array) -> list[jax.Array]:
         def at(array: jax.Array, first: jax.Array, count: int = 1) -> jax.Array:
@@ -221,7 +245,8 @@ class _Loops:
                 args.append(jnp.moveaxis(_from_stored(rows, var), 0, axis))
         args += [leaf_of_item(node, item, slot, bucket, self.records) for node in self.stage.with_roles("leaf")]
         lengths = [slot[1 + i] for i in range(len(bucket))]
-        return self.staged.padded.run_part(self.stage.of_one_item, args, bucket, lengths, self.backend)
+        pace = self.staged.paces[self.stage]
+        return self.staged.padded.run_part(self.stage.of_one_item, pace, args, bucket, lengths, self.backend)
 
     def _keep(self, items: jax.Array, real: jax.Array | None, results: list[jax.Array], state: Outcome) -> Outcome:
         """Store, add up and write the results of a tile's `items`. With several, only some may be `real`."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Var
 
 from raggedshard._core import sizes
+from raggedshard._core.backend import CPU
 from raggedshard._core.sizes import Size
 from raggedshard._jax import compat
 from raggedshard._lower.emitters.cpu.blocks import LoopBlock
@@ -23,7 +24,6 @@ _LONGEST_JOINED = 64
 _MOST_ADDED = 0.05  # The share of work that storing values and computing them again may always add.
 _FURTHER_ADDED = 0.35  # Allowed on top with no item stages. It falls to nothing where those are half of the work.
 _MOST_PADDED = 0.3  # Of the work, the share that item stages may have beside packed images.
-_ROWS_TO_READ_WEIGHTS = 27  # A product takes as long as if it had this many more. Padded, each item pays for that.
 
 
 def stays_joined(padded: PaddedTrace, usual: Sequence[int]) -> bool:
@@ -78,4 +78,5 @@ class LoopedTrace(StagedTrace):
             return bool(not self.item_stages or padded_share <= _MOST_PADDED)
         most = 1 + _MOST_ADDED + _FURTHER_ADDED * max(0, 1 - 2 * padded_share)
         (whole,) = self.padded.trace.work(lengths)
-        return bool(work <= most * whole + products * _ROWS_TO_READ_WEIGHTS / lengths.max())
+        reading = products * CPU.weight_work / 2 / lengths.max()  # Padded, each item reads the weights for itself.
+        return bool(work <= most * whole + reading)

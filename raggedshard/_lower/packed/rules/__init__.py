@@ -21,7 +21,7 @@ from raggedshard._lower.packed.rules import (
     rowwise,
     windows,
 )
-from raggedshard._lower.padded.tiling import runs_alone
+from raggedshard._lower.padded.tiling import resists_vmap
 from raggedshard._trace.attention import attention_gradient_p, attention_p
 from raggedshard._trace.blame import summary
 from raggedshard._trace.fingerprint import fingerprint
@@ -49,7 +49,7 @@ class Rules:
             return windows.window(eqn)
         if eqn.primitive is pixels_p:
             return Node(eqn, "row", domain_of(eqn.outvars[0]), rows_only=True)
-        if None in map(domain_of, (*eqn.invars, *eqn.outvars)) or runs_alone(FlatTrace.of([eqn])):
+        if None in map(domain_of, (*eqn.invars, *eqn.outvars)) or resists_vmap(FlatTrace.of([eqn])):
             return Node(eqn, "item")
         offers = (apply(eqn, shared) for apply in (*RULES.get(eqn.primitive.name, ()), rowwise.per_item))
         node = next(filter(None, offers), None)

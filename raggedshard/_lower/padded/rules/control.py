@@ -8,21 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from raggedshard._core.leaves import is_inexact
 from raggedshard._jax import compat
-from raggedshard._lower.padded.extent import select
+from raggedshard._lower.padded import zeros
+from raggedshard._lower.padded.extent import Extent, ragged_axes, select
 from raggedshard._lower.padded.registry import RULES, Op, rule
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of
+from raggedshard._trace.walk import dtype_of, equations, is_ragged, shape_of
 
-_RISKY = {"while", "pure_callback", "unvmap_any", "unvmap_all", "unvmap_max", "random_gamma"}
-_RISKY |= {"igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta", "eigh", "svd", "call_hi_primitive"}
 _Values: TypeAlias = list[jax.Array]
-
-
-def must_run_alone(jaxpr: Jaxpr | FlatTrace) -> bool:
-    """Whether running it on garbage could hang, raise or be noticed."""
-    return any(eqn.effects or eqn.primitive.name in _RISKY for eqn in equations(jaxpr))
 
 
 def _typed(values: Sequence[jax.Array]) -> _Values:
@@ -95,11 +90,46 @@ def cond(op: Op) -> _Values:
     return lax.switch(index, branches, *args)
 
 
+class _Body:
+    """A loop's body, whose products need not mask a constant or a cache at every step: their padding stays zero."""
+
+    def __init__(self, op: Op, body: Jaxpr, consts: _Values, firsts: _Values) -> None:
+        self._op = op
+        self._body = body
+        jaxpr, _ = compat.open_jaxpr(body)
+        has_products = any(eqn.primitive.name == "dot_general" and is_ragged(eqn) for eqn in equations(jaxpr))
+        written = {var for eqn in jaxpr.eqns if zeros.is_update(eqn) or is_call(eqn) for var in eqn.outvars}
+        steady = [*[True] * len(consts), *(isinstance(end, Var) and end in written for end in jaxpr.outvars)]
+        self._zeroed = {
+            position: shape_of(var)
+            for position, (var, is_steady) in enumerate(zip(jaxpr.invars[: len(consts) + len(firsts)], steady))
+            if has_products and is_steady and is_inexact(dtype_of(var)) and ragged_axes(shape_of(var))
+        }
+        given = self._with_zeros(op.extent, [*consts, *firsts], 0)
+        self._consts = given[: len(consts)]
+        self.firsts = _typed(given[len(consts) :])
+
+    def _with_zeros(self, extent: Extent, values: _Values, start: int) -> _Values:
+        zeroed = self._zeroed
+        return [extent.fill(x, zeroed[i], 0) if i in zeroed else x for i, x in enumerate(values, start)]
+
+    def __call__(self, carry: _Values, parts: Sequence[jax.Array] = ()) -> tuple[_Values, _Values]:
+        """The new carry, and any other results."""
+        extent = self._op.extent.nested()
+        args = [*self._consts, *carry, *parts]
+        for position, dims in self._zeroed.items():
+            extent.note_zeroed(args[position], dims)
+        results = self._op.run(self._body, args, extent)
+        new = self._with_zeros(extent, results[: len(carry)], len(self._consts))
+        return _typed(new), _typed(results[len(carry) :])
+
+
 @rule("Control flow", "while", always=True)
 def while_(op: Op) -> _Values:
-    test, body = op.params["cond_jaxpr"], op.params["body_jaxpr"]
+    test = op.params["cond_jaxpr"]
     middle = op.params["cond_nconsts"]
     end = middle + op.params["body_nconsts"]
+    body = _Body(op, op.params["body_jaxpr"], op.args[middle:end], op.args[end:])
     dims = shape_of(compat.open_jaxpr(test)[0].outvars[0])  # Under the function's own `vmap`, the test has axes.
 
     def running(carry: _Values) -> jax.Array:
@@ -108,46 +138,46 @@ def while_(op: Op) -> _Values:
         return extent.fill(going, dims, False)
 
     def step(carry: _Values) -> _Values:
-        new = _nested(op, body, *op.args[middle:end], *carry)
+        new, _ = body(carry)
         if not dims:
             return new
         going = running(carry)
         return [select(lax.broadcast_in_dim(going, a.shape, range(len(dims))), a, b) for a, b in zip(new, carry)]
 
-    return lax.while_loop(lambda carry: jnp.any(running(carry)), step, _typed(op.args[end:]))
+    return lax.while_loop(lambda carry: jnp.any(running(carry)), step, body.firsts)
 
 
 @rule("Control flow", "scan", always=True)
 def scan(op: Op) -> _Values:
-    """Padded steps leave the carry alone. In reverse they simply come first."""
-    body = op.params["jaxpr"]
+    """Padded steps are not taken, or leave the carry alone. In reverse they simply come first."""
     length = op.params["length"]
     shared, carried = compat.scan_arity(op.params)
-    consts, carry, xs = op.args[:shared], op.args[shared : shared + carried], op.args[shared + carried :]
+    body = _Body(op, op.params["jaxpr"], op.args[:shared], op.args[shared : shared + carried])
+    xs = op.args[shared + carried :]
     steps = op.extent.padded(length)
     true_steps = op.extent.true(length)
 
-    def real_step(carry: _Values, x: _Values) -> tuple[_Values, _Values]:
-        results = _nested(op, body, *consts, *carry, *x)
-        return results[:carried], results[carried:]
-
-    def idle_step(carry: _Values, _: _Values) -> tuple[_Values, _Values]:
-        return carry, [jnp.zeros(op.extent.shape(shape_of(y)[1:]), dtype_of(y)) for y in op.eqn.outvars[carried:]]
-
     def any_step(carry: _Values, indexed: tuple[jax.Array, _Values]) -> tuple[_Values, _Values]:
         step, x = indexed
-        real = step < true_steps
-        if must_run_alone(body):
-            return lax.cond(real, real_step, idle_step, carry, x)
-        new, y = real_step(carry, x)
-        return [lax.select(real, a, b) for a, b in zip(new, carry)], y
+        new, y = body(carry, x)
+        return [lax.select(step < true_steps, a, b) for a, b in zip(new, carry)], y
+
+    def real_step(step: jax.Array, state: tuple[_Values, _Values]) -> tuple[_Values, _Values]:
+        place = true_steps - 1 - step if op.params["reverse"] else step
+        parts = [lax.dynamic_index_in_dim(x, place, keepdims=False, allow_negative_indices=False) for x in xs]
+        new, y = body(state[0], parts)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=place, axis=0, allow_negative_indices=False)
+        return new, list(map(put, state[1], y))
 
     unroll = op.params["unroll"]
     options = {"reverse": op.params["reverse"], "unroll": 1 if compat.is_symbolic(unroll) else unroll}
-    if compat.is_symbolic(length):
-        carry, ys = lax.scan(any_step, _typed(carry), (lax.iota(np.int32, steps), xs), **options)
+    if not compat.is_symbolic(length):
+        carry, ys = lax.scan(body, body.firsts, xs, length=steps, **options)
+    elif op.extent.takes_own_steps and steps:
+        blank = [lax.empty(op.extent.shape(shape_of(y)), dtype_of(y)) for y in op.eqn.outvars[carried:]]
+        carry, ys = lax.fori_loop(np.int32(0), op.extent.index(length), real_step, (body.firsts, blank))
     else:
-        carry, ys = lax.scan(real_step, _typed(carry), xs, length=steps, **options)
+        carry, ys = lax.scan(any_step, body.firsts, (lax.iota(np.int32, steps), xs), **options)
     return [*carry, *ys]
 
 
@@ -159,7 +189,7 @@ def unvmap(op: Op) -> jax.Array:
 
 @rule("Equinox errors", "pure_callback")
 def error_callback(op: Op) -> _Values:
-    """The callback of `eqx.error_if` only raises. jax.Array other would see the padding."""
+    """The callback of `eqx.error_if` only raises. Any other would see the padding."""
     if not compat.is_equinox_error(op.params["callback"]):
         op.refuse()
     avals = tuple(aval.update(shape=op.extent.shape(aval.shape)) for aval in op.params["result_avals"])
