@@ -189,6 +189,11 @@ class Plan:
         return "\n".join([self._summary(), *tables, *_table(("device", "items", "load"), devices), *notes])
 
 
+def with_notes(plan: Plan, notes: Sequence[str]) -> Plan:
+    """They come before its own."""
+    return Plan(plan._parts, plan._devices, [*notes, *plan._notes])
+
+
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]], most: int = 32) -> list[str]:
     text = [[str(value) for value in row] for row in [header, *rows[:most]]]
     widths = [max(map(len, column)) for column in zip(*text)]

@@ -27,7 +27,7 @@ from raggedshard._lower.padded.foreign import lowers_by_foreign_code
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
-from raggedshard._plan.report import Plan
+from raggedshard._plan.report import Plan, with_notes
 from raggedshard._plan.schedule import Schedule
 from raggedshard._plan.signature import Group
 from raggedshard._run.branches import RAGGED_RESULT, TraceTable
@@ -36,6 +36,7 @@ from raggedshard._run.given_layout import Served, complaint, serve
 from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable, Operands, ResultBatches
+from raggedshard._run.program.footprint import memory_notes
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
@@ -68,12 +69,14 @@ class Prepared(NamedTuple):
         jaxprs = (code.trace.jaxpr for code in self.traces() if code.calls_host)
         return any(compat.ordered_effects(jaxpr, on_one_device=on_one_device) for jaxpr in jaxprs)
 
-    def report(self, devices: int, fitted: bool) -> Plan:
+    def report(self, devices: int, fitted: bool, shared: Sequence[Array]) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
         known = [(executable, placement) for executable, _, placement in self.launches if placement is not None]
         if any(trace and (trace.staged or trace.notes) for executable, _ in known for trace in executable.traces):
-            return counted_plan(known, devices, fitted)
-        return self.launches[0].batch().plan if self.plan is None else self.plan.report
+            plan = counted_plan(known, devices, fitted)
+        else:
+            plan = self.launches[0].batch().plan if self.plan is None else self.plan.report
+        return with_notes(plan, memory_notes(known, shared))
 
 
 class Engine:

@@ -95,6 +95,7 @@ class Invocation:
             leaves, treedef = jax.tree.flatten(treedef.unflatten(leaves))
         self.data_mesh = self._beside(mesh_of(leaves)) if has_units else self._choose_data_mesh()
         function, self._shared = take_apart(leaves, treedef, self._positions, graph, abstract=abstract)
+        self._as_given = self._shared  # For the plan. Small sharded arrays are about to become plain ones.
         splits = self._keep_large_shards() if has_units or layouts.is_recording() else ()
         if task.divided and compat.in_manual_region():  # So the last resort too gives each device its own gradient.
             self._shared = varied(self._shared, varying_in((self._shared, self._args)))
@@ -258,7 +259,7 @@ class Invocation:
 
         def program(engine: Engine) -> Plan:
             return self._checked(engine, policy).report(
-                self.data_mesh.devices, fitted=isinstance(self._task.options.buckets, int)
+                self.data_mesh.devices, fitted=isinstance(self._task.options.buckets, int), shared=self._as_given
             )
 
         def loop(engine: Engine, chosen: Loop) -> Plan:

@@ -76,6 +76,7 @@ class Setting(NamedTuple):
     backend: Backend
     merges: bool  # Whether item stages may run several cells at one bucket.
     by_stage: bool = False  # Whether sharded weights are gathered stage by stage, and not once.
+    why_once: str = ""  # For the plan.
 
     def line_geometry(self, run: Run) -> straight.Geometry:
         """A pack gets the memory that the weights leave."""
@@ -123,14 +124,20 @@ class Setting(NamedTuple):
         All devices then keep step. A CPU aborts after a minute of waiting, which a `while_loop` might take.
         """
         staged = [run.staged for run in runs if run.staged]
-        if len(staged) < len(runs) or not any(one.sharded for one in staged):
-            return self
+        unstaged = [self.layout.cells[run.cells.start] for run in runs if not run.staged]
+        if unstaged:
+            form = "padded" if any(cell.bucket for cell in unstaged) else "at exact shapes"
+            return self._replace(why_once=f"the function runs {form}")
+        if not any(one.sharded for one in staged):
+            return self._replace(why_once="no stage reads a large one")
         loops = (eqn.primitive.name == "while" for one in staged for eqn in equations(one.flat))
         if self.backend.shares_host_memory and any(loops):
-            return self
+            return self._replace(why_once="the function has a while_loop, and a CPU cannot wait long for the others")
 
         def need(setting: Setting) -> float:
             return max(setting.pack_bytes(run) + setting.gathered_bytes(one) for run, one in zip(runs, staged))
 
         by_stage = self._replace(by_stage=True)
-        return by_stage if need(by_stage) < _MOST_MEMORY * need(self) else self
+        if need(by_stage) < _MOST_MEMORY * need(self):
+            return by_stage
+        return self._replace(why_once="the model is small beside its activations, or one stage reads much of it")
