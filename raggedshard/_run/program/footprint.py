@@ -202,7 +202,9 @@ def _workspace(setting: Setting, run: Run) -> float:
         if stage.kind == "item":
             part = stage.of_one_item
             own = part.invars[len(stage.shared) :]
-            found += [tile * _peak(part, own, _sizer(bucket)) for _, bucket, tile in geometry.spans]
+            found += [
+                span.tile_at(run.staged.paces[stage]) * _peak(part, own, _sizer(span.bucket)) for span in geometry.spans
+            ]
         elif stage.domain is not None:
             made = (var for node in stage.nodes if node.role in ("row", "leaf") for var in node.outvars)
             found.append(_BLOCK_COPIES * geometry.block[stage.domain] * max(map(row_bytes, made), default=0))
