@@ -11,15 +11,19 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from bench.accelerators import estimates, timings, transformer
+from bench.accelerators import estimates, h100, timings, transformer
+from bench.accelerators.by_hand import InTiles
+from bench.accelerators.roofline import Program
 from bench.harness import cli, measure, regimes, resident_memory, results, start_up, targets
 from bench.harness.answers import Answer
 from bench.harness.errors import BenchError, Exhausted, NotApplicable
 from bench.harness.referee import Referee
 from bench.harness.worker import Turn
+from bench.large_models.contenders import Fsdp
+from bench.large_models.decoder import Decoder
 from bench.peers import concatenated, contenders, inference, packed_sequences, padding, sorted_batches
 from bench.peers.contenders import LOOP, Contender
-from bench.studies import accelerator, memory, scale
+from bench.studies import accelerator, memory, scale, sharded
 from bench.workloads import size_file, sizes
 from bench.workloads.catalogue import TEXT, TINY, WORKLOADS, Workload
 from tests.helpers import assert_same, mesh_of
@@ -426,6 +430,43 @@ def test_the_varlen_peer_computes_the_same_transformer(training):
 
 def test_the_memory_study_covers_inference():
     assert memory.temporary_bytes(WORKLOADS["sentences"].miniature(), copies=2, count=1) > 0
+
+
+def test_fsdp_by_hand_has_the_gradient_of_the_loop():
+    decoder = Decoder(depth=2, width=8, heads=2, hidden=8, vocabulary=16)
+    weights = decoder.draw_weights()
+    texts = [np.arange(n, dtype=np.int32) for n in (3, 9, 3, 3)]
+    peer = Fsdp(decoder, mesh_of(2), InTiles, [texts])
+
+    def mean(weights):
+        short, long = (decoder.loss(weights, text)[0] for text in texts[:2])
+        return (3 * short + long) / 14
+
+    got = jax.jit(peer.gradient)(peer.place(weights), peer.pack(texts))
+    assert_same(got, jax.jit(jax.value_and_grad(mean))(weights))
+
+
+@pytest.mark.h100
+def test_the_bytes_of_collectives_are_counted_on_every_trip():
+    def each(x, weight):
+        return jax.lax.psum_scatter(x @ jax.lax.all_gather(weight, "data", tiled=True), "data", tiled=True).repeat(
+            8, 0
+        ), None
+
+    specs = jax.P("data"), jax.P(None, "data")
+    mapped = jax.shard_map(
+        lambda x, stack: jax.lax.scan(each, x, stack)[0], mesh=h100.mesh(8), in_specs=specs, out_specs=specs[0]
+    )
+    shardings = [jax.NamedSharding(h100.mesh(8), spec) for spec in specs]
+    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(128, 64), (5, 64, 64)]]
+    sent = Program(h100.compiled(jax.jit(mapped, in_shardings=shardings).lower(*types))).bytes_sent(8)
+    assert sent == {"all-gather": 5 * 7 * 8 * 64 * 4, "reduce-scatter": 5 * 7 * 2 * 64 * 4}
+
+
+@pytest.mark.h100
+def test_the_sharded_study_compiles_both_steps_for_h100s():
+    _, peer, ours, _ = sharded.on_h100s(quick=True)
+    assert "reduce-scatter" in peer and "all-gather" in ours
 
 
 def test_scale_judges_a_line_by_its_limit():

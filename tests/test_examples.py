@@ -13,12 +13,13 @@ from PIL import Image
 ROOT = Path(__file__).parent.parent
 
 
-def run(script, *args):
+def run(script, *args, **variables):
     # The examples must ask for their devices themselves, so the suite's request is not passed on.
     env = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     env["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     env["JAX_PLATFORMS"] = "cpu"
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
+    env |= variables
     command = [sys.executable, ROOT / "docs" / "examples" / script, *args]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
 
@@ -131,3 +132,19 @@ def test_two_processes_see_all_items_and_agree():
 def test_fine_tuning_with_live_batch_statistics_lowers_the_loss():
     first, *_, last = map(float, re.findall(r"^Epoch \d+: loss (\S+),", run("fine_tune.py").stdout, re.MULTILINE))
     assert last < 0.75 * first
+
+
+@pytest.mark.hub
+def test_a_sharded_language_model_starts_as_pretrained_learns_and_resumes(tmp_path):
+    def losses():
+        """Step 3 is the one that is saved. The model is too large to run unoptimised, and is compiled once."""
+        flags = "--run", tmp_path / "run", "--steps", "5", "--save-every", "3"
+        result = run("language_model.py", *flags, XLA_FLAGS="", JAX_COMPILATION_CACHE_DIR=str(tmp_path / "cache"))
+        assert result.returncode == 0, result.stderr
+        find(r"is a ShardedArray", result)
+        return list(map(float, re.findall(r"^Step \d+, loss (\S+)", result.stdout, re.MULTILINE)))
+
+    unbroken = losses()
+    assert unbroken[0] == pytest.approx(4.1153, abs=1e-3)  # By PyTorch's layers, text by text, on the first batch.
+    assert np.mean(unbroken[3:]) < 0.8 * np.mean(unbroken[:3])  # The second epoch, and the first.
+    assert losses() == pytest.approx(unbroken[3:], abs=1e-4)

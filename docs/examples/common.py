@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 
-def set_up_jax() -> None:
+def set_up_jax(cpu_devices: int = 4) -> None:
     """Call before JAX computes anything."""
     # With an accelerator, JAX uses that and these CPU devices stay idle.
-    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_num_cpu_devices", cpu_devices)
     # Accelerators multiply in reduced precision by default, which would swamp the comparison.
     jax.config.update("jax_default_matmul_precision", "highest")
     print(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
