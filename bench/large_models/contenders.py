@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.extend.core import Primitive
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import raggedshard as rs
@@ -55,7 +54,7 @@ class Ours(Contender):
 
     def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
         super().__init__(decoder, mesh)
-        loss = functools.partial(decoder.loss)  # A function of its own, so that nothing is remembered of it.
+        loss = functools.partial(decoder.loss)  # A function of its own, so that no trace or program is remembered.
         self.forward = rs.map(loss, in_axes=(None, 0), reduce="weighted", mesh=mesh, fallback="error")
         self.backward = rs.value_and_grad(loss, reduce="weighted", mesh=mesh, fallback="error")
 
@@ -83,10 +82,6 @@ def deal(texts: Texts, devices: int) -> list[list[np.ndarray]]:
     for text in ranked:
         min((share for share in shares if len(share) < room), key=lambda share: sum(map(len, share))).append(text)
     return shares
-
-
-def _all_but_gathers(primitive: Primitive, *_: object, **__: object) -> bool:
-    return primitive.name != "all_gather"
 
 
 class Fsdp(Contender):
@@ -130,7 +125,7 @@ class Fsdp(Contender):
         decoder = self.decoder
         rows = self.packing.rows_of(pack)
         attend = self.packing.attend(pack, rows)
-        policy = None if decoder.checkpointed else _all_but_gathers
+        policy = None if decoder.checkpointed else jax.checkpoint_policies.dots_saveable
 
         @functools.partial(jax.checkpoint, policy=policy, prevent_cse=not decoder.scanned)
         def gathering(x: jax.Array, layer: Layer) -> jax.Array:

@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -132,6 +134,7 @@ def _first_call(decoder: Decoder, training: bool, name: str) -> tuple[float, obj
 
 
 def depth(quick: bool) -> Iterator[str]:
+    warnings.filterwarnings("ignore", ".* is made anew for every call")  # So that each is a first call.
     depths = (2, 3) if quick else (4, 40)
     yield f"The first call for {depths[1]} scanned layers, over that for {depths[0]}:"
     if not quick:
@@ -198,10 +201,10 @@ def on_h100s(quick: bool) -> Iterator[str]:
 PARTS: dict[str, Callable[[bool], Iterator[str]]] = {"memory": memory, "speed": speed, "depth": depth, "h100": on_h100s}
 
 
-def _run(part: str, devices: int, quick: bool) -> None:
-    jax.config.update("jax_num_cpu_devices", devices)
-    for line in PARTS[part](quick):
-        print(line, flush=True)
+def _run(part: str, devices: int, quick: bool) -> str:
+    """In a process of its own, since the number of devices also sets the number of threads."""
+    jax.config.update("jax_num_cpu_devices", _DEVICES if part == "memory" else devices)
+    return "\n".join(PARTS[part](quick))
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -220,11 +223,11 @@ def main(arguments: Sequence[str]) -> None:
     if options.quick:  # Its time goes into compiling.
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     processes.preload("bench.studies.sharded")
+    run = functools.partial(_run, devices=options.devices, quick=options.quick)
     try:
-        for part in options.part:
-            devices = _DEVICES if part == "memory" else options.devices
-            with ProcessPoolExecutor(1, processes.CONTEXT) as fresh:
-                fresh.submit(_run, part, devices, options.quick).result()
+        with ProcessPoolExecutor(len(PARTS) if options.quick else 1, processes.CONTEXT, max_tasks_per_child=1) as pool:
+            for report in pool.map(run, options.part):
+                print(report, flush=True)
     except BenchError as error:
         sys.exit(f"error: {error}")
 
