@@ -80,11 +80,11 @@ def memory(quick: bool) -> Iterator[str]:
         shares = {}
         answers = {}
         for name, contender in _contenders(decoder, [texts]).items():
-            gradient = contender.jit(contender.gradient)
+            program = contender.jit(contender.loss if quick else contender.gradient)
             arguments = contender.place(weights), contender.pack(texts)
-            analysis = gradient.lower(*arguments).compile().memory_analysis()
+            analysis = program.lower(*arguments).compile().memory_analysis()
             shares[name] = analysis.temp_size_in_bytes / _model_bytes(decoder)
-            answers[name] = jax.block_until_ready(gradient(*arguments))
+            answers[name] = jax.block_until_ready(program(*arguments))
         measure.check(OURS, answers[OURS], answers[PEER], _TOLERANCE)
         verdict = _verdict(shares[OURS] <= MOST_TEMPORARY, MOST_TEMPORARY)
         yield f"  {decoder.form}: {shares[OURS]:.3f}, and {shares[PEER]:.3f} {PEER}; {verdict}"
@@ -221,7 +221,7 @@ def main(arguments: Sequence[str]) -> None:
     add("--quick", action="store_true", help="a smoke test, with tiny models")
     options = parser.parse_args(arguments)
     if options.quick:  # Its time goes into compiling.
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes")
     processes.preload("bench.studies.sharded")
     run = functools.partial(_run, devices=options.devices, quick=options.quick)
     try:
