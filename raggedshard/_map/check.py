@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import is_inexact, locate, stored_data
+from raggedshard._core.leaves import is_inexact, is_key, locate, stored_data
 from raggedshard._core.mesh import DataMesh
 from raggedshard._interop import flax
 from raggedshard._jax.types import Array
@@ -45,7 +45,7 @@ def _plain_loop(task: Task, args: Sequence[object], kwargs: dict[str, object]) -
     for index, item in enumerate(lists[0] if len(lists) == 1 else zip(*lists)):
         structure, arrays = split_result(jax.tree.map(_as_array, item))
         result = one(shared, structure.build(arrays), np.int32(index))
-        results.append(jax.tree.map(_cut, result, is_leaf=lambda value: isinstance(value, manual.Padded)))
+        results.append(jax.tree.map(_cut, result, is_leaf=manual.is_padded))
     return results
 
 
@@ -62,7 +62,8 @@ def _unpadded(leaf: object) -> object:
 def _cut(value: object) -> object:
     if not isinstance(value, manual.Padded):
         return value
-    return np.asarray(value.data)[tuple(slice(max(0, int(length))) for length in value.shape)]
+    data = value.data if is_key(value.data.dtype) else np.asarray(value.data)
+    return data[tuple(slice(max(0, int(length))) for length in value.shape)]
 
 
 def _excess(got: Array, want: Array) -> tuple[float, float]:

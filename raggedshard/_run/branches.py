@@ -136,7 +136,9 @@ class TraceTable:
             return None
         if trace.across_form != example.across_form:
             return None
-        return trace if not self.task.fixed or trace.cut or trace.results_form == example.results_form else None
+        if self.task.fixed and not (trace.cuts or example.cuts):  # What is cut is compared once it has been computed.
+            return trace if trace.results_form == example.results_form else None
+        return trace
 
     def _trace(
         self,
@@ -259,7 +261,8 @@ class TraceTable:
             pending = PendingTrace(lengths[0].tolist(), self._mesh, settle, longest=lengths.max(axis=0).tolist())
             try:
                 trace = self._trace(signature, narrowed, pending, usual, rows)
-                if any(leaf.ragged for leaf in (*trace.summed, *(trace.results if self.task.fixed else ()))):
+                stacked = trace.results if self.task.fixed and not trace.cuts else ()
+                if any(leaf.ragged for leaf in (*trace.summed, *stacked)):
                     raise UnmaskableError(RAGGED_RESULT)
                 return Branch((*same, *pending.pins, *pending.guards), trace)
             except NotSharedError:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch.assemble import ResultRun, join_items, join_runs, read_runs, stack_runs
-from raggedshard._batch.batch import host_of, own_placement, placement_of
+from raggedshard._batch.batch import host_of, own_placement, placement_of, table_of
 from raggedshard._batch.host import is_traced
 from raggedshard._batch.items import number_item
 from raggedshard._batch.stack import stack_batch, stackable
@@ -55,6 +55,11 @@ class Collector:
         traced_stack = out == "stack" and compat.tracing()
         if out == "batch":
             self._whole.append(first)
+        elif results.cut_from and is_traced(table_of(first)):
+            raise RaggedError(
+                "The function returns an rs.Padded whose shape is traced, as under jit or vmap, and only a Batch can "
+                'hold such results. Pass out="batch" and unpack it outside, or return the data and the lengths apart.'
+            )
         elif traced_stack and self._only and (placement_of(first) is None or stackable(results.layout)):
             self._whole.append(_stacked(results))
         elif out == "stack" and host_of(first).resident and self._only and _stacks_on_devices(results):
@@ -71,7 +76,8 @@ class Collector:
     def _wait(self, results: ResultBatches) -> None:
         jax.block_until_ready((results.reduced, [part.slabs for part in results.parts], results.failures))
         if results.failures is not None:
-            name = self._name or functools.partial(_name_in, host_of(results.parts[0]).placement)
+            host = results.cut_from or host_of(results.parts[0])
+            name = self._name or functools.partial(_name_in, host.placement)
             raise_first(processes.to_host(results.failures), name)
 
     def _stacks_whole(self, results: ResultBatches) -> bool:

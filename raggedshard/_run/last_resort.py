@@ -26,6 +26,7 @@ from raggedshard._plan.layout import Cell
 from raggedshard._plan.report import PartialPlan, Plan
 from raggedshard._plan.signature import Signature
 from raggedshard._run import manual
+from raggedshard._run.program.cuts import Cut
 from raggedshard._run.program.totals import Terms, combine
 from raggedshard._run.task import Task, terms_and_part
 from raggedshard._trace import blame
@@ -71,7 +72,7 @@ class _Part:
 
 
 _Operands: TypeAlias = tuple[list[Array], Array | np.int32, list[Array]]
-_Outputs: TypeAlias = tuple[_Part, _Part, list[tuple[Array, ...] | None]]  # The last has each result's true shape.
+_Outputs: TypeAlias = tuple[_Part, _Part, list[jax.Array]]  # The last has a true length for each cut.
 
 
 class _Exact:
@@ -79,6 +80,7 @@ class _Exact:
 
     def __init__(self, task: Task, signature: Signature, example: _Operands) -> None:
         self.shares = False
+        self.cuts: tuple[Cut, ...] = ()
 
         def one_item(shared: list[Array], index: Array, arrays: list[Array]) -> _Outputs:
             with tracing_item():
@@ -86,9 +88,9 @@ class _Exact:
                 result = task.function(shared, signature.structure.build(leaves), index)
             terms, each, once = terms_and_part(task, result, index)
             self.shares = bool(once)
-            each, shapes = manual.unwrap(each) if task.manual else (each, {})
-            (terms, summed), (each, results) = split_result(terms), split_result(each)
-            return _Part(summed, terms), _Part(results, each), [shapes.get(id(result)) for result in results]
+            terms, summed = split_result(terms)
+            each, results, self.cuts, lengths = manual.unwrap(each)
+            return _Part(summed, terms), _Part(results, each), lengths
 
         self.signature = signature
         self.jitted = jax.jit(without_faults(one_item))
@@ -166,11 +168,12 @@ class Loop:
 
         def collect() -> None:
             index = len(results)
-            with _blaming(items, index, schedule.shapes[schedule.shape[index]].signature, "running"):
-                terms, each, shapes = jax.tree.map(_fetch, pending.popleft())
+            shape = schedule.shapes[schedule.shape[index]]
+            with _blaming(items, index, shape.signature, "running"):
+                terms, each, lengths = jax.tree.map(_fetch, pending.popleft())
             with np.errstate(all="ignore"):
                 totals[:] = [a + b for a, b in zip(totals, terms.arrays)] if totals else terms.arrays
-            results.append(each.structure.build(map(_cut, each.arrays, shapes), items.texts.get(index)))
+            results.append(each.structure.build(_cut(each.arrays, shape.cuts, lengths), items.texts.get(index)))
 
         ahead = 2 * len(np.unique(schedule.device)) - 2
         with _scope(schedule.dealt):
@@ -186,7 +189,7 @@ class Loop:
     def _finish(self, structure: Structure, totals: list[Array], count: int) -> Terms | None:
         if not structure.treedef.children():
             return None
-        sums = [(totals, np.int32(count))]
+        sums = [(totals, np.asarray(count, np.int32))]
         return combine(
             structure, sums if compat.tracing() else jax.device_put(sums, self._data_mesh.replicated)
         ).value()
@@ -233,9 +236,10 @@ class Loop:
             asked = task.options.cost and ask_cost(task.options.cost, signature.shapes(signature.dims), f"item {first}")
             shape[group.index] = number
             cost[group.index] = shapes[-1].work if task.options.cost is None else asked
-            options = ["reduce", 'out="stack"'] if task.fixed else ["reduce"]
+            is_cut = shapes[0].cuts or shapes[-1].cuts  # Such results are compared once they have been computed.
+            options = ["reduce", 'out="stack"'] if task.fixed and not is_cut else ["reduce"]
             for option, ours, theirs in zip(options, shapes[0].forms, shapes[-1].forms):
-                if ours != theirs and (option == "reduce" or not task.manual):
+                if ours != theirs:
                     raise unequal_results(option, (0, *ours), (first, *theirs))
         device = np.zeros(count, np.int64)
         if dealt and not any(one.ordered for one in shapes):
@@ -314,7 +318,10 @@ def _fetch(value: Array) -> Array:
         return np.asarray(value)
 
 
-def _cut(value: Array, shape: Sequence[Array] | None) -> Array:
-    if is_traced(shape):
+def _cut(arrays: Sequence[Array], cuts: Sequence[Cut], lengths: Sequence[Array]) -> list[Array]:
+    if cuts and is_traced(lengths):
         raise RaggedError("A traced rs.Padded cannot be cut to its shape in a jitted loop. Return its data and mask.")
-    return value[tuple(slice(int(length)) for length in shape)] if shape else value
+    arrays = list(arrays)
+    for (leaf, axis, _), length in zip(cuts, lengths):
+        arrays[leaf] = arrays[leaf][(*[slice(None)] * axis, slice(int(length)))]
+    return arrays

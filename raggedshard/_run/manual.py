@@ -1,7 +1,8 @@
-"""`padding="manual"`: the function sees the padding, and masks it itself."""
+"""`Padded`: what a function gets with `padding="manual"`, and what any function may return, to have it cut."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +11,23 @@ from jax import lax
 
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import Leaf, is_key
-from raggedshard._core.sizes import Shape
+from raggedshard._core.leaves import Leaf, Structure, is_inexact, is_key, locate, paths_of
 from raggedshard._jax.types import Array
+from raggedshard._run.program.cuts import Cut
+from raggedshard._trace.results import split_result
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Padded:
-    """With `padding="manual"`, each mapped leaf of rank 1 or more. One in the result is cut to its shape.
+    """An array with its true shape. One in a function's result is cut to that shape, which may depend on the data.
+
+    >>> def until_zero(x):
+    ...     return rs.Padded(x, (jnp.argmax(x == 0),))
+    >>> rs.map(until_zero)([np.array([4, 0, 7]), np.array([5, 6, 0, 0])])
+    [array([4], dtype=int32), array([5, 6], dtype=int32)]
+
+    With `padding="manual"`, the function is also given one for each mapped leaf of rank 1 or more.
 
     >>> def centre(x):
     ...     mean = x.data.sum() / x.shape[0]
@@ -27,8 +36,8 @@ class Padded:
     array([-1.,  1.], dtype=float32)
 
     Attributes:
-        data: The array, padded with zeros at the end of each axis.
-        shape: The true shape, as traced integers.
+        data: The array, with padding at the end of each axis. In an argument, that is zeros.
+        shape: The true shape, as integers that may be traced. In a result, each is clipped to its axis.
     """
 
     __module__ = "raggedshard"
@@ -59,35 +68,64 @@ def wrap(leaves: Sequence[Leaf], arrays: Sequence[Array], lengths: Array | Seque
     return wrapped
 
 
-def unwrap(result: object) -> tuple[object, dict[int, tuple[Array, ...]]]:
-    """The result with plain arrays for its `Padded`s, and their true shapes by the arrays' `id`."""
-    shapes = {}
+class Unwrapped(NamedTuple):
+    """An item's result, with a plain array for each `Padded`."""
 
-    def plain(value: object) -> object:
-        if not isinstance(value, Padded):
-            return value
-        data = jnp.asarray(value.data)
-        if len(value.shape) != data.ndim:
+    structure: Structure
+    arrays: list[jax.Array]
+    cuts: tuple[Cut, ...]
+    lengths: list[jax.Array]  # By cut, and within its axis.
+
+
+def is_padded(value: object) -> bool:
+    return isinstance(value, Padded)
+
+
+def holds_padded(tree: object) -> bool:
+    return any(map(is_padded, jax.tree.leaves(tree, is_padded)))
+
+
+def unwrap(result: object) -> Unwrapped:
+    """A length that is no array follows from the item's sizes, so its axis is simply sliced."""
+    leaves, treedef = jax.tree.flatten(result, is_padded)
+    axes: list[tuple[int, int]] = []
+    given: list[Array] = []
+    lengths: list[jax.Array] = []
+    for position, leaf in enumerate(leaves):
+        if not isinstance(leaf, Padded):
+            continue
+        data = jnp.asarray(leaf.data)
+        if not _is_shape(leaf.shape, data.ndim):
+            where = locate("The function's result", paths_of(treedef)[position])
             raise RaggedError(
-                f"The function returns an rs.Padded whose data has {data.ndim} axes and whose shape has "
-                f"{len(value.shape)}. Give one true length per axis."
+                f"{where} is an rs.Padded with data of rank {data.ndim} and the shape {leaf.shape!r}. "
+                "Give one true length per axis, as a tuple of integer scalars."
             )
-        shape = tuple(jnp.clip(jnp.asarray(n, np.int32), 0, size) for n, size in zip(value.shape, data.shape))
-        data = jnp.copy(_zeroed(Padded(data, shape)))
-        shapes[id(data)] = shape
-        return data
+        true = tuple(leaf.shape)
+        data = data[tuple(slice(None) if isinstance(n, Array) else slice(max(n, 0)) for n in true)]
+        shape: list[Array | int] = list(data.shape)
+        for axis, length in enumerate(true):
+            if isinstance(length, Array):
+                axes.append((position, axis))
+                given.append(length)
+                lengths.append(jnp.clip(jnp.asarray(length, np.int32), 0, data.shape[axis]))
+                shape[axis] = lengths[-1]
+        leaves[position] = _zeroed(Padded(data, tuple(shape)))
+    structure, arrays = split_result(treedef.unflatten(leaves))
+    sources = list(map(id, given))
+    cuts = (
+        Cut(sum(slot is None for slot in structure.slots[:position]), axis, sources.index(source))
+        for (position, axis), source in zip(axes, sources)
+    )
+    return Unwrapped(structure, arrays, tuple(cuts), lengths)
 
-    return jax.tree.map(plain, result, is_leaf=lambda value: isinstance(value, Padded)), shapes
+
+def _is_shape(shape: Sequence[Array | int], rank: int) -> bool:
+    is_sequence = isinstance(shape, (tuple, list)) or getattr(shape, "ndim", None) == 1
+    return is_sequence and len(shape) == rank and all(map(_is_length, shape))
 
 
-def cut_leaves(leaves: Sequence[Leaf], cut: Sequence[bool]) -> tuple[tuple[Leaf, ...], Shape]:
-    """Give each axis of a `cut` leaf a symbol, its length plus one, and return those symbols' bucket."""
-    bucket: list[int] = []
-    described = []
-    for leaf, is_cut in zip(leaves, cut):
-        dims = list(leaf.dims)
-        for axis, size in enumerate(leaf.padded(()) if is_cut else ()):
-            dims[axis] = sizes.sub(sizes.symbol(len(bucket)), 1) if size else 0
-            bucket.append(size + 1)
-        described.append(leaf._replace(dims=tuple(dims)))
-    return tuple(described), tuple(bucket)
+def _is_length(value: Array | int) -> bool:
+    if isinstance(value, Array):
+        return not value.ndim and not is_inexact(value.dtype)
+    return isinstance(value, (int, np.integer)) or jax.export.is_symbolic_dim(value)

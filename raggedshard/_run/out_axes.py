@@ -8,6 +8,7 @@ import jax
 
 from raggedshard._core.errors import RaggedError
 from raggedshard._jax.types import PyTreeDef
+from raggedshard._run.manual import holds_padded
 
 
 def _is_none(value: object) -> bool:
@@ -39,7 +40,13 @@ class OutAxes:
             prefix = self.treedef.unflatten([None if shared else 0 for shared in self.shared])
             raise RaggedError(f"out_axes={prefix!r} must be a prefix of the function's result: {error}") from None
         own = [part for part, shared in zip(parts, self.shared) if not shared]
-        return own[0] if len(own) == 1 else tuple(own), [part for part, shared in zip(parts, self.shared) if shared]
+        common = [part for part, shared in zip(parts, self.shared) if shared]
+        if holds_padded(common):
+            raise RaggedError(
+                "out_axes marks an rs.Padded with None, but only an item's own results are cut. Mark it with 0, or "
+                "return its data and its lengths apart."
+            )
+        return own[0] if len(own) == 1 else tuple(own), common
 
     def join(
         self,

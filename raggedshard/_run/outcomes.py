@@ -113,14 +113,16 @@ def alternatives_of(cell: Cell, outcomes: Sequence[Outcome], members: Members, s
     first = outcomes[0].trace
 
     def form(trace: ItemTrace) -> object:
-        return trace.structure, [(len(leaf.dims), leaf.dtype, leaf.weak and not stacked) for leaf in trace.results]
+        types = [(len(leaf.dims), leaf.dtype, leaf.weak and not stacked) for leaf in trace.results]
+        return trace.structure, types, trace.cuts
 
     def refusal(other: Outcome) -> Refusal:
         results = [Signature(trace.structure, trace.results, 0) for trace in (first, other.trace)]
+        how = "shape, type or structure" if other.trace.cuts == first.cuts else "where an rs.Padded cuts them"
         guard = next(iter(outcomes[0].conditions or other.conditions))
         return Refusal(
             f"Python branches on a size ({guard}, for items {cell.signature}), and one Batch cannot hold the results "
-            f"of both ways, which differ in shape, type or structure: {results[0]} and {results[1]}"
+            f"of both ways, which differ in {how}: {results[0]} and {results[1]}"
         )
 
     def common(leaf: int, axis: int) -> Size:

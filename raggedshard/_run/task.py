@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._core import sizes
@@ -146,12 +145,10 @@ def trace_item(
             result = task.function(args[:shared], item.build(arrays, texts), index)
         terms, each, once = terms_and_part(task, result, index)
         seen["names"] = [name for one in once for name in one.names]
-        each, shapes = manual.unwrap(each) if task.manual else (each, {})
         seen["terms"], summed = split_result(terms)
-        seen["each"], results = split_result(each)
-        seen["counts"], seen["cut"] = (len(summed), len(results)), [id(result) in shapes for result in results]
-        slot = [index, *(length + 1 for result in results for length in shapes.get(id(result), ()))]
-        return [*summed, *results, *([jnp.stack(slot)] if task.manual else []), *jax.tree.leaves(once)]
+        seen["each"], results, seen["cuts"], true_lengths = manual.unwrap(each)
+        seen["counts"] = len(summed), len(results)
+        return [*summed, *results, *true_lengths, *jax.tree.leaves(once)]
 
     def run(pending: PendingTrace, leaves: Sequence[Leaf], texts: Mapping[int, object], seen: dict[str, Any]) -> Run:
         def guarded(*args: jax.Array) -> list[jax.Array]:
@@ -197,11 +194,10 @@ def trace_item(
         trace = dataclasses.replace(trace, jaxpr=jaxpr, outputs=trace.outputs[:kept])
     summed, results = seen["counts"]
     each = trace.outputs[summed : summed + results]
-    cut = manual.cut_leaves(each, seen["cut"]) if any(seen["cut"]) else None
     if task.fills:
         trace = dataclasses.replace(trace, jaxpr=trace.jaxpr.replace(invars=trace.jaxpr.invars[: -len(leaves)]))
     forms: dict[str, Any] = {"terms": seen["terms"], "summed": trace.outputs[:summed], "common": common}
-    forms |= {"structure": seen["each"], "results": each, "cut": cut}
+    forms |= {"structure": seen["each"], "results": each, "cuts": seen["cuts"]}
 
     def finish() -> ItemTrace:
         if opened is not None and opened.uses_axis:
@@ -227,7 +223,7 @@ def trace_item(
 
     if not pending.pins or hides_rules(trace.jaxpr):
         return witnessed(finish())
-    key = signature, pending.guards, seen["terms"], seen["each"], fingerprint(trace.jaxpr, trace.consts)
+    key = signature, pending.guards, seen["terms"], seen["each"], seen["cuts"], fingerprint(trace.jaxpr, trace.consts)
     twin = pinned.get(key, lambda: witnessed(finish()))
     if twin.code.trace.origin is pending:
         return twin

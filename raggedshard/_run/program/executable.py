@@ -7,10 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jax import lax
 from jax.sharding import PartitionSpec
 
-from raggedshard._batch.batch import Batch, count_items, placement_of, result_batch, table_of
+from raggedshard._batch.batch import Batch, Host, count_items, host_of, placement_of, result_batch, table_of
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.mesh import DataMesh, anchor, with_auto_axes
 from raggedshard._core.sizes import Condition
@@ -24,6 +23,7 @@ from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Cell, Layout, Placement, record_sizes, slab_length, tiles_at_once
 from raggedshard._plan.signature import Signature
 from raggedshard._run.program.bounds import SMALL_SLAB, fitted_length, most_items, slab_bounds
+from raggedshard._run.program.cuts import cut_cell, cut_table
 from raggedshard._run.program.derivative import run
 from raggedshard._run.program.item_trace import AlternativeTraces, ItemTrace
 from raggedshard._run.program.phases import run_phases
@@ -56,6 +56,7 @@ class ResultBatches(NamedTuple):
     parts: list[Batch]  # They share out the results' leaves, in order.
     is_uneven: bool = False  # Whether its devices may end so far apart that no collective must start before they have.
     failures: Failure | None = None  # By device, if they are yet to be raised.
+    cut_from: Host | None = None  # If the program has found the results' lengths, what the host knows of the items.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,8 @@ class Executable:
         reduced = reduced.tree() if isinstance(reduced, StoredTree) else reduced
         table = table_of(batch) if table is None else table
         parts = [result_batch(batch, to, slabs, table, resized=self._cut) for slabs, to in zip(outputs, layouts)]
-        return ResultBatches(reduced, self._whole, parts, self._is_uneven and not compat.tracing(), failures)
+        is_uneven = self._is_uneven and not compat.tracing()
+        return ResultBatches(reduced, self._whole, parts, is_uneven, failures, host_of(batch) if self._cut else None)
 
     @functools.cached_property
     def uncleared(self) -> "Executable | None":
@@ -188,11 +190,18 @@ class Executable:
 
     @functools.cached_property
     def _cut(self) -> bool:
-        return any(trace.cut for trace in self.traces if trace)
+        return any(trace.cuts for trace in self.traces if trace)
+
+    @functools.cached_property
+    def _uncut(self) -> tuple[Cell, ...]:
+        """The results' cells, as the program writes them."""
+        if self.fills:
+            return self.layout.cells
+        return tuple(map(_result_cell, self.layout.cells, self.traces, self._results))
 
     @functools.cached_property
     def _whole(self) -> Layout:
-        cells = tuple(_result_cell(*own, self._cut) for own in zip(self.layout.cells, self.traces, self._results))
+        cells = tuple(cut_cell(cell, trace.cuts if trace else ()) for cell, trace in zip(self._uncut, self.traces))
         return self.layout if self.fills else self._of_results(cells, ())
 
     def _of_results(self, cells: tuple[Cell, ...], slabs: tuple[tuple[str, int], ...]) -> Layout:
@@ -208,14 +217,12 @@ class Executable:
 
     @functools.cached_property
     def _cells(self) -> list[tuple[Cell, ...]]:
-        return [tuple(_share(cell, share) for cell in self._whole.cells) for share in self._shares]
+        """By result batch, before any cut."""
+        return [_share(self._uncut, share) for share in self._shares]
 
     @functools.cached_property
     def _bounds(self) -> list[dict[str, int]]:
-        return [
-            slab_bounds(self.layout, [cell.signature.leaves for cell in cells], [cell.bucket for cell in cells])
-            for cells in self._cells
-        ]
+        return [slab_bounds(self.layout, [cell.signature.leaves for cell in cells]) for cells in self._cells]
 
     @functools.cached_property
     def _has_large_results(self) -> bool:
@@ -251,8 +258,8 @@ class Executable:
         places = {id(c): self.shared + i for i, c in enumerate(self._consts)}
         results = cell.signature.leaves if self.fills else self._results[position]
         outputs = [results[share] for share in self._shares]
-        if self._cut:  # The item's new slot.
-            outputs.append((Leaf((self._whole.width,), np.dtype(np.int32)),))
+        if self._cut:
+            outputs.append((Leaf((), np.dtype(np.int32)),) * len(trace.cuts))
         return Step(
             code=trace.code,
             staged=trace.staged,
@@ -274,19 +281,20 @@ class Executable:
         # The jitted function must not refer to `self`, which holds it.
         layout = self.layout
         data_mesh = self.data_mesh
-        cut = self._cut
+        whole = self._whole
+        cuts = max((len(trace.cuts) for trace in self.traces if trace), default=0)
         fills = self.fills
         finished = self.finished
         splits = self.splits
         rows = PartitionSpec(data_mesh.axes)
         first = next(filter(None, self.traces), None)
-        slots = [(("int32", layout.slots * self._whole.width),)] if cut else []
+        of_cuts = [(("int32", layout.slots * cuts),)] if cuts else []
         program = Program(
             layout=layout,
             data_mesh=data_mesh,
             steps=self._steps,
             totals=first.summed if first else (),
-            slabs=(*lengths, *slots),
+            slabs=(*lengths, *of_cuts),
             scratch=len(lengths) if unwritten else 0,
             checks=self.checks,
             complaint=self.complaint,
@@ -294,9 +302,6 @@ class Executable:
             merges=self.merges,
             splits=tuple(split for _, split in splits),
         )
-
-        def with_slots(table: jax.Array, slots: jax.Array) -> jax.Array:
-            return lax.concatenate([table[:, : len(layout.cells)], slots], 1)
 
         def own_count(table: jax.Array) -> jax.Array:
             return table[:, : len(layout.cells)].sum(axis=1, dtype=np.int32)
@@ -316,12 +321,13 @@ class Executable:
                 (totals, outputs), failures = execute_alone(*operands)
             else:
                 totals, outputs = (run_phases if first and first.phased else run)(*operands)
-            if cut:
-                new_table = data_mesh.per_device(with_slots, (rows, rows), rows)(table, outputs[-1]["int32"])
+            if cuts:
+                by_row = jax.vmap(functools.partial(cut_table, layout, whole))
+                new_table = data_mesh.per_device(by_row, (rows, rows), rows)(table, outputs[-1]["int32"])
                 return reduce(totals, table), outputs[:-1], new_table, failures
             return reduce(totals, table), outputs, anchor(table, data_mesh.by_device) if fills else None, failures
 
-        layouts = list(map(self._of_results, self._cells, lengths))
+        layouts = [self._of_results(_share(whole.cells, share), own) for share, own in zip(self._shares, lengths)]
         jitted = jax.jit(_on_shards(ragged_map, splits, data_mesh, alone) if splits else ragged_map)
         return self._jitted.setdefault((lengths, alone, unwritten), (jitted, layouts))
 
@@ -348,12 +354,12 @@ def _on_shards(program: _Program, splits: Splits, data_mesh: DataMesh, alone: bo
     return wrapped
 
 
-def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...], cut: bool) -> Cell:
+def _result_cell(cell: Cell, trace: ItemTrace | None, results: tuple[Leaf, ...]) -> Cell:
     if trace is None:
-        return dataclasses.replace(cell, bucket=() if cut else cell.bucket).vacated()
-    leaves, bucket = trace.cut or (results, () if cut else cell.bucket)
-    return Cell(Signature(trace.structure, leaves, len(bucket)), bucket, cell.tile)
+        return cell.vacated()
+    return Cell(Signature(trace.structure, results, len(cell.bucket)), cell.bucket, cell.tile)
 
 
-def _share(cell: Cell, share: slice) -> Cell:
-    return dataclasses.replace(cell, signature=dataclasses.replace(cell.signature, leaves=cell.signature.leaves[share]))
+def _share(cells: Sequence[Cell], share: slice) -> tuple[Cell, ...]:
+    signatures = (dataclasses.replace(cell.signature, leaves=cell.signature.leaves[share]) for cell in cells)
+    return tuple(dataclasses.replace(cell, signature=own) for cell, own in zip(cells, signatures))

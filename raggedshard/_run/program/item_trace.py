@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from raggedshard._core.leaves import Leaf, Structure
-from raggedshard._core.sizes import Condition, Shape, Size
+from raggedshard._core.sizes import Condition, Size
 from raggedshard._lower.across.collectives import Collective
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.tiling import Pace
+from raggedshard._run.program.cuts import Cut
 from raggedshard._trace.work import Work
 
 _Form: TypeAlias = tuple[Structure, list[tuple[tuple[Size, ...], np.dtype]]]  # With each array's dims and dtype.
@@ -22,7 +23,7 @@ _Form: TypeAlias = tuple[Structure, list[tuple[tuple[Size, ...], np.dtype]]]  # 
 class ItemTrace:
     """The trace takes the shared arrays, an item's index, its lengths and its leaves.
 
-    It gives the terms' arrays, then the per-item ones, then, with manual padding, the item's new slot.
+    It gives the terms' arrays, then the per-item ones, then a true length for each of the `cuts`.
     """
 
     code: Any  # A `PaddedTrace`, or with collectives a `PhasedTrace`.
@@ -30,7 +31,7 @@ class ItemTrace:
     summed: tuple[Leaf, ...]
     structure: Structure
     results: tuple[Leaf, ...]
-    cut: tuple[tuple[Leaf, ...], Shape] | None = None  # The results and their bucket, if any is a `Padded`.
+    cuts: tuple[Cut, ...] = ()
     staged: StagedTrace | None = None  # Unless the whole function runs padded.
     common: Hashable = None  # How it computes the results that all items share.
     notes: tuple[str, ...] = ()  # For the plan: what was not packed or fused, and why.
