@@ -12,7 +12,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_inexact, is_key, stored_data, widened
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
-from raggedshard._run.manual import Padded
+from raggedshard._run.manual import holds_padded
 from raggedshard._trace.results import split_result
 
 
@@ -28,7 +28,7 @@ class Sum:
 
     @classmethod
     def of(cls, tree: object, mean: bool) -> "Sum":
-        if any(isinstance(leaf, Padded) for leaf in jax.tree.leaves(tree, lambda node: isinstance(node, Padded))):
+        if holds_padded(tree):
             raise RaggedError("An rs.Padded cannot be reduced over items. Reduce its ragged axes in the function.")
         structure, arrays = split_result(tree)
         if structure.has_text or any(is_key(array.dtype) for array in arrays):

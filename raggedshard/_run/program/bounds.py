@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from raggedshard._core.leaves import Leaf
-from raggedshard._core.sizes import Shape
 from raggedshard._plan.layout import LONGEST_SLAB, Cell, Layout, record_of, record_sizes, tiles_at_once
 
 SMALL_SLAB = 2**22  # Elements. Below this, a loose bound on a slab costs less than a compile.
@@ -18,16 +17,14 @@ def most_items(layout: Layout, cell: Cell) -> float:
     return min(layout.slots, layout.capacity, *by_slab)
 
 
-def slab_bounds(
-    layout: Layout, leaves: Sequence[tuple[Leaf, ...]], buckets: Sequence[Shape] | None = None
-) -> dict[str, int]:
+def slab_bounds(layout: Layout, leaves: Sequence[tuple[Leaf, ...]]) -> dict[str, int]:
     """For results with these leaves by cell, lengths that suffice for whatever the input layout can hold."""
     tiles = tiles_at_once(layout.cells, layout.dense)
     # Each budget is a limit of the input layout: what an item of each cell uses of it, and how much there is.
     by_slab = [(layout.record_sizes[name], size) for name, size in layout.slabs if not layout.dense]
     budgets = [(np.ones(len(tiles)), min(layout.slots, layout.capacity)), *by_slab]
     budgets.append((sum(used for used, _ in budgets), sum(size for _, size in budgets)))
-    buckets = buckets or [cell.bucket for cell in layout.cells]
+    buckets = [cell.bucket for cell in layout.cells]
     lengths = {}
     for name, sizes in record_sizes(list(map(record_of, leaves, buckets))).items():
         some = sizes > 0
