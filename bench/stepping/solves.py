@@ -34,7 +34,7 @@ def solve(stiffness: jax.Array, oscillator: Oscillator) -> jax.Array:
         dt0=0.1,
         y0=oscillator.start,
         args=oscillator.damping,
-        saveat=diffrax.SaveAt(ts=oscillator.times),
+        saveat=diffrax.SaveAt(ts=jnp.asarray(oscillator.times)),
         stepsize_controller=diffrax.PIDController(rtol=1e-5, atol=1e-6),
     )
     return jnp.asarray(solution.ys)
@@ -47,4 +47,4 @@ def contest(rng: np.random.Generator, count: int, small: bool) -> Contest:
         times = np.cumsum(rng.uniform(0.5, 2, visits), dtype=np.float32)
         items.append(Oscillator(times, rng.standard_normal(2, np.float32), np.array(rng.uniform(0.2, 4), np.float32)))
     peers = {f"sorted-{rows}": partial(sorted_launches, solve, rows) for rows in (32, 64, 256)}
-    return Contest(solve, np.ones((), np.float32), items, peers, tolerance=1e-2)
+    return Contest(solve, np.ones((), np.float32), items, peers, tolerance=1e-3)
