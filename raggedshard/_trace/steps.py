@@ -83,9 +83,9 @@ class Value(NamedTuple):
 
     @property
     def numbers(self) -> np.ndarray | None:
-        """Its elements, if they have been worked out."""
+        """Its elements, if they have been worked out. A scan's slice has the whole stack for its constant."""
         array = self.constant and self.constant.array
-        return array if type(array) is np.ndarray and _is_small(array.shape) else None
+        return array if type(array) is np.ndarray and array.shape == self.shape and _is_small(self.shape) else None
 
     @property
     def is_unknown(self) -> bool:
@@ -255,6 +255,8 @@ class Steps:
                 return [np.broadcast_to(np.expand_dims(numbers[0], new), results[0].shape)]
             case "concatenate":
                 return [np.concatenate(numbers, params["dimension"])]
+            case "rev" if not is_inexact(results[0].dtype):  # The indices of `x[::-1]`, where its size is symbolic.
+                return [np.flip(numbers[0], params["dimensions"])]
             case "stack":
                 return [np.stack(numbers, params["axis"])]
             case "unstack":
