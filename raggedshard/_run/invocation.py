@@ -40,7 +40,7 @@ from raggedshard._run.shortcut import MOST_ITEMS
 from raggedshard._run.task import Task
 from raggedshard._run.variables import write_back
 from raggedshard._sharded import layouts
-from raggedshard._sharded.keeping import Splits, large_splits
+from raggedshard._sharded.keeping import Splits, large_splits, plain_but_for_gradients
 from raggedshard._sharded.shard import UNITS, mesh_of, true_arrays
 from raggedshard._trace.trace import is_tracing_item
 
@@ -371,6 +371,8 @@ class Invocation:
         """NNX objects change `in_place`."""
         with engine_for(self._task, self.data_mesh) as engine, entered(self.data_mesh.mesh):
             terms, results = self._program_or_loop(engine, self._run_program, self._run_loop)
+            if terms and self._task.splits:
+                terms = plain_but_for_gradients(terms, self._args[0] if self._task.divided else None)
             self.zeros = engine.zeros  # In place of `terms`, if there were no items.
             self.zeros.learn(terms)
             if engine.function.drawn and in_place:

@@ -19,7 +19,8 @@ from raggedshard._core.sizes import Size
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._sharded import layouts
-from raggedshard._sharded.shard import as_stored, wrapped
+from raggedshard._sharded.array import is_sharded
+from raggedshard._sharded.shard import as_stored, cut, wrapped
 from raggedshard._sharded.split import Split, Stored
 
 Splits: TypeAlias = tuple[tuple[int, Split], ...]  # Each with the position of its array.
@@ -104,6 +105,14 @@ def without_padding(arrays: Sequence[jax.Array], splits: Splits) -> list[jax.Arr
     """Under `jit`, on Auto axes. Those that come as padded data are cut, and stay distributed."""
     own = dict(splits)
     return [own[i].cut(x) if i in own and x.shape != own[i].shape else x for i, x in enumerate(arrays)]
+
+
+def plain_but_for_gradients(terms: tuple[Any, ...], params: object) -> tuple[Any, ...]:
+    """Totals are split by their shapes alone. Only the first term stays so, if it has gradients of sharded `params`."""
+    kept = any(is_sharded(leaf) or layouts.recorded(leaf) for leaf in jax.tree.leaves(params))
+    leaves, treedef = jax.tree.flatten(terms[kept:])
+    whole = cut(as_stored(leaves), lambda _: PartitionSpec())
+    return *terms[:kept], *treedef.unflatten(jnp.copy(x) if layouts.recorded(x) else x for x in whole)
 
 
 def keeping_shards(fn: Callable[[Any], object], tree: object) -> Any:

@@ -1,6 +1,7 @@
 """Mapping, training and feeding on two processes of two devices, against one process."""
 
 import itertools
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -10,8 +11,10 @@ import optax
 import pytest
 
 import raggedshard as rs
+from raggedshard._run.program import runs
+from raggedshard._sharded import keeping
 from tests.feed.common import Flaky, Stream, loader_threads, numbered, positions
-from tests.helpers import assert_same, compiles, loop, packing, profile, randoms
+from tests.helpers import assert_same, compiles, loop, only_launch, packing, profile, randoms
 
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 MIXED = [randoms((3,), (9,), (4,)), [*randoms((20,), (2, 5)), np.arange(6, dtype=np.int32), *randoms((1,))]]
@@ -91,6 +94,23 @@ def test_processes_agree_on_a_straight_line(cluster):
     for found, plan, rungs in cluster["straight_line"]:
         assert "packed rows" in plan and rungs and rungs == cluster["straight_line"][0][2]
         assert_same(found, (jax.tree.map(lambda *xs: sum(xs), *each),) * 2)
+
+
+def on_each_sharded_weight():
+    with packing(), mock.patch.object(keeping, "_FEWEST", 1), mock.patch.object(runs, "_MOST_MEMORY", np.inf):
+        step = rs.value_and_grad(attending, reduce="sum", buckets=1)
+        weight = rs.shard(WEIGHT)
+        items = own([SIGNALS[0], []])
+        loss, grad = step(weight, items)
+        executable, _ = only_launch(step, weight, items)
+    return float(loss), np.asarray(grad), isinstance(grad, rs.ShardedArray) and executable.setting.by_stage
+
+
+def test_a_process_without_items_keeps_step_to_gather_a_sharded_weight(cluster):
+    each = loop(lambda x: jax.value_and_grad(attending)(WEIGHT, x), SIGNALS[0])
+    for loss, grad, stays_in_shards in cluster["sharded_weight"]:
+        assert stays_in_shards
+        assert_same((np.float32(loss), grad), jax.tree.map(lambda *xs: sum(xs), *each))
 
 
 def on_each_pack():

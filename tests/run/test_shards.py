@@ -171,6 +171,32 @@ def test_items_of_one_shape(by_stage, emitter):
     assert_same(rs.unshard(got), expected(items=items))
 
 
+@pytest.mark.parametrize("emitter", ["cpu", "gpu"])
+def test_an_empty_item_does_not_have_the_weights_gathered_whole(by_stage, emitter):
+    def loss(w, tokens):
+        return jnp.tanh(scanned(w, w["table"][tokens])).sum() + (w["gains"] ** 2).sum()
+
+    items = [*ITEMS, ITEMS[0][:0]]
+    with profile("gpu") if emitter == "gpu" else contextlib.nullcontext(), packing():
+        got = rs.value_and_grad(loss)(rs.shard(WEIGHTS, mesh=mesh_of(2)), items)
+    assert_same(rs.unshard(got), expected(loss, items))
+
+
+def test_other_totals_of_a_sharded_weights_shape_are_plain(by_stage):
+    def loss(own, frozen, tokens):
+        return ((own[tokens] - frozen[tokens]) ** 2).sum(), own * len(tokens)
+
+    step = rs.value_and_grad(loss, in_axes=(None, None, 0), has_aux=True, aux_reduce="mean")
+    table = WEIGHTS["table"]
+    frozen = rs.shard(2 * table, mesh=mesh_of(2))
+    with packing():
+        (_, aux), grad = step(table, frozen, ITEMS)
+        (_, traced), _ = rs.jit(lambda model: step(table, model["table"], ITEMS))({"table": frozen})
+    assert_same([aux, traced], [5 * table] * 2)
+    assert not isinstance(traced, rs.ShardedArray)
+    assert all(not isinstance(x, rs.ShardedArray) and x.is_fully_replicated for x in (aux, grad))
+
+
 def test_what_cannot_keep_step_gathers_once(monkeypatch):
     def loss(w, tokens):
         jax.debug.callback(lambda: None)

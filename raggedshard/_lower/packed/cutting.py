@@ -13,11 +13,13 @@ from raggedshard._lower import memory
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace, stays_joined
 from raggedshard._lower.packed.flatten import variables
+from raggedshard._lower.packed.nodes import ITEMS, domain_of
+from raggedshard._lower.packed.repeats import is_empty
 from raggedshard._lower.packed.staged import Pixels, StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.elementwise import is_offloaded
 from raggedshard._trace.blame import summary
-from raggedshard._trace.walk import equations, is_ragged, shape_of
+from raggedshard._trace.walk import equations, is_ragged
 
 
 class Cut(NamedTuple):
@@ -25,11 +27,12 @@ class Cut(NamedTuple):
     reason: str = ""  # For the plan: why there is none, unless padding is plainly the faster way.
 
 
-def _is_plain(var: Var) -> bool:
+def _is_plain(var: Var, may_be_empty: bool) -> bool:
     dtype = getattr(var.aval, "dtype", None)
     is_array = type(var.aval).__name__ == "ShapedArray" and (is_key(dtype) or np.dtype(dtype).itemsize > 0)
-    is_empty = any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
-    return is_array and not is_empty and not is_offloaded(var.aval)  # What passes between stages lies on the device.
+    if is_empty(var) and not (may_be_empty and domain_of(var) == ITEMS and not is_key(dtype)):
+        return False
+    return is_array and not is_offloaded(var.aval)  # What passes between stages lies on the device.
 
 
 def _ragged_primitives(jaxpr: Jaxpr) -> set[str]:
@@ -89,7 +92,8 @@ def cut(
     if padded.calls_host:
         return Cut(None, "it has a callback or another effect, and stages drop, repeat and reorder work")
     values = (var for eqn in equations(jaxpr) for var in (*variables(eqn.invars), *eqn.outvars))
-    if not all(map(_is_plain, (*values, *variables(jaxpr.outvars)))):
+    may_be_empty = bool(sharded) and not pixels  # One empty item that ran padded would have all weights gathered.
+    if not all(_is_plain(var, may_be_empty) for var in (*values, *variables(jaxpr.outvars))):
         return Cut(None, "one of its values is empty, lies on the host or is no plain array")
     try:
         kind = StraightTrace if backend.straight else LoopedTrace

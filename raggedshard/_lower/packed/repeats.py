@@ -18,7 +18,7 @@ from raggedshard._jax.types import Atom
 from raggedshard._lower.packed.flatten import InlinedTrace, flatten, is_over_layers, is_shared, needed_for, variables
 from raggedshard._lower.packed.nodes import ITEMS, Node, Repeat, domain_of, own_equation
 from raggedshard._lower.padded.interpret import evaluate
-from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of
 
 CARRIED = "carried"  # From a carry's first value, to that with which a step begins.
 OF_STEP = "of_step"  # From a stack, to the step's own part.
@@ -62,12 +62,43 @@ def with_repeats(
     """
     inliner = _Repeating(fences, shared, sharded)
     results = inliner.inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars])
-    eqns = inliner.needed_for(results)
-    passing = (x for eqn in eqns if boundary_of(eqn) for x in (*eqn.invars, *eqn.outvars))
+    consts = inliner.consts
+    flat = _pruned(FlatTrace([*jaxpr.constvars, *consts], jaxpr.invars, inliner.eqns, results, list(consts.values())))
+    passing = (x for eqn in flat.eqns if boundary_of(eqn) for x in (*eqn.invars, *eqn.outvars))
     if None in map(domain_of, passing):
-        return flatten(jaxpr, fences=fences), {}
-    flat = FlatTrace([*jaxpr.constvars, *inliner.consts], jaxpr.invars, eqns, results, list(inliner.consts.values()))
+        return _pruned(flatten(jaxpr, fences=fences)), {}
     return flat, inliner.repeats
+
+
+def _pruned(flat: FlatTrace) -> FlatTrace:
+    """Without what no result needs. An empty value needs nothing, so its readers get a constant."""
+    read = variables([*flat.outvars, *(x for eqn in flat.eqns for x in eqn.invars)])
+    empties = {var: Var(var.aval) for var in read if is_empty(var)}
+
+    def swapped(atoms: Sequence[Atom]) -> list[Atom]:
+        return [empties.get(x, x) if isinstance(x, Var) else x for x in atoms]
+
+    results = swapped(flat.outvars)
+    eqns = [eqn.replace(invars=swapped(eqn.invars)) for eqn in flat.eqns] if empties else flat.eqns
+    constvars = [*flat.constvars, *empties.values()]
+    consts = [*flat.consts, *(np.zeros(shape_of(var), dtype_of(var)) for var in empties)]
+    return FlatTrace(constvars, flat.invars, _needed_in_loops(results, eqns), results, consts)
+
+
+def is_empty(var: Var) -> bool:
+    return any(isinstance(dim, int) and dim == 0 for dim in shape_of(var))
+
+
+def _needed_in_loops(results: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """A step that reads a carry also needs what the step before gave."""
+    last_of = {eqn.invars[1]: eqn.outvars[0] for eqn in eqns if eqn.primitive.name == LAST}
+    lasts: list[Var] = []
+    while True:
+        needed = needed_for([*results, *lasts], eqns)
+        wanted = [last_of[eqn.outvars[0]] for eqn in needed if eqn.primitive.name == CARRIED]
+        if len(wanted) == len(lasts):
+            return needed
+        lasts = wanted
 
 
 class _Repeating(InlinedTrace):
@@ -80,18 +111,7 @@ class _Repeating(InlinedTrace):
         self._from_shards = set(sharded)  # What all items share, and depends on a sharded weight.
         self._step_of_length: dict[int, Var] = {}
         self._stacked: dict[Var, Atom] = {}  # For each stack that a loop made, a step's value.
-        self._lasts: dict[Var, Var] = {}  # For each carry, its last value.
         self._open: Repeat | None = None
-
-    def needed_for(self, results: Sequence[Atom]) -> list[JaxprEqn]:
-        """A step that reads a carry also needs what the step before gave."""
-        lasts: list[Var] = []
-        while True:
-            eqns = needed_for([*results, *lasts], self.eqns)
-            wanted = [self._lasts[eqn.outvars[0]] for eqn in eqns if eqn.primitive.name == CARRIED]
-            if len(wanted) == len(lasts):
-                return eqns
-            lasts = wanted
 
     def emit(self, eqn: JaxprEqn) -> list[Atom]:
         operands = variables(eqn.invars)
@@ -161,7 +181,6 @@ class _Repeating(InlinedTrace):
                 results.append(first)
             else:
                 results.append(self._leave(LAST, [made[position], carry[position]], result, repeat))
-                self._lasts |= zip(variables(carry[position : position + 1]), variables(results[-1:]))
         for value, result in zip(made[len(carry) :], eqn.outvars[len(carry) :]):
             stack = self._leave(STACKED, [value], result, repeat)
             self._stacked[stack] = value

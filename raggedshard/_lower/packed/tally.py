@@ -148,6 +148,10 @@ def _zeros(atom: Atom) -> jax.Array:
     return jnp.zeros(shape_of(atom), widened(dtype_of(atom)))
 
 
+def _cast(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    return (value if jnp.issubdtype(dtype, np.complexfloating) else value.real).astype(dtype)
+
+
 def _plain(atom: Atom, now: Moment) -> jax.Array:
     return jnp.asarray(now.read(atom) if isinstance(atom, Var) else atom.val, widened(dtype_of(atom)))
 
@@ -175,7 +179,7 @@ def _applied(later: Later, operands: Sequence[list[Part]], now: Moment, *, in_la
     name = eqn.primitive.name
     dtype = widened(dtype_of(eqn.outvars[0]))
     if name in _BY_PART or is_gate(eqn):
-        return [part._replace(value=part.value.astype(dtype)) for parts in operands for part in parts]
+        return [part._replace(value=_cast(part.value, dtype)) for parts in operands for part in parts]
     if name == "transpose":
         moved = {axis: place for place, axis in enumerate(eqn.params["permutation"])}
         return [Part(rebind(eqn, [part.value]), moved.get(part.axis), part.layer) for part in operands[0]]

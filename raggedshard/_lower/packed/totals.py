@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.leaves import is_inexact, widened
 from raggedshard._jax.types import Atom
-from raggedshard._lower.packed.flatten import is_gate, is_shared, variables
+from raggedshard._lower.packed.flatten import is_gate, is_shared, needed_for, variables
 from raggedshard._lower.packed.nodes import ITEMS, Node, Repeat, domain_of, own_equation, width
 from raggedshard._lower.packed.repeats import OVER_STEPS, STACKED, boundary_of
 from raggedshard._lower.packed.rules.indexing import summed_scatter
@@ -103,12 +103,15 @@ class Totals:
             else:
                 kept.append(eqn)
                 self._read.update(variables(eqn.invars))
-        self.eqns = kept[::-1]
         self.later.reverse()
         for var, scopes in self._scopes.items():
             if var not in shared:
                 for scope in scopes:
                     self._add(summed_items(own_equation("sum", [var], [Var(var.aval)])), var, scope)
+        # A repeat's sums need their gates before it starts.
+        gates = [node.gate for node in self.sums if node.gate is not None and node.repeat]
+        early = {eqn.outvars[0] for eqn in needed_for(gates, kept[::-1])}
+        self.eqns = sorted(reversed(kept), key=lambda eqn: eqn.outvars[0] not in early)
 
     def is_zero(self, atom: Atom) -> bool:
         return atom in self.zeros if isinstance(atom, Var) else not np.any(atom.val)

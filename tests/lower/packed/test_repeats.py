@@ -107,6 +107,26 @@ def test_results_and_derivatives_of_the_mapping_itself():
     assert [repeats_in(one) for one in staged] == [[LAYERS], [LAYERS] * 2]
 
 
+def test_a_gradient_around_two_results_of_one_loop():
+    def fn(w, x):
+        y = over(lambda x, own: jnp.tanh(x @ own), x + jnp.tanh(x.mean(0) @ w["tied"]), w["stack"])
+        return y, y.sum(0)
+
+    def total(map_fn):
+        return lambda w: sum((rows**2).sum() + pooled.max() for rows, pooled in map_fn(w, ITEMS[:2]))
+
+    with packing(), staged_traces() as staged:
+        got = jax.jit(jax.grad(total(rs.map(fn, in_axes=(None, 0), mesh=mesh_of(2)))))(WEIGHTS)
+    assert_same(got, jax.jit(jax.grad(total(lambda w, items: [fn(w, x) for x in items])))(WEIGHTS))
+    assert repeats_in(staged[1]) == [LAYERS] * 2
+
+
+def test_real_weights_on_complex_rows():
+    loss = loss_of(lambda w, x: over(lambda y, own: (y @ own) * 1j, x + 1j, w["stack"]).real)
+    with packing():
+        assert_same(rs.value_and_grad(loss, mesh=mesh_of(2))(WEIGHTS, ITEMS), mean_of(loss, WEIGHTS))
+
+
 def test_each_items_own_gradient_of_a_tied_weight():
     fn = jax.grad(loss_of(FORMS["tied"]))
     with packing(), staged_traces() as staged:
@@ -119,6 +139,11 @@ def staged_for(fn, weights=WEIGHTS):
     with packing(), staged_traces() as staged:
         rs.value_and_grad(fn).plan(weights, ITEMS)
     return staged[0]
+
+
+@pytest.mark.parametrize("layer", [lambda x, gain: (x @ TIED) * gain, lambda x, _: jnp.tanh(x @ TIED)[::-1]])
+def test_a_scan_over_constants_that_scales_or_reverses_its_rows_stays_a_loop(layer):
+    assert repeats_in(staged_for(lambda w, x: over(layer, x @ w["tied"], GAINS).sum())) == [LAYERS] * 2
 
 
 def test_the_checkpoint_policy_decides_what_is_kept():
