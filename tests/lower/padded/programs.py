@@ -1,15 +1,18 @@
 """Random programs over ragged arrays. `python -m tests.lower.padded.programs FIRST LAST` checks a range of seeds.
 
 With `packed` after those, it forces packing on. With `gpu` it does so with the accelerator's emitter.
+With `loops` each program has a loop, and enough items to step through it together.
 """
 
 import collections
 import contextlib
+import functools
 import gc
 import sys
 import time
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +21,12 @@ from jax import lax
 
 import raggedshard as rs
 from raggedshard._lower.packed.nodes import ITEMS
+from raggedshard._lower.padded import lanes
 from raggedshard._trace.faults import without_faults
 from tests.helpers import assert_same, mesh_of, packing, padded_items, profile, roomy_bucket, staged_traces
 from tests.lower.padded import expressions
 from tests.lower.padded.expressions import pick
+from tests.lower.padded.looping import LOOPS, fuel_of, stepping_tiles
 
 
 def along(fn):
@@ -135,6 +140,7 @@ class Program(NamedTuple):
     items: list
     room: int = 1  # How much larger the bucket is than the largest item.
     classes: tuple = ()
+    devices: int = 2
 
     def run(self, item):
         x, results = item, []
@@ -145,6 +151,8 @@ class Program(NamedTuple):
                 number = expressions.function_of(k)(x, item, x.shape[axis % x.ndim], item.shape[0])
                 x, shown = ON_NUMBERS[name](x, number)
                 results += shown
+            elif name in LOOPS:
+                x = along(functools.partial(LOOPS[name], fuel=fuel_of(item)))(x, axis % x.ndim, k)
             else:
                 x = ON_ARRAYS[name](x, axis % x.ndim, k)
         return x, results
@@ -200,6 +208,22 @@ def draw(seed):
     return Program(draw_steps(rng, classes), draw_items(rng, classes), 1 + seed % 3, classes)
 
 
+def draw_with_loops(seed):
+    """It is short and its items have two shapes, so that it compiles quickly."""
+    rng = np.random.default_rng(seed)
+    classes = tuple(name for name in ("non-finite", "x64") if rng.random() < 0.2)
+    names = [pick(rng, list(LOOPS)), *[pick(rng, [*OPERATIONS, *LOOPS])] * (rng.random() < 0.6)]
+    steps = [(str(name), *rng.integers(6, size=2).tolist()) for name in rng.permutation(names)]
+    axes = [rng.choice(np.arange(1, 8), 2, replace=False) for _ in range(1 + (rng.random() < 0.25))]
+    fixed = [2] * (rng.random() < 0.4)
+    shapes = [(*shape, *fixed) for shape in np.transpose(axes)]
+    dtype = np.float64 if "x64" in classes else np.float32
+    items = [rng.standard_normal(shapes[index % 2], dtype) for index in range(rng.integers(5, 14))]
+    for item in items[: 2 * ("non-finite" in classes)]:
+        item.flat[rng.integers(item.size)] = rng.choice([np.nan, np.inf, -np.inf])
+    return Program(steps, items, 1 + seed % 3, classes, 1 + (rng.random() < 0.3))
+
+
 def differs(got, want, tolerance):
     """How they differ, or `None`. NaN and each infinity equal only themselves."""
     try:
@@ -225,12 +249,20 @@ def errors_of(program):
     return tuple(found)
 
 
+def plain_loop(program):
+    """With one compile in all, or one for each shape where shapes repeat."""
+    items = program.items
+    if len({item.shape for item in items}) < len(items):
+        return list(map(jax.jit(lambda item: program.run(item)), items))
+    return jax.jit(lambda items: [program.run(item) for item in items])(items)
+
+
 def compare(program):
     """Raise unless the mapping does what the loop does. Return what is worth counting, such as "padded"."""
     items = program.items
-    mapped = rs.map(lambda x: program.run(x), buckets=roomy_bucket(items, program.room), mesh=mesh_of(2))
+    mapped = rs.map(lambda x: program.run(x), buckets=roomy_bucket(items, program.room), mesh=mesh_of(program.devices))
     try:
-        expected = jax.jit(lambda items: [program.run(item) for item in items])(items)  # One compile for the loop.
+        expected = plain_loop(program)
     except (ArithmeticError, TypeError, ValueError) as error:
         if "arithmetic" not in program.classes:
             raise
@@ -280,9 +312,18 @@ def check_packed(program):
     return notes | {"one axis", *["packed"] * packed}
 
 
-def summary(counts, packed):
+def check_loops(program):
+    """It notes "together" if items stepped together, and "narrowed" if their tile shrank as they finished."""
+    with stepping_tiles() as tiles, mock.patch.object(lanes, "_rows", wraps=lanes._rows) as moves:
+        notes = check(program)
+    return notes | {*["together"] * (max(tiles, default=1) > 1), *["narrowed"] * moves.called}
+
+
+def summary(counts, mode):
     ran = f"{counts['padded']} ran padded"
-    if packed:
+    if mode == "loops":
+        ran += f", {counts['together']} stepped together, {counts['narrowed']} in a tile that narrows"
+    elif mode:
         ran = f"{counts['packed']} of {counts['one axis']} with one ragged axis had a row or segment stage"
     classes = ", ".join(f"{name} {counts[name]} ({counts[name, 'padded']} padded)" for name in CLASSES)
     return (
@@ -291,7 +332,7 @@ def summary(counts, packed):
     )
 
 
-def main(seeds, packed):
+def main(seeds, mode):
     from tests import conftest
 
     conftest.host.staging = conftest.poisoned([np.nan])
@@ -300,9 +341,9 @@ def main(seeds, packed):
     gc.set_threshold(100_000, 20, 100)
     counts, start = collections.Counter(), time.process_time()
     for seed in seeds:
-        program = draw(seed)
+        program = draw_with_loops(seed) if mode == "loops" else draw(seed)
         try:
-            notes = (check_packed if packed else check)(program)
+            notes = {"": check, "packed": check_packed, "gpu": check_packed, "loops": check_loops}[mode](program)
         except Exception as error:
             notes = {"failed"}
             print(f"seed {seed}: {repr(error)[:400]}\n  {program}", flush=True)
@@ -313,10 +354,10 @@ def main(seeds, packed):
             jax.clear_caches()
             gc.collect()
     print(f"{(time.process_time() - start) / max(len(seeds), 1):.2f} s of processor time a program")
-    print(summary(counts, packed))
+    print(summary(counts, mode))
     return counts["failed"] > 0
 
 
 if __name__ == "__main__":
     with profile("gpu") if sys.argv[3:] == ["gpu"] else contextlib.nullcontext():
-        sys.exit(main(range(int(sys.argv[1]), int(sys.argv[2])), sys.argv[3:] in (["packed"], ["gpu"])))
+        sys.exit(main(range(int(sys.argv[1]), int(sys.argv[2])), "".join(sys.argv[3:])))

@@ -11,12 +11,9 @@ import pytest
 from jax import lax
 
 import raggedshard as rs
-from raggedshard._lower.emitters.accelerator import stages
-from raggedshard._lower.emitters.cpu import loops
-from raggedshard._lower.padded import lanes
-from raggedshard._run.program import program
 from raggedshard._trace.walk import equations, shape_of
 from tests.helpers import assert_same, compiles, floats, loop, mesh_of, profile, randoms
+from tests.lower.padded.looping import stepping_tiles
 from tests.optional import require
 
 WIDTH = 64
@@ -27,17 +24,10 @@ NUMBERS = list(floats(*np.geomspace(1.5, 4000, 19)))
 
 
 @pytest.fixture
-def tiles(monkeypatch):
+def tiles():
     """The widths of the tiles that stepped together. Fails unless there was one."""
-    seen = []
-
-    def spy(fn, live, backend):
-        seen.append(len(live))
-        return lanes.in_step(fn, live, backend)
-
-    for module in (program, loops, stages):
-        monkeypatch.setattr(module, "in_step", spy)
-    yield seen
+    with stepping_tiles() as seen:
+        yield seen
     assert seen
 
 

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 from tests.helpers import floats, randoms
-from tests.lower.padded.programs import CLASSES, Program, check, check_packed, differs, draw
+from tests.lower.padded.programs import (
+    CLASSES,
+    Program,
+    check,
+    check_loops,
+    check_packed,
+    differs,
+    draw,
+    draw_with_loops,
+)
 
 
 def first_programs(count, wanted):
@@ -25,6 +34,10 @@ def test_each_class_of_program_matches_the_loop(name):
 
 def test_random_programs_match_the_loop_when_packed():
     assert any(["packed" in check_packed(draw(seed)) for seed in range(8)])
+
+
+def test_random_loops_match_the_loop():
+    assert {"together", "narrowed"} <= set().union(*(check_loops(draw_with_loops(seed)) for seed in range(4)))
 
 
 def test_a_program_with_many_dynamic_slices_compiles():
