@@ -212,13 +212,13 @@ def draw_with_loops(seed):
     """It is short and its items have two shapes, so that it compiles quickly."""
     rng = np.random.default_rng(seed)
     classes = tuple(name for name in ("non-finite", "x64") if rng.random() < 0.2)
-    names = [pick(rng, list(LOOPS)), *[pick(rng, [*OPERATIONS, *LOOPS])] * (rng.random() < 0.6)]
+    names = [pick(rng, list(LOOPS)), *[pick(rng, [*OPERATIONS, *LOOPS])] * (rng.random() < 0.4)]
     steps = [(str(name), *rng.integers(6, size=2).tolist()) for name in rng.permutation(names)]
     axes = [rng.choice(np.arange(1, 8), 2, replace=False) for _ in range(1 + (rng.random() < 0.25))]
     fixed = [2] * (rng.random() < 0.4)
     shapes = [(*shape, *fixed) for shape in np.transpose(axes)]
     dtype = np.float64 if "x64" in classes else np.float32
-    items = [rng.standard_normal(shapes[index % 2], dtype) for index in range(rng.integers(5, 14))]
+    items = [rng.standard_normal(shapes[index % 2], dtype) for index in range(rng.integers(4, 12))]
     for item in items[: 2 * ("non-finite" in classes)]:
         item.flat[rng.integers(item.size)] = rng.choice([np.nan, np.inf, -np.inf])
     return Program(steps, items, 1 + seed % 3, classes, 1 + (rng.random() < 0.3))
@@ -314,7 +314,12 @@ def check_packed(program):
 
 def check_loops(program):
     """It notes "together" if items stepped together, and "narrowed" if their tile shrank as they finished."""
-    with stepping_tiles() as tiles, mock.patch.object(lanes, "_rows", wraps=lanes._rows) as moves:
+    long_body = lanes._LONG_BODY if program.room == 1 else 0  # Most narrow just once, which halves their compile.
+    with (
+        stepping_tiles() as tiles,
+        mock.patch.object(lanes, "_LONG_BODY", long_body),
+        mock.patch.object(lanes, "_rows", wraps=lanes._rows) as moves,
+    ):
         notes = check(program)
     return notes | {*["together"] * (max(tiles, default=1) > 1), *["narrowed"] * moves.called}
 
