@@ -120,7 +120,7 @@ def _may_match(ours: Step, theirs: Step) -> bool:
 def _are_two_ways(ours: Steps, extra: Sequence[Step], theirs: Steps, missing: Sequence[Step]) -> bool:
     """Whether the steps that differ at a site are JAX's two ways to do one thing."""
     unmatched = []
-    missing = list(missing)
+    missing = [step for step in missing if not any(_saves_in_one(other, step) for other in extra)]
     for step in extra:
         partner = next((i for i, other in enumerate(missing) if _may_match(step, other)), None)
         if partner is not None:
@@ -136,6 +136,17 @@ def _are_two_ways(ours: Steps, extra: Sequence[Step], theirs: Steps, missing: Se
         return False
     starts = _starts(ours, unmatched), _starts(theirs, missing)
     return None in starts or starts[0] == starts[1]
+
+
+def _saves_in_one(ours: Step, theirs: Step) -> bool:
+    """A derivative saves a slice's starts one by one, and a gather's in one array."""
+    if not ours.name == theirs.name == RESULT:
+        return False
+    starts = ours.operands[0].numbers
+    start = theirs.operands[0].numbers
+    if starts is None or start is None or (starts.ndim, start.ndim) != (1, 0):
+        return False
+    return start.dtype.kind == starts.dtype.kind == "i" and start in starts
 
 
 def _indexes(step: Step) -> bool:

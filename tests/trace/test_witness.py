@@ -187,6 +187,15 @@ def test_a_size_as_a_shift_or_an_index_is_no_difference():
     assert_same(run_padded(fn, ITEMS[:2], devices=2), loop(fn, ITEMS[:2]))
 
 
+def test_an_index_that_a_loop_saves_for_its_gradient_is_no_difference():
+    @jax.grad
+    def fn(x):
+        return lax.fori_loop(0, 3, lambda i, c: c.at[i].set(jnp.tanh(c[i - 1])), jnp.stack([x, -x, x])).sum()
+
+    items = randoms((3, 2), (6, 2))
+    assert_same(run_padded(fn, items), loop(fn, items))
+
+
 @pytest.mark.parametrize("use", [lambda s: type(s) is str, lambda s: or_else(lambda: s == "b", False)])
 def test_a_string_is_read_as_one(use):
     fn, items = lambda item: item[0].sum() * use(item[1]), list(zip(ITEMS, "abab"))
