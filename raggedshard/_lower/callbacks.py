@@ -16,7 +16,7 @@ from raggedshard._jax import callbacks, compat
 from raggedshard._jax.types import ClosedJaxpr
 from raggedshard._lower.failures import Failure, earlier, failure_of, has_failed, no_failure, raise_first
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._lower.padded.rules.control import body_of, is_call
+from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
 
 Tree = TypeVar("Tree")
@@ -69,9 +69,7 @@ class _Item:
         if is_call(eqn):
             return self.call(body_of(eqn.params), args, failure)
         if name == "custom_linear_solve":
-            counts = eqn.params["const_lengths"]
-            consts = args[counts.matvec + counts.vecmat :][: counts.solve]
-            return self.call(eqn.params["jaxprs"].solve, [*consts, *args[sum(counts) :]], failure)
+            return self.call(*solver_of(eqn, args), failure)
         if control := {"cond": self._cond, "while": self._while, "scan": self._scan}.get(name):
             return control(eqn, args, failure)
         if failure is None:

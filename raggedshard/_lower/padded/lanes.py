@@ -22,7 +22,7 @@ from raggedshard._core.backend import Backend
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, ClosedJaxpr
 from raggedshard._lower.memory import unwritten
-from raggedshard._lower.padded.rules.control import body_of, is_call
+from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
 from raggedshard._lower.padded.rules.indexing import as_int32
 from raggedshard._lower.padded.tiling import LAPACK, is_risky
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
@@ -131,6 +131,8 @@ class _Lanes:
         name = eqn.primitive.name
         if is_call(eqn):
             return self.call(body_of(eqn.params), args, used)
+        if name == "custom_linear_solve":
+            return self.call(*solver_of(eqn, args), used)
         if name in _OF_ONE_LANE:  # The function's own `vmap`s are in the operand's shape by now.
             return [_Value(jax.vmap(_OF_ONE_LANE[name])(self.own(args[0])))]
         if name == "empty":

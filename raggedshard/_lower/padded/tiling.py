@@ -14,7 +14,7 @@ from raggedshard._core.leaves import is_key
 from raggedshard._jax import callbacks, compat
 from raggedshard._jax.types import Length
 from raggedshard._lower.padded.registry import RULES, rebind
-from raggedshard._lower.padded.rules.control import body_of, is_call
+from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
 from raggedshard._trace.walk import Body, FlatTrace, dtype_of, equations, inner_jaxprs, is_ragged, shape_of
 from raggedshard._trace.work import WHILE_STEPS, Elements
 
@@ -89,12 +89,9 @@ def pace_of(jaxpr: Jaxpr | FlatTrace, shared: int) -> Pace:
     """The jaxpr's constants and its first `shared` inputs are the same for all items."""
     counter = _LoopCounter()
     counter.count(jaxpr, {*jaxpr.constvars, *jaxpr.invars[:shared]}, ())
-    has_while = any(eqn.primitive.name == "while" for eqn in equations(jaxpr))
-    loops = (
-        Loops(*map(Elements, (counter.weights, counter.operations, counter.held)))
-        if has_while or counter.weights
-        else None
-    )
+    loops = None
+    if counter.weights or any(map(_has_own_trips, equations(jaxpr))):
+        loops = Loops(*map(Elements, (counter.weights, counter.operations, counter.held)))
     for eqn in equations(jaxpr):
         name = eqn.primitive.name
         if _is_awkward(eqn):
@@ -105,6 +102,13 @@ def pace_of(jaxpr: Jaxpr | FlatTrace, shared: int) -> Pace:
         if is_risky(eqn) and loops is None and not any(inner_jaxprs(eqn.params)):
             return Pace(f"its '{name}' must not run on filler", loops)
     return Pace("", loops)
+
+
+def _has_own_trips(eqn: JaxprEqn) -> bool:
+    """Equinox's bounded loop is a scan that asks at each step whether to go on."""
+    if eqn.primitive.name == "scan":
+        return any(inner.primitive.name == "unvmap_any" for inner in equations(eqn.params["jaxpr"]))
+    return eqn.primitive.name == "while"
 
 
 class _LoopCounter:
@@ -146,6 +150,8 @@ class _LoopCounter:
         elif name == "cond":
             for branch in params["branches"]:
                 self._enter(branch, flags[1:], steps)
+        elif name == "custom_linear_solve":
+            self._enter(*solver_of(eqn, flags), steps)
         elif name == "remat2" or is_call(eqn):
             self._enter(body_of(params), flags, steps)
 

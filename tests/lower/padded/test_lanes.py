@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,6 +141,28 @@ def in_a_scan(x):
 def test_trips_that_depend_on_the_data(tiles, fn, emitter):
     with on(emitter):
         assert_same(mapped(fn)(NUMBERS), loop(fn, NUMBERS))
+
+
+def conjugate_gradients(x):
+    return jax.scipy.sparse.linalg.cg(lambda v: x * (x @ v) + 3 * v, jnp.cos(x))[0]
+
+
+def bounded(x):
+    return eqxi.while_loop(lambda x: x @ x > 0.1, lambda x: x / 2, x, max_steps=8, kind="bounded")
+
+
+@pytest.mark.parametrize("fn", [conjugate_gradients, bounded])
+def test_a_librarys_loop_steps_together(tiles, fn):
+    items = randoms(*[2, 5] * 4)
+    assert_same(mapped(fn)(items), loop(fn, items))
+    assert max(tiles) > 1
+
+
+def test_a_solve_of_one_size_is_a_loop_of_the_whole_tile(tiles):
+    items = randoms(*[3] * 6)
+    jaxpr = jax.make_jaxpr(mapped(conjugate_gradients))(items)
+    assert "custom_linear_solve" not in {eqn.primitive.name for eqn in equations(jaxpr)}
+    assert_same(mapped(conjugate_gradients)(items), loop(conjugate_gradients, items))
 
 
 def recurrent(weights, x):

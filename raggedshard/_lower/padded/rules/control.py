@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from raggedshard._lower.padded.extent import Extent, ragged_axes, select
 from raggedshard._lower.padded.registry import RULES, Op, rule
 from raggedshard._trace.walk import dtype_of, equations, is_ragged, shape_of
 
+Operand = TypeVar("Operand")
 _Values: TypeAlias = list[jax.Array]
 
 
@@ -73,10 +74,14 @@ def remat(op: Op) -> _Values:
 
 @rule("Calls", "custom_linear_solve")
 def linear_solve(op: Op) -> _Values:
-    counts = op.params["const_lengths"]
+    return op.run(*solver_of(op.eqn, op.args), op.extent)
+
+
+def solver_of(eqn: JaxprEqn, operands: Sequence[Operand]) -> tuple[Jaxpr, list[Operand]]:
+    """The part of a `custom_linear_solve` that runs, and its operands. The rest is there for derivatives."""
+    counts = eqn.params["const_lengths"]
     start = counts.matvec + counts.vecmat
-    args = [*op.args[start : start + counts.solve], *op.args[sum(counts) :]]
-    return op.run(op.params["jaxprs"].solve, args, op.extent)
+    return eqn.params["jaxprs"].solve, [*operands[start : start + counts.solve], *operands[sum(counts) :]]
 
 
 @rule("Control flow", "cond", always=True)
