@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raggedshard._core.leaves import is_inexact
+from raggedshard._core.leaves import is_inexact, is_key
 from raggedshard._trace import blame
 from raggedshard._trace.steps import INPUT, RESULT, WORKED_OUT, Site, Source, Step, Steps, Value
 from raggedshard._trace.trace import Trace
@@ -80,6 +80,8 @@ def _is_idle(step: Step) -> bool:
         return step.operands[0].shape == step.results[0].shape
     if step.results and not any(math.prod(result.shape) for result in step.results):
         return True
+    if step.name.startswith("scatter") and not math.prod(step.operands[2].shape):
+        return True
     return step.label is None or step.name in _OF_DERIVATIVES
 
 
@@ -117,12 +119,30 @@ def _may_match(ours: Step, theirs: Step) -> bool:
     return all(map(_may_equal, (*ours.operands, *ours.results), (*theirs.operands, *theirs.results)))
 
 
+def _does_the_same(ours: Step, theirs: Step) -> bool:
+    """JAX leaves out the start of a slice that takes a whole axis, if it can tell."""
+    if ours.name == theirs.name and (corner := _corner(ours)) is not None and corner == _corner(theirs):
+        our_arrays, their_arrays = ((step.operands[0], *step.operands[2:], *step.results) for step in (ours, theirs))
+        return all(map(_may_equal, our_arrays, their_arrays))
+    return _may_match(ours, theirs)
+
+
+def _corner(step: Step) -> dict[int, int] | None:
+    """For a gather or a scatter of one window, where that starts on each axis, unless at 0."""
+    starts = step.operands[1].numbers if step.name.startswith(("gather", "scatter")) else None
+    if starts is None or starts.ndim != 1:
+        return None
+    numbers = step.eqn.params["dimension_numbers"]
+    axes = numbers.start_index_map if step.name == "gather" else numbers.scatter_dims_to_operand_dims
+    return {axis: start for axis, start in zip(axes, starts.tolist()) if start}
+
+
 def _are_two_ways(ours: Steps, extra: Sequence[Step], theirs: Steps, missing: Sequence[Step]) -> bool:
     """Whether the steps that differ at a site are JAX's two ways to do one thing."""
     unmatched = []
-    missing = [step for step in missing if not any(_saves_in_one(other, step) for other in extra)]
+    missing = [step for step in missing if not _is_saved_start(step, extra)]
     for step in extra:
-        partner = next((i for i, other in enumerate(missing) if _may_match(step, other)), None)
+        partner = next((i for i, other in enumerate(missing) if _does_the_same(step, other)), None)
         if partner is not None:
             del missing[partner]
         elif step.name != RESULT and not (step.name in WORKED_OUT and not step.results[0].is_data):
@@ -132,26 +152,41 @@ def _are_two_ways(ours: Steps, extra: Sequence[Step], theirs: Steps, missing: Se
     only_ours = {step.name for step in unmatched} - {step.name for step in missing}
     if any(_FOR_SYMBOLS.get(step.name) in only_ours for step in missing):
         return True
-    if not only_ours & _GENERAL or not all(map(_indexes, (*unmatched, *missing))):
+    if not only_ours & _GENERAL:
+        return False
+    # Under x64 the two wrap a negative index alike, but in integers of different widths.
+    our_others, their_others = ([_unsized(one) for one in some if not _indexes(one)] for some in (unmatched, missing))
+    if None in our_others or our_others != their_others:
         return False
     starts = _starts(ours, unmatched), _starts(theirs, missing)
     return None in starts or starts[0] == starts[1]
 
 
-def _saves_in_one(ours: Step, theirs: Step) -> bool:
-    """A derivative saves a slice's starts one by one, and a gather's in one array."""
-    if not ours.name == theirs.name == RESULT:
+def _is_saved_start(theirs: Step, extra: Sequence[Step]) -> bool:
+    """A derivative saves a slice's starts one by one, and a gather's in one array, without those of whole axes."""
+    start = theirs.operands[0].numbers if theirs.name == RESULT else None
+    if start is None or start.ndim or start.dtype.kind != "i":
         return False
-    starts = ours.operands[0].numbers
-    start = theirs.operands[0].numbers
-    if starts is None or start is None or (starts.ndim, start.ndim) != (1, 0):
-        return False
-    return start.dtype.kind == starts.dtype.kind == "i" and start in starts
+    ours = [step.operands[0] for step in extra if step.name == RESULT and _is_signed(step.operands[0])]
+    if start == 0 and all(value.shape for value in ours):
+        return True
+    return any(len(value.shape) == 1 and value.numbers is not None and start in value.numbers for value in ours)
+
+
+def _is_signed(value: Value) -> bool:
+    return not is_key(value.dtype) and value.dtype.kind == "i"
 
 
 def _indexes(step: Step) -> bool:
     is_move = step.name in _MOVES or step.name == "split"  # The latter is the transpose of `concatenate`.
     return is_move or not any(value.is_data or is_inexact(value.dtype) for value in step.results)
+
+
+def _unsized(step: Step) -> Hashable:
+    """What a step on integers does, whatever their width. `None` for other steps."""
+    if not all(_is_signed(value) or value.dtype == np.bool_ for value in (*step.operands, *step.results)):
+        return None
+    return step.name, step.parameters, tuple((value.shape, value.constant) for value in step.operands)
 
 
 def _starts(trace: Steps, steps: Sequence[Step]) -> set[int] | None:

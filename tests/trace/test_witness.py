@@ -88,6 +88,7 @@ UNHEARD = {
     "a result": lambda x: (jnp.sin(x), x)[is_int(x)],
     "a table": lambda x: x[0] * np.eye(9, k=int(is_int(x)), dtype=np.float32),
     "a count of steps": repeated,
+    "a step's integer": lambda x: x + lax.scan(lambda c, _: (c, 1 - is_int(x)), x, length=2)[1].sum(),
     "a count of trips": lambda x: lax.fori_loop(0, 2 + is_int(x), lambda _, y: jnp.sin(y), x),
     "inside jit": jax.jit(lambda x: x * is_int(x)),
     "a branch's constant": lambda x: lax.cond(x[0] > 0, lambda: 1.0 * is_int(x), lambda: 2.0),
@@ -194,6 +195,25 @@ def test_an_index_that_a_loop_saves_for_its_gradient_is_no_difference():
 
     items = randoms((3, 2), (6, 2))
     assert_same(run_padded(fn, items), loop(fn, items))
+
+
+def test_an_item_that_fills_its_cache_is_no_difference():
+    @jax.value_and_grad
+    def fn(x):
+        cache = jnp.ones((2, 6, 3)).at[1, : len(x), 1:].set(x)
+        return jnp.sin(cache.at[:, len(x) :].set(0)).sum()
+
+    items = randoms((6, 2), (3, 2))
+    assert_same(rs.map(fn, fallback="error", mesh=mesh_of(2))(items), loop(fn, items))
+
+
+def test_an_index_from_the_data_is_no_difference_under_x64():
+    def fn(x):
+        return x[:, x[0].argmax()]
+
+    items = randoms((3, 2), (6, 2))
+    with jax.enable_x64(True):
+        assert_same(run_padded(fn, items), loop(fn, items))
 
 
 @pytest.mark.parametrize("use", [lambda s: type(s) is str, lambda s: or_else(lambda: s == "b", False)])
