@@ -194,7 +194,8 @@ def _tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, s
     backend = at.backend
     most_sent = math.inf if at.max_bytes is None else at.max_bytes / 4 / max(1, record.nbytes)
     if workload.loops and workload.cost.backend and not backend.launch_work:
-        return max(1, int(min(most_sent, stepping_tile(workload.loops, bucket, cost, members / at.devices, backend))))
+        tile = stepping_tile(workload.loops, bucket, cost, members / at.devices, backend)
+        return tile if workload.stages else max(1, int(min(tile, most_sent)))
     limits = [most_sent, backend.tile_elements / max(1, sum(record.sizes.values()))]
     limits.append(
         large_tile(workload, bucket, cost, members / at.devices, backend) if backend.launch_work else members / 4
