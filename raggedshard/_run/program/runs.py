@@ -1,6 +1,7 @@
 """Which cells of a layout run together, the sizes of their packs, and when sharded weights are gathered."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from raggedshard._trace.walk import equations, shape_of
 
 _WEIGHT_COPIES = 5  # Arrays of each weight's size: itself, its gradient and an optimiser's state.
 _BLOCKS_A_GATHER = 3
-_USUAL_FULLNESS = 0.6  # A layout has room for twice its calls. A fuller one runs another pack, which spares memory.
+_BESIDE_WHOLE = 4  # Times a model that is gathered once, its packs may take.
+_USUAL_FULLNESS = 0.6  # A layout has room for twice its calls. Of few rows, a fuller one runs another pack.
 _GATHERED_BYTES = 8  # For each element of a stage's weights and gradients. Most are copied once, as to transpose them.
 _MOST_MEMORY = 0.75  # Of what gathering once takes.
 
@@ -94,12 +96,20 @@ class Setting(NamedTuple):
         layout = self.layout
         backend = self.backend
         assert isinstance(run.staged, LoopedTrace)
-        if self.by_stage:
+        if run.staged.sharded:
             rows = np.full(len(run.staged.usual), _BLOCKS_A_GATHER * backend.block_rows, np.int64)
-            backend = backend._replace(pack_bytes=max(backend.pack_bytes, int(run.staged.stored_bytes(rows))))
+            wanted = min(
+                run.staged.stored_bytes(rows), math.inf if self.by_stage else _BESIDE_WHOLE * run.staged.sharded_bytes
+            )
+            backend = backend._replace(pack_bytes=max(backend.pack_bytes, int(wanted)))
         cells = [layout.cells[cell] for cell in run.cells]
         items = min(layout.slots, layout.capacity)
-        most = [most_items(layout, cell) * (_USUAL_FULLNESS if self.by_stage else 1) for cell in cells]
+        most = [most_items(layout, cell) for cell in cells]
+        if (
+            self.by_stage
+            and max(count * max(cell.bucket, default=1) for count, cell in zip(most, cells)) < backend.block_rows
+        ):
+            most = [count * _USUAL_FULLNESS for count in most]
         buckets = [(cell.bucket, cell.tile) for cell in cells]
         items = items if layout.dense else max(most)
         return looped.geometry_of(run.staged, buckets, most, items, backend, self.merges)

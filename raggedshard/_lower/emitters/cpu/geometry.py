@@ -282,7 +282,7 @@ def _is_heavy(staged: LoopedTrace, domain: Size, bucket: Shape, backend: Backend
 
 def _needs_tail(staged: LoopedTrace, domain: Size, held: float, backend: Backend) -> bool:
     """A pack's last block is half empty. Where buckets take long to compile, a smaller one must save much of that."""
-    if backend.always_packs or staged.on_pixels or not staged.item_stages:
+    if backend.always_packs or staged.on_pixels or staged.sharded or not staged.item_stages:
         return True
     in_pack = min(held, backend.pack_blocks * backend.block_rows, backend.pack_bytes / _row_bytes(staged, domain))
     usual = np.array([staged.usual], np.int64)
