@@ -238,8 +238,6 @@ class Steps:
         numbers = [operand.numbers for operand in operands if operand.numbers is not None]
         if len(numbers) < len(operands) or not results or not _is_small(results[0].shape):
             return None
-        if any(array.shape != operand.shape for array, operand in zip(numbers, operands)):
-            return None  # In a scan's body, a step's part has the numbers of its whole stack.
         params = eqn.params
         match eqn.primitive.name:
             case "dim_as_value":

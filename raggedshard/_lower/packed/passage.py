@@ -65,6 +65,16 @@ class Passage(abc.ABC):
     state: State
     values: dict[Var, jax.Array] = dataclasses.field(default_factory=dict, init=False)
     given: dict[Var, Weight] = dataclasses.field(default_factory=dict, init=False)  # As for `SharedValues.read`.
+    repeat: Repeat | None = dataclasses.field(default=None, init=False)  # That in hand.
+
+    @property
+    def step(self) -> jax.Array:
+        assert self.repeat is not None
+        return self.common.shared.read([self.repeat.step], self.given)[0]
+
+    def is_made_in_stack(self, var: Var) -> bool:
+        """Whether a value that is kept by step is written straight to its stack."""
+        return False
 
     @abc.abstractmethod
     def type_of(self, var: Var) -> jax.ShapeDtypeStruct: ...
@@ -116,6 +126,7 @@ class Passage(abc.ABC):
         loads = {var for stage in stages[1:] for var in stage.loads}
         outside = self.values
         given = self.given
+        self.repeat = repeat
         fixed = given | self.common.shared.before_loop([var for stage in body for var in stage.shared], given)
 
         def step(carry: tuple[State, list[jax.Array]], index: jax.Array) -> tuple[tuple[State, list[jax.Array]], None]:
@@ -131,7 +142,7 @@ class Passage(abc.ABC):
                     self.values[var] = _at(stack, index, 0)
             self._run_stages(body)
             stacks = [
-                _put(stack, self.read(var), index, 0) if maker is repeat else stack
+                _put(stack, self.read(var), index, 0) if maker is repeat and not self.is_made_in_stack(var) else stack
                 for (var, maker), stack in zip(kept.items(), self.state.stacks)
             ]
             running = self.common.tally.end_step(self.state.running, repeat, self.common.moment(self.items, self.given))
@@ -149,6 +160,7 @@ class Passage(abc.ABC):
             (state, left), _ = lax.scan(step, start, lax.iota(np.int32, repeat.length), reverse=repeat.reverse)
         self.state = state
         self.given = given
+        self.repeat = None
         self.values = outside
         for node, value in zip(leave.nodes, left):
             self.values[node.outvars[0]] = value.reshape(self.type_of(node.outvars[0]).shape)

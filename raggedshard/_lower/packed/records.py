@@ -14,7 +14,7 @@ Slabs: TypeAlias = list[dict[str, jax.Array]]  # By set of results.
 class Outcome(NamedTuple):
     """What a stage gives: the values that it stores, the totals that it adds to, and the slabs if it writes any."""
 
-    stored: list[jax.Array]
+    stored: list[Any]  # In the emitter's own form.
     totals: list[jax.Array]
     slabs: Slabs
 

@@ -25,6 +25,7 @@ from raggedshard._lower.packed.shared import Weight
 from raggedshard._lower.packed.stages import Stage, jitted_stages
 from raggedshard._trace.walk import dtype_of
 
+_DEEP = 16  # Layers.
 _Results: TypeAlias = tuple[list[jax.Array], Slabs]  # The tally's running sums, and the result slabs.
 
 
@@ -120,9 +121,13 @@ class _Passage(Passage):
     def in_turn(self, stages: Sequence[Stage], run: Callable[[], None]) -> None:
         """A barrier ties a stage's operands to the next one's weights, and to the gradients of the one before last.
 
-        So a gather and a scatter may each overlap one stage's work, and no more.
+        So a gather and a scatter may each overlap one stage's work, and no more. A deep loop needs no barrier: a step
+        has few of the weights, and the compiler can then gather each just once for it.
         """
         stage = stages[0]
+        if stage.steps >= _DEEP:
+            run()
+            return
         shared = self.common.shared
         due = [one for one in stages if one.weights][:2]
         due = [one for one in due if one not in self.fetched]

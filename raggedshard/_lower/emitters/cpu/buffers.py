@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,12 +60,12 @@ def _last_readers(stages: Sequence[Stage], kept: Mapping[Var, Repeat]) -> dict[V
 
 
 def assign_buffers(
-    stages: Sequence[Stage], kept: Mapping[Var, Repeat], usual: Sequence[int], mixed: bool
+    stages: Sequence[Stage], kept: Mapping[Var, Repeat], elsewhere: Collection[Var], usual: Sequence[int], mixed: bool
 ) -> dict[Var, tuple[int, Buffer]]:
     """For each stored value, the number of its array and its form there. One that no later stage reads is used again.
 
     If `mixed`, an array takes rows of any domain and width in turn, as those of a network's levels, and narrow
-    dtypes are widened to share one.
+    dtypes are widened to share one. Values that lie `elsewhere` get none.
     """
     ending: dict[Stage, list[Var]] = collections.defaultdict(list)
     for var, stage in _last_readers(stages, kept).items():
@@ -81,7 +81,7 @@ def assign_buffers(
     for stage in stages:
         makers = {var: node for node in stage.nodes for var in node.outvars}
         taken = set()
-        for var in () if stage.is_boundary else stage.stores:
+        for var in () if stage.is_boundary else (var for var in stage.stores if var not in elsewhere):
             maker = makers[var]
             if maker.takes_over:
                 held[var] = held[maker.buffered]

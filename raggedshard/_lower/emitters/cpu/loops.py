@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -65,12 +66,34 @@ class PackArrays:
         )
 
 
+class Layer(NamedTuple):
+    """A buffer that is one step's part of a stack. It is read and written there, so that it is never copied."""
+
+    stack: jax.Array
+    step: jax.Array
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stack.dtype
+
+
+Rows: TypeAlias = jax.Array | Layer
+Buffered = TypeVar("Buffered", jax.Array, Layer)
+
+
+def rows_in(buffer: Rows) -> jax.Array:
+    """Inside a stage's loop, the compiler fuses this slice with what reads it."""
+    if isinstance(buffer, Layer):
+        return lax.dynamic_index_in_dim(buffer.stack, buffer.step, keepdims=False, allow_negative_indices=False)
+    return buffer
+
+
 def _flat(x: jax.Array) -> jax.Array:
     x = stored_data(x)
     return lax.reshape(x, (len(x), math.prod(x.shape[1:])))
 
 
-def _to_stored(x: jax.Array, buffer: jax.Array) -> jax.Array:
+def _to_stored(x: jax.Array, buffer: Rows) -> jax.Array:
     return lax.convert_element_type(_flat(x), buffer.dtype)
 
 
@@ -82,7 +105,12 @@ def _from_stored(rows: jax.Array, var: Var, convert: bool = True) -> jax.Array:
     return lax.reshape(lax.convert_element_type(rows, dtype) if convert else rows, shape)
 
 
-def _put(buffer: jax.Array, rows: jax.Array, first: Int32) -> jax.Array:
+def _put(buffer: Buffered, rows: jax.Array, first: Int32) -> Buffered:
+    if isinstance(buffer, Layer):
+        start = buffer.step, first, np.int32(0)
+        return buffer._replace(
+            stack=lax.dynamic_update_slice(buffer.stack, rows[None], start, allow_negative_indices=False)
+        )
     return lax.dynamic_update_slice_in_dim(buffer, rows, first, 0, allow_negative_indices=False)
 
 
@@ -93,7 +121,7 @@ def run_stage(
     backend: Backend,
     arrays: PackArrays,
     shared: list[jax.Array],
-    loaded: list[jax.Array | None],
+    loaded: list[Rows | None],
     state: Outcome,
 ) -> Outcome:
     """A buffer that the stage takes over is in the `state`, and is `None` among the `loaded`."""
@@ -113,7 +141,7 @@ class _Loops:
     pack: Pack
     records: RecordsOfItems
     shared: dict[Var, jax.Array]
-    loaded: dict[Var, jax.Array]
+    loaded: dict[Var, Rows]
     nodes: list[Node]  # Those of the stage that run in its loop.
 
     def rows(self, domain: Size, state: Outcome) -> Outcome:
@@ -162,10 +190,10 @@ class _Loops:
     def _values(self, block: Block) -> BlockValues:
         def load_rows(var: Var) -> jax.Array:
             take = block.of_item if domain_of(var) == ITEMS else block.cut
-            return _from_stored(take(self.loaded[var]), var)
+            return _from_stored(take(rows_in(self.loaded[var])), var)
 
         def load_whole(node: Node) -> jax.Array:
-            return _from_stored(self.loaded[node.buffered], node.buffered, convert=not node.rows_only)
+            return _from_stored(rows_in(self.loaded[node.buffered]), node.buffered, convert=not node.rows_only)
 
         return BlockValues(block, self.records, dict(self.shared), load_rows, load_whole)
 
@@ -235,7 +263,7 @@ class _Loops:
 
         slot = fenced(at(self.pack.slots, item))[0]
         args = list(self.shared.values())
-        for var, buffer in self.loaded.items():
+        for var, buffer in zip(self.loaded, map(rows_in, self.loaded.values())):
             axis = axis_of(var)
             if axis is None:
                 args.append(_from_stored(fenced(at(buffer, item)), var)[0])

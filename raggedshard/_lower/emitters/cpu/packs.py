@@ -18,7 +18,7 @@ from raggedshard._jax import compat
 from raggedshard._lower import memory
 from raggedshard._lower.emitters.cpu.buffers import buffer_for
 from raggedshard._lower.emitters.cpu.geometry import Geometry
-from raggedshard._lower.emitters.cpu.loops import PackArrays, run_stage
+from raggedshard._lower.emitters.cpu.loops import Layer, PackArrays, Rows, rows_in, run_stage
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.nodes import ITEMS, Int32
 from raggedshard._lower.packed.passage import Common, Passage, State
@@ -46,9 +46,15 @@ class _Passage(Passage):
         return jax.ShapeDtypeStruct(self.geometry.shape([buffer]), buffer.dtype)
 
     def read(self, var: Var) -> jax.Array:
-        return self._buffer(var).astype(buffer_for(var).dtype)
+        return rows_in(self._buffer(var)).astype(buffer_for(var).dtype)
 
-    def _buffer(self, var: Var) -> jax.Array:
+    def is_made_in_stack(self, var: Var) -> bool:
+        return var in self.staged.made_in_stacks
+
+    def _buffer(self, var: Var) -> Rows:
+        maker = self.staged.kept.get(var)
+        if maker and (maker is not self.repeat or self.is_made_in_stack(var)):
+            return Layer(self.state.stacks[self.staged.stack_of[var]], self.step)
         if var in self.values:
             return self.values[var]
         number, form = self.staged.held[var]
@@ -64,10 +70,14 @@ class _Passage(Passage):
             self.pack, shared, loaded, Outcome(list(map(self._buffer, stage.stores)), sums, slabs)
         )
         arrays = list(self.state.arrays)
+        stacks = list(self.state.stacks)
         for var, stored in zip(stage.stores, after.stored):
-            number, _ = self.staged.held[var]
-            arrays[number] = stored.reshape(arrays[number].shape)
-        self.state = self.state._replace(arrays=arrays)
+            if isinstance(stored, Layer):
+                stacks[self.staged.stack_of[var]] = stored.stack
+            else:
+                number, _ = self.staged.held[var]
+                arrays[number] = stored.reshape(arrays[number].shape)
+        self.state = self.state._replace(arrays=arrays, stacks=stacks)
         return after.totals, after.slabs
 
     def in_turn(self, stages: Sequence[Stage], run: Callable[[], None]) -> None:

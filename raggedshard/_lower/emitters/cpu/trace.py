@@ -36,7 +36,18 @@ class LoopedTrace(StagedTrace):
 
     @functools.cached_property
     def held(self) -> dict[Var, tuple[int, Buffer]]:
-        return assign_buffers(self.stages, self.kept, self.usual, mixed=self.on_pixels)
+        return assign_buffers(self.stages, self.kept, self.made_in_stacks, self.usual, mixed=self.on_pixels)
+
+    @functools.cached_property
+    def made_in_stacks(self) -> set[Var]:
+        """Of the values that are kept by step, those that are written a block at a time."""
+        stages = [stage for stage in self.stages if stage.kind == "row"]
+        segments = {var for stage in stages for node in stage.with_roles("segment") for var in node.outvars}
+        return {var for stage in stages for var in stage.stores if var in self.kept and var not in segments}
+
+    @functools.cached_property
+    def stack_of(self) -> dict[Var, int]:
+        return {var: place for place, var in enumerate(self.kept)}
 
     def _stored(self, nodes: Sequence[Node], homes: dict[Node, Stage]) -> set[Var]:
         return worth_storing(nodes, homes, word=4 if self.on_pixels else 1)
