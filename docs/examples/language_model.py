@@ -10,15 +10,20 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from common import set_up_jax
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from distilgpt2 import (
+    END_OF_TEXT,
+    Affine,
+    Embeddings,
+    Weights,
+    attention_inputs,
+    load_pretrained,
+    load_tokenizer,
+    mix,
+    norm,
+)
 
 import raggedshard as rs
 
-MODEL = "distilbert/distilgpt2"
-LAYERS, HEADS, END_OF_TEXT = 6, 12, 50256
-PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 OPTIMISER = optax.adam(1e-4)
 
 ANSWERS = {
@@ -36,41 +41,14 @@ ANSWERS = {
     "Does anything nest there?": "Puffins do, from April until the end of July.",
 }
 
-Affine = dict[str, jax.Array]  # A weight and a bias.
-
-
-class Embeddings(NamedTuple):
-    """These stay as they are."""
-
-    words: jax.Array  # They also score the next token.
-    positions: jax.Array
-
-
-class Weights(NamedTuple):
-    layers: dict[str, Affine]  # Each array has a row for every layer.
-    norm: Affine
-
 
 class Text(NamedTuple):
     tokens: np.ndarray
     is_answer: np.ndarray
 
 
-def load_pretrained() -> tuple[Weights, Embeddings]:
-    """On the host, from where `rs.shard` sends each device only its share."""
-    stored: dict[str, Any] = load_file(hf_hub_download(MODEL, "model.safetensors"))
-
-    def affine(name: str) -> Affine:
-        return {kind: stored[f"transformer.{name}.{kind}"] for kind in ("weight", "bias")}
-
-    layers = [{part: affine(f"h.{layer}.{part}") for part in PARTS} for layer in range(LAYERS)]
-    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *layers)
-    embeddings = Embeddings(stored["transformer.wte.weight"], stored["transformer.wpe.weight"])
-    return Weights(stacked, affine("ln_f")), embeddings
-
-
 def load_texts() -> list[Text]:
-    encode = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile().encode
+    encode = load_tokenizer().encode
     texts = []
     for question, answer in ANSWERS.items():
         prompt = encode(f"Q: {question}\nA:").ids
@@ -79,20 +57,8 @@ def load_texts() -> list[Text]:
     return texts
 
 
-def linear(affine: Affine, x: jax.Array) -> jax.Array:
-    return x @ affine["weight"] + affine["bias"]
-
-
-def norm(affine: Affine, x: jax.Array) -> jax.Array:
-    return jax.nn.standardize(x, epsilon=1e-5) * affine["weight"] + affine["bias"]
-
-
 def block(x: jax.Array, layer: dict[str, Affine]) -> tuple[jax.Array, None]:
-    parts = jnp.split(linear(layer["attn.c_attn"], norm(layer["ln_1"], x)), 3, axis=1)
-    q, k, v = (part.reshape(len(x), HEADS, -1) for part in parts)
-    x += linear(layer["attn.c_proj"], jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-    hidden = jax.nn.gelu(linear(layer["mlp.c_fc"], norm(layer["ln_2"], x)))
-    return x + linear(layer["mlp.c_proj"], hidden), None
+    return mix(layer, x, jax.nn.dot_product_attention(*attention_inputs(layer, x), is_causal=True)), None
 
 
 def loss_of_one(weights: Weights, text: Text, embeddings: Embeddings) -> tuple[jax.Array, jax.Array]:
