@@ -177,7 +177,12 @@ def with_auto_axes(fn: Callable[..., Tree], mesh: Mesh, out_specs: Any) -> Calla
 
 
 def least_padded_axis(shape: tuple[int, ...], devices: int) -> int:
-    """The axis that pads least when it is split over the devices, and of those the longest."""
+    """The axis that pads least when it is split over the devices, and of those the longest.
+
+    A matrix's rows come first if they need no padding, since blocks of rows are gathered with no copy.
+    """
+    if len(shape) > 1 and shape[-2] and shape[-2] % devices == 0:
+        return len(shape) - 2
     return min(range(len(shape)), key=lambda axis: ((-shape[axis] % devices) / max(1, shape[axis]), -shape[axis]))
 
 

@@ -37,6 +37,7 @@ class _Carry(NamedTuple):
 class _Passage(Passage):
     staged: LoopedTrace
     geometry: Geometry
+    backend: Backend
     loops: Mapping[Stage, Callable[..., Outcome]]
     pack: PackArrays
     goes_on: jax.Array  # True, but the compiler cannot tell.
@@ -66,9 +67,10 @@ class _Passage(Passage):
         """A stage is given only what it touches, so that the compiler can tell that the rest stays in place."""
         taken_over = {node.buffered for node in stage.nodes if node.takes_over}
         loaded = [None if var in taken_over else self._buffer(var) for var in stage.loads]
-        after = self.loops[stage](
-            self.pack, shared, loaded, Outcome(list(map(self._buffer, stage.stores)), sums, slabs)
-        )
+        targets = list(map(self._buffer, stage.stores))
+        if self.common.scattered:
+            targets = self._afresh(stage, targets)
+        after = self.loops[stage](self.pack, shared, loaded, Outcome(targets, sums, slabs))
         arrays = list(self.state.arrays)
         stacks = list(self.state.stacks)
         for var, stored in zip(stage.stores, after.stored):
@@ -79,6 +81,13 @@ class _Passage(Passage):
                 arrays[number] = stored.reshape(arrays[number].shape)
         self.state = self.state._replace(arrays=arrays, stacks=stacks)
         return after.totals, after.slabs
+
+    def _afresh(self, stage: Stage, targets: list[Rows]) -> list[Rows]:
+        """New arrays for those that a stage only writes. The compiler would copy an old one into the stage's branch."""
+        goes_on = {node.outvars[0] for node in stage.nodes if node.takes_over}
+        old = {i: x for i, x in enumerate(targets) if not isinstance(x, Layer) and stage.stores[i] not in goes_on}
+        new = memory.unwritten([(x.shape, x.dtype) for x in old.values()], self.backend)
+        return list((dict(enumerate(targets)) | dict(zip(old, new))).values())
 
     def in_turn(self, stages: Sequence[Stage], run: Callable[[], None]) -> None:
         """The CPU compiler drops barriers before it orders operations. It moves nothing out of a branch."""
@@ -93,7 +102,7 @@ class _Passage(Passage):
         new = lax.cond(
             self.goes_on,
             lambda: compat.eval_jaxpr(*compat.open_jaxpr(traced), []),
-            lambda: [before[place] for place in places],
+            lambda: [jnp.zeros_like(before[i]) if i < len(self.state.arrays) else before[i] for i in places],
         )
         self.state = structure.unflatten((dict(enumerate(before)) | dict(zip(places, new))).values())
 
@@ -122,7 +131,7 @@ def run_packs(
     def one_pack(loop: tuple[_Carry, Records, Told]) -> tuple[_Carry, Records, Told]:
         carry, records, told = loop
         pack, count, records = _next_pack(staged, geometry, slots, carry.first, ends, records)
-        state = _Passage(common, count, carry.state, staged, geometry, loops, pack, carry.goes_on).run()
+        state = _Passage(common, count, carry.state, staged, geometry, backend, loops, pack, carry.goes_on).run()
         after = carry.first + count
         return _Carry(after, common.anywhere(after < ends[-1]), state), records.after(count), advance(told, carry.first)
 

@@ -171,8 +171,10 @@ def scan(op: Op) -> _Values:
         place = true_steps - 1 - step if op.params["reverse"] else step
         parts = [lax.dynamic_index_in_dim(x, place, keepdims=False, allow_negative_indices=False) for x in xs]
         new, y = body(state[0], parts)
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=place, axis=0, allow_negative_indices=False)
-        return new, list(map(put, state[1], y))
+        put = functools.partial(
+            lax.dynamic_update_slice_in_dim, start_index=place, axis=0, allow_negative_indices=False
+        )
+        return new, [put(stack, row[None]) for stack, row in zip(state[1], y)]
 
     unroll = op.params["unroll"]
     options = {"reverse": op.params["reverse"], "unroll": 1 if compat.is_symbolic(unroll) else unroll}
