@@ -19,6 +19,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from raggedshard._core.backend import Backend
+from raggedshard._core.leaves import is_key
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, ClosedJaxpr
 from raggedshard._lower.memory import unwritten
@@ -136,12 +137,7 @@ class _Lanes:
         if name in _OF_ONE_LANE:  # The function's own `vmap`s are in the operand's shape by now.
             return [_Value(jax.vmap(_OF_ONE_LANE[name])(self.own(args[0])))]
         if name == "empty":
-            return list(
-                map(
-                    _Value,
-                    unwritten([((len(self.live), *shape_of(var)), dtype_of(var)) for var in eqn.outvars], self.backend),
-                )
-            )
+            return self._empty(eqn.outvars[0])
         if name == "while":
             return _Loop(self, eqn, args, used).run()
         if name == "scan":
@@ -149,6 +145,13 @@ class _Lanes:
         if name == "cond" and eqn.params.get("branches_platforms") is None:
             return self._cond(eqn, args)
         return self._lane_by_lane(eqn, args)
+
+    def _empty(self, var: Var) -> list[_Value]:
+        """In a branch, or the compiler would make it before the loop over tiles, and copy it for each."""
+        blank = functools.partial(unwritten, [((len(self.live), *shape_of(var)), dtype_of(var))], self.backend)
+        if self.backend.straight or is_key(dtype_of(var)):
+            return [_Value(_zeros(var), False)]
+        return list(map(_Value, lax.cond(self.live.any(), blank, lambda: [self.own(_Value(_zeros(var), False))])))
 
     def own_carries(self, body: ClosedJaxpr, args: Sequence[_Value], first: int, count: int) -> list[bool]:
         """Which of a loop's carries, from its `first` argument on, come to differ between lanes."""

@@ -300,4 +300,5 @@ class _Loops:
         position = lax.iota(np.int32, x.shape[1])
         kept = real[:, None] & (position < jnp.reshape(lengths, (-1, 1)))
         index = jnp.where(kept, firsts[:, None] + position, len(buffer)).ravel()
-        return buffer.at[index].set(rows, mode="drop", wrap_negative_indices=False)
+        numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))  # In any other form, the compiler copies the rows first.
+        return lax.scatter(buffer, index[:, None], rows[:, None], numbers, mode="drop")
