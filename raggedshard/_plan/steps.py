@@ -6,7 +6,7 @@ import numpy as np
 
 from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import rounded_up
-from raggedshard._lower.padded.tiling import Loops
+from raggedshard._lower.padded.tiling import Loops, round_lanes
 from raggedshard._plan.fit import LEAST_SAVING, fit_buckets
 from raggedshard._plan.workload import Workload
 
@@ -55,10 +55,11 @@ def stepping_buckets(
 
 
 def stepping_tile(loops: Loops, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> int:
-    """For a device's `members`: as few tiles as may be, with a little room for chance. Filler soon narrows away."""
+    """For a device's `members`: as few tiles as may be. There is room for chance, unless filler is dear."""
     widest = loops.widest(bucket, cost, backend)
     each = members / max(1, math.ceil(members / widest))
-    return int(min(widest, max(_FEWEST_LANES, math.ceil(each + math.sqrt(each) / 2))))
+    room = 0 if loops.weights else math.sqrt(each) / 2
+    return int(min(widest, round_lanes(max(_FEWEST_LANES, each + room))))
 
 
 def large_tile(workload: Workload, bucket: np.ndarray, cost: float, members: float, backend: Backend) -> float:

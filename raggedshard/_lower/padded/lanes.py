@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -23,14 +22,15 @@ from raggedshard._core.leaves import is_key
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, ClosedJaxpr
 from raggedshard._lower.memory import unwritten
+from raggedshard._lower.padded.cpu.few_rows import Weights
 from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
 from raggedshard._lower.padded.rules.indexing import as_int32
-from raggedshard._lower.padded.tiling import LAPACK, is_risky
+from raggedshard._lower.padded.tiling import LAPACK, is_risky, round_lanes
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
 
 Tree = TypeVar("Tree")
 
-_WIDTHS = (1, 0.7, 0.42, 0.15)  # To which a tile is narrowed as its items finish. Each compiles the loop again.
+_WIDTHS = (1, 1 / 2, 1 / 4, 1 / 8)  # To which a tile is narrowed as its items finish. Each compiles the loop again.
 _FEWEST_NARROWED = 8  # Lanes.
 _LONG_BODY = 2000  # Equations. From there on, a tile is narrowed just once.
 _OF_ONE_LANE = {"unvmap_any": jnp.any, "unvmap_all": jnp.all, "unvmap_max": jnp.max}
@@ -66,6 +66,7 @@ class _Lanes:
     backend: Backend
     narrows: bool
     held_back: Collection[Var] = ()  # The results of updates that must change nothing in a lane that is not live.
+    weights: Weights | None = None  # Of the loop in hand, on a CPU.
 
     def own(self, value: _Value) -> jax.Array:
         return value.array if value.is_own else lax.broadcast(value.array, self.live.shape)
@@ -121,7 +122,12 @@ class _Lanes:
             for eqn in eqns:
                 args = [atom.val if isinstance(atom, Literal) else known[atom] for atom in eqn.invars]
                 is_held_back = any(var in self.held_back for var in eqn.outvars)
-                known |= zip(eqn.outvars, _held_back(eqn, args, live) if is_held_back else _bind(eqn, args))
+                if is_held_back:
+                    known |= zip(eqn.outvars, _held_back(eqn, args, live))
+                elif self.weights and (result := self.weights.apply(eqn, args, len(self.live))) is not None:
+                    known[eqn.outvars[0]] = result
+                else:
+                    known |= zip(eqn.outvars, _bind(eqn, args))
             return [known[var] for var in outputs]
 
         in_axes, out_axes = ([0 if var in own else None for var in some] for some in (inputs, outputs))
@@ -153,6 +159,12 @@ class _Lanes:
             return [_Value(_zeros(var), False)]
         return list(map(_Value, lax.cond(self.live.any(), blank, lambda: [self.own(_Value(_zeros(var), False))])))
 
+    def entering(self, consts: Sequence[_Value]) -> "_Lanes":
+        """For the steps of a loop that has these constants."""
+        if self.weights or not self.backend.cpu_rewrites:
+            return self
+        return dataclasses.replace(self, weights=Weights([x.array for x in consts if not x.is_own]))
+
     def own_carries(self, body: ClosedJaxpr, args: Sequence[_Value], first: int, count: int) -> list[bool]:
         """Which of a loop's carries, from its `first` argument on, come to differ between lanes."""
         jaxpr, _ = compat.open_jaxpr(body)
@@ -173,10 +185,11 @@ class _Lanes:
         body = eqn.params["jaxpr"]
         flags = self.own_carries(body, args, shared, carried)
         stacks = args[shared + carried :]
+        lanes = self.entering(args[:shared])
 
         def step(carry: list[jax.Array], parts: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             own = [*map(_Value, carry, flags), *(_Value(part, x.is_own) for part, x in zip(parts, stacks))]
-            results = self.call(body, [*args[:shared], *own])
+            results = lanes.call(body, [*args[:shared], *own])
             return self.arrays(results, flags), list(map(self.own, results[carried:]))
 
         by_step = [jnp.moveaxis(x.array, 1, 0) if x.is_own else x.array for x in stacks]
@@ -227,10 +240,10 @@ class _Loop:
     """A `while` that goes on for as long as any lane's does."""
 
     def __init__(self, lanes: _Lanes, eqn: JaxprEqn, args: list[_Value], used: list[bool]) -> None:
-        self._lanes = lanes
         self._test = eqn.params["cond_jaxpr"]
         self._middle = eqn.params["cond_nconsts"]
         end = self._middle + eqn.params["body_nconsts"]
+        self._lanes = lanes.entering(args[self._middle : end])
         self._consts = args[:end]
         self._firsts = args[end:]
         closed = eqn.params["body_jaxpr"]
@@ -286,7 +299,7 @@ class _Loop:
         if not self._lanes.narrows or width < _FEWEST_NARROWED:
             return [width]
         shares = _WIDTHS[::2] if len(list(equations(self._body))) > _LONG_BODY else _WIDTHS
-        return [math.ceil(width * share) for share in shares]
+        return [width, *dict.fromkeys(round_lanes(width * share) for share in shares[1:])]
 
     def _step(self, consts: list[_Value], places: jax.Array, state: _State) -> _State:
         lanes = dataclasses.replace(self._lanes, live=state.going, narrows=False, held_back=self._held_back)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -44,6 +45,12 @@ def is_risky(eqn: JaxprEqn) -> bool:
 
 def resists_vmap(jaxpr: Jaxpr | FlatTrace) -> bool:
     return any(is_risky(eqn) or _is_awkward(eqn) for eqn in equations(jaxpr))
+
+
+def round_lanes(count: float) -> int:
+    """A product runs whole vectors of rows, so a few more cost nothing."""
+    step = 8 if count > 16 else 1
+    return math.ceil(count / step) * step
 
 
 class Loops(NamedTuple):

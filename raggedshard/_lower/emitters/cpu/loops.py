@@ -300,5 +300,7 @@ class _Loops:
         position = lax.iota(np.int32, x.shape[1])
         kept = real[:, None] & (position < jnp.reshape(lengths, (-1, 1)))
         index = jnp.where(kept, firsts[:, None] + position, len(buffer)).ravel()
-        numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))  # In any other form, the compiler copies the rows first.
+        numbers = lax.ScatterDimensionNumbers(
+            (1, 2), (), (0,)
+        )  # In any other form, the compiler copies the rows first.
         return lax.scatter(buffer, index[:, None], rows[:, None], numbers, mode="drop")
