@@ -203,7 +203,7 @@ def trace_item(
         if opened is not None and opened.uses_axis:
             phased = PhasedTrace(trace, opened, summed, backend, usual, sharded)
             of_phases = (note for phase in phased.phases if phase.staged for note in phase.staged.notes)
-            return ItemTrace(phased, notes=(*notes, *of_phases), **forms)
+            return ItemTrace(phased, notes=(*notes, *phased.pace.notes, *of_phases), **forms)
         code = PaddedTrace(trace)
         if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
             raise UnmaskableError("a factorisation rounds differently at each padded size")

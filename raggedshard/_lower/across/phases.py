@@ -25,7 +25,6 @@ from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import ragged_axes
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.registry import family_of
-from raggedshard._lower.padded.tiling import Pace
 from raggedshard._trace.trace import Trace, leaf_of
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
 
@@ -99,7 +98,8 @@ class PhasedTrace:
         codes = [phase.code for phase in self.phases]
         self.needs = {need: reason for code in codes for need, reason in code.needs.items()}
         self.guards = trace.origin.guards
-        self.pace = Pace()  # Each phase has its own.
+        # Each phase has its own. Tiles are planned for the one that needs them widest.
+        self.pace = max((code.pace for code in codes), key=lambda pace: (pace.steps_together, not pace.is_plain))
         self.calls_host = any(code.calls_host for code in codes)
         self.jaxpr = FlatTrace.of([eqn for code in codes for eqn in code.jaxpr.eqns])
 

@@ -165,6 +165,15 @@ def test_a_solve_of_one_size_is_a_loop_of_the_whole_tile(tiles):
     assert_same(mapped(conjugate_gradients)(items), loop(conjugate_gradients, items))
 
 
+def test_loops_step_together_beside_a_collective(tiles):
+    def fn(x):
+        return halvings(x * lax.pmean(halvings(x)[1], "items"))
+
+    together = mapped(fn, axis_name="items")
+    assert_same(together(NUMBERS), list(zip(*jax.jit(jax.vmap(fn, axis_name="items"))(floats(*NUMBERS)))))
+    assert min(tiles) >= 9 and "step through loops together" in str(together.plan(NUMBERS))
+
+
 def recurrent(weights, x):
     def step(state, row):
         state = jnp.tanh(state @ weights + row)
