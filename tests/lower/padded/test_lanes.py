@@ -216,6 +216,22 @@ def test_a_recurrent_model_and_its_gradient(tiles, emitter):
     assert_same(grad, sum(own for _, own in each))
 
 
+@pytest.mark.cpu_profile
+def test_products_of_few_rows_with_large_weights(tiles):
+    up, down, square = (w / 16 for w in randoms((256, 300), (256, 300), (300, 300)))
+
+    def fn(x):
+        def step(state):
+            rows = jnp.tanh(state[1] @ up)
+            return state[0] / 4, jnp.tanh((square @ rows.T).T @ jnp.asarray(down).T)
+
+        return lax.while_loop(
+            lambda state: state[0] > 1, step, (x, jnp.sin(x * jnp.arange(512.0) / 999).reshape(2, 256))
+        )[1]
+
+    assert_same(mapped(fn)(NUMBERS[:6]), loop(fn, NUMBERS[:6]))
+
+
 def test_only_live_items_fire_a_callback(tiles):
     seen = []
 
