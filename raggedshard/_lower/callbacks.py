@@ -17,7 +17,7 @@ from raggedshard._jax.types import ClosedJaxpr
 from raggedshard._lower.failures import Failure, earlier, failure_of, has_failed, no_failure, raise_first
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
+from raggedshard._trace.walk import FlatTrace, applied, dtype_of, equations, shape_of
 
 Tree = TypeVar("Tree")
 _Values: TypeAlias = list[jax.Array]
@@ -65,7 +65,7 @@ class _Item:
         name = eqn.primitive.name
         wanted = _CALLBACKS if failure is None else _SKIPPED
         if not any(one.primitive.name in wanted for one in equations(FlatTrace.of([eqn]))):
-            return _bind(eqn, args), failure
+            return applied(eqn, args), failure
         if is_call(eqn):
             return self.call(body_of(eqn.params), args, failure)
         if name == "custom_linear_solve":
@@ -120,7 +120,7 @@ class _Item:
     def _leaf(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
         name = eqn.primitive.name
         if name not in _CALLBACKS:
-            return _bind(eqn, args), failure
+            return applied(eqn, args), failure
         args = [self.index, *args]
         is_debug = name == "debug_callback"
         # A debug callback has no results, and so becomes a pure one. An ordered one cannot, but has just one device.
@@ -132,14 +132,11 @@ class _Item:
         if name == "pure_callback" and eqn.params["vmap_method"] not in _ALL_LANES:
             changes["vmap_method"] = "sequential"
         if not carried:
-            return _bind(eqn, args, **changes), failure
-        *results, failure = _bind(eqn, args, result_avals=(*eqn.params["result_avals"], jax.typeof(failure)), **changes)
+            return applied(eqn, args, **changes), failure
+        *results, failure = applied(
+            eqn, args, result_avals=(*eqn.params["result_avals"], jax.typeof(failure)), **changes
+        )
         return results, failure
-
-
-def _bind(eqn: JaxprEqn, args: _Values, **changes: object) -> _Values:
-    results = compat.bind(eqn, args, eqn.params | changes)
-    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 class _Guarded:

@@ -1,11 +1,12 @@
 """Questions about a jaxpr that need no values, and the parts from which one is rewritten."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax.core
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.typing import ArrayLike
 
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Length
@@ -38,6 +39,16 @@ Body: TypeAlias = Jaxpr | ClosedJaxpr | FlatTrace
 def var_like(var: Atom, dims: Sequence[Length]) -> Var:
     aval = compat.aval_of(var)
     return Var(jax.core.ShapedArray(tuple(dims), aval.dtype, aval.weak_type))
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def applied(eqn: JaxprEqn, args: Sequence[ArrayLike], **changes: object) -> list[jax.Array]:
+    """The results of its primitive on other operands, with these `changes` to its parameters."""
+    results = compat.bind(eqn, args, eqn.params | changes)
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def shape_of(var: Atom) -> tuple[Any, ...]:

@@ -15,12 +15,12 @@ from raggedshard._jax import compat
 from raggedshard._jax.psum import call_of
 from raggedshard._jax.types import Atom
 from raggedshard._lower.across.axis import unsupported
-from raggedshard._lower.packed.flatten import InlinedTrace, needed_for, variables
+from raggedshard._lower.packed.flatten import InlinedTrace, needed_for
 from raggedshard._lower.padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import Trace
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of, var_like
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of, var_like, variables
 
 _REDUCTIONS = {"psum", "pmax", "pmin"}
 _PLAIN_CALLS = {"jit", "closed_call", "eval_jaxpr"}  # Others keep their derivative rules.

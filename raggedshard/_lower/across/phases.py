@@ -20,13 +20,12 @@ from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, Length
 from raggedshard._lower.across.collectives import Collective, OpenTrace
 from raggedshard._lower.packed.cutting import cut, packs_images, stage
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import ragged_axes
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.registry import family_of
 from raggedshard._trace.trace import Trace, leaf_of
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of, variables
 
 _CHEAP = {"Elementwise", "Layout", "Sizes", "Calls"}
 _MOST_REPEATED = 48  # Equations that may be computed again in place of one saved value.

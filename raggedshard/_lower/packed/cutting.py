@@ -12,14 +12,13 @@ from raggedshard._core.sizes import Shape
 from raggedshard._lower import memory
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace, stays_joined
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import ITEMS, domain_of
 from raggedshard._lower.packed.repeats import is_empty
 from raggedshard._lower.packed.staged import Pixels, StagedTrace
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.elementwise import is_offloaded
 from raggedshard._trace.blame import summary
-from raggedshard._trace.walk import equations, is_ragged
+from raggedshard._trace.walk import equations, is_ragged, variables
 
 
 class Cut(NamedTuple):

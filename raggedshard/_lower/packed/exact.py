@@ -9,9 +9,8 @@ from collections.abc import Collection, Sequence
 from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.leaves import is_inexact
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, domain_of
-from raggedshard._trace.walk import dtype_of
+from raggedshard._trace.walk import dtype_of, variables
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"}
 _EXTREMES = {"reduce_max", "reduce_min", "scatter-max", "scatter-min", "cummax", "cummin", "sort", "top_k"}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from raggedshard._jax import compat
 from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Length
 from raggedshard._lower.padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
-from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like
+from raggedshard._trace.walk import FlatTrace, equations, is_ragged, shape_of, var_like, variables
 
 _MOST_UNROLLED = 20_000  # Equations. A longer scan is left to an item stage.
 _MOSTLY = 4  # All of a layer's weights may be this many times those that multiply rows,
@@ -53,10 +53,6 @@ def needed_for(results: Sequence[Atom], eqns: Sequence[JaxprEqn], *, keep_effect
             live.update(variables(eqn.invars))
             kept.append(eqn)
     return kept[::-1]
-
-
-def variables(atoms: Iterable[Atom]) -> list[Var]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def is_shared(atom: Atom, shared: Collection[Var]) -> bool:

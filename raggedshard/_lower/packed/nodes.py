@@ -22,10 +22,9 @@ from raggedshard._core import sizes
 from raggedshard._core.sizes import Shape, Size
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, Dim, Length
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.padded.extent import highest, lowest, ragged_axes, select
 from raggedshard._trace.dims import to_size
-from raggedshard._trace.walk import dtype_of, shape_of
+from raggedshard._trace.walk import dtype_of, shape_of, variables
 
 ITEMS: Size = 1
 Int32: TypeAlias = jax.Array | np.int32  # Traced, or a constant.

@@ -14,7 +14,6 @@ from jax import lax
 from jax.extend.core import Var
 
 from raggedshard._jax import compat
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, Repeat
 from raggedshard._lower.packed.records import Slabs
 from raggedshard._lower.packed.repeats import LAST, OF_STEP, STACKED
@@ -22,6 +21,7 @@ from raggedshard._lower.packed.shared import SharedValues, Weight
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.packed.tally import Moment, Scattered, Tally
+from raggedshard._trace.walk import variables
 
 
 class Common:

@@ -15,10 +15,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom
-from raggedshard._lower.packed.flatten import InlinedTrace, flatten, is_over_layers, is_shared, needed_for, variables
+from raggedshard._lower.packed.flatten import InlinedTrace, flatten, is_over_layers, is_shared, needed_for
 from raggedshard._lower.packed.nodes import ITEMS, Node, Repeat, domain_of, own_equation
 from raggedshard._lower.padded.interpret import evaluate
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of, variables
 
 CARRIED = "carried"  # From a carry's first value, to that with which a step begins.
 OF_STEP = "of_step"  # From a stack, to the step's own part.

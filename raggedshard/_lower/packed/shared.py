@@ -6,11 +6,11 @@ from typing import TypeAlias
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from raggedshard._lower.packed.flatten import needed_for, variables
+from raggedshard._lower.packed.flatten import needed_for
 from raggedshard._lower.packed.repeats import derived
 from raggedshard._lower.packed.shards import Shard, keeps_shards
 from raggedshard._lower.padded.interpret import evaluate
-from raggedshard._trace.walk import FlatTrace
+from raggedshard._trace.walk import FlatTrace, variables
 
 Weight: TypeAlias = jax.Array | Shard
 

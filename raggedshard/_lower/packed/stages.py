@@ -13,11 +13,11 @@ from jax.extend.core import Var
 
 from raggedshard._core.sizes import Size
 from raggedshard._jax.types import Atom
-from raggedshard._lower.packed.flatten import is_shared, variables
+from raggedshard._lower.packed.flatten import is_shared
 from raggedshard._lower.packed.nodes import Block, Node, Repeat, Role, domain_of, own_equation, width
 from raggedshard._lower.packed.records import Outcome
 from raggedshard._trace.fingerprint import fingerprint
-from raggedshard._trace.walk import FlatTrace
+from raggedshard._trace.walk import FlatTrace, variables
 
 Kind: TypeAlias = Literal["row", "item", "attention", "enter", "leave"]
 

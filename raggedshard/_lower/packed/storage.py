@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from jax.extend.core import Var
 
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, Repeat, domain_of, width
 from raggedshard._lower.packed.stages import Stage
-from raggedshard._trace.walk import dtype_of
+from raggedshard._trace.walk import dtype_of, variables
 
 _MOST_REPEATED = 24  # Equations that may be computed again in place of one stored value.
 _MOST_READ = 2.5  # The bytes that those may read, as a multiple of that value's.

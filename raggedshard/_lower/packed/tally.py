@@ -17,13 +17,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.leaves import widened
 from raggedshard._jax.types import Atom
-from raggedshard._lower.packed.flatten import is_gate, is_shared, variables
+from raggedshard._lower.packed.flatten import is_gate, is_shared
 from raggedshard._lower.packed.nodes import Node, Repeat
 from raggedshard._lower.packed.repeats import OVER_STEPS, STACKED, boundary_of
 from raggedshard._lower.packed.shards import MeshAxes, Part, Shard, layer_axis
 from raggedshard._lower.packed.totals import Key, Later, Scope, Totals
 from raggedshard._lower.padded.registry import rebind
-from raggedshard._trace.walk import dtype_of, shape_of
+from raggedshard._trace.walk import dtype_of, shape_of, variables
 
 _Parts: TypeAlias = dict[Key, list[Part]]
 _BY_PART = {"add", "add_any", "convert_element_type", "sharding_constraint", OVER_STEPS}  # They change no place.

@@ -14,13 +14,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from raggedshard._core.leaves import is_inexact, widened
 from raggedshard._jax.types import Atom
-from raggedshard._lower.packed.flatten import is_gate, is_shared, needed_for, variables
+from raggedshard._lower.packed.flatten import is_gate, is_shared, needed_for
 from raggedshard._lower.packed.nodes import ITEMS, Node, Repeat, domain_of, own_equation, width
 from raggedshard._lower.packed.repeats import OVER_STEPS, STACKED, boundary_of
 from raggedshard._lower.packed.rules.indexing import summed_scatter
 from raggedshard._lower.packed.rules.products import summed_product
 from raggedshard._lower.packed.rules.reductions import summed_items, summed_rows
-from raggedshard._trace.walk import dtype_of, is_ragged
+from raggedshard._trace.walk import dtype_of, is_ragged, variables
 
 # These only move elements or add them up, as the sum over items does.
 _MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "concatenate", "stack", "slice", "pad", "rev", "neg"}

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -26,7 +26,7 @@ from raggedshard._lower.padded.cpu.few_rows import Weights
 from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
 from raggedshard._lower.padded.rules.indexing import as_int32
 from raggedshard._lower.padded.tiling import LAPACK, is_risky, round_lanes
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of
+from raggedshard._trace.walk import FlatTrace, applied, dtype_of, equations, shape_of, variables
 
 Tree = TypeVar("Tree")
 
@@ -81,11 +81,11 @@ class _Lanes:
         def read(atom: Atom) -> _Value:
             return _Value(jnp.asarray(atom.val, dtype_of(atom)), False) if isinstance(atom, Literal) else values[atom]
 
-        needed = set(_variables(itertools.compress(jaxpr.outvars, used or itertools.repeat(True))))
+        needed = set(variables(itertools.compress(jaxpr.outvars, used or itertools.repeat(True))))
         eqns = []
         for eqn in reversed(jaxpr.eqns):
             if eqn.effects or not needed.isdisjoint(eqn.outvars):
-                needed.update(_variables(eqn.invars))
+                needed.update(variables(eqn.invars))
                 eqns.append(eqn)
         for is_plain, group in itertools.groupby(reversed(eqns), self._is_plain):
             if is_plain:
@@ -108,12 +108,12 @@ class _Lanes:
     def _owned(self, eqns: Sequence[JaxprEqn], own: set[Var]) -> set[Var]:
         """With all else that has a row for each lane."""
         for eqn in eqns:
-            if not (own.isdisjoint(_variables(eqn.invars)) and self._is_plain(eqn)):
+            if not (own.isdisjoint(variables(eqn.invars)) and self._is_plain(eqn)):
                 own.update(eqn.outvars)
         return own
 
     def _plain(self, eqns: list[JaxprEqn], values: dict[Var, _Value], needed: set[Var]) -> dict[Var, _Value]:
-        inputs = [var for var in dict.fromkeys(v for eqn in eqns for v in _variables(eqn.invars)) if var in values]
+        inputs = [var for var in dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars)) if var in values]
         outputs = [var for eqn in eqns for var in eqn.outvars if var in needed]
         own = self._owned(eqns, {var for var in inputs if values[var].is_own})
 
@@ -127,7 +127,7 @@ class _Lanes:
                 elif self.weights and (result := self.weights.apply(eqn, args, len(self.live))) is not None:
                     known[eqn.outvars[0]] = result
                 else:
-                    known |= zip(eqn.outvars, _bind(eqn, args))
+                    known |= zip(eqn.outvars, applied(eqn, args))
             return [known[var] for var in outputs]
 
         in_axes, out_axes = ([0 if var in own else None for var in some] for some in (inputs, outputs))
@@ -222,7 +222,7 @@ class _Lanes:
 
         def run(number: jax.Array, stacks: list[jax.Array]) -> list[jax.Array]:
             lane = order[number]
-            results = _bind(eqn, [x.array[lane] if x.is_own else x.array for x in args])
+            results = applied(eqn, [x.array[lane] if x.is_own else x.array for x in args])
             return [lax.dynamic_update_index_in_dim(stack, x, lane, 0) for stack, x in zip(stacks, results)]
 
         blank = [self.own(_Value(_zeros(var), False)) for var in eqn.outvars]
@@ -324,7 +324,7 @@ def _logged(log: jax.Array, rows: jax.Array, entries: jax.Array, *starts: jax.Ar
 
 
 def _reads(jaxpr: Jaxpr) -> collections.Counter[Var]:
-    return collections.Counter(_variables([*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]))
+    return collections.Counter(variables([*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)]))
 
 
 def _has_more(count: int, state: _State) -> jax.Array:
@@ -355,17 +355,8 @@ def _held_back(eqn: JaxprEqn, args: list[jax.Array], live: jax.Array) -> list[ja
     x, second, *rest = args
     if eqn.primitive.name == "dynamic_update_slice":
         before = lax.dynamic_slice(x, rest, np.shape(second), allow_negative_indices=False)
-        return _bind(eqn, [x, lax.select(live, second, before), *rest])
-    return _bind(eqn, [x, jnp.where(live, second, -1), *rest], unique_indices=False, indices_are_sorted=False)
-
-
-def _bind(eqn: JaxprEqn, args: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
-    results = compat.bind(eqn, args, eqn.params | changes)
-    return list(results) if eqn.primitive.multiple_results else [results]
-
-
-def _variables(atoms: Iterable[Atom]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]
+        return applied(eqn, [x, lax.select(live, second, before), *rest])
+    return applied(eqn, [x, jnp.where(live, second, -1), *rest], unique_indices=False, indices_are_sorted=False)
 
 
 def _zeros(var: Atom) -> jax.Array:

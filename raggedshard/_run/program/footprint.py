@@ -19,7 +19,6 @@ from raggedshard._jax import compat
 from raggedshard._jax.types import Array, Length
 from raggedshard._lower.across.phases import Phase
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import row_bytes
 from raggedshard._lower.packed.repeats import derived
 from raggedshard._plan.layout import Placement
@@ -33,7 +32,7 @@ from raggedshard._sharded.shard import as_stored
 from raggedshard._sharded.split import Split
 from raggedshard._trace.dims import to_size
 from raggedshard._trace.trace import leaf_of
-from raggedshard._trace.walk import Body, inner_jaxprs, shape_of
+from raggedshard._trace.walk import Body, inner_jaxprs, shape_of, variables
 
 _NEVER_WRITTEN = {"broadcast_in_dim", "iota"}  # The compiler computes them inside their readers.
 _BLOCK_COPIES = 3  # How many arrays like its widest a block holds at once.

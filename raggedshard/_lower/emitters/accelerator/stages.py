@@ -19,7 +19,6 @@ from raggedshard._lower.emitters.accelerator.geometry import Tile
 from raggedshard._lower.emitters.accelerator.pack import WholePack, rows_of
 from raggedshard._lower.emitters.accelerator.trace import StraightTrace
 from raggedshard._lower.packed.attention import cudnn
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import (
     ITEMS,
     Node,
@@ -37,7 +36,7 @@ from raggedshard._lower.packed.stages import Stage
 from raggedshard._lower.padded.extent import select
 from raggedshard._lower.padded.lanes import in_step
 from raggedshard._lower.padded.tiling import Pace
-from raggedshard._trace.walk import dtype_of
+from raggedshard._trace.walk import dtype_of, variables
 
 
 def run_stage(

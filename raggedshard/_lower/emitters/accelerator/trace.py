@@ -10,7 +10,6 @@ from raggedshard._core.backend import Backend
 from raggedshard._core.sizes import Shape
 from raggedshard._lower.emitters.accelerator.segments import WholeBlock
 from raggedshard._lower.packed.attention.choice import Choice, choose_kernel
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.nodes import Node, domain_of
 from raggedshard._lower.packed.staged import Pixels, StagedTrace
 from raggedshard._lower.packed.stages import Stage
@@ -18,7 +17,7 @@ from raggedshard._lower.packed.storage import all_crossing, worth_storing
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.tiling import calls_lapack
 from raggedshard._trace.attention import attention_gradient_p
-from raggedshard._trace.walk import equations, is_ragged
+from raggedshard._trace.walk import equations, is_ragged, variables
 
 _VIEWS = {"transpose", "reshape", "squeeze"}
 

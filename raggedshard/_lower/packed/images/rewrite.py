@@ -13,13 +13,13 @@ from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
 from raggedshard._jax.compat import NO_MESH
 from raggedshard._jax.types import Atom, Length
-from raggedshard._lower.packed.flatten import flatten, needed_for, variables
+from raggedshard._lower.packed.flatten import flatten, needed_for
 from raggedshard._lower.packed.images.merged import grid_of, merged, on_pixels
 from raggedshard._lower.packed.images.primitives import pixels_p, window_p
 from raggedshard._lower.packed.images.windows import MOVES, WINDOWS, Image, Rewrite, repeated
 from raggedshard._lower.padded.extent import ragged_axes
 from raggedshard._trace.guards import knowing_lengths
-from raggedshard._trace.walk import FlatTrace, dtype_of, shape_of, var_like
+from raggedshard._trace.walk import FlatTrace, dtype_of, shape_of, var_like, variables
 
 
 def to_pixels(flat: FlatTrace, shared: int, of_leaves: bool = False) -> FlatTrace:

@@ -10,7 +10,6 @@ from jax.extend.core import JaxprEqn
 
 from raggedshard._jax.compat import NO_MESH
 from raggedshard._jax.types import Atom
-from raggedshard._lower.packed.flatten import variables
 from raggedshard._lower.packed.images.primitives import pixels_p, window_p
 from raggedshard._lower.packed.nodes import RULES, Block, Node, Pack, domain_of, row_shape
 from raggedshard._lower.packed.rules import (
@@ -25,7 +24,7 @@ from raggedshard._lower.padded.tiling import resists_vmap
 from raggedshard._trace.attention import attention_gradient_p, attention_p
 from raggedshard._trace.blame import summary
 from raggedshard._trace.fingerprint import fingerprint
-from raggedshard._trace.walk import FlatTrace, dtype_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, variables
 
 _ROWS = 3
 _PLAIN = {"add", "sub", "mul", "div", "broadcast_in_dim", "transpose", "squeeze"}  # Too common and simple to rehearse.
