@@ -25,7 +25,6 @@ from raggedshard._jax.types import Length
 T = TypeVar("T")
 Original = Callable[..., jax.Array]
 Arrays = Sequence[jax.Array]
-Counted = tuple[Length, Length, object]  # A `fori_loop` carries its counter, its end and the user's state.
 
 # They ask for a plain integer, and then only compare it and make an iota of it.
 _TAKE_SIZES = {"diag_indices", "indices", "bartlett", "blackman", "hamming", "hanning", "kaiser"}
@@ -171,32 +170,6 @@ def _associative_scan(
     return lax.rev(prefixes(lax.rev(array, [axis]), 1), [axis]) if reverse else prefixes(array, 1)
 
 
-def _scan_length(original: Callable[..., T], xs: Arrays, types: Sequence[object], length: Length | None) -> T:
-    """JAX takes a symbolic size from the arrays that are scanned over, but not as `length`."""
-    if length is None or not is_symbolic(length) or length < 0:
-        return original(xs, types, length)
-    stand_in = jax.core.ShapedArray((length,), np.bool_)
-    return original([*xs, stand_in], [*types, stand_in], None)
-
-
-def _while_loop(
-    original: Callable[..., Counted], test: object, body: Callable[[Counted], Counted], first: Counted
-) -> Counted:
-    """A `fori_loop` to a size is a scan, as it is to a plain integer. Only that has a gradient."""
-    if test is not private.find("lax.control_flow.loops", "_fori_cond_fun"):
-        return original(test, body, first)
-    lower, upper, state = first
-    if not all(type(bound) is int or is_symbolic(bound) for bound in (lower, upper)):
-        return original(test, body, first)
-
-    def step(carry: tuple[Length, object], __: None) -> tuple[tuple[Length, object], None]:
-        index, _, state = body((carry[0], upper, carry[1]))
-        return (index, state), None
-
-    (index, state), _ = lax.scan(step, (lower, state), length=jax.core.max_dim(upper - lower, 0))
-    return index, upper, state
-
-
 def _cumulative_jvp(
     combine: Original,
     original: Callable[..., Arrays],
@@ -289,8 +262,6 @@ def install() -> None:
     replace("lax.lax", "_const", _constant)
     replace("lax.lax", "_reduce_jvp", _reduction_jvp)
     replace("lax.control_flow", "associative_scan", _associative_scan)  # As `ufunc.accumulate` calls it.
-    replace("lax.control_flow.loops", "while_loop", _while_loop)  # As `fori_loop` calls it.
-    replace("lax.control_flow.loops", "_infer_scan_length", _scan_length)
     replace("lax.utils", "int_dtype_for_dim", _index_dtype, for_guards=True)
     replace("lax.utils", "int_dtype_for_shape", _index_dtype, for_guards=True)
     replace("random.core", "_shuffle", _shuffle)

@@ -1,12 +1,10 @@
-"""A `len`, a `math` and a `type` that take symbolic sizes. Python's own return or demand plain numbers.
+"""A `len` and a `math` that take symbolic sizes. Python's own return or demand plain numbers.
 
-When `len` or `math` meets a size, the trace starts again. From then on, the module that called it has a stand-in among
-its globals while any trace runs. Nothing hears `type` meet one, so the user's modules get that stand-in beforehand.
-For other values a stand-in is the original, and only `is` tells them apart.
+When one meets a size, the trace starts again. From then on, the module that called it has a stand-in among its globals
+while any trace runs. For other values and on other threads a stand-in is the original, and only `is` tells them apart.
 """
 
 import contextlib
-import copyreg
 import functools
 import importlib
 import math
@@ -14,8 +12,8 @@ import operator
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sized
+from typing import NamedTuple
 
 from raggedshard._jax import compat, patches
 from raggedshard._jax.types import Length
@@ -64,38 +62,6 @@ class _Function(_StandIn):
         return operator.getitem, ([self._original], 0)
 
 
-class _AsType(type):
-    """The class of the stand-in for `type`, which must be a class itself to serve in a `match`."""
-
-    def __new__(cls, name: str, bases: tuple[type, ...], space: dict[str, object], **options: object) -> type:
-        """A class that derives from the stand-in derives from `type`."""
-        return type(name, tuple(type if base is _TYPE else base for base in bases), space, **options)
-
-    def __call__(cls, *args: Any, **options: object) -> object:
-        if len(args) == 3:  # A new class is of its caller's module.
-            module = sys._getframe(1).f_globals.get("__name__")
-            return type(args[0], args[1], {"__module__": module, **args[2]}, **options)
-        kind = type(*args, **options)
-        if numbers.is_of_sizes(args[0]):
-            return args[0].__class__
-        return cls if kind is type else kind
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, type)
-
-    def __subclasscheck__(cls, kind: type) -> bool:
-        return issubclass(kind, type)
-
-    def __getitem__(cls, parameter: object) -> object:
-        return types.GenericAlias(type, parameter)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is type
-
-    def __hash__(cls) -> int:
-        return hash(type)
-
-
 class _Math(_StandIn):
     def __getattribute__(self, name: str) -> object:
         if name in _FUNCTIONS and patches.observer() is not None:
@@ -113,6 +79,10 @@ def _len(value: Sized, /) -> Length:
     method = getattr(type(value), "__len__", None)
     found = method(value) if isinstance(method, types.FunctionType) else None
     return found if compat.is_symbolic(found) else len(value)
+
+
+def _type(value: object, /) -> type:
+    return int if patches.observer() is not None and compat.is_symbolic(value) else type(value)
 
 
 def _real(name: str, *args: float) -> object:
@@ -133,8 +103,6 @@ _FUNCTIONS = {name: _Function(getattr(math, name), functools.partial(fn, name)) 
 _FOR_MATH: dict[int, _StandIn] = {id(getattr(math, name)): fn for name, fn in _FUNCTIONS.items()}
 _FOR_MATH[id(math)] = _Math(math)
 _LEN = _Function(len, _len)
-_TYPE = type.__new__(_AsType, "type", (type,), {"__module__": "builtins"})
-copyreg.pickle(_AsType, lambda _: (type, (int,)))
 
 
 class _Place(NamedTuple):
@@ -172,11 +140,6 @@ def adopt_math(frame: types.FrameType) -> bool:
     return _adopt([_Place(space, name, space[name], _FOR_MATH[id(space[name])]) for name in names])
 
 
-def adopt_type(spaces: Iterable[dict[str, object]]) -> None:
-    """Give these modules the stand-in. A trace must be running."""
-    _adopt([_Place(space, "type", _ABSENT, _TYPE) for space in spaces])
-
-
 def _adopt(places: list[_Place]) -> bool:
     places = [place for place in places if place.space is not globals()]
     with _lock:
@@ -190,7 +153,7 @@ def _wanted() -> Iterator[_Place]:
     yield from _places.values()
     # Equinox's loops insist that `type(max_steps) is int`, and Diffrax gives them the number of times to save at.
     if loops := sys.modules.get("equinox.internal._loop.common"):
-        yield _Place(vars(loops), "type", _ABSENT, _TYPE)
+        yield _Place(vars(loops), "type", _ABSENT, _type)
 
 
 @contextlib.contextmanager

@@ -316,12 +316,6 @@ class Surroundings:
                 if len(self._snapshots) >= _MOST_SEARCHED:
                     break
 
-    @property
-    def namespaces(self) -> list[dict[str, object]]:
-        """The globals of the user's modules among those."""
-        imported = [holder for holder, _ in self._snapshots.values() if _is_namespace(holder)]
-        return list({id(space): space for space in (*self._globals, *imported)}.values())
-
     def _open(self, value: Any) -> Iterable[object]:
         if id(value) in self._snapshots:
             return ()

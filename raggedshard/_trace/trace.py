@@ -74,7 +74,6 @@ class PendingTrace:
         self._observer = self._symbols.observer(self.witness, settle)
         self._observer.longest = longest or self.witness
         self._derived_guards: dict[Guard, None] = {}
-        self._namespaces: list[dict[str, object]] = []  # Of the user's modules that the function reaches.
         self.keeps_sizes = False  # Whether the function stored one where it would have outlived the trace.
 
     def plain(self) -> "PendingTrace":
@@ -91,7 +90,6 @@ class PendingTrace:
         longest = [16 * max(length, _LONG) for length in self._observer.longest]
         pending = PendingTrace(self.witness, self._mesh, self._settle, longest=longest, symbols=self._symbols)
         pending._scope = self._scope
-        pending._namespaces = self._namespaces
         pending._observer.guards = pending._observer.pins = self._derived_guards
         return pending
 
@@ -117,7 +115,6 @@ class PendingTrace:
                     yield
                     return
                 with stand_ins.in_place(), compat.whole_tracebacks():  # The latter is for `blame.explain`.
-                    stand_ins.adopt_type(self._namespaces)
                     yield
 
     @contextlib.contextmanager
@@ -127,8 +124,6 @@ class PendingTrace:
             yield
             return
         surroundings = Surroundings(statics)
-        self._namespaces = surroundings.namespaces
-        stand_ins.adopt_type(self._namespaces)
         try:
             with patches.hearing_all_threads(self._observer):
                 yield

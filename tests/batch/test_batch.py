@@ -70,7 +70,9 @@ def test_one_slab_per_dtype_with_a_row_on_each_device():
 
 def test_each_byte_is_copied_once(monkeypatch):
     buffers = []
-    monkeypatch.setattr(host, "staging", lambda *args: buffers.append(clean_staging(*args)) or buffers[-1])
+    monkeypatch.setattr(
+        host, "staging", lambda *args, **named: buffers.append(clean_staging(*args, **named)) or buffers[-1]
+    )
     slab = rs.pack(randoms((5000,), (7000,), (900,)), mesh=mesh_of(3)).slabs["float32"]
     (staged,) = [buffer for buffer in buffers if buffer.dtype == np.float32]
     assert [s.data.unsafe_buffer_pointer() for s in slab.addressable_shards] == [row.ctypes.data for row in staged]

@@ -1,6 +1,5 @@
 """Whatever Python makes of a size, the mapping gives the loop's answer, and no symbol outlives its trace."""
 
-import builtins
 import collections
 import dataclasses
 import functools
@@ -26,8 +25,7 @@ TWO = {"mesh": mesh_of(2), "buckets": 1}
 
 
 def is_int(x):
-    """As an installed package would ask, where `type` has no stand-in."""
-    return builtins.type(x.shape[0]) is int
+    return type(x.shape[0]) is int
 
 
 def or_else(attempt, default):
@@ -48,24 +46,7 @@ def repeated(x):
     return x
 
 
-def with_classes(x):
-    class Meta(type):
-        pass
-
-    made = type("Made", (), {})
-    match made:
-        case type(__module__=module):
-            assert module == __name__
-    assert Meta.__bases__[0] is builtins.type and pickle.loads(pickle.dumps(type)) is builtins.type
-    assert issubclass(Meta, type) and isinstance(made, type | None) and type(made) is type
-    return x * len(f"{type[int]} {type}")
-
-
 HEARD = {
-    "a type and a length that no witness has": lambda x: -x if type(x.size) is int and x.size == 4 else x,
-    "the types of numbers": lambda x: x * ([*map(type, (x.size / 2, np.sqrt(x.size)))] == [float, np.float64]),
-    "a type for an option": lambda x: jnp.einsum("i,j->ij" if type(x.size) is int else "i,j->ji", x, x + 1),
-    "other uses of type": with_classes,
     "a dict by text": lambda x: x * {"(5,)": 2.0}.get(str(x.shape), 1.0),
     "a format": lambda x: x * (f"{x.size:02d} {x.size / 2}" == "05 2.5"),
     "the text of a type": lambda x: x * ("[5]" in str(jax.typeof(x))),
@@ -130,14 +111,6 @@ def test_a_loss_has_a_witness():
     with pytest.warns(rs.FallbackWarning, match="exact type"):
         _, slope = rs.value_and_grad(loss, reduce="sum", **TWO)(jnp.float32(1), ITEMS[:2])
     assert_same(slope, 2 * np.concatenate(ITEMS[:2]).sum())
-
-
-def test_a_derivative_rule_may_ask_for_a_size_s_type():
-    same = jax.custom_vjp(lambda x: x)
-    same.defvjp(lambda x: (x, None), lambda _, g: (g * (1 + (type(g.size) is int)),))
-    total = rs.map(lambda w, x: same(w * x).sum(), in_axes=(None, 0), reduce="sum", fallback="error", **TWO)
-    assert_same(jax.grad(total)(jnp.float32(1), ITEMS), 2 * np.concatenate(ITEMS).sum())
-    assert "type" not in globals()
 
 
 def test_a_witness_that_is_not_implemented_does_not_agree():

@@ -112,14 +112,10 @@ def pace_of(jaxpr: Jaxpr | FlatTrace, shared: int) -> Pace:
 
 
 def _has_own_trips(eqn: JaxprEqn) -> bool:
-    """Two scans count: a `fori_loop` to a size, and Equinox's bounded loop, which asks each step whether to go on."""
-    if eqn.primitive.name != "scan":
-        return eqn.primitive.name == "while"
-    return _counts_to_a_size(eqn) or any(one.primitive.name == "unvmap_any" for one in equations(eqn.params["jaxpr"]))
-
-
-def _counts_to_a_size(scan: JaxprEqn) -> bool:
-    return compat.is_symbolic(scan.params["length"]) and len(scan.invars) == sum(compat.scan_arity(scan.params))
+    """Equinox's bounded loop is a scan that asks at each step whether to go on."""
+    if eqn.primitive.name == "scan":
+        return any(inner.primitive.name == "unvmap_any" for inner in equations(eqn.params["jaxpr"]))
+    return eqn.primitive.name == "while"
 
 
 class _LoopCounter:
@@ -157,9 +153,7 @@ class _LoopCounter:
         elif name == "scan":
             consts, carries = compat.scan_arity(params)
             flags[consts : consts + carries] = [False] * carries
-            # From a size up to a limit, a bucket's own count may be 0 while its items have many steps.
-            trips = params["length"] + WHILE_STEPS if _counts_to_a_size(eqn) else params["length"]
-            self._enter(params["jaxpr"], flags, (*steps, trips))
+            self._enter(params["jaxpr"], flags, (*steps, params["length"]))
         elif name == "cond":
             for branch in params["branches"]:
                 self._enter(branch, flags[1:], steps)

@@ -1,6 +1,5 @@
 """The accelerator's emitter: one straight line that equals the loop, with the same bits in every run."""
 
-import builtins
 import re
 from unittest import mock
 
@@ -164,7 +163,7 @@ def test_check_tells_the_rounding_of_products_from_a_difference(monkeypatch):
     def off_when_padded(in_any_precision):
         def fn(x):
             is_off = in_any_precision or jax.config.jax_default_matmul_precision != "highest"
-            return x @ W * (1.002 if is_off and builtins.type(x.shape[0]) is not int else 1)
+            return x @ W * (1.002 if is_off and type(x.shape[0]) is not int else 1)
 
         return rs.map(fn)
 

@@ -174,25 +174,6 @@ def test_loops_step_together_beside_a_collective(tiles):
     assert min(tiles) >= 9 and "step through loops together" in str(together.plan(NUMBERS))
 
 
-@pytest.mark.parametrize("end", [lambda n: n, lambda n: 4 - n])
-def test_a_loop_to_a_size_has_a_gradient(tiles, end):
-    @jax.value_and_grad
-    def fn(x):
-        return lax.fori_loop(1, end(len(x)), lambda i, x: x.at[i].add(jnp.sin(x[i - 1])), x).sum()
-
-    items = randoms(1, 2, 5, 6)
-    assert_same(mapped(fn, buckets=1)(items), loop(fn, items))
-
-
-def test_a_scan_may_be_given_a_size_as_its_length(tiles):
-    def fn(x):
-        last, rows = lax.scan(lambda x, _: (jnp.sin(x), x.sum()), x, length=x.shape[0] + 1)
-        return rows, lax.scan(lambda total, value: (total / 2 + value, None), 0.0, last, length=len(x))[0]
-
-    items = randoms(1, 2, 5, 6)
-    assert_same(mapped(fn, buckets=1)(items), loop(fn, items))
-
-
 def recurrent(weights, x):
     def step(state, row):
         state = jnp.tanh(state @ weights + row)
