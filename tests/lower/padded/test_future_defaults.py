@@ -52,7 +52,7 @@ def outline(flags):
         mapping(jax.grad(make_loss()))
     (staged,) = found
     by_item = [node.eqn.primitive.name for stage in staged.stages for node in stage.nodes if node.role == "item"]
-    return staged.padded.alone, len(staged.products), sorted(by_item)
+    return staged.padded.pace.alone, len(staged.products), sorted(by_item)
 
 
 @pytest.fixture(scope="module")
