@@ -32,7 +32,7 @@ Tree = TypeVar("Tree")
 
 _WIDTHS = (1, 1 / 2, 1 / 4, 1 / 8)  # To which a tile is narrowed as its items finish. Each compiles the loop again.
 _FEWEST_NARROWED = 8  # Lanes.
-_LONG_BODY = 2000  # Equations. From there on, a tile is narrowed just once.
+_LONG_BODY = 500  # Equations. From there on a tile is narrowed just once, unless its steps read large weights.
 _OF_ONE_LANE = {"unvmap_any": jnp.any, "unvmap_all": jnp.all, "unvmap_max": jnp.max}
 
 
@@ -298,7 +298,8 @@ class _Loop:
         width = len(self._lanes.live)
         if not self._lanes.narrows or width < _FEWEST_NARROWED:
             return [width]
-        shares = _WIDTHS[::2] if len(list(equations(self._body))) > _LONG_BODY else _WIDTHS
+        is_heavy = self._lanes.weights is not None and self._lanes.weights.are_large
+        shares = _WIDTHS if is_heavy or len(list(equations(self._body))) <= _LONG_BODY else _WIDTHS[::2]
         return [width, *dict.fromkeys(round_lanes(width * share) for share in shares[1:])]
 
     def _step(self, consts: list[_Value], places: jax.Array, state: _State) -> _State:
