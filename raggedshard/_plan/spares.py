@@ -39,7 +39,7 @@ def scaled(top: np.ndarray, factor: float, workload: Workload, most_growth: floa
     Every device has room for the largest bucket and for what the function makes of it, so a huge one grows by less.
     An unknown function may have as much room as the call's other items would take together.
     """
-    staged = workload.trace and workload.trace.staged
+    staged = workload.trace.staged if workload.trace else None
     if staged and staged.sharded:  # The user is short of memory, so buffers grow freely by a small part of the model.
         free = min(free, staged.sharded_bytes // 2**10)
     others = np.sort(_made(workload.lengths, workload))[:-1].sum() if workload.trace is None else 0

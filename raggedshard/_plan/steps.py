@@ -58,6 +58,8 @@ def stepping_tile(loops: Loops, bucket: np.ndarray, cost: float, members: float,
     """For a device's `members`: as few tiles as may be. There is room for chance, unless filler is dear."""
     widest = loops.widest(bucket, cost, backend)
     each = members / max(1, math.ceil(members / widest))
+    if not (members or loops.weights):  # A spare bucket compiles sooner for one item.
+        return 1
     room = 0 if loops.weights else math.sqrt(each) / 2
     return int(min(widest, round_lanes(max(_FEWEST_LANES, each + room))))
 

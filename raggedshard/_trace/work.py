@@ -157,8 +157,10 @@ class Elements:
 
     def __call__(self, lengths: np.ndarray) -> np.ndarray:
         value = sizes.evaluator(lengths.T.astype(np.float64))
-        terms = (math.prod((np.maximum(value(dim), 0.0) for dim in dims), start=n) for dims, n in self._counts.items())
-        return sum(terms, np.zeros(len(lengths)))
+        total = np.zeros(len(lengths))
+        for dims, count in self._counts.items():
+            total += math.prod((np.maximum(value(dim), 0.0) for dim in dims), start=count)
+        return total
 
 
 def count_work(jaxpr: Body, touched: Sequence[tuple[Length, ...]], times: Sequence[int] = ()) -> Work:
