@@ -225,6 +225,8 @@ if __name__ == "__main__":
     chosen = parse(sys.argv[1:])
     if chosen.quick:  # Its time goes into compiling.
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if chosen.part == [_H100]:  # Without a GPU, the CUDA plugin loads only if JAX does not try to run on it.
+        jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", chosen.devices)
     try:
         run(chosen)
