@@ -40,6 +40,11 @@ def test_random_loops_match_the_loop():
     assert {"together", "narrowed"} <= set().union(*(check_loops(draw_with_loops(seed)) for seed in range(4)))
 
 
+def test_a_mask_that_a_tile_shares_hides_a_nan_as_in_the_loop():
+    """The program decodes an infinite item, and then multiplies by a boolean dropout mask."""
+    assert "together" in check_loops(draw_with_loops(195))
+
+
 def test_a_program_with_many_dynamic_slices_compiles():
     steps = [("tanh", 4, 4), ("attend", 3, 4), ("pairs", 2, 3), ("concatenate", 4, 1), ("reduce", 4, 1)]
     assert "padded" in check(Program(steps, randoms((2, 6), (9, 8), (8, 4)), room=2))
