@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 
 import raggedshard as rs
 from tests.helpers import assert_same
+from tests.optional import require
 
 KEY = jax.random.key(0)
 SHARE = 1.05 / 8  # With padding.
@@ -92,7 +93,7 @@ def test_a_large_tree_unpacks_under_plain_jit_with_its_gradient(sizes, kind):
 
 
 def test_a_checkpoint_is_saved_and_restored_in_shares(tmp_path, monkeypatch):
-    ocp = pytest.importorskip("orbax.checkpoint")
+    ocp = require("orbax.checkpoint")
     shapes = {name: jax.ShapeDtypeStruct(sides, np.float32) for name, sides in SIDES.items()}
     plain = jax.tree.map(lambda leaf: np.random.default_rng(0).random(leaf.shape, np.float32), shapes)
     model = rs.shard(plain)
