@@ -167,7 +167,7 @@ def _arrow_level(array: Any) -> _Level:
     kind = array.type
     if isinstance(array, arrow.DictionaryArray):
         return _arrow_level(array.dictionary_decode())
-    if array.null_count:
+    if array.null_count and not arrow.types.is_floating(kind):  # A missing float becomes NaN.
         return _Level(nulls=array.is_null().to_numpy(zero_copy_only=False))
     if isinstance(array, arrow.FixedShapeTensorArray):
         flat = np.asarray(_rows(_arrow_level, array.storage, lambda row: f"Tensor {row}"))
@@ -195,7 +195,12 @@ def _arrow_level(array: Any) -> _Level:
 
 def _awkward_level(layout: Any) -> _Level:
     if layout.is_option and (nulls := np.asarray(layout.mask_as_bool(valid_when=False))).any():
-        return _Level(nulls=nulls)
+        present = _awkward_level(layout.project()).numbers
+        if present is None or present.ndim > 1 or present.dtype.kind != "f" or layout.content.is_unknown:
+            return _Level(nulls=nulls)
+        numbers = np.full(len(nulls), np.nan, present.dtype)
+        numbers[~nulls] = present
+        return _Level(numbers=numbers)
     if layout.is_option or layout.is_indexed:
         return _awkward_level(layout.project())
     if layout.is_record:

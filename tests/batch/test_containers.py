@@ -81,7 +81,9 @@ def test_containers_are_mapped_side_by_side():
     ("rows", "message"),
     [
         ([[1.0], [], None], "item 2 is null"),
-        ([[1.0], [], [None, 2.0]], "item 2 holds a null"),
+        ([[1], [], [None, 2]], "item 2 holds a null"),
+        ([[], [], [None]], "item 2 holds a null"),
+        ([[[1.0]], [], [None]], "item 2 holds a null"),
         ([[{"x": 1}], [{"x": 2}, {"x": None}]], r"item 1, leaf \['x'\], holds a null"),
         ([[{"x": 1}], [None]], "item 1 holds a null"),
         ([{"x": [1]}, {"x": None}], r"item 1, leaf \['x'\], is null"),
@@ -93,6 +95,16 @@ def test_containers_are_mapped_side_by_side():
 def test_what_jax_cannot_hold_is_refused(library, rows, message):
     with pytest.raises(rs.RaggedError, match=f"Argument 0: {message}"):
         rs.map(jnp.sum)(library(rows))
+
+
+@pytest.mark.parametrize(
+    "library",
+    [pa.array, ak.Array, lambda rows: pa.chunked_array([rows[:1], rows[1:]], pa.array(rows).type)],
+)
+def test_a_null_among_floats_is_nan(library):
+    rows = [{"x": [1.0, None], "y": [[None, 2.0]]}, {"x": [], "y": []}, {"x": [None], "y": [[3.0, 4.0]]}]
+    want = [{"x": np.float32(row["x"]), "y": np.float32(row["y"]).reshape(-1, 2)} for row in rows]
+    assert_same(rs.unpack(rs.pack(library(rows), mesh=mesh_of(2))), want, 0)
 
 
 @pytest.mark.parametrize("library", [objects, pd.Series])

@@ -74,9 +74,14 @@ def test_dtypes_are_kept_and_a_null_stays_a_null(form):
 
 
 @pytest.mark.parametrize("form", [*FORMS, "generator"])
-@pytest.mark.parametrize("number", [1, 1.5])
-def test_a_null_among_numbers_is_refused_by_name(form, number):
-    rows = [{"a": {"b": [[number], [number, None if i == 27 else number]]}} for i in range(30)]
+def test_a_null_among_floats_is_nan(form):
+    rows = [{"x": [1.5, None]}, {"x": [2.5]}]
+    assert_same(loaded(source_of(form, rows)), [{"x": np.float32(row["x"])} for row in rows], 0)
+
+
+@pytest.mark.parametrize("form", [*FORMS, "generator"])
+def test_a_null_among_integers_is_refused_by_name(form):
+    rows = [{"a": {"b": [[1], [1, None if i == 27 else 1]]}} for i in range(30)]
     with pytest.raises(rs.RaggedError, match=r"Item 27, leaf \['a'\]\['b'\]\[1\], has a null at index 1.*map"):
         loaded(source_of(form, rows))
 

@@ -172,7 +172,11 @@ class Converter:
         element = _element(kind)
         if types <= _NUMBERS:
             return np.array(values, _dtype(element))
-        if type(None) in types and (_dtype(element) is not None or any(issubclass(t, numbers.Number) for t in types)):
+        dtype = _dtype(element)
+        are_floats = float in types if dtype is None else dtype.kind == "f"
+        if are_floats and types <= {*_NUMBERS, type(None)}:
+            return np.array(values, dtype or float)  # A null becomes NaN.
+        if type(None) in types and (dtype is not None or any(issubclass(t, numbers.Number) for t in types)):
             null = next(place for place, value in enumerate(values) if value is None)
             raise RaggedError(
                 f"{_where(position, path)} has a null at index {null}, which an array cannot hold. Fill it in or drop "
