@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from raggedshard._batch.joined import Columns, Joined, offsets_of
-from raggedshard._batch.ragged import Ragged, columns_of
+from raggedshard._batch.ragged import Ragged, columns_by_row, columns_of
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array, jax_dtype, locate
 from raggedshard._jax import compat
@@ -215,28 +215,23 @@ def _awkward_level(layout: Any) -> _Level:
     return _Level(numbers=np.asarray(layout.data)) if layout.is_numpy else _Level(name=str(layout.form.type))
 
 
+class _UnevenError(Exception):
+    """Inner lists differ in size, so they are no axis of an array."""
+
+
 _Reader = Callable[[Any], _Level]
 _Where = Callable[..., str]  # From an entry's position, and its path within the entry, to the start of a message.
 
 
 def _read(reader: _Reader, array: object, what: str) -> Ragged | np.ndarray | Columns:
     """Lists as a `Ragged`, numbers as an array of rows, and records of either as `Columns`."""
-    found = _items(reader, array, functools.partial(_owner, what))
+    found = _items(reader, array, functools.partial(_owner, what), "is")
     if isinstance(found, (Ragged, np.ndarray)):
         return found
-    parts = jax.tree.map(
-        lambda part: (
-            jax.tree.map(lambda rows: Joined(rows, part.offsets), part.values)
-            if isinstance(part, Ragged)
-            else Joined.of_rows(part)
-        ),
-        found,
-        is_leaf=lambda part: isinstance(part, Ragged),
-    )
-    columns, treedef = jax.tree.flatten(parts)
-    if not columns:
+    parts = jax.tree.leaves(found, is_leaf=lambda part: isinstance(part, Ragged))
+    if not parts:
         raise RaggedError(f"{what} has records with no fields. Select at least one.")
-    return Columns(treedef, columns)
+    return columns_by_row(found, 0, len(parts[0]))
 
 
 def _by_field(
@@ -263,16 +258,21 @@ def _within(offsets: np.ndarray, where: _Where) -> _Where:
     return lambda row, path="": where(max(0, min(int(offsets.searchsorted(row, "right")), len(offsets) - 1) - 1), path)
 
 
-def _items(reader: _Reader, array: object, where: _Where) -> object:
+def _items(reader: _Reader, array: object, where: _Where, verb: str = "holds a") -> object:
+    """A pytree of arrays and `Ragged`s, with a row for each entry. `verb` is for the message about a null."""
     level = reader(array)
     if level.nulls is not None:
-        raise _null(where(int(level.nulls.argmax())), "is")
+        raise _null(where(int(level.nulls.argmax())), verb)
     if level.fields is not None:
-        return _by_field(_items, reader, level.fields, where)
+        return _by_field(functools.partial(_items, verb=verb), reader, level.fields, where)
     if level.lists is None:
         return _rows(reader, array, where)
     offsets, entries, _ = level.lists
-    return Ragged(_rows(reader, entries, _within(offsets, where)), offsets)
+    try:
+        values = _rows(reader, entries, _within(offsets, where))
+    except _UnevenError:
+        values = _items(reader, entries, _within(offsets, where))
+    return Ragged(values, offsets)
 
 
 def _rows(reader: _Reader, array: object, where: _Where) -> object:
@@ -290,10 +290,6 @@ def _rows(reader: _Reader, array: object, where: _Where) -> object:
     lengths = np.diff(offsets)
     size = int(lengths[:1].sum()) if size is None else size
     if (lengths != size).any():
-        row = int((lengths != size).argmax())
-        raise RaggedError(
-            f"{where(row)} has an inner list of {lengths[row]} where the first has {size}, but "
-            "only an item's first axis can vary here. Pad or flatten the inner lists, or pass a list of arrays."
-        )
+        raise _UnevenError
     rows = _rows(reader, entries, _within(offsets, where))
     return jax.tree.map(lambda leaf: leaf.reshape(len(lengths), size, *leaf.shape[1:]), rows)

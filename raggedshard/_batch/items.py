@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from raggedshard._batch.arrays import Arrays, Column
-from raggedshard._batch.joined import Joined, columns_in
+from raggedshard._batch.joined import Columns, Joined, columns_in
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import (
     StaticLeaf,
@@ -289,6 +289,8 @@ def _read_items(items: Sequence[object], hide_text: bool, name: Callable[[int], 
 def _by_structure(items: Sequence[object], hide_text: bool, name: Callable[[int], str]) -> list[_Alike]:
     if not len(items):
         return []
+    if isinstance(items, Columns) and items.is_nested:
+        items = list(items)
     if isinstance(items, (list, tuple)) and (plain := _read_in_bulk(items, True)):
         return [_Alike(_LEAF, np.arange(len(items)), [plain])]
     whole = columns_in(items)

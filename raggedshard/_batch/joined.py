@@ -128,6 +128,14 @@ class Columns(Sequence[Any]):
     treedef: PyTreeDef
     columns: Sequence[Sequence[object]]
 
+    @property
+    def is_nested(self) -> bool:
+        """Whether a leaf stands for a list, so that the real items differ in structure."""
+        return any(isinstance(column, Lists) for column in self.columns)
+
+    def part(self, start: int, stop: int) -> "Columns":
+        return Columns(self.treedef, [column[start:stop] for column in self.columns])
+
     def __len__(self) -> int:
         return len(self.columns[0])
 
@@ -136,6 +144,33 @@ class Columns(Sequence[Any]):
 
     def __getitem__(self, index: int | slice) -> Any:
         return self.treedef.unflatten([column[index] for column in self.columns])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lists(Sequence[list[object]]):
+    """The Python lists of `elements[offsets[i] : offsets[i + 1]]`. As a column, it makes each list one leaf."""
+
+    elements: Columns  # Its columns are `Joined`, or again `Lists`.
+    offsets: np.ndarray  # From 0 to the number of elements.
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[list[object]]:
+        elements = iter(self.elements)
+        return (list(itertools.islice(elements, length)) for length in np.diff(self.offsets).tolist())
+
+    @overload
+    def __getitem__(self, index: int) -> list[object]: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Lists": ...
+    def __getitem__(self, index: int | slice) -> "list[object] | Lists":
+        """One list, or consecutive ones."""
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            offsets = self.offsets[at.start : at.start + len(at) + 1]
+            return Lists(self.elements.part(offsets.item(0), offsets.item(-1)), offsets - offsets[0])
+        return list(self.elements.part(self.offsets.item(at), self.offsets.item(at + 1)))
 
 
 def columns_in(items: Sequence[object]) -> Columns | None:

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raggedshard._batch.joined import Columns, Joined, rows_of
+from raggedshard._batch.joined import Columns, Joined, Lists, rows_of
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import locate, paths_of
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
+
+_LEAF = jax.tree.structure(0)
 
 
 class _Offsets:
@@ -49,8 +51,14 @@ class Ragged(Sequence[Any]):
 
     It is a pytree whose leaves are the values, so `jax.grad` and `jax.tree.map` give one with the same offsets.
 
+    If the values are or hold a `Ragged`, an item is a Python list, with an element for each of its rows.
+
+    >>> rs.Ragged(lists, [0, 2, 3])[0]
+    [array([0, 1]), array([], dtype=int64)]
+
     Args:
-        values: An array, or a pytree of arrays, whose rows the items share out. They are not copied, and may be traced.
+        values: An array, a `Ragged` or a pytree of those, whose rows the items share out. They are not copied, and may
+            be traced.
         offsets: Integers that never fall, one more than there are items. They cannot be traced.
     """
 
@@ -59,7 +67,7 @@ class Ragged(Sequence[Any]):
     def __init__(self, values: object, offsets: ArrayLike) -> None:
         self._offsets = _Offsets(_checked_offsets(offsets))
         self._values = jax.tree.map(_as_array, values)
-        columns_of(self)
+        _check_values(self)
 
     @property
     def values(self) -> Any:
@@ -91,19 +99,34 @@ class Ragged(Sequence[Any]):
             return Ragged(self._values, self.offsets[span.start : span.start + len(span) + 1])
         if isinstance(index, slice) or np.ndim(index):
             rows, offsets = rows_of(self.offsets, np.arange(len(self))[index])
-            return Ragged(jax.tree.map(lambda leaf: leaf[rows], self._values), offsets)
+            return Ragged(jax.tree.map(lambda leaf: leaf[rows], self._values, is_leaf=_is_ragged), offsets)
         if not -len(self) <= (position := operator.index(index)) < len(self):
             raise IndexError(f"There is no item {position} among {len(self)}.")
-        start, stop = self.offsets[position % len(self) :][:2].tolist()
-        return jax.tree.map(lambda leaf: leaf[start:stop], self._values)
+        return _cut(self._values, self.offsets[position % len(self) :][:2])[0]
 
     def __repr__(self) -> str:
-        def spell(leaf: Array) -> str:
-            shape = getattr(leaf, "shape", ())
-            return f"{leaf.dtype}[{', '.join(['n', *map(str, shape[1:])])}]" if shape else repr(leaf)
+        return f"<Ragged: {len(self):,} items of {_spelled(self)}, {self.offsets[-1] - self.offsets[0]:,} rows>"
 
-        kinds = ", ".join(map(spell, jax.tree.leaves(self._values)))
-        return f"<Ragged: {len(self):,} items of {kinds}, {self.offsets[-1] - self.offsets[0]:,} rows>"
+
+def _is_ragged(node: object) -> bool:
+    return isinstance(node, Ragged)
+
+
+def _spelled(ragged: Ragged) -> str:
+    """The type of an item."""
+    parts = jax.tree.leaves(ragged.values, is_leaf=_is_ragged)
+    is_nested = any(map(_is_ragged, parts))
+
+    def spell(part: Array | Ragged) -> str:
+        if isinstance(part, Ragged):
+            return _spelled(part)
+        if not getattr(part, "shape", ()):
+            return repr(part)
+        sizes = part.shape[1:] if is_nested else ("n", *part.shape[1:])
+        return f"{part.dtype}[{', '.join(map(str, sizes))}]"
+
+    kinds = ", ".join(map(spell, parts))
+    return f"list[{kinds}]" if is_nested else kinds
 
 
 def _as_array(leaf: Any) -> Any:
@@ -146,29 +169,66 @@ def _checked_offsets(given: ArrayLike) -> np.ndarray:
     return (np.minimum(offsets, 2**63 - 1) if offsets.dtype == np.uint64 else offsets).astype(np.int64)
 
 
-def columns_of(ragged: Ragged) -> Columns:
-    """Checks the values, which a pytree operation may have replaced."""
-    leaves, treedef = jax.tree.flatten(ragged.values)
+def _check_values(ragged: Ragged) -> None:
+    parts, treedef = jax.tree.flatten(ragged.values, is_leaf=_is_ragged)
     offsets = ragged.offsets
-    if not leaves:
+    if not parts:
         raise RaggedError(f"The values of a Ragged are {ragged.values!r}. Pass an array, or a pytree of arrays.")
-    for number, leaf in enumerate(leaves):
-        if not isinstance(leaf, (np.ndarray, jax.Array)) or not leaf.ndim:
+    for number, part in enumerate(parts):
+        if isinstance(part, Ragged):
+            try:
+                _check_values(part)
+            except RaggedError as error:
+                owner = locate("In a Ragged, the value", paths_of(treedef)[number])
+                raise RaggedError(f"{owner} is a Ragged with a fault. {error}") from None
+        elif not isinstance(part, (np.ndarray, jax.Array)) or not part.ndim:
             raise RaggedError(
-                f"{locate('In a Ragged, the value', paths_of(treedef)[number])} is a {type(leaf).__name__} with no "
+                f"{locate('In a Ragged, the value', paths_of(treedef)[number])} is a {type(part).__name__} with no "
                 "rows. Pass an array, or a pytree of arrays; convert a list of numbers with np.asarray."
             )
-        if offsets[-1] > len(leaf):
-            item = min(int(offsets[1:].searchsorted(len(leaf), "right")), len(offsets) - 2)
+        if offsets[-1] > len(part):
+            item = min(int(offsets[1:].searchsorted(len(part), "right")), len(offsets) - 2)
             owner = locate(f"Item {item}" if len(ragged) else "The Ragged", paths_of(treedef)[number])
+            if isinstance(part, Ragged):
+                raise RaggedError(
+                    f"{owner} ends at offset {offsets[item + 1]}, past the {len(part)} items of the inner Ragged. "
+                    "The outer offsets count those items, and not the rows of their values."
+                )
             raise RaggedError(
-                f"{owner} ends at offset {offsets[item + 1]}, past the {len(leaf)} rows of the values. "
+                f"{owner} ends at offset {offsets[item + 1]}, past the {len(part)} rows of the values. "
                 "Pass all the values, and offsets that count their rows."
             )
-        if len(leaf) != len(leaves[0]):
+        if len(part) != len(parts[0]):
             first, other = paths_of(treedef)[0], paths_of(treedef)[number]
             raise RaggedError(
-                f"In a Ragged, leaf {first} has {len(leaves[0])} rows and leaf {other} has {len(leaf)}, but they share "
+                f"In a Ragged, leaf {first} has {len(parts[0])} rows and leaf {other} has {len(part)}, but they share "
                 "their offsets. Give each a Ragged of its own, and pass those as separate arguments."
             )
-    return Columns(treedef, [Joined(leaf, offsets) for leaf in leaves])
+
+
+def columns_of(ragged: Ragged) -> Columns:
+    """Checks the values, which a pytree operation may have replaced."""
+    _check_values(ragged)
+    return _cut(ragged.values, ragged.offsets)
+
+
+def _cut(values: object, offsets: np.ndarray) -> Columns:
+    """The items between those offsets."""
+    parts, treedef = jax.tree.flatten(values, is_leaf=_is_ragged)
+    if not any(map(_is_ragged, parts)):
+        return Columns(treedef, [Joined(rows, offsets) for rows in parts])
+    first = offsets.item(0)
+    return Columns(_LEAF, [Lists(columns_by_row(values, first, offsets.item(-1)), offsets - first)])
+
+
+def columns_by_row(values: object, start: int, stop: int) -> Columns:
+    """An item for each of those rows of a pytree of arrays and `Ragged`s."""
+
+    def columns(part: Array | Ragged) -> object:
+        if not isinstance(part, Ragged):
+            return Joined(part, np.arange(start, stop + 1), True)
+        inner = _cut(part.values, part.offsets[start : stop + 1])
+        return inner.treedef.unflatten(inner.columns)
+
+    found, treedef = jax.tree.flatten(jax.tree.map(columns, values, is_leaf=_is_ragged))
+    return Columns(treedef, found)

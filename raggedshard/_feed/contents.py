@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from raggedshard._batch.joined import Columns, Joined
+from raggedshard._batch.joined import Columns, Joined, Lists
 from raggedshard._batch.ragged import Ragged, columns_of
 from raggedshard._core.leaves import is_inexact, is_key
 from raggedshard._feed.identity import inputs_of
@@ -108,7 +108,10 @@ def _leaves(source: Any) -> Iterator[object]:
     elif isinstance(source, Ragged):
         yield from _leaves(columns_of(source))
     elif isinstance(source, Columns):
-        for column in cast(list[Joined], source.columns):
+        for column in cast(list[Joined | Lists], source.columns):
             offsets = column.offsets[: _MOST_ITEMS + 1]
             yield np.diff(offsets)
-            yield column.rows[offsets[0] : offsets[-1]]
+            if isinstance(column, Lists):
+                yield from _leaves(column.elements)
+            else:
+                yield column.rows[offsets[0] : offsets[-1]]

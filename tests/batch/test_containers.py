@@ -88,7 +88,7 @@ def test_containers_are_mapped_side_by_side():
         ([[{"x": 1}], [None]], "item 1 holds a null"),
         ([{"x": [1]}, {"x": None}], r"item 1, leaf \['x'\], is null"),
         ([[[1, 2]], [], [[3, 4], [5, None]]], "item 2 holds a null"),
-        ([[[1, 2]], [], [[3, 4], [5]]], "item 2 has an inner list of 1 where the first has 2"),
+        ([[[1, 2]], [], [[3, 4], [5], None]], "item 2 holds a null"),
         ([[], ["word"]], "item 1 holds string"),
     ],
 )
