@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,10 @@ from raggedshard._batch.arrays import as_slice
 from raggedshard._batch.batch import Batch
 from raggedshard._batch.host import is_traced
 from raggedshard._batch.joined import offsets_of
-from raggedshard._batch.ragged import Ragged
+from raggedshard._batch.ragged import Ragged, is_ragged
 from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import Structure, is_key, locate, split
+from raggedshard._core.leaves import Structure, is_key, locate, paths_of, split
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Size
 from raggedshard._core.worker import map_on_cores
@@ -29,6 +29,8 @@ from raggedshard._plan.layout import Layout, Placement
 ArrayType: TypeAlias = tuple[tuple[Size, ...], np.dtype]
 _Form: TypeAlias = tuple[int, Structure, Sequence[ArrayType]]  # An item, and the type of its result.
 _Place: TypeAlias = Callable[[np.ndarray, int, np.ndarray], None]
+
+_ONE_ARRAY = split(np.zeros(0), "An array")[0]
 
 
 class _Block(NamedTuple):
@@ -190,6 +192,8 @@ def _offsets(runs: Sequence[ResultRun], positions: Sequence[slice | np.ndarray])
     blocks = first.blocks
     if not blocks or any(slot is not None for slot in structure.slots):
         raise RaggedError(f'out="ragged" needs results that are arrays and nothing else, unlike that of item {item}.')
+    if any(map(is_ragged, jax.tree.leaves(structure.build(blocks), is_ragged))):
+        raise RaggedError(f'Item {item} gives a Ragged, which out="ragged" cannot join. Return list(it).')
     paths = structure.array_paths()
     lengths = np.empty(sum(len(run.index) for run in runs), np.int64)
     for path, block in zip(paths, blocks):
@@ -209,10 +213,92 @@ def _offsets(runs: Sequence[ResultRun], positions: Sequence[slice | np.ndarray])
 
 
 def join_runs(runs: Sequence[ResultRun], as_jax: bool) -> Ragged:
+    return _ragged(runs, as_jax, _join_runs)
+
+
+def join_items(items: Sequence[object], as_jax: bool) -> Ragged:
+    """As `join_runs`, for results that are already apart."""
+    runs = []
+    for index, item in enumerate(items):
+        structure, arrays = split(item, "A result")
+        blocks = [_Block(x.dtype, np.array([x.shape], np.int64), x[None]) for x in arrays]
+        runs.append(ResultRun(np.array([index]), structure, blocks))
+    return _ragged(runs, as_jax, _join_apart)
+
+
+_Join: TypeAlias = Callable[[Sequence[ResultRun], np.ndarray, bool], object]  # Gives the values for those offsets.
+
+
+def _ragged(runs: Sequence[ResultRun], as_jax: bool, join: _Join) -> Ragged:
+    """Lists that cannot share their offsets, as other pytrees do, become a `Ragged` of their elements."""
     if not runs:
         return Ragged((jnp if as_jax else np).zeros(0, np.float32), [0])
+    try:
+        offsets = _offsets(runs, _positions(runs))
+    except RaggedError:
+        trees = [run.structure.build(run.blocks) for run in runs if not run.structure.has_text]
+        if len(trees) < len(runs) or any(type(tree) is not list for tree in trees):
+            raise
+        first = min(int(run.index[0]) for run in runs)
+        parts = [_Part(run.index, run.index - first, tree) for run, tree in zip(runs, trees)]
+        return _join_lists(parts, "", lambda runs: _ragged(runs, as_jax, join))
+    return Ragged(join(runs, offsets, as_jax), offsets)
+
+
+class _Part(NamedTuple):
+    """What a run of items has at one place in its results."""
+
+    items: np.ndarray
+    rows: np.ndarray  # Among all that are joined with them.
+    tree: object  # Of blocks.
+
+
+_ALIKE = "whose lists hold arrays, or like pytrees of arrays, that differ only in their first axis"
+
+
+def _join_lists(lists: Sequence[_Part], path: str, join: Callable[[Sequence[ResultRun]], Ragged]) -> Ragged:
+    lengths = np.empty(sum(len(part.rows) for part in lists), np.int64)
+    for part in lists:
+        lengths[part.rows] = len(cast(list[object], part.tree))
+    offsets = offsets_of(lengths)
+    elements = [
+        _Part(part.items, offsets[part.rows] + place, element)
+        for part in lists
+        for place, element in enumerate(cast(list[object], part.tree))
+    ]
+    return Ragged(_join_elements(elements, f"{path}[:]", join) if elements else join([]), offsets)
+
+
+def _join_elements(parts: Sequence[_Part], path: str, join: Callable[[Sequence[ResultRun]], Ragged]) -> object:
+    """A pytree of arrays and `Ragged`s, with a row for each element."""
+    flat = [jax.tree.flatten(part.tree, lambda node: isinstance(node, (list, _Block, Ragged))) for part in parts]
+    forms = [(treedef, list(map(type, fields))) for fields, treedef in flat]
+    for part, form in zip(parts, forms):
+        if form != forms[0] or not form[1] or not {list, _Block}.issuperset(form[1]):
+            owner = locate(f"Item {part.items[0]}", path)
+            raise RaggedError(f'{owner} has an element of another kind, but out="ragged" needs results {_ALIKE}.')
+    treedef = flat[0][1]
+    joined = []
+    for step, fields in zip(paths_of(treedef), zip(*(fields for fields, _ in flat))):
+        own = [part._replace(tree=field) for part, field in zip(parts, fields)]
+        joined.append((_join_lists if isinstance(fields[0], list) else _join_blocks)(own, path + step, join))
+    return treedef.unflatten(joined)
+
+
+def _join_blocks(parts: Sequence[_Part], path: str, join: Callable[[Sequence[ResultRun]], Ragged]) -> object:
+    """Scalars become one array, and arrays a `Ragged`."""
+    blocks = [cast(_Block, part.tree) for part in parts]
+    by_item = [ResultRun(part.items, _ONE_ARRAY, [block]) for part, block in zip(parts, blocks)]
+    _check_alike(by_item, 'out="ragged"', slice(1, None), f"{_ALIKE}, unlike those at {path}.")
+    are_scalars = not blocks[0].shapes.shape[1]
+    if are_scalars:
+        blocks = [block._replace(shapes=np.ones((1, 1), np.int64), data=block.data[:, None]) for block in blocks]
+    joined = join([ResultRun(part.rows, _ONE_ARRAY, [block]) for part, block in zip(parts, blocks)])
+    return joined.values if are_scalars else joined
+
+
+def _join_runs(runs: Sequence[ResultRun], offsets: np.ndarray, as_jax: bool) -> object:
     positions = _positions(runs)
-    offsets = _offsets(runs, positions)
 
     @functools.cache
     def rows(number: int, padded: int) -> tuple[np.ndarray, np.ndarray]:
@@ -233,23 +319,17 @@ def join_runs(runs: Sequence[ResultRun], as_jax: bool) -> Ragged:
 
         return _assembled(blocks, (int(offsets[-1]), *shape), place, as_jax)
 
-    return Ragged(runs[0].structure.build(map(leaf, zip(*(run.blocks for run in runs)))), offsets)
+    return runs[0].structure.build(map(leaf, zip(*(run.blocks for run in runs))))
 
 
-def join_items(items: Sequence[object], as_jax: bool) -> Ragged:
-    """As `join_runs`, for results that are already apart."""
-    if not items:
-        return join_runs([], as_jax)
-    structures, rows = zip(*(split(item, "A result") for item in items))
-    runs = [
-        ResultRun(np.array([index]), structure, [_Block(x.dtype, np.array([x.shape], np.int64), x) for x in row])
-        for index, (structure, row) in enumerate(zip(structures, rows))
-    ]
-    offsets = _offsets(runs, _positions(runs))
+def _join_apart(runs: Sequence[ResultRun], _: np.ndarray, as_jax: bool) -> object:
+    """For runs of one item, without padding."""
 
-    def leaf(column: Sequence[Array]) -> Array:
+    def leaf(blocks: Sequence[_Block]) -> Array:
+        column = [block.data[0] for block in blocks]
         if is_traced(column) or is_key(column[0].dtype):
             return jnp.concatenate(column)
         return jax.device_put(np.concatenate(column)) if as_jax else np.concatenate(column)
 
-    return Ragged(structures[0].build(map(leaf, zip(*rows))), offsets)
+    in_order = sorted(runs, key=lambda run: run.index[0])
+    return runs[0].structure.build(map(leaf, zip(*(run.blocks for run in in_order))))

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from raggedshard._batch.joined import Columns, Joined, offsets_of
-from raggedshard._batch.ragged import Ragged, columns_by_row, columns_of
+from raggedshard._batch.ragged import Ragged, columns_by_row, columns_of, is_ragged
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array, jax_dtype, locate
+from raggedshard._interop.sources.source_items import comes_from
 from raggedshard._jax import compat
 
 _ARROW = ("Array", "ChunkedArray", "Table", "RecordBatch")
@@ -59,6 +60,11 @@ def as_list(items: object, what: str) -> Sequence[object]:
         if isinstance(items, compat.Tracer) or not isinstance(items.dtype, np.dtype) or items.weak_type:
             return list(items)
         return jax.device_put(list(np.asarray(items)))
+    if comes_from(items, "datasets") and not isinstance(items, dict) and known_length(items) is not None:
+        from raggedshard._interop.sources.hugging_face import items_of  # It imports Arrow.
+
+        rows = items_of(items)
+        return [rows[position] for position in range(len(rows))]
     rank = " of rank 0" if is_array(items) else ""
     raise RaggedError(
         f"{what} is a {type(items).__name__}{rank}, not a list of items. Pass a list, "
@@ -228,7 +234,7 @@ def _read(reader: _Reader, array: object, what: str) -> Ragged | np.ndarray | Co
     found = _items(reader, array, functools.partial(_owner, what), "is")
     if isinstance(found, (Ragged, np.ndarray)):
         return found
-    parts = jax.tree.leaves(found, is_leaf=lambda part: isinstance(part, Ragged))
+    parts = jax.tree.leaves(found, is_leaf=is_ragged)
     if not parts:
         raise RaggedError(f"{what} has records with no fields. Select at least one.")
     return columns_by_row(found, 0, len(parts[0]))

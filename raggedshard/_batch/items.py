@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from raggedshard._batch.arrays import Arrays, Column
-from raggedshard._batch.joined import Columns, Joined, columns_in
+from raggedshard._batch.joined import Columns, Joined, columns_in, expanded
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import (
     StaticLeaf,
@@ -290,7 +290,7 @@ def _by_structure(items: Sequence[object], hide_text: bool, name: Callable[[int]
     if not len(items):
         return []
     if isinstance(items, Columns) and items.is_nested:
-        items = list(items)
+        items = expanded(items)
     if isinstance(items, (list, tuple)) and (plain := _read_in_bulk(items, True)):
         return [_Alike(_LEAF, np.arange(len(items)), [plain])]
     whole = columns_in(items)

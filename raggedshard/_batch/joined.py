@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._core.leaves import check_fits, static_numbers
+from raggedshard._core.leaves import check_fits, is_key, static_numbers
+from raggedshard._jax import compat
 from raggedshard._jax.types import Array, PyTreeDef
 
 _FEWEST = 32
@@ -171,6 +173,28 @@ class Lists(Sequence[list[object]]):
             offsets = self.offsets[at.start : at.start + len(at) + 1]
             return Lists(self.elements.part(offsets.item(0), offsets.item(-1)), offsets - offsets[0])
         return list(self.elements.part(self.offsets.item(at), self.offsets.item(at + 1)))
+
+
+def expanded(items: Columns) -> list[object]:
+    """As `list(items)`, but JAX arrays are cut all at once. A slice for each would compile for each."""
+    return list(_apart(items))
+
+
+def _apart(items: Columns) -> Columns:
+    def apart(column: Sequence[object]) -> Sequence[object]:
+        if isinstance(column, Lists):
+            return Lists(_apart(column.elements), column.offsets)
+        if not (isinstance(column, Joined) and isinstance(column.rows, jax.Array) and len(column)):
+            return column
+        rows = column.rows
+        if not (isinstance(rows, compat.Tracer) or rows.weak_type or is_key(rows.dtype)):
+            with compat.eagerly():
+                return jax.device_put(list(column.on_host()))
+        if column.single:
+            return jnp.unstack(rows[column.offsets[0] : column.offsets[-1]])
+        return jnp.split(rows, column.offsets.tolist())[1:-1]
+
+    return Columns(items.treedef, list(map(apart, items.columns)))
 
 
 def columns_in(items: Sequence[object]) -> Columns | None:

@@ -99,7 +99,7 @@ class Ragged(Sequence[Any]):
             return Ragged(self._values, self.offsets[span.start : span.start + len(span) + 1])
         if isinstance(index, slice) or np.ndim(index):
             rows, offsets = rows_of(self.offsets, np.arange(len(self))[index])
-            return Ragged(jax.tree.map(lambda leaf: leaf[rows], self._values, is_leaf=_is_ragged), offsets)
+            return Ragged(jax.tree.map(lambda leaf: leaf[rows], self._values, is_leaf=is_ragged), offsets)
         if not -len(self) <= (position := operator.index(index)) < len(self):
             raise IndexError(f"There is no item {position} among {len(self)}.")
         return _cut(self._values, self.offsets[position % len(self) :][:2])[0]
@@ -108,14 +108,14 @@ class Ragged(Sequence[Any]):
         return f"<Ragged: {len(self):,} items of {_spelled(self)}, {self.offsets[-1] - self.offsets[0]:,} rows>"
 
 
-def _is_ragged(node: object) -> bool:
+def is_ragged(node: object) -> bool:
     return isinstance(node, Ragged)
 
 
 def _spelled(ragged: Ragged) -> str:
     """The type of an item."""
-    parts = jax.tree.leaves(ragged.values, is_leaf=_is_ragged)
-    is_nested = any(map(_is_ragged, parts))
+    parts = jax.tree.leaves(ragged.values, is_leaf=is_ragged)
+    is_nested = any(map(is_ragged, parts))
 
     def spell(part: Array | Ragged) -> str:
         if isinstance(part, Ragged):
@@ -170,7 +170,7 @@ def _checked_offsets(given: ArrayLike) -> np.ndarray:
 
 
 def _check_values(ragged: Ragged) -> None:
-    parts, treedef = jax.tree.flatten(ragged.values, is_leaf=_is_ragged)
+    parts, treedef = jax.tree.flatten(ragged.values, is_leaf=is_ragged)
     offsets = ragged.offsets
     if not parts:
         raise RaggedError(f"The values of a Ragged are {ragged.values!r}. Pass an array, or a pytree of arrays.")
@@ -214,8 +214,8 @@ def columns_of(ragged: Ragged) -> Columns:
 
 def _cut(values: object, offsets: np.ndarray) -> Columns:
     """The items between those offsets."""
-    parts, treedef = jax.tree.flatten(values, is_leaf=_is_ragged)
-    if not any(map(_is_ragged, parts)):
+    parts, treedef = jax.tree.flatten(values, is_leaf=is_ragged)
+    if not any(map(is_ragged, parts)):
         return Columns(treedef, [Joined(rows, offsets) for rows in parts])
     first = offsets.item(0)
     return Columns(_LEAF, [Lists(columns_by_row(values, first, offsets.item(-1)), offsets - first)])
@@ -230,5 +230,5 @@ def columns_by_row(values: object, start: int, stop: int) -> Columns:
         inner = _cut(part.values, part.offsets[start : stop + 1])
         return inner.treedef.unflatten(inner.columns)
 
-    found, treedef = jax.tree.flatten(jax.tree.map(columns, values, is_leaf=_is_ragged))
+    found, treedef = jax.tree.flatten(jax.tree.map(columns, values, is_leaf=is_ragged))
     return Columns(treedef, found)

@@ -102,6 +102,23 @@ def test_words_and_nested_and_empty_lists(form):
     assert_same(loaded(source_of(form, rows)), want, 0)
 
 
+def test_lists_of_dicts_and_of_lists_are_mapped_packed_and_resumed():
+    lines = [[[1], [2, 3]], [[4, 5, 6], [], [7]], [[8, 9], [1]]]
+    rows = [{"lines": own, "spans": [{"ids": ids, "n": len(ids)} for ids in own[2:]]} for own in lines]
+    want = jax.tree.map(np.int32, rows, is_leaf=lambda x: isinstance(x, list) and set(map(type, x)) == {int})
+    want[1]["lines"][1] = np.int32([])
+    dataset = source_of("table", rows)
+    assert_same(rs.unpack(rs.pack(dataset, mesh=mesh_of(2))), want, 0)
+    sums = rs.map(lambda own: [line.sum() for line in own], mesh=mesh_of(2))(dataset["lines"])
+    assert sums == [list(map(sum, own)) for own in lines]
+    first, second = (rs.Loader(dataset, batch_size=1, mesh=mesh_of(2)) for _ in range(2))
+    next(iter(first))
+    second.restore(first.state())
+    assert_same([item for batch in second for item in rs.unpack(batch)], want[1:], 0)
+    with pytest.raises(rs.RaggedError, match="IterableDataset, not a list of items"):
+        rs.pack(dataset.to_iterable_dataset())
+
+
 def test_word_lists_of_any_length_share_one_compile_and_are_never_misread():
     rows = [{"tags": [1] * n, "words": ["w"] * n} for n in range(1, 25)]
     shapes = [len(row["tags"]) for row in rows]
