@@ -150,8 +150,8 @@ def map(
             Keywords are shared.
         reduce: `"sum"` or `"mean"` over items, or `"weighted"`: `fn` returns `(total, weight)`, and the result
             is the sum of totals over the sum of weights.
-        axis_name: As in `jax.vmap`: a name under which `psum`, `pmean`, `pmax`, `pmin`, `axis_index` and `axis_size`
-            run over all the call's items.
+        axis_name: As in `jax.vmap`: a name under which `psum`, `pmean`, `pmax`, `pmin`, `all_gather`,
+            `psum_scatter`, `axis_index` and `axis_size` run over all the call's items.
         out_axes: A prefix of the result. `0` marks each item's own parts, and `None` those that all items share,
             which are returned once.
         padding: `"auto"` masks padding for you, `"none"` runs exact shapes, `"manual"` hands `fn` `Padded`s.

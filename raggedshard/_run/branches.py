@@ -18,6 +18,7 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Condition, Size, all_hold, always_hold
 from raggedshard._jax import compat
 from raggedshard._lower.across.collectives import NotSharedError
+from raggedshard._lower.across.count import NeedsCount, NeedsPlainCount
 from raggedshard._lower.padded.tiling import Pace
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.layout import Cell
@@ -69,14 +70,14 @@ class _ByHandBranch(NamedTuple):
 class TraceTable:
     """The traces of one task."""
 
-    def __init__(self, task: Task, data_mesh: DataMesh) -> None:
+    def __init__(self, task: Task, data_mesh: DataMesh, watch: Watch) -> None:
         mesh = data_mesh.mesh.abstract_mesh
         self._backend = data_mesh.backend
         self.branches: dict[Signature, tuple[Branch, ...]] = {}
         self.holds_tracers = False  # Whether the function closes over traced values, and so must not be kept.
         self.arguments = len(task.function.positions)
         self.task = task
-        self.watch = Watch()
+        self.watch = watch
         self._keeps_sizes = False
         self._mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._concrete: Cache[ItemTrace] = Cache(4096)
@@ -122,6 +123,8 @@ class TraceTable:
             return None
         first, example = used[0]
         for item, trace in used:
+            if trace.common != example.common and trace.gathers and self.task.items is None:
+                raise NeedsPlainCount("items of several kinds compute a shared result from it")
             if trace.across_form != example.across_form:
                 raise _not_meeting((first, example), (item, trace))
             if trace.terms_form != example.terms_form:
@@ -150,8 +153,16 @@ class TraceTable:
     ) -> ItemTrace:
         pending = pending or PendingTrace((), self._mesh)
         statics = [*self.task.function.structure.statics(), *signature.structure.statics()]
+        pending.count = self.task.items
+        attempt = functools.partial(
+            trace_item, self.task, pending, signature, seen.leaves, self._backend, usual, self._pinned
+        )
         with phase(f"tracing for {seen}", self.task.options.progress), self.watch.tracing(statics):
-            trace = trace_item(self.task, pending, signature, seen.leaves, self._backend, usual, self._pinned, rows)
+            try:
+                trace = attempt(rows)
+            except NeedsCount:
+                trace = None
+            trace = trace or _with_count(attempt, pending, signature, rows)
         self.holds_tracers |= any(isinstance(const, compat.Tracer) for const in trace.code.trace.consts)
         return trace
 
@@ -274,6 +285,23 @@ class TraceTable:
             if not pending.could_settle:
                 break
         return Branch((*same, *guards), None, reason)
+
+
+def _with_count(
+    attempt: Callable[[np.ndarray], ItemTrace], pending: PendingTrace, signature: Signature, rows: np.ndarray | None
+) -> ItemTrace:
+    """Trace again, with a symbol for the number of items. At an exact shape, only that can be to blame for an error."""
+    is_exact = not pending.witness
+    try:
+        pending.restart_with_count(signature.symbols)
+        witnesses = np.tile(pending.witness, (1 if rows is None else len(rows), 1))
+        if rows is not None:
+            witnesses[:, :-1] = rows
+        return attempt(witnesses)
+    except Exception as error:
+        if is_exact and not isinstance(error, RaggedError):
+            raise NeedsPlainCount(blame.explain(error)) from error
+        raise
 
 
 def _not_meeting(*pair: tuple[int, ItemTrace]) -> RaggedError:

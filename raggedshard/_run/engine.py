@@ -32,6 +32,7 @@ from raggedshard._plan.schedule import Schedule
 from raggedshard._plan.signature import Group
 from raggedshard._run.branches import RAGGED_RESULT, TraceTable
 from raggedshard._run.collect import Zeros
+from raggedshard._run.counts import Counts, Ready
 from raggedshard._run.given_layout import Served, complaint, serve
 from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
 from raggedshard._run.program.accounts import counted_plan
@@ -41,6 +42,7 @@ from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
 from raggedshard._run.task import Task
+from raggedshard._trace.state import Watch
 from raggedshard._trace.walk import equations
 from raggedshard.progress._items import call_marks
 
@@ -82,12 +84,12 @@ class Prepared(NamedTuple):
 class Engine:
     """The traces, sticky layouts and executables of one task on one mesh. Get one from `engine_for`."""
 
-    def __init__(self, task: Task, data_mesh: DataMesh, zeros: Zeros) -> None:
+    def __init__(self, task: Task, data_mesh: DataMesh, zeros: Zeros, watch: Watch | None = None) -> None:
         self._task = task
         self._data_mesh = data_mesh
         self.function = task.function  # Of all that are equal, the one that is traced.
-        self._table = TraceTable(task, data_mesh)
-        self.watch = self._table.watch
+        self.watch = watch or Watch()
+        self._table = TraceTable(task, data_mesh, self.watch)
         self._planner = Planner(task.options, data_mesh, self._table)
         self._shapes = ShapeCache(data_mesh)
         self._lock = threading.RLock()  # Held to trace and plan, and never to compile or launch.
@@ -98,6 +100,8 @@ class Engine:
         self.shortcut: Shortcut | None = None  # Into the executable that was planned last.
         self.loop: Loop | None = None  # Once the device program has proved unfit.
         self.zeros = zeros
+        self._counts = Counts()
+        self._by_count: Cache[Engine] = Cache(64)  # For a function that needs the number of items as a plain one.
         self._vetted: weakref.WeakValueDictionary[int, Executable] = weakref.WeakValueDictionary()  # By `id`.
 
     @property
@@ -106,6 +110,23 @@ class Engine:
 
     def choose_layout(self, read: Callable[[bool], Items], *, single: bool, tree: bool) -> Prepared:
         """Trace and plan. `read` is told whether strings stay on the host. With `single`, there is one launch."""
+        if self._task.axis_name is None:
+            return self._choose_layout(read, single, tree)
+        count = sum(len(group.index) for group in read(not self._reads_text).groups)
+        choose = functools.partial(self._with_count, lambda engine: engine._choose_layout(read, single, tree))
+        return self._counts.for_items(choose, count)
+
+    def _with_count(self, prepare: Callable[["Engine"], Ready], count: int | None) -> Ready:
+        if count is None:
+            return prepare(self)
+        task = self._task._replace(items=count)
+        engine = self._by_count.get(count, lambda: Engine(task, self._data_mesh, self.zeros, self.watch))
+        try:
+            return prepare(engine)
+        finally:
+            self._table.holds_tracers |= engine.holds_tracers
+
+    def _choose_layout(self, read: Callable[[bool], Items], single: bool, tree: bool) -> Prepared:
         items = read(not self._reads_text)
         try:
             planned = self._plan_items(items, single, tree)
@@ -134,7 +155,7 @@ class Engine:
         if prepared.plan is None or prepared.plan.fallbacks or len(prepared.launches) != 1:
             return
         (schedule,) = prepared.plan.schedules
-        if schedule.layout.rungs:  # A ladder must see every call.
+        if schedule.layout.rungs or (prepared.example and prepared.example.gathers):  # These must see every call.
             return
         executable = prepared.launches[0].executable
         shortcut = self.shortcut
@@ -160,6 +181,12 @@ class Engine:
 
     def check_layout(self, batch: Batch, *, single: bool, fallback: str) -> Prepared | None:
         """How to run the batch as it lies; `None` if its items must be planned again."""
+        if self._task.axis_name is None:
+            return self._check_layout(batch, single, fallback)
+        check = functools.partial(self._with_count, lambda engine: engine._check_layout(batch, single, fallback))
+        return self._counts.for_batch(check, batch)
+
+    def _check_layout(self, batch: Batch, single: bool, fallback: str) -> Prepared | None:
         try:
             with self._lock, self._table.tentatively():
                 served = serve(self._table, batch, fallback)

@@ -17,6 +17,7 @@ from raggedshard._core.options import Options
 from raggedshard._jax.types import Array
 from raggedshard._lower.across.axis import binding
 from raggedshard._lower.across.collectives import OpenTrace
+from raggedshard._lower.across.count import NeedsPlainCount
 from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.attention.recognise import recognised
 from raggedshard._lower.packed.cutting import stage
@@ -57,6 +58,7 @@ class Task(NamedTuple):
     losses: int = 0  # How many of the terms' first arrays `fn` has differentiated.
     joined: bool = False  # Whether the items come end to end, as packed rows do.
     splits: Splits = ()  # Of the shared arrays that stay in shards.
+    items: int | None = None  # How many the call has, if `fn` gathers from them and needs that as a plain number.
     edition: Hashable = None  # Any other value gives the task traces of its own.
 
     @property
@@ -156,7 +158,8 @@ def trace_item(
                 return flat(texts, seen, *args)
 
         inputs = [*task.function.types, Leaf((), _INT), Leaf((signature.symbols,), _INT), *leaves]
-        return Run(pending.trace(guarded, inputs, shared, binding(task.axis_name)), (seen["terms"], seen["each"]))
+        axes = binding(task.axis_name, pending.count)
+        return Run(pending.trace(guarded, inputs, shared, axes), (seen["terms"], seen["each"]))
 
     def plain_run(lengths: Sequence[int], texts: Mapping[int, str]) -> Run:
         exact = [leaf._replace(dims=tuple(int(sizes.evaluate(dim, lengths)) for dim in leaf.dims)) for leaf in leaves]
@@ -192,6 +195,8 @@ def trace_item(
             opened.note_roles(opened.results[: task.losses], trace.jaxpr.invars[:shared])
         jaxpr = trace.jaxpr.replace(outvars=trace.jaxpr.outvars[:kept])
         trace = dataclasses.replace(trace, jaxpr=jaxpr, outputs=trace.outputs[:kept])
+    if any(pending.count_symbol in sizes.symbols_in(dim) for leaf in trace.outputs for dim in leaf.dims):
+        raise NeedsPlainCount("a result has an axis of that length")
     summed, results = seen["counts"]
     each = trace.outputs[summed : summed + results]
     if task.fills:
@@ -200,7 +205,7 @@ def trace_item(
     forms |= {"structure": seen["each"], "results": each, "cuts": seen["cuts"]}
 
     def finish() -> ItemTrace:
-        if opened is not None and opened.uses_axis:
+        if opened is not None and (opened.uses_axis or pending.count is not None):
             phased = PhasedTrace(trace, opened, summed, backend, usual, sharded)
             of_phases = (note for phase in phased.phases if phase.staged for note in phase.staged.notes)
             return ItemTrace(phased, notes=(*notes, *phased.pace.notes, *of_phases), **forms)
@@ -223,7 +228,8 @@ def trace_item(
 
     if not pending.pins or hides_rules(trace.jaxpr):
         return witnessed(finish())
-    key = signature, pending.guards, seen["terms"], seen["each"], seen["cuts"], fingerprint(trace.jaxpr, trace.consts)
+    guards = (*pending.guards, *pending.count_guards)
+    key = signature, guards, seen["terms"], seen["each"], seen["cuts"], fingerprint(trace.jaxpr, trace.consts)
     twin = pinned.get(key, lambda: witnessed(finish()))
     if twin.code.trace.origin is pending:
         return twin

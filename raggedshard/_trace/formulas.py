@@ -181,6 +181,10 @@ class FormulaCondition(NamedTuple):
 Guard: TypeAlias = Condition | FormulaCondition
 
 
+def symbols_of(guard: Guard) -> set[int]:
+    return sizes.symbols_in(guard.size) if isinstance(guard, Condition) else set(symbols_in(guard.formula))
+
+
 def spell(formula: Formula) -> str:
     kind, operation, *operands = formula
     if operation == "sym":

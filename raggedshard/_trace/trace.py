@@ -14,17 +14,18 @@ from raggedshard._core import sizes
 from raggedshard._core.leaves import Leaf
 from raggedshard._jax import compat, patches
 from raggedshard._jax.compat import NO_MESH
-from raggedshard._jax.types import ClosedJaxpr
+from raggedshard._jax.types import ClosedJaxpr, Length
 from raggedshard._trace import stand_ins
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.dims import to_size
-from raggedshard._trace.formulas import Guard
+from raggedshard._trace.formulas import Guard, symbols_of
 from raggedshard._trace.state import Surroundings
 from raggedshard._trace.symbols import Symbols
 from raggedshard._trace.walk import shape_of
 from raggedshard._trace.work import Work
 
 _LONG = 2**13
+_MANY_ITEMS = 1009  # The witness of a symbolic count. A function may well ask for a least number.
 _inside = ContextVar("inside", default=False)
 
 _MOST_RESTARTS = 32  # Each module that needs the stand-in for `len` takes one.
@@ -65,20 +66,33 @@ class PendingTrace:
         longest: Sequence[int] = (),
         symbols: Symbols | None = None,
     ) -> None:
-        self.witness = tuple(map(int, witness))
         self._mesh = mesh
         self._scope = NO_MESH  # The mesh in scope while it is traced.
         self._settle = settle
-        self._symbols = symbols or Symbols(len(self.witness))
-        self._lengths = self._symbols.lengths
-        self._observer = self._symbols.observer(self.witness, settle)
-        self._observer.longest = longest or self.witness
+        self._observe(witness, longest, symbols)
+        self.count: Length | None = None  # Of the call's items, if the function gathers from them.
+        self.count_symbol: int | None = None  # Unless that is a plain number.
         self._derived_guards: dict[Guard, None] = {}
         self.keeps_sizes = False  # Whether the function stored one where it would have outlived the trace.
+
+    def _observe(self, witness: Sequence[int], longest: Sequence[int], symbols: Symbols | None) -> None:
+        self.witness = tuple(map(int, witness))
+        self._symbols = symbols or Symbols(len(self.witness))
+        self._lengths = self._symbols.lengths
+        self._observer = self._symbols.observer(self.witness, self._settle)
+        self._observer.longest = longest or self.witness
+
+    def restart_with_count(self, symbol: int) -> None:
+        """From now on the number of items is a further length, after the `symbol` that an item has."""
+        unseen = [1] * (symbol - len(self.witness))
+        self._observe([*self.witness, *unseen, _MANY_ITEMS], [*self._observer.longest, *unseen, _LONG], None)
+        self.count = self._lengths[symbol]
+        self.count_symbol = symbol
 
     def plain(self) -> "PendingTrace":
         """For the same function at exact shapes."""
         pending = PendingTrace((), self._mesh)
+        pending.count = self.count if self.count_symbol is None else _MANY_ITEMS
         pending._scope = self._scope
         return pending
 
@@ -95,12 +109,20 @@ class PendingTrace:
 
     @property
     def guards(self) -> tuple[Any, ...]:
-        return tuple(self._observer.guards)
+        return tuple(guard for guard in self._observer.guards if not self.is_about_count(guard))
 
     @property
     def pins(self) -> tuple[Any, ...]:
         """Further guards, which fix lengths that Python looked up. Other lengths may well give an equal trace."""
-        return tuple(self._observer.pins)
+        return tuple(pin for pin in self._observer.pins if not self.is_about_count(pin))
+
+    @property
+    def count_guards(self) -> tuple[Guard, ...]:
+        """The guards and pins that no item can be held to alone."""
+        return tuple(filter(self.is_about_count, (*self._observer.guards, *self._observer.pins)))
+
+    def is_about_count(self, guard: Guard) -> bool:
+        return self.count_symbol is not None and self.count_symbol in symbols_of(guard)
 
     @property
     def could_settle(self) -> bool:

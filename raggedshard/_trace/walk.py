@@ -81,6 +81,13 @@ def is_ragged(eqn: JaxprEqn) -> bool:
     )
 
 
+def symbolic_sizes(eqn: JaxprEqn) -> Iterator[Length]:
+    """Those that appear anywhere in the equation."""
+    for one in equations(FlatTrace.of([eqn])):
+        dims = (dim for var in (*one.invars, *one.outvars) for dim in shape_of(var))
+        yield from (size for size in (*dims, *_contents(one.params)) if compat.is_symbolic(size))
+
+
 def equations(jaxpr: Body) -> Iterator[JaxprEqn]:
     """Every equation, nested ones included."""
     for eqn in jaxpr.eqns:

@@ -1,6 +1,7 @@
 """Count the work of a traced function, as a polynomial in its sizes."""
 
 import collections
+import copy
 import functools
 import itertools
 import math
@@ -109,6 +110,15 @@ class Work:
     def of(self, jaxpr: Body) -> "Work":
         """For the same function, stated otherwise."""
         return Work(jaxpr, self._touched)
+
+    def given(self, symbol: int, length: int) -> "Work":
+        """For rows of lengths that end before this symbol."""
+        known = {other: sizes.symbol(other) for other in range(symbol)} | {symbol: length}
+        work = copy.copy(self)
+        work._terms = [(weight, [sizes.substitute(size, known) for size in some]) for weight, some in self._terms]
+        work._sizes = {size for _, factors in work._terms for size in factors}
+        work._shapes = {tuple(sizes.substitute(size, known) for size in dims) for dims in self._shapes}
+        return work
 
     @functools.cached_property
     def operations(self) -> int:

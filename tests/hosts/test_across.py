@@ -33,6 +33,22 @@ def test_every_process_gets_the_statistics_and_gradients_of_all_items(cluster):
         assert_same(got, ((4 * variance, (*floats(12, 5.5, 12), np.int32(6))), 4 * variance))
 
 
+def ranked(w, total):
+    return -jax.nn.log_softmax(lax.all_gather(w * total, "b") * w)[lax.axis_index("b")] * total
+
+
+def on_each_gather():
+    step = rs.value_and_grad(lambda w, x: ranked(w, x.sum()), axis_name="b", buckets=1)
+    return jax.device_get(step(jnp.float32(0.25), ITEMS[jax.process_index()]))
+
+
+def test_all_gather_has_the_items_of_all_processes_in_order(cluster):
+    totals = floats(*(x.sum() for own in ITEMS for x in own))
+    whole = jax.jit(jax.value_and_grad(lambda w: jax.vmap(ranked, (None, 0), axis_name="b")(w, totals).mean()))
+    for got in cluster["gather"]:
+        assert_same(got, whole(jnp.float32(0.25)))
+
+
 SIGNALS = randoms(*[(2, 4)] * 7)
 
 

@@ -132,7 +132,9 @@ def test_effects_happen_once_between_collectives():
         (lambda x: lax.cond(x.sum() > 0, lambda: lax.psum(1.0, "b"), lambda: 1.0), "lies in a cond that may differ"),
         (lambda x: lax.while_loop(lambda s: s < 1, lambda s: lax.psum(s, "b"), x.sum()), "lies in a while"),
         (lambda x: lax.psum(x.sum(), "c"), "nothing binds.*axis_name is 'b'"),
-        (lambda x: lax.all_gather(x.sum(), "b").sum(), "all_gather.* is not supported"),
+        (lambda x: lax.ppermute(x.sum(), "b", [(0, 1)]), "ppermute.* is not supported"),
+        (lambda x: lax.all_gather(x, "b").sum(), r"Item 0 comes to an all_gather of float32\[3, 2\]"),
+        (lambda x: lax.all_gather(x[0], "b", axis_index_groups=[[0], [1]]).sum(), "must be over all items"),
         (lambda x: lax.psum(x.sum(), "b") + x[0, 0], "same for all items, but what is computed"),
         (lambda x: lax.psum(x.sum(), "b") / x.size, "same for all items, but what is computed"),
     ],
@@ -253,9 +255,10 @@ def test_branches_that_share_different_collectives_are_refused():
         rs.map(fn, axis_name="b", out_axes=None)([floats(1), floats(2, 3)])
 
 
-def test_an_inner_gradient_does_not_pair_the_backward_sums_of_different_collectives():
+@pytest.mark.parametrize("total", [lambda x: lax.psum(x, "b"), lambda x: lax.all_gather(x, "b").sum()])
+def test_an_inner_gradient_does_not_pair_the_backward_sums_of_different_collectives(total):
     def fn(w, x):
-        a, b = lax.psum(w * x.sum(), "b"), lax.psum(w * w * x.max(), "b")
+        a, b = total(w * x.sum()), total(w * w * x.max())
         return 2 * a if len(x) > 2 else 3 * b
 
     with pytest.raises(rs.RaggedError, match="All items must pass the same collectives"):

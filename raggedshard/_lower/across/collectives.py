@@ -2,27 +2,33 @@
 
 import collections
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from raggedshard._core import sizes
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import is_inexact
+from raggedshard._core.leaves import Leaf, is_inexact
 from raggedshard._jax import compat
 from raggedshard._jax.psum import call_of
-from raggedshard._jax.types import Atom
-from raggedshard._lower.across.axis import unsupported
+from raggedshard._jax.types import Atom, Length
+from raggedshard._lower.across.axis import OVER_ALL_ITEMS, unsupported
+from raggedshard._lower.across.count import symbols_among
 from raggedshard._lower.packed.flatten import InlinedTrace, needed_for
 from raggedshard._lower.padded.rules.control import body_of, is_call
 from raggedshard._trace import blame
 from raggedshard._trace.fingerprint import fingerprint
-from raggedshard._trace.trace import Trace
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of, var_like, variables
+from raggedshard._trace.trace import Trace, leaf_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of, symbolic_sizes, var_like, variables
 
 _REDUCTIONS = {"psum", "pmax", "pmin"}
+GATHER = "all_gather"
+SCATTER = "reduce_scatter"  # A `psum_scatter`, as in the transpose of a gather: each item gets its own row of a sum.
 _PLAIN_CALLS = {"jit", "closed_call", "eval_jaxpr"}  # Others keep their derivative rules.
 
 
@@ -41,15 +47,27 @@ class Collective(NamedTuple):
         return self.eqn.primitive.name
 
     @property
+    def is_sum(self) -> bool:
+        return self.name in ("psum", SCATTER)
+
+    @property
+    def whole(self) -> Leaf:
+        """The type of the array that all items make together. Its only symbol, 0, is their number."""
+        leaf = leaf_of((self.operand if self.name == SCATTER else self.result).aval)
+        count = {symbol: sizes.symbol(0) for dim in leaf.dims for symbol in sizes.symbols_in(dim)}
+        return Leaf(tuple(sizes.substitute(dim, count) for dim in leaf.dims), leaf.dtype)
+
+    @property
     def form(self) -> Hashable:
         """What the items that meet here must have in common."""
-        return self.name, shape_of(self.result), dtype_of(self.result), self.level, self.first, self.alone, self.role
+        return self.name, self.whole, self.level, self.first, self.alone, self.role
 
     def __str__(self) -> str:
         waits = f" that waits for {self.level} more" if self.level else ""
-        result = f"{dtype_of(self.result)}{list(shape_of(self.result))}"
+        operand = f"{dtype_of(self.operand)}{list(shape_of(self.operand))}"
+        article = "an" if self.name == GATHER else "a"
         alone = ", in a jit or a checkpoint, of whose calls a grad passes through only some" if self.alone else ""
-        return f"a {self.name} of {result}{line_of(self.eqn)}{waits}{alone}{self.role}"
+        return f"{article} {self.name} of {operand}{line_of(self.eqn)}{waits}{alone}{self.role}"
 
 
 def line_of(eqn: JaxprEqn) -> str:
@@ -72,6 +90,7 @@ class OpenTrace(InlinedTrace):
         super().__init__()
         jaxpr = trace.jaxpr
         self._name = name
+        self._origin = trace.origin
         self.given: list[Var] = [*jaxpr.constvars, *jaxpr.invars[:shared]]  # The same for all items.
         self.own: list[Var] = jaxpr.invars[shared:]  # The item's index comes first.
         self.collectives: list[Collective] = []
@@ -89,9 +108,13 @@ class OpenTrace(InlinedTrace):
 
     def emit(self, eqn: JaxprEqn) -> list[Atom]:
         self.levels |= dict.fromkeys(eqn.outvars, self.level(eqn.invars))
-        if eqn.effects or is_ragged(eqn) or not self.varying.isdisjoint(variables(eqn.invars)):
+        if eqn.effects or not self.varying.isdisjoint(variables(eqn.invars)) or self._differ(symbolic_sizes(eqn)):
             self.varying.update(eqn.outvars)
         return super().emit(eqn)
+
+    def _differ(self, dims: Iterable[Length]) -> bool:
+        """Whether any of these sizes may differ between items."""
+        return bool(symbols_among(dims) - {self._origin.count_symbol})
 
     def _mentions_axis(self, eqn: JaxprEqn) -> bool:
         return self._name is not None and any(self._name in _axes(one) for one in equations(FlatTrace.of([eqn])))
@@ -120,7 +143,11 @@ class OpenTrace(InlinedTrace):
         if name == "axis_index":
             return [self.own[0]]
         if name in _REDUCTIONS:
-            return [self._collect(eqn, *args)]
+            return [self._reduce(eqn, *args)]
+        if name == GATHER:
+            return self._gather(eqn, *args)
+        if name == SCATTER:
+            return [self._scatter(eqn, *args)]
         if name == "remat2" or is_call(eqn):
             if name in ("custom_jvp_call", "custom_vjp_call"):
                 self.custom_rule = line_of(eqn)
@@ -140,19 +167,41 @@ class OpenTrace(InlinedTrace):
             )
         raise unsupported(f"The {name} over {self._name!r}{line_of(eqn)}")
 
-    def _collect(self, eqn: JaxprEqn, x: Atom) -> Atom:
+    def _reduce(self, eqn: JaxprEqn, x: Atom) -> Atom:
         own = tuple(axis for axis in _axes(eqn) if axis != self._name)
         if eqn.params["axis_index_groups"] is not None or not all(isinstance(axis, int) for axis in own):
-            self._refuse(eqn, "must be over all items and no other named axis. Take two collectives, without groups.")
+            self._refuse(eqn, OVER_ALL_ITEMS)
         if own:  # Those of the function's own `vmap`.
             x = self.add(eqn, eqn.primitive, [x], shape_of(eqn.outvars[0]), **eqn.params | {"axes": own})
-        if any(map(compat.is_symbolic, shape_of(x))):
-            refusal = blame.UnmaskableError(f"a {eqn.primitive.name} across items is given a ragged value", "a sum")
+        return self._collect(eqn, x, shape_of(x), shape_of(x))
+
+    def _gather(self, eqn: JaxprEqn, x: Atom) -> list[Atom]:
+        rows = self._collect(eqn, x, shape_of(x), (eqn.params["axis_size"], *shape_of(x)))
+        axis = eqn.params["all_gather_dimension"]
+        return self._apply(lambda rows: jnp.moveaxis(rows, 0, axis).reshape(shape_of(eqn.outvars[0])), rows)
+
+    def _scatter(self, eqn: JaxprEqn, x: Atom) -> Atom:
+        own = shape_of(eqn.outvars[0])
+        axis = eqn.params["scatter_dimension"]
+        split = (*own[:axis], eqn.params["axis_size"], *own[axis:])
+        (rows,) = self._apply(lambda x: jnp.moveaxis(x.reshape(split), axis, 0), x)
+        result = self._collect(eqn, rows, own, own)
+        self.varying.add(result)
+        return result
+
+    def _apply(self, fn: Callable[[jax.Array], jax.Array], x: Atom) -> list[Atom]:
+        with self._origin.active():
+            return self.call(jax.make_jaxpr(fn)(compat.struct_of(x.aval)), [x])
+
+    def _collect(self, eqn: JaxprEqn, x: Atom, own: Sequence[Length], dims: Sequence[Length]) -> Var:
+        """An item gives or takes a value of its `own` shape, which only for a sum may depend on their number."""
+        if self._differ(own) if eqn.primitive.name == "psum" else symbols_among(own):
+            refusal = blame.UnmaskableError(f"the {eqn.primitive.name} across items is given a ragged value", "a sum")
             refusal.frames += compat.frames_of(eqn)
             raise refusal
         first = self._first_of_call.setdefault(call_of(self._names) or object(), len(self.collectives))
         passes = tuple(re.findall(r"^transpose\(|transpose(?=\()|rematted_computation", self._names))
-        found = Collective(eqn, x, Var(eqn.outvars[0].aval), self.level([x]), first, passes)
+        found = Collective(eqn, x, var_like(eqn.outvars[0], dims), self.level([x]), first, passes)
         self.collectives.append(found)
         self.levels[found.result] = found.level + 1
         return found.result

@@ -3,6 +3,7 @@
 What a later phase needs is saved in slabs, unless it follows cheaply from what is saved anyway.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -19,17 +20,20 @@ from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, Length
 from raggedshard._lower.across.collectives import Collective, OpenTrace
+from raggedshard._lower.across.count import NeedsPlainCount, counts_served, symbols_among
 from raggedshard._lower.packed.cutting import cut, packs_images, stage
 from raggedshard._lower.packed.staged import StagedTrace
 from raggedshard._lower.padded.extent import ragged_axes
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.registry import family_of
+from raggedshard._lower.padded.tiling import Pace
 from raggedshard._trace.trace import Trace, leaf_of
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of, variables
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, shape_of, symbolic_sizes, variables
 
 _CHEAP = {"Elementwise", "Layout", "Sizes", "Calls"}
 _MOST_REPEATED = 48  # Equations that may be computed again in place of one saved value.
 _MOST_READ = 2.5  # What those equations may read, as a multiple of the value's bytes.
+_USUAL_COUNT = 128  # Of a call's items, for weighing one against another.
 
 
 class Phase(NamedTuple):
@@ -44,6 +48,7 @@ class Phase(NamedTuple):
     loads: tuple[int, ...]  # Among `PhasedTrace.saved`.
     terms: tuple[int, ...]  # Among the whole trace's.
     saves: tuple[int, ...]
+    counted: bool  # Whether the number of items is among its sizes. It then runs padded.
 
 
 class PhasedTrace:
@@ -58,7 +63,9 @@ class PhasedTrace:
         usual: Sequence[int] | None,
         sharded: Collection[Shape],
     ) -> None:
-        self.trace = trace
+        origin = trace.origin
+        count = origin.count_symbol
+        self.trace = trace if count is None else dataclasses.replace(trace, work=trace.work.given(count, _USUAL_COUNT))
         self.collectives = opened.collectives
         self.custom_rule = opened.custom_rule
         self._opened = opened
@@ -77,34 +84,52 @@ class PhasedTrace:
         ]
         self._homes: dict[Var, int] = {}  # By variable that differs between items, the first phase that needs it.
         saved = self._choose_saved(self._crossing(wanted, effects))
-        extremes = [one for one in self.collectives if one.name != "psum"]
-        self._saved = [*saved, *(one.operand for one in extremes)]
+        exchanged = {number: one for number, one in enumerate(self.collectives) if one.name != "psum"}
+        self._saved = [*saved, *(one.result if one.is_sum else one.operand for one in exchanged.values())]
         self.saved = [_rows_first(leaf_of(var.aval)) for var in self._saved]
-        # For each `pmax` or `pmin` among the collectives, its operand among the saved values.
-        self.extremes = {self.collectives.index(one): len(saved) + i for i, one in enumerate(extremes)}
+        # By collective other than a `psum`, the saved value that each item gives to it, or takes from its sum.
+        self.exchanged = {number: len(saved) + i for i, number in enumerate(exchanged)}
+        through = [(exchanged[number], i) for number, i in self.exchanged.items()]
         self.phases: list[Phase] = []
         images = packs_images(trace.jaxpr, backend)
         for level in levels:
-            sums = [one for one in self.collectives if one.level == level and one not in extremes]
+            sums = [one for one in self.collectives if one.level == level and one.is_sum]
             saves = [i for i, var in enumerate(saved) if self._homes[var] == level]
-            saves += [i for number, i in self.extremes.items() if self.collectives[number].level == level]
+            saves += [i for one, i in through if one.level == level and not one.is_sum]
             loadable = [i for i, var in enumerate(saved) if self._homes[var] < level]
+            loadable += [i for one, i in through if one.level < level and one.is_sum]
             outputs = [terms[i] for i in added[level]], saves, results if level == levels[-1] else []
             code, reads, loads = self._trace(sums, *outputs, loadable=loadable, effects=effects[level])
-            count = len(sums) + len(added[level])
-            staged = None if usual is None else _staged(code, len(reads), count, backend, usual, sharded, images)
-            self.phases.append(Phase(code, staged, reads, loads, tuple(added[level]), tuple(saves)))
+            counted = count is not None and count in _symbols_in(code)
+            staged = None
+            if usual is not None and not counted:
+                staged = _staged(code, len(reads), len(sums) + len(added[level]), backend, usual, sharded, images)
+            self.phases.append(Phase(code, staged, reads, loads, tuple(added[level]), tuple(saves), counted))
         codes = [phase.code for phase in self.phases]
-        self.needs = {need: reason for code in codes for need, reason in code.needs.items()}
-        self.guards = trace.origin.guards
+        needs = {need: reason for code in codes for need, reason in code.needs.items()}
+        self.needs = {need: reason for need, reason in needs.items() if not origin.is_about_count(need)}
+        self.guards = origin.guards
+        self._count_guards = [*origin.count_guards, *filter(origin.is_about_count, needs)]
         # Each phase has its own. Tiles are planned for the one that needs them widest.
-        self.pace = max((code.pace for code in codes), key=lambda pace: (pace.steps_together, not pace.is_plain))
+        paces = (phase.code.pace for phase in self.phases if not phase.counted)
+        self.pace = max(paces, key=lambda pace: (pace.steps_together, not pace.is_plain), default=Pace())
         self.calls_host = any(code.calls_host for code in codes)
         self.jaxpr = FlatTrace.of([eqn for code in codes for eqn in code.jaxpr.eqns])
 
     def tile(self, most: int, bucket: Shape, backend: Backend) -> int:
         """Each phase chooses its own."""
         return most
+
+    def counts(self, bucket: Shape, capacity: int) -> np.ndarray:
+        """For each number of items from 0 to `capacity`, whether the trace serves it."""
+        origin = self.trace.origin
+        if origin.count is None:
+            return np.ones(capacity + 1, bool)
+        if origin.count_symbol is None:
+            return np.isin(np.arange(capacity + 1), [0, int(origin.count)])
+        if origin.count_symbol != len(bucket):
+            raise NeedsPlainCount("it runs at an exact shape in a padded bucket")
+        return counts_served(self._count_guards, bucket, capacity)
 
     def _is_computed(self, var: Var) -> bool:
         return var in self._makers and var in self._opened.varying
@@ -182,7 +207,7 @@ class PhasedTrace:
                 eqns.append(eqn)
         made = {var for eqn in eqns for var in eqn.outvars}
         common = [*opened.given, *(one.result for one in self.collectives)]
-        reads = tuple(i for i, var in enumerate(common) if var in live)
+        reads = tuple(i for i, var in enumerate(common) if var in live and var not in stops)
         loads = tuple(i for i in loadable if self._saved[i] in live - made)
         loaded = [self._saved[i] for i in loads]
         consts = [var for var in opened.consts if var in live]
@@ -221,6 +246,11 @@ def _staged(
     if whole is not None and not whole.item_stages:
         return whole
     return stage(code, shared, summed, backend, usual, sharded).staged
+
+
+def _symbols_in(code: PaddedTrace) -> set[int]:
+    ends = (dim for var in (*code.jaxpr.invars, *code.jaxpr.outvars) for dim in shape_of(var))
+    return symbols_among([*ends, *(dim for eqn in code.trace.jaxpr.eqns for dim in symbolic_sizes(eqn))])
 
 
 def _is_cheap(eqn: JaxprEqn) -> bool:

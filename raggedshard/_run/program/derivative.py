@@ -34,6 +34,7 @@ from raggedshard._run.program.unused import Vector, pull_back, push_forward
 from raggedshard._trace import blame
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.disjunction import any_of
+from raggedshard._trace.formulas import symbols_of
 from raggedshard._trace.trace import Trace
 from raggedshard._trace.walk import equations
 
@@ -121,6 +122,8 @@ def _derive(
         shared, inputs = operands if forward else results
         adds, outputs = results if forward else operands
         settled = {*step.code.guards, *step.code.needs}
+        # The derivatives of all phases have the same guards, but only some phases have the number of items.
+        own = (c for c in (*code.guards, *code.needs) if max(symbols_of(c), default=-1) < len(bucket))
         return Step(
             code=code,
             staged=staged,
@@ -130,7 +133,7 @@ def _derive(
             adds=tuple(adds),
             outputs=outputs,
             tile=code.tile(step.tile, bucket, backend),
-            when=(*step.when, *(c for c in (*code.guards, *code.needs) if c not in settled and not c.proven(bucket))),
+            when=(*step.when, *(c for c in own if c not in settled and not c.proven(bucket))),
         )
 
     steps: list[Step | None] = []

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -21,8 +22,9 @@ from raggedshard._lower.across.phases import Phase
 from raggedshard._lower.emitters.cpu.trace import LoopedTrace
 from raggedshard._lower.packed.nodes import row_bytes
 from raggedshard._lower.packed.repeats import derived
-from raggedshard._plan.layout import Placement
+from raggedshard._plan.layout import Layout, Placement
 from raggedshard._run.program.bounds import slab_bounds
+from raggedshard._run.program.exchange import with_count
 from raggedshard._run.program.executable import Executable
 from raggedshard._run.program.program import Step, setting_of
 from raggedshard._run.program.runs import Run, Setting
@@ -69,8 +71,8 @@ def _estimates(
     declared = _declared_splits(shared, data_mesh) | dict(executable.splits)
     splits = _placed_splits(shared, data_mesh) | declared
     slabs = _slab_bytes(executable, placement)
-    for steps in _phases(executable):
-        setting = setting_of(executable.layout, data_mesh.backend, steps, executable.merges)
+    for layout, steps in _phases(executable):
+        setting = setting_of(layout, data_mesh.backend, steps, executable.merges)
         if all(_holders(split, data_mesh) == 1 for split in splits.values()):
             gathering = ""
         elif not declared:
@@ -113,16 +115,20 @@ def _holders(split: Split, data_mesh: DataMesh) -> int:
     return math.prod(data_mesh.mesh.shape[name] for names in data_axes(split, data_mesh) for name in names)
 
 
-def _phases(executable: Executable) -> list[_Steps]:
-    """The steps of each program that a launch runs in turn. Without collectives across items there is one."""
+def _phases(executable: Executable) -> Iterator[tuple[Layout, _Steps]]:
+    """Each program that a launch runs in turn. Without collectives across items there is one."""
     by_cell = [(trace.code.phases if trace.phased else [trace]) if trace else [] for trace in executable.traces]
-    found: list[list[Step | None]] = [[None] * len(by_cell) for _ in range(max(map(len, by_cell), default=0))]
-    for position, (cell, phases) in enumerate(zip(executable.layout.cells, by_cell)):
-        for steps, phase in zip(found, phases):
+    for phases in itertools.zip_longest(*by_cell):
+        is_counted = any(isinstance(phase, Phase) and phase.counted for phase in phases)
+        layout = with_count(executable.layout) if is_counted else executable.layout
+        steps: list[Step | None] = [None] * len(by_cell)
+        for position, (cell, phase) in enumerate(zip(layout.cells, phases)):
+            if phase is None:
+                continue
             tile = phase.code.tile(cell.tile, cell.bucket, executable.data_mesh.backend)
             shared = phase.reads if isinstance(phase, Phase) else tuple(range(executable.shared))
-            steps[position] = Step(phase.code, None, shared, (), (), (), tile, phase.staged)
-    return list(found)
+            steps[position] = Step(phase.code, None, shared, (), (), (), tile, None if is_counted else phase.staged)
+        yield layout, steps
 
 
 def _held(arrays: Iterable[tuple[Leaf, Split | None]], by_stage: Collection[Split], data_mesh: DataMesh) -> int:
@@ -176,7 +182,7 @@ def _slab_bytes(executable: Executable, placement: Placement) -> int:
     layout = executable.layout
     saved = [tuple(trace.code.saved) if trace and trace.phased else () for trace in executable.traces]
     results = (slab for slabs in executable.result_lengths(placement) for slab in slabs)
-    slabs = [*layout.slabs, *results, *slab_bounds(layout, saved).items()]
+    slabs = [*layout.slabs, *results, *slab_bounds(with_count(layout), saved).items()]
     return sum(length * np.dtype(name).itemsize for name, length in slabs)
 
 

@@ -41,6 +41,11 @@ class ItemTrace:
         return isinstance(self.code, PhasedTrace)
 
     @property
+    def gathers(self) -> bool:
+        """Whether it depends on the number of items."""
+        return self.code.trace.origin.count is not None
+
+    @property
     def collectives(self) -> list[Collective]:
         return self.code.collectives if self.phased else []
 
