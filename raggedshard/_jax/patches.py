@@ -62,6 +62,10 @@ class SizeObserver(Protocol):
         """The caller needs a size as a plain integer, and may catch the error."""
         ...
 
+    def meets_type(self, caller: FrameType) -> None:
+        """The caller has taken a size's exact type. This raises nothing."""
+        ...
+
     def value_of(self, number: object) -> int | float:
         """As a plain number, under a guard."""
         ...

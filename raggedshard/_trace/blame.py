@@ -49,6 +49,10 @@ def is_framework(file: str) -> bool:
     return _is_beneath(file) or file.startswith((_folder(equinox), _folder(einops)))
 
 
+def is_installed(file: str) -> bool:
+    return bool(_PACKAGE.search(file))
+
+
 @functools.cache
 def is_users(file: str) -> bool:
     """Whether its code was written for sizes that are integers, as opposed to knowing about symbols."""

@@ -151,6 +151,9 @@ class Observer:
         if blame.expects_numbers(blame.outside_numpy(caller)):
             self.refuse(blame.NEEDS_INTEGER, blame.WITHOUT_INTEGER)
 
+    def meets_type(self, caller: FrameType) -> None:
+        self.unseen = str(blame.refusal(caller, "Python asks for a size's exact type", "isinstance"))
+
     def pin(self, symbols: Iterable[int]) -> None:
         for symbol in symbols:
             self.pins[Condition(sizes.sub(sizes.symbol(symbol), self._witness[symbol]), "==")] = None

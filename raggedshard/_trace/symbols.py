@@ -34,6 +34,11 @@ class Symbols:
         self._observers: list[Observer] = []
         weakref.finalize(self, _hand_on, self.lengths, self._observers)
 
+    @property
+    def unseen(self) -> str | None:
+        """A use that no guard describes, in any of their traces. JAX runs a derivative's rule only for the first."""
+        return next((one.unseen for one in self._observers if one.unseen), None)
+
     def observer(self, witness: Sequence[int], settle: bool) -> Observer:
         observer = Observer(self.lengths[0].scope if self.lengths else None, witness, settle)
         self._observers.append(observer)

@@ -15,7 +15,7 @@ from raggedshard._core.leaves import Leaf
 from raggedshard._jax import compat, patches
 from raggedshard._jax.compat import NO_MESH
 from raggedshard._jax.types import ClosedJaxpr, Length
-from raggedshard._trace import stand_ins
+from raggedshard._trace import exact_types, stand_ins
 from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.dims import to_size
 from raggedshard._trace.formulas import Guard, symbols_of
@@ -172,15 +172,15 @@ class PendingTrace:
                 raise
             self._scope = self._mesh
             closed = self._make_jaxpr(fn, inputs, axes)
-        if self._observer.unseen:
-            raise UnmaskableError(self._observer.unseen)
+        if unseen := self._symbols.unseen:
+            raise UnmaskableError(unseen)
         jaxpr, consts = compat.open_jaxpr(closed)
         outputs = [leaf_of(var.aval) for var in jaxpr.outvars]
         work = Work(jaxpr, [shape_of(var) for var in (*jaxpr.invars[shared:], *jaxpr.outvars)])
         return Trace(jaxpr=jaxpr, consts=tuple(consts), outputs=tuple(outputs), work=work, origin=self, shared=shared)
 
     def _make_jaxpr(self, fn: FlatFunction, inputs: Inputs, axes: Axes) -> ClosedJaxpr:
-        with self.active():
+        with self.active(), exact_types.listening() if self._lengths else contextlib.nullcontext():
             types = [self.abstract(leaf) if isinstance(leaf, Leaf) else leaf for leaf in inputs]
             for _ in range(_MOST_RESTARTS):
                 unseen = self._observer.unseen

@@ -1,0 +1,95 @@
+"""A test of a size's exact type is heard, even where no witness would show it."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import raggedshard as rs
+from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms
+from tests.optional import require
+
+ITEMS = randoms(*((n,) for n in (3, 4, 5, 6, 7, 9)))  # 4 is never a witness.
+TWO = {"mesh": mesh_of(2), "buckets": 1}
+
+
+def is_int(n):
+    return type(n) is int
+
+
+@jax.custom_vjp
+def doubling(x):
+    return x
+
+
+doubling.defvjp(lambda x: (x, None), lambda _, g: (g * (1 + is_int(g.size)),))
+flipped = jax.jit(lambda x: -x if is_int(x.size) and x.size == 4 else x)
+USES = {
+    "with a length": lambda x: -x if type(x.size) is int and x.size == 4 else x,
+    "of a new size": lambda x: -x if type(x.size + 1) in (int, float) and x.size == 4 else x,
+    "of a fraction": lambda x: -x if type(x.size / 2) is float and x.size == 4 else x,
+    "in a generator": lambda x: -x if all(type(n) is int for n in x.shape) and x.size == 4 else x,
+    "in a jitted helper": flipped,
+    "for an option": lambda x: jnp.einsum(("ij->j", "ij->i")[is_int(x.size)], jnp.outer(x, x + 1)),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_it_is_not_padded(name):
+    for _ in range(2):  # JAX may have cached a part of the first trace.
+        with pytest.raises(rs.RaggedError, match=r"exact type at .*test_exact_types\.py.*isinstance"):
+            rs.map(USES[name], fallback="error", **TWO).plan(ITEMS)
+
+
+def test_it_gives_the_loop_s_answer():
+    wanted = loop(flipped, ITEMS)
+    with pytest.warns(rs.FallbackWarning, match="exact type"):
+        assert_same(rs.map(flipped, mesh=mesh_of(2))(ITEMS), wanted)
+
+
+def test_a_rule_under_an_outer_grad_is_refused_each_time():
+    loss = lambda w, x: doubling(w * x).sum()
+    padded, exact = (rs.map(loss, in_axes=(None, 0), reduce="sum", padding=way) for way in ("auto", "none"))
+    for _ in range(2):
+        with pytest.raises(rs.RaggedError, match=r'exact type.*padding="none"'):
+            jax.grad(padded)(1.0, ITEMS[:2])
+    assert_same(jax.grad(exact)(1.0, ITEMS[:2]), 2 * (ITEMS[0].sum() + ITEMS[1].sum()))
+
+
+def test_the_types_of_other_values_cost_nothing():
+    def fn(x):
+        assert type(x.shape) is tuple and type(x.ndim) is int and type(x).__name__ and isinstance(x.size, int)
+        return x.dtype.type(2) * x
+
+    with compiles() as seen:
+        assert_same(rs.map(fn, fallback="error", **TWO)(ITEMS), [2 * x for x in ITEMS])
+    assert len(seen) == 1
+
+
+def test_a_library_may_look_up_the_type_of_each_value():
+    divided = require("flax.nnx").vmap(lambda row, n: row / n, in_axes=(0, None))
+    assert padded_items(rs.map(lambda x: divided(x, len(x)), fallback="error", **TWO).plan(ITEMS), ITEMS) >= 5
+
+
+def test_a_debugger_keeps_its_events_and_nothing_stays_behind():
+    events = []
+
+    def asks(x):
+        return x * is_int(x.size)
+
+    def debugger(frame, event, _):
+        if frame.f_code is is_int.__code__:
+            events.append(event)
+            return debugger
+
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        with pytest.raises(rs.RaggedError, match="Python asks for a size's exact type"):
+            rs.map(asks, fallback="error").plan(ITEMS)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert events[:3] == ["call", "line", "return"]
+    assert sys.version_info < (3, 12) or "raggedshard" not in map(sys.monitoring.get_tool, range(6))
