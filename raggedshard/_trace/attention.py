@@ -27,10 +27,27 @@ class AttentionKind(NamedTuple):
     scale: float
     before: int | None  # How many keys before its own position a query sees; `None` for all.
     after: int | None  # Likewise. Causal attention has 0.
+    fill: float  # What the logits of the other keys become.
     precisions: tuple[lax.PrecisionLike, lax.PrecisionLike]  # Of the two products.
     logits: np.dtype  # What the first gives,
     weights: np.dtype  # what the second takes,
     result: np.dtype  # and what it gives.
+
+
+def in_band(
+    kind: AttentionKind, keys: jax.Array | None, query: jax.Array, key: jax.Array, x: jax.Array, other: float
+) -> jax.Array:
+    """`x`, with `other` where the mask hides the position `key` from the position `query`."""
+    if keys is not None and kind.before is not None:
+        # A query in the padding might see no key, and its NaN would reach the gradient.
+        query = jnp.minimum(query, lax.max(keys, np.int32(1)) - np.int32(1))
+    seen = [] if kind.before is None else [query - key <= np.int32(kind.before)]
+    seen += [] if kind.after is None else [key - query <= np.int32(kind.after)]
+    if not seen:
+        return x
+    with np.errstate(over="ignore"):
+        fill = np.array(other, x.dtype)
+    return jnp.where(functools.reduce(jnp.logical_and, seen), x, fill)
 
 
 def attend(kind: AttentionKind, keys: jax.Array | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -42,11 +59,9 @@ def attend(kind: AttentionKind, keys: jax.Array | None, q: jax.Array, k: jax.Arr
     logits = lax.transpose(logits, (0, 2, 1, 3)).astype(widened(kind.logits))
     logits = logits * np.array(kind.scale, logits.dtype)
     query, key = (lax.broadcasted_iota(np.int32, logits.shape, axis) for axis in (2, 3))
-    seen = [] if keys is None else [key < keys]
-    seen += [] if kind.before is None else [query - key <= np.int32(kind.before)]
-    seen += [] if kind.after is None else [key - query <= np.int32(kind.after)]
-    if seen:  # A finite value, since a query in the padding may see no key, and its NaN would reach the gradient.
-        logits = jnp.where(functools.reduce(jnp.logical_and, seen), logits, jnp.finfo(logits.dtype).min / 2)
+    logits = in_band(kind, keys, query, key, logits, kind.fill)
+    if keys is not None:
+        logits = jnp.where(key < lax.max(keys, np.int32(1)), logits, -np.inf)
     weights = jax.nn.softmax(logits).astype(kind.weights)
     out = lax.dot_general(weights, v, (((3,), (0,)), ((0,), (1,))), kind.precisions[1], kind.result)
     return lax.reshape(lax.transpose(out, (2, 0, 1, 3)), (queries, heads, v.shape[2]))

@@ -58,7 +58,7 @@ def merged_groups(x, y):
     """Heads are merged for the softmax, and parted again."""
     q, k = heads(x).reshape(len(x), 2, 2, HEAD), heads(y, 2)
     scores = jnp.einsum("tkgd,skd->tkgs", q, k).reshape(len(x), HEADS, len(y))
-    weights = jax.nn.softmax(jnp.where(causal(x)[:, None], scores * 0.3, -1e30))
+    weights = jax.nn.softmax(jnp.where(causal(x)[:, None], scores * 0.3, -np.inf))
     return jnp.einsum("tkgs,skd->tkgd", weights.reshape(len(x), 2, 2, len(y)), jnp.cos(k))
 
 
@@ -103,6 +103,17 @@ FUSED = {
 }
 
 
+def filling(fill, mask):
+    """Each of its logits is -10 ** 12 or less for every other query, so that a finite `fill` outweighs them."""
+
+    def attend(x, y):
+        q = jnp.where(jnp.arange(len(x))[:, None] % 2, x, -1e12 * (1 + jnp.abs(jax.lax.stop_gradient(x))))
+        scores = jnp.einsum("qhd,khd->hqk", heads(q), heads(1 + jnp.abs(x)))
+        return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(mask(x), scores, fill) / 4), heads(jnp.cos(x)))
+
+    return attend
+
+
 def distances(x):
     return jnp.abs(jnp.arange(len(x))[:, None] - jnp.arange(len(x)))
 
@@ -132,7 +143,10 @@ NEAR_MISSES = {
     "capped logits": (altered(logits=lambda _, s: jnp.tanh(s)), "pass through 'tanh'"),
     "rounded logits": (altered(logits=lambda _, s: s.astype(jnp.float8_e5m2).astype(s.dtype)), "fewer bits"),
     "rounded weights": (altered(weights=lambda _, w: w.astype(jnp.bfloat16).astype(w.dtype)), "fewer bits"),
-    "soft mask": (altered(logits=lambda x, s: jnp.where(causal(x), s, -3)), "could still get some weight"),
+    "two fills": (
+        altered(logits=lambda x, s: jnp.where(causal(x), hidden(distances(x) < 3)(s), -3)),
+        "different values",
+    ),
     "added mask": (altered(logits=lambda x, s: s + jnp.where(causal(x), 0, -np.inf)), "mask that is added"),
     "not itself": (altered(logits=lambda x, s: hidden(distances(x) > 0)(s)), "neither a causal one nor a window"),
     "fixed weights": (altered(weights=lambda _, w: jax.lax.stop_gradient(w)), "pass through 'stop_gradient'"),

@@ -12,7 +12,17 @@ import pytest
 import raggedshard as rs
 from raggedshard._lower.packed.attention import cudnn, probe
 from tests.helpers import assert_same, loop, mesh_of, randoms, staged_traces
-from tests.lower.emitters.attentions import FUSED, NEAR_MISSES, WIDTH, by_einsum, distances, hidden
+from tests.lower.emitters.attentions import (
+    FUSED,
+    NEAR_MISSES,
+    WIDTH,
+    by_einsum,
+    causal,
+    distances,
+    filling,
+    hidden,
+    window,
+)
 from tests.lower.emitters.cudnn_model import as_on_a_gpu
 
 HALF = 4e-2  # What rounding to bfloat16 explains.
@@ -84,6 +94,14 @@ def test_a_window_on_both_sides_runs_in_tiles():
     w, items = W.astype(jnp.bfloat16), pairs(jnp.bfloat16)
     assert "windows only for causal attention" in str(step(loss).plan(w, items))
     assert_same(step(loss)(w, items), plain_step(loss, w, items), HALF)
+
+
+@pytest.mark.parametrize(("fill", "mask"), [(-1e9, causal), (-3, window)])
+def test_a_finite_fill_gets_the_weight_that_it_has_in_the_loop(fill, mask):
+    loss, items = as_loss(filling(fill, mask)), pairs(np.float32, [(5, 3), (12, 7)])
+    plan = str(step(loss).plan(W.astype(jnp.bfloat16), pairs(jnp.bfloat16)))
+    assert "static tiles, as cuDNN's kernel hides with minus infinity" in plan
+    assert_same(step(loss, 2)(W, items), plain_step(loss, W, items))
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)

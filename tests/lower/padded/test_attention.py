@@ -11,7 +11,7 @@ import pytest
 import raggedshard as rs
 from bench.workloads.catalogue import WORKLOADS
 from tests.helpers import assert_same, loop, mesh_of, packing, randoms, roomy_bucket
-from tests.lower.emitters.attentions import FUSED, by_einsum, distances, hidden
+from tests.lower.emitters.attentions import FUSED, by_einsum, causal, distances, filling, hidden
 from tests.lower.emitters.test_attention import HALF, W, as_loss, pairs, plain_step
 
 pytestmark = pytest.mark.cpu_profile
@@ -55,6 +55,21 @@ def test_huge_values_do_not_overflow_and_infinite_ones_stay_so():
     items = [(x / 10, np.full_like(x, 3e38)) for x in randoms((200, 2), (251, 2))]
     items[0][1][7, 0] = np.inf
     assert_same(rs.map(attend, buckets=1, mesh=mesh_of(2))(items), loop(attend, items))
+
+
+def test_a_finite_fill_gets_the_weight_that_it_has_in_the_loop():
+    attend = lambda x: filling(-1e9, causal)(x, x)
+    items = randoms((300, 32), (193, 32))
+    mapped = rs.map(attend, buckets=roomy_bucket(items), mesh=mesh_of(2), fallback="error")
+    assert_blocked(mapped.lower(items))
+    assert_same(mapped(items), loop(attend, items))
+
+
+def test_a_window_with_minus_infinity_leaves_no_nan_in_the_gradient():
+    loss = as_loss(lambda x, _: by_einsum(x, x, logits=lambda s: jnp.where(distances(x) <= 2, s, -np.inf)))
+    items = pairs(np.float32, LENGTHS[:2])
+    step = rs.value_and_grad(loss, has_aux=True, reduce="sum", buckets=1, mesh=mesh_of(2))
+    assert_same(step(W, items), plain_step(loss, W, items))
 
 
 def test_a_nan_reaches_only_the_keys_that_its_query_sees():

@@ -11,6 +11,7 @@ from raggedshard._lower.packed.attention.probe import Form, fault_of
 
 _AMPERE = 8.0
 _HOPPER = 9.0
+_NEAR_LOWEST = 2 / 3  # Of a dtype's lowest value. JAX's own attention fills in 0.7 of it.
 
 
 class Choice(NamedTuple):
@@ -46,4 +47,6 @@ def _obstacle(form: Form, backend: Backend) -> str:
         return f"cuDNN's kernel needs heads of one width, a multiple of 8 up to {widest}"
     if kind.after not in (None, 0) or (kind.before is not None and kind.after is None):
         return "cuDNN's kernel has windows only for causal attention"
+    if (kind.before, kind.after) != (None, None) and kind.fill > _NEAR_LOWEST * float(jnp.finfo(kind.logits).min):
+        return f"cuDNN's kernel hides with minus infinity, and the mask fills in {kind.fill:.3g}"
     return ""

@@ -84,6 +84,7 @@ def match(eqn: JaxprEqn, side: int, scores: Scores) -> Match:
         scale=scores.scale,
         before=before,
         after=after,
+        fill=scores.fill,
         precisions=(scores.product.params["precision"], eqn.params["precision"]),
         logits=dtype_of(scores.product.outvars[0]),
         weights=dtype_of(weights.atom),
@@ -127,7 +128,7 @@ def _queries_and_keys(scores: Scores) -> tuple[_Operand, _Operand, int]:
 def _band(scores: Scores, query_label: int) -> tuple[int | None, int | None]:
     """How many keys before and after its own position a query sees."""
     assert scores.keys is not None
-    bands = [mask.sees.towards((query_label, scores.keys)) for mask in scores.masks]
+    bands = [mask.towards((query_label, scores.keys)) for mask in scores.masks]
     distances = np.unique([0, *(distance for band in bands for distance in band.distances)])
     sees = np.all([np.ones(len(distances), bool), *(band.at(distances) for band in bands)], axis=0)
     seen = distances[sees]

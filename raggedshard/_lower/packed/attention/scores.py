@@ -7,7 +7,7 @@ heads have been merged.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,16 +20,10 @@ from raggedshard._lower.packed.attention.views import is_unit, moved_axes, same_
 from raggedshard._trace.walk import dtype_of, shape_of
 
 Labels: TypeAlias = tuple[tuple[int, ...], ...]
-_HIDING = -1e9  # A logit as low as this gets no weight. In float16 it is the lowest.
 
 
 class NearMissError(Exception):
     """Why the scores cannot be fused."""
-
-
-class Mask(NamedTuple):
-    sees: Banded  # Its axes are the product's.
-    depth: float  # What hidden logits become, as a multiple of `_HIDING`. From 1 on they get no weight.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +32,8 @@ class Scores:
     labels: Labels
     step: Literal["logits", "max", "shifted", "exp", "sum", "weights"] = "logits"
     scale: float = 1.0
-    masks: tuple[Mask, ...] = ()
+    masks: tuple[Banded, ...] = ()  # Which keys a query sees. Their axes are the product's.
+    fill: float = -math.inf  # What the logits that they hide have become.
     keys: int | None = None  # The product's axis over which the softmax is taken.
     is_rounded: bool = False  # Whether the weights have fewer bits than the product's operands.
     origin: object = dataclasses.field(default_factory=object)  # Shared by views of one value, and its reductions.
@@ -78,7 +73,7 @@ def follow(eqn: JaxprEqn, operands: Sequence[Operand]) -> Scores:
         is_floor = name == "max" and any(isinstance(one, Constant) and one.value == -np.inf for one in operands)
         found = scores if is_floor else None
     elif scores.step == "logits":
-        found = _scaled(name, scores, operands) or _masked(eqn, scores, operands)
+        found = _scaled(eqn, scores, operands) or _masked(eqn, scores, operands)
     if found is None:
         raise NearMissError(_complaint(name, scores))
     return found
@@ -101,7 +96,8 @@ def _converted(scores: Scores, dtype: np.dtype) -> Scores | None:
     is_coarse = bits < min(jnp.finfo(one).nmant for one in given if jnp.issubdtype(one, np.floating))
     if scores.is_rounded or (is_coarse and scores.step != "weights"):
         raise NearMissError("it rounds its logits or weights to fewer bits than its operands have")
-    return dataclasses.replace(scores, is_rounded=is_coarse)
+    fill = _rounded(scores.fill, dtype) if scores.step == "logits" else scores.fill
+    return dataclasses.replace(scores, is_rounded=is_coarse, fill=fill)
 
 
 def _viewed(eqn: JaxprEqn, scores: Scores) -> Scores | None:
@@ -130,25 +126,29 @@ def _regrouped(scores: Scores, dims: Sequence[Length]) -> Scores | None:
     return dataclasses.replace(scores, labels=tuple(labels))
 
 
-def _scaled(name: str, scores: Scores, operands: Sequence[Operand]) -> Scores | None:
+def _rounded(value: float, dtype: np.dtype) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.array(value).astype(dtype))
+
+
+def _scaled(eqn: JaxprEqn, scores: Scores, operands: Sequence[Operand]) -> Scores | None:
+    name = eqn.primitive.name
     other = operands[1] if operands[0] is scores else operands[0]
     if not isinstance(other, Constant) or not (name == "mul" or (name == "div" and operands[0] is scores)):
         return None
     if not 0 < float(other.value) < math.inf:
         return None
     factor = float(other.value) if name == "mul" else 1 / float(other.value)
-    masks = tuple(mask._replace(depth=mask.depth * factor) for mask in scores.masks)
-    return scores.changed(scale=scores.scale * factor, masks=masks)
+    return scores.changed(scale=scores.scale * factor, fill=_rounded(scores.fill * factor, dtype_of(eqn.outvars[0])))
 
 
 def _masked(eqn: JaxprEqn, scores: Scores, operands: Sequence[Operand]) -> Scores | None:
     """A mask that is added does not count, since a NaN or an infinity shows through it."""
-    hiding = max(_HIDING, float(jnp.finfo(dtype_of(eqn.outvars[0])).min))
     match eqn.primitive.name, *operands:
         case "select_n", Banded() as band, Constant(value), Scores():
-            return _with_mask(scores, band, band.at, float(value) / hiding)
+            return _with_mask(scores, band, band.at, float(value))
         case "select_n", Banded() as band, Scores(), Constant(value):
-            return _with_mask(scores, band, lambda distance: band.at(distance) == 0, float(value) / hiding)
+            return _with_mask(scores, band, lambda distance: band.at(distance) == 0, float(value))
         case ("select_n", Constant(which), *cases) if cases[int(which)] is scores:
             return scores
         case ("add", Scores(), Constant(value)) | ("add", Constant(value), Scores()) if value == 0:
@@ -156,11 +156,15 @@ def _masked(eqn: JaxprEqn, scores: Scores, operands: Sequence[Operand]) -> Score
     return None
 
 
-def _with_mask(scores: Scores, band: Banded, sees: Callable[[np.ndarray], np.ndarray], depth: float) -> Scores | None:
+def _with_mask(scores: Scores, band: Banded, sees: Callable[[np.ndarray], np.ndarray], fill: float) -> Scores | None:
+    if not fill < math.inf:
+        return None
+    if scores.masks and fill != scores.fill:
+        raise NearMissError("its masks fill in different values")
     own = shape_of(scores.product.outvars[0])
     match [scores.labels[axis] for axis in band.axes]:
         case [(first,), (second,)] if compat.is_symbolic(own[first]) and compat.is_symbolic(own[second]):
-            return scores.changed(masks=(*scores.masks, Mask(Banded((first, second), sees, band.steps), depth)))
+            return scores.changed(masks=(*scores.masks, Banded((first, second), sees, band.steps)), fill=fill)
     return None
 
 
@@ -172,8 +176,6 @@ def _reduced(eqn: JaxprEqn, scores: Scores) -> Scores | None:
     is_one_ragged_axis = len(axes) == 1 and compat.is_symbolic(shape_of(scores.product.outvars[0])[axes[0]])
     if not is_one_ragged_axis or scores.keys not in (None, axes[0]):
         raise NearMissError("its softmax is not over the keys")
-    if not all(mask.depth >= 1 for mask in scores.masks):
-        raise NearMissError("what its mask hides could still get some weight; fill in minus infinity")
     labels = tuple(label for axis, label in enumerate(scores.labels) if axis not in eqn.params["axes"])
     return dataclasses.replace(scores, step=result, labels=labels, keys=axes[0])
 

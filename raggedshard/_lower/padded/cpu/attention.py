@@ -4,7 +4,6 @@ A block's weights stay in the cache, and blocks that hold only padding are not r
 """
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -16,7 +15,7 @@ from jax import lax
 
 from raggedshard._core.leaves import widened
 from raggedshard._lower.padded.extent import fenced, resize_axis, select
-from raggedshard._trace.attention import AttentionKind
+from raggedshard._trace.attention import AttentionKind, in_band
 
 _QUERIES = 48  # In a block. Fewer make slow products, and more waste much of an item's last block.
 
@@ -91,16 +90,13 @@ class BlockedAttention:
 
     def _in_band(self, positions: jax.Array, x: jax.Array, other: float) -> jax.Array:
         """With `other` for the keys that a query's mask hides."""
-        distances = lax.iota(np.int32, x.shape[2])[None] - positions[:, None]
-        seen = [] if self.kind.before is None else [distances >= np.int32(-self.kind.before)]
-        seen += [] if self.kind.after is None else [distances <= np.int32(self.kind.after)]
-        return select(lax.broadcast(functools.reduce(operator.and_, seen), x.shape[:1]), x, other) if seen else x
+        keys = lax.iota(np.int32, x.shape[2])
+        return in_band(self.kind, self.keys, positions[None, :, None], keys[None, None], x, other)
 
     def _weights(self, positions: jax.Array, q: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
         """With each query's total. It is cheaper to divide what they are multiplied with."""
         logits = _product(q, 2, k, 1, self.kind.precisions[0])
-        # A finite value, since a query in the padding may see no key, and its NaN would reach the gradient.
-        logits = self._in_band(positions, logits, float(jnp.finfo(logits.dtype).min) / 2)
+        logits = self._in_band(positions, logits, self.kind.fill)
         is_real = lax.iota(np.int32, k.shape[2]) < lax.max(self.keys, np.int32(1))
         hidden = select(is_real, jnp.zeros(is_real.shape, logits.dtype), -np.inf)
         logits = logits + fenced(hidden)[None, None]  # The compiler would give a selection a pass of its own.
