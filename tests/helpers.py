@@ -6,6 +6,7 @@ from unittest import mock
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import raggedshard as rs
@@ -91,6 +92,12 @@ def randoms(*shapes, seed=0, dtype=np.float32):
 
 def floats(*values):
     return np.array(values, np.float32)
+
+
+def unmaskable(x):
+    """Twice `x`, by the primitive `tridiagonal_solve`, which has no masking rule."""
+    zeros = jnp.zeros(x.shape[0], x.dtype)
+    return jax.lax.linalg.tridiagonal_solve(zeros, zeros + 0.5, zeros, x.reshape(x.shape[0], -1)).reshape(x.shape)
 
 
 @eqx.filter_jit

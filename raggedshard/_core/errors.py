@@ -22,7 +22,7 @@ class FallbackWarning(UserWarning):
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
-    ...     _ = rs.map(lambda x: jnp.fft.fft(x))([np.ones(3), np.ones(4)])
+    ...     _ = rs.map(lambda x: x * max(range(len(x))))([np.ones(3), np.ones(4)])
     >>> caught[0].category is rs.FallbackWarning
     True
     """

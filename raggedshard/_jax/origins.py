@@ -28,6 +28,11 @@ def is_least_squares(eqn: JaxprEqn) -> bool:
     return is_jitted_by_jax(eqn) and eqn.params["name"] in ("_lstsq", "_pinv")
 
 
+def is_eigenvalues(eqn: JaxprEqn) -> bool:
+    """Whether it is a call of `jnp.linalg.eigvalsh`."""
+    return is_jitted_by_jax(eqn) and eqn.params["name"] == "eigvalsh"
+
+
 class Call(NamedTuple):
     file: str
     line: int

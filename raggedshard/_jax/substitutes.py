@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from raggedshard._jax import origins, patches, private
+from raggedshard._jax import fourier, origins, patches, private
 from raggedshard._jax.compat import is_symbolic
 from raggedshard._jax.patches import SizeObserver, replace
 from raggedshard._jax.types import Length
@@ -249,7 +249,7 @@ def _index_dtype(original: Callable[..., T], lengths: Length | Sequence[Length],
 
 
 def _index(original: Callable[[object], int], value: object) -> Length:
-    """The primitive takes symbolic padding, but `conv_general_dilated` insists on integers."""
+    """The primitive takes symbolic padding, but `conv_general_dilated` insists on integers. So does an FFT's `n`."""
     return value if is_symbolic(value) else original(value)
 
 
@@ -264,6 +264,8 @@ def install() -> None:
     replace("lax.control_flow", "associative_scan", _associative_scan)  # As `ufunc.accumulate` calls it.
     replace("lax.utils", "int_dtype_for_dim", _index_dtype, for_guards=True)
     replace("lax.utils", "int_dtype_for_shape", _index_dtype, for_guards=True)
+    replace("lax.fft", "_rfft_transpose", _marked(fourier.rfft_transpose))
+    replace("lax.fft", "_irfft_transpose", _marked(fourier.irfft_transpose))
     replace("random.core", "_shuffle", _shuffle)
     replace("numpy.indexing", "_parse_indices", _parse_indices)
     replace("numpy.lax_numpy", "_squeeze", _squeeze)
@@ -276,6 +278,7 @@ def install() -> None:
     patches.replace_for("numpy.lax_numpy", "core", "concrete_or_error", _concrete)
     patches.replace_for("numpy.window_functions", "core", "concrete_or_error", _concrete)
     patches.replace_for("lax.convolution", "operator", "index", _index)
+    patches.replace_for("numpy.fft", "operator", "index", _index)
     for primitive in (lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p):
         rule = private.ad.primitive_jvps[primitive]
         if isinstance(rule, functools.partial) and "combine_fn" in rule.keywords:

@@ -22,7 +22,7 @@ from raggedshard._lower.across.phases import PhasedTrace
 from raggedshard._lower.packed.attention.recognise import recognised
 from raggedshard._lower.packed.cutting import stage
 from raggedshard._lower.padded.lower import PaddedTrace
-from raggedshard._lower.padded.rules.linear_algebra import FACTORISATIONS
+from raggedshard._lower.padded.rules.linear_algebra import rounds_by_bucket
 from raggedshard._plan.signature import Signature
 from raggedshard._run import manual, witnesses
 from raggedshard._run.function import Function
@@ -38,7 +38,7 @@ from raggedshard._trace.blame import UnmaskableError
 from raggedshard._trace.fingerprint import fingerprint, hides_rules
 from raggedshard._trace.results import split_result
 from raggedshard._trace.trace import PendingTrace, Trace
-from raggedshard._trace.walk import equations, is_ragged
+from raggedshard._trace.walk import equations
 
 _INT = np.dtype(np.int32)
 
@@ -210,8 +210,8 @@ def trace_item(
             of_phases = (note for phase in phased.phases if phase.staged for note in phase.staged.notes)
             return ItemTrace(phased, notes=(*notes, *phased.pace.notes, *of_phases), **forms)
         code = PaddedTrace(trace)
-        if task.fills and any(is_ragged(eqn) and eqn.primitive.name in FACTORISATIONS for eqn in equations(code.jaxpr)):
-            raise UnmaskableError("a factorisation rounds differently at each padded size")
+        if task.fills and any(map(rounds_by_bucket, equations(code.jaxpr))):
+            raise UnmaskableError("a factorisation or an FFT rounds differently at each padded size")
         if usual is None or task.fills:
             return ItemTrace(code, notes=code.pace.notes, **forms)
         staged, reason = stage(code, shared, summed, backend, usual, sharded, task.joined)

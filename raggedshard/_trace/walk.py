@@ -81,6 +81,11 @@ def is_ragged(eqn: JaxprEqn) -> bool:
     )
 
 
+def is_ragged_fft(eqn: JaxprEqn) -> bool:
+    """Whether it is a Fourier transform of a symbolic length."""
+    return eqn.primitive.name == "fft" and any(map(compat.is_symbolic, eqn.params["fft_lengths"]))
+
+
 def symbolic_sizes(eqn: JaxprEqn) -> Iterator[Length]:
     """Those that appear anywhere in the equation."""
     for one in equations(FlatTrace.of([eqn])):

@@ -15,7 +15,7 @@ from raggedshard._core.sizes import Size
 from raggedshard._jax import compat
 from raggedshard._jax.types import Length
 from raggedshard._trace.dims import to_size
-from raggedshard._trace.walk import Body, equations, inner_jaxprs, is_ragged, shape_of
+from raggedshard._trace.walk import Body, equations, inner_jaxprs, is_ragged, is_ragged_fft, shape_of
 
 # In arithmetic operations of a matrix product, the cheapest kind. Rough, but only proportions matter.
 _ELEMENT = 4.0
@@ -30,11 +30,18 @@ _LAPACK = {*_CUBIC, "triangular_solve"}
 _ATTENTION = {"attention": 2, "attention_gradient": 5, "attention_tangent": 5}
 _ATTENTION |= {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
 _SOFTMAX = 20.0  # For each of those, and each pair.
+_BLUESTEIN = 6  # Along a ragged axis an FFT is three of twice the length.
 WHILE_STEPS = 32  # A guess, since only the data knows.
-# With its masks, the kernels around a factorisation or a solve take as long to compile as this many operations.
+# With its masks, the kernels around a factorisation, a solve or a ragged FFT compile as slowly as so many operations.
 _LAPACK_OPERATIONS = 80
 
 Terms = Iterator[tuple[float, tuple[Length, ...]]]
+
+
+def _signal(fft: JaxprEqn) -> tuple[Length, ...]:
+    """The shape that it transforms, of which a real one's spectrum has only half."""
+    lengths = fft.params["fft_lengths"]
+    return *shape_of(fft.invars[0])[: -len(lengths)], *lengths
 
 
 def _own_terms(eqn: JaxprEqn) -> Terms:
@@ -53,6 +60,8 @@ def _own_terms(eqn: JaxprEqn) -> Terms:
         keys = ins[1][-2 if params.get("layout") == 1 else -3]  # cuDNN's layout 1 has the heads before the sequence.
         yield 2.0 * _ATTENTION[name], (*ins[0], keys)
         yield _SOFTMAX * _ATTENTION[name], (*ins[0][:-1], keys)
+    elif is_ragged_fft(eqn):
+        yield _WEIGHTS["fft"] * _BLUESTEIN * sum(map(compat.is_symbolic, params["fft_lengths"])), _signal(eqn)
     elif name in _CUBIC:
         yield _CUBIC[name], (*ins[0], ins[0][-1])
     elif name == "triangular_solve":
@@ -123,7 +132,7 @@ class Work:
     @functools.cached_property
     def operations(self) -> int:
         """How many there are to compile."""
-        solves = (eqn for eqn in equations(self._jaxpr) if eqn.primitive.name in _LAPACK)
+        solves = (eqn for eqn in equations(self._jaxpr) if eqn.primitive.name in _LAPACK or is_ragged_fft(eqn))
         return self._counted + _LAPACK_OPERATIONS * sum(map(is_ragged, solves))
 
     def __call__(self, lengths: np.ndarray) -> np.ndarray:
@@ -153,6 +162,8 @@ class Work:
         for eqn in equations(self._jaxpr):
             if eqn.primitive.name.startswith("attention"):  # Padded, it writes its weights out.
                 shapes.append((*shape_of(eqn.invars[0])[:2], shape_of(eqn.invars[1])[0]))
+            elif is_ragged_fft(eqn):  # It convolves complex numbers at twice the length.
+                shapes.append((*_signal(eqn), 4))
         return {tuple(map(to_size, dims)) for dims in shapes if any(map(compat.is_symbolic, dims))}
 
 

@@ -8,7 +8,7 @@ import pytest
 import raggedshard as rs
 from raggedshard._batch import host, host_writer
 from raggedshard._batch.host import staging as clean_staging
-from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms
+from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, unmaskable
 
 IMAGES = randoms((2, 5, 3), (5, 2, 3), (3, 3, 3), (4, 7, 3), (1, 1, 3))
 
@@ -132,12 +132,11 @@ def test_a_batch_that_does_not_suit_is_repacked_outside_jit_and_refused_inside()
     items = randoms((3,), (4,), (7,))
     batch, by_parity = rs.pack(items, buckets=1), lambda x: x.sum() if x.shape[0] % 2 else x.max()
     assert_same(rs.unpack(rs.map(by_parity, fallback="error")(batch)), loop(by_parity, items))
-    fft = lambda x: jnp.fft.fft(x)
     with pytest.warns(rs.FallbackWarning):
-        assert_same(rs.unpack(rs.map(fft)(batch)), loop(fft, items))
+        assert_same(rs.unpack(rs.map(unmaskable)(batch)), loop(unmaskable, items))
     with pytest.raises(rs.RaggedError, match='padding="none"'):
-        jax.jit(rs.map(fft, fallback="error"))(batch)
-    assert_same(rs.unpack(jax.jit(rs.map(fft))(rs.pack(items, padding="none"))), loop(fft, items))
+        jax.jit(rs.map(unmaskable, fallback="error"))(batch)
+    assert_same(rs.unpack(jax.jit(rs.map(unmaskable))(rs.pack(items, padding="none"))), loop(unmaskable, items))
 
 
 def test_earlier_packs_of_other_data_do_not_get_in_the_way():

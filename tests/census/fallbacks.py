@@ -4,21 +4,14 @@ Each of these must still fall back on the oldest supported JAX, so a call that l
 """
 
 BY_CAUSE = {
-    "Eigenvalues or singular vectors along a ragged axis": [
+    "Eigenvectors or singular vectors along a ragged axis": [
         "jnp.linalg.eigh",
-        "jnp.linalg.eigvalsh",
-    ],
-    "An FFT along a ragged axis": [
-        "jnp.fft.fft",
-        "jnp.fft.fft2",
-        "jnp.fft.rfft",
     ],
     "Another primitive that cannot be masked along a ragged axis": [
         "idiom pure_callback",
     ],
     "The code of JAX or of Equinox needs a size as a Python number": [
         "jax.lax.associative_scan",
-        "jax.scipy.signal.fftconvolve",
     ],
     "The caller's code needs a size as a Python number": [
         "idiom NumPy table[:n]",

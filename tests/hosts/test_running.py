@@ -14,7 +14,7 @@ import raggedshard as rs
 from raggedshard._run.program import runs
 from raggedshard._sharded import keeping
 from tests.feed.common import Flaky, Stream, loader_threads, numbered, positions
-from tests.helpers import assert_same, compiles, loop, only_launch, packing, profile, randoms
+from tests.helpers import assert_same, compiles, loop, only_launch, packing, profile, randoms, unmaskable
 
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 MIXED = [randoms((3,), (9,), (4,)), [*randoms((20,), (2, 5)), np.arange(6, dtype=np.int32), *randoms((1,))]]
@@ -140,13 +140,13 @@ def test_items_may_hold_functions(cluster):
 
 
 def on_each_fallback():
-    total = lambda x: jnp.abs(jnp.fft.fft(x)).sum()
+    total = lambda x: jnp.abs(unmaskable(x)).sum()
     with pytest.warns(rs.FallbackWarning):
         return float(rs.jit(rs.map(total, reduce="sum"))(rs.pack(own([randoms((3,)), randoms((4,), (2,))]))))
 
 
 def test_processes_repack_together(cluster):
-    wanted = sum(np.abs(np.fft.fft(x)).sum() for x in randoms((3,)) + randoms((4,), (2,)))
+    wanted = sum(np.abs(2 * x).sum() for x in randoms((3,)) + randoms((4,), (2,)))
     assert np.allclose(cluster["fallback"], wanted)
 
 

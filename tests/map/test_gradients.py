@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from tests.helpers import assert_same, compiles, floats, loop, mesh_of, randoms
+from tests.helpers import assert_same, compiles, floats, loop, mesh_of, randoms, unmaskable
 from tests.optional import require
 
 ONE = jnp.float32(1)
@@ -255,7 +255,7 @@ def test_what_cannot_be_differentiated_says_what_to_do():
 
 def test_a_derivative_that_cannot_be_padded():
     total = jax.custom_jvp(lambda x: x.sum())
-    total.defjvp(lambda x, dx: (total(*x), jnp.fft.fft(dx[0], axis=0)[0].real.sum()))
+    total.defjvp(lambda x, dx: (total(*x), unmaskable(dx[0]).sum() / 2))
     product = lambda w, x: total(x @ w)
     expected = jax.jit(jax.grad(lambda w: sum(product(w, x) for x in ROWS)))(W)
     with pytest.warns(rs.FallbackWarning):

@@ -18,7 +18,7 @@ from bench.studies import stream as study
 from raggedshard._batch import host, host_reader, host_writer
 from raggedshard._map import stream, stream_reader
 from tests.bars import watching
-from tests.helpers import assert_same, compiles, mesh_of, randoms
+from tests.helpers import assert_same, compiles, mesh_of, randoms, unmaskable
 from tests.optional import require
 
 MESH = mesh_of(3)
@@ -231,7 +231,7 @@ def test_an_error_at_run_time_names_the_position():
 
 
 def test_running_in_parts_does_not_hide_a_forbidden_fallback():
-    mapped = rs.map(lambda x: jnp.fft.fft(x, axis=0), mesh=mesh_of(1), fallback="error")
+    mapped = rs.map(unmaskable, mesh=mesh_of(1), fallback="error")
     until_error(mapped.stream(ITEMS, batch_size=8), rs.RaggedError, "cannot run padded for item [01]:")
 
 

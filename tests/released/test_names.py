@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
+from tests.helpers import unmaskable
 from tests.released import distinct_records
 from tests.released.surface import INSTANCES, ITEMS, accepts, is_compatible, parameters, surface
 
@@ -52,7 +53,7 @@ def test_by_default_a_mapping_pads_warns_returns_like_for_like_and_is_silent(cap
     assert [isinstance(one, jax.Array) for one in mapped(jax.device_put(ITEMS))] == [True] * 2
     assert isinstance(mapped(rs.pack(ITEMS)), rs.Batch)
     with pytest.warns(rs.FallbackWarning):
-        rs.map(lambda x: jnp.fft.fft(x), buckets=1)(ITEMS)
+        rs.map(unmaskable, buckets=1)(ITEMS)
     assert capfd.readouterr().err == ""
 
 

@@ -12,7 +12,7 @@ from raggedshard._core.sizes import Condition, all_hold, mul, sub, symbol
 from raggedshard._run.branches import TraceTable
 from raggedshard._run.program import program
 from raggedshard._trace.disjunction import AnyCondition
-from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms, staged_traces
+from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms, staged_traces, unmaskable
 
 ONE_BUCKET = {"buckets": rs.Buckets([9]), "mesh": mesh_of(3)}
 
@@ -118,16 +118,16 @@ def test_each_alternative_has_its_own_constants_and_their_gradients():
 
 
 def test_exact_shapes_are_alternatives_too():
-    fn = lambda x: jnp.fft.fft(x).real if x.shape[0] > 5 else 2 * x
+    fn = lambda x: -unmaskable(x) if x.shape[0] > 5 else 2 * x
     batches = loader(rows(3, 5, 7, 2, 9, 7))
-    with pytest.warns(rs.FallbackWarning, match="item 2.*'fft'"):
+    with pytest.warns(rs.FallbackWarning, match="item 2.*'tridiagonal_solve'"):
         results = run_all(jax.jit(rs.map(fn)), batches, 1)
     assert_same([rs.unpack(result) for result in results], [loop(fn, rs.unpack(batch)) for batch in batches])
     loss = lambda w, x: jnp.sin(fn(w * x)).sum()
     grad = jax.jit(jax.grad(lambda w, batch: rs.map(loss, in_axes=(None, 0), reduce="sum")(w, batch)))
     with pytest.warns(rs.FallbackWarning):
         assert_same(grad(0.5, batches[1]), sum(loop(lambda x: jax.grad(loss)(0.5, x), rs.unpack(batches[1]))))
-    with pytest.raises(rs.RaggedError, match="'fft'"):
+    with pytest.raises(rs.RaggedError, match="'tridiagonal_solve'"):
         jax.jit(rs.map(fn, fallback="error"))(batches[0])
     with pytest.raises(rs.RaggedError, match="more than 32 such shapes"):
         jax.jit(rs.map(fn))(loader(rows(*range(1, 40)), buckets=1)[0])

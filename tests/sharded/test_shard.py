@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import raggedshard as rs
-from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
+from tests.helpers import assert_same, compiles, loop, mesh_of, randoms, unmaskable
 
 (X,) = randoms((5, 6))
 
@@ -199,15 +199,15 @@ def test_mappings_take_sharded_modules(kind):
 def test_jit_repacks_a_batch_that_does_not_suit():
     pack = lambda *lengths: rs.pack(randoms(*((n,) for n in lengths)), buckets=rs.Buckets([9]), capacity=4)
     for fn, batches in [
-        (lambda x: x.sum() if x.shape[0] % 2 else abs(jnp.fft.fft(x)).max(), [(3, 5), (3, 4), (7, 1)]),
-        (lambda x: abs(jnp.fft.fft(x)).sum(), [(3, 5), (2, 4)]),
+        (lambda x: x.sum() if x.shape[0] % 2 else abs(unmaskable(x)).max(), [(3, 5), (3, 4), (7, 1)]),
+        (lambda x: abs(unmaskable(x)).sum(), [(3, 5), (2, 4)]),
     ]:
         step = rs.jit(lambda batch, fn=fn: rs.map(fn, reduce="sum")(batch))
         with pytest.warns(rs.FallbackWarning, match="packed again at exact shapes"):
             for lengths in batches:
                 assert_same(step(pack(*lengths)), sum(loop(fn, rs.unpack(pack(*lengths)))))
-    with pytest.raises(rs.RaggedError, match="'fft'"):
-        rs.jit(rs.map(lambda x: jnp.fft.fft(x), fallback="error"))(pack(3, 5))
+    with pytest.raises(rs.RaggedError, match="'tridiagonal_solve'"):
+        rs.jit(rs.map(unmaskable, fallback="error"))(pack(3, 5))
 
 
 def test_jit_binds_as_a_method_and_keeps_its_name():

@@ -16,7 +16,17 @@ import pytest
 import raggedshard as rs
 from raggedshard._core.leaves import Leaf
 from raggedshard._trace import symbols, trace
-from tests.helpers import assert_same, compiles, loop, mesh_of, only_launch, padded_items, randoms, run_padded
+from tests.helpers import (
+    assert_same,
+    compiles,
+    loop,
+    mesh_of,
+    only_launch,
+    padded_items,
+    randoms,
+    run_padded,
+    unmaskable,
+)
 from tests.trace.conftest import is_symbolic_trace
 
 ITEMS = randoms((4, 4), (5, 3), (6, 6), (3, 8), (1, 2), (8, 4))
@@ -116,13 +126,13 @@ def line_of(fn):
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
-        (lambda x: jnp.fft.fft(x), "primitive 'fft'"),
+        (lambda x: jnp.linalg.svd(x).U, "singular vectors"),
         (lambda x: sum(row for row in x), "Python loops over a ragged axis.*jax.vmap"),
         (lambda x: x * max(range(x.shape[0])), "must be a plain integer"),
         (lambda x: x * np.ones(9)[: x.shape[1]], "indexes a list or a NumPy array.*with a JAX array"),
         (lambda x: x.astype(np.int8) * np.floor(x.shape[0] % 3), "NumPy rounds a size"),
         (lambda x: x * int(0.6 * x.shape[0]), "plain number of a size"),
-        (lambda x: jax.scipy.signal.fftconvolve(x, x), "must be a plain integer"),
+        (lambda x: jax.lax.associative_scan(jnp.add, x), "must be a plain integer"),
         (lambda x: x * (3**x.size / 2**x.size), "is beyond the device's"),
         (lambda x: (np.linspace(0, 1, 11) * x.size).astype(int), "NumPy computes with a size and an array"),
         (lambda x: jax.lax.reduce(x, 1.0, jax.lax.add, (0,)), "no identity"),
@@ -142,7 +152,7 @@ def test_one_warning_names_the_cause_the_line_and_the_way_out(fn, cause):
 
 
 def test_only_the_kinds_that_need_it_fall_back():
-    fn = lambda x: jnp.fft.fft(x) if x.ndim == 1 else x.mean()
+    fn = lambda x: unmaskable(x) if x.ndim == 1 else x.mean()
     items = [*randoms((3,), (5,)), *ITEMS]
     mapped = rs.map(fn, buckets=1)
     assert mapped.plan(items).padded_shapes == [(3,), (5,), *[(8, 8)] * 6]

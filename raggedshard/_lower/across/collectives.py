@@ -21,6 +21,7 @@ from raggedshard._lower.across.axis import OVER_ALL_ITEMS, unsupported
 from raggedshard._lower.across.count import symbols_among
 from raggedshard._lower.packed.flatten import InlinedTrace, needed_for
 from raggedshard._lower.padded.rules.control import body_of, is_call
+from raggedshard._lower.padded.rules.linear_algebra import hides_signs
 from raggedshard._trace import blame
 from raggedshard._trace.fingerprint import fingerprint
 from raggedshard._trace.trace import Trace, leaf_of
@@ -132,7 +133,7 @@ class OpenTrace(InlinedTrace):
 
     def _opened(self, eqn: JaxprEqn, args: list[Atom]) -> list[Atom]:
         name = eqn.primitive.name
-        if name in _PLAIN_CALLS and not eqn.ctx.xla_metadata:
+        if name in _PLAIN_CALLS and not eqn.ctx.xla_metadata and not hides_signs(eqn):
             return self.call(body_of(eqn.params), args)
         if name == "call_hi_primitive" and eqn.effects:
             self.custom_rule = line_of(eqn)

@@ -5,7 +5,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, primitives
 from raggedshard._jax import compat
 from raggedshard._lower.padded import foreign
 from raggedshard._lower.padded.registry import RULES
-from raggedshard._lower.padded.rules.linear_algebra import ANY_SIGNS, hides_signs
+from raggedshard._lower.padded.rules.linear_algebra import ANY_SIGNS, hides_signs, is_ragged_spectrum
 from raggedshard._trace import blame
 from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.walk import Rewrites, is_ragged, rewrite, rewrite_inside
@@ -15,7 +15,7 @@ def prepare(jaxpr: Jaxpr, origin: PendingTrace | None = None) -> Jaxpr:
     """Each high-level equation becomes a call of the ordinary ones that it stands for, which may add guards.
 
     Given the trace's `origin`, so does an equation of another library.
-    A ragged `svd` whose vectors the user cannot see is marked as taking `ANY_SIGNS`.
+    A ragged `svd` or `eigh` whose vectors the user cannot see is marked as taking `ANY_SIGNS`.
     """
     preparer = _Preparer(origin, any_signs=False)
     return rewrite(jaxpr, preparer.restate, preparer.done)
@@ -34,7 +34,7 @@ class _Preparer:
             eqn = foreign.expansion(eqn, self._origin) or eqn
         if eqn.primitive.name not in RULES:
             return eqn
-        if eqn.primitive.name == "svd" and self._any_signs and is_ragged(eqn):
+        if self._any_signs and is_ragged_spectrum(eqn):
             return eqn.replace(params=eqn.params | {ANY_SIGNS: True})
         inner = _Preparer(self._origin, any_signs=True) if hides_signs(eqn) else self
         return rewrite_inside(eqn, inner.restate, inner.done)

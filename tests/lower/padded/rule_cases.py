@@ -396,6 +396,8 @@ CASES = {
         jax.vmap(eqxi.unvmap_max, out_axes=None)(ints(x[0], 50) - 60),
     ],
     "batched fft": lambda x: jnp.abs(jnp.fft.rfft(x[:, :4])),
+    "fft": lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x[:3]) * x[:3, :1], (3, x.shape[1]), norm="ortho"),
+    "eigenvalues": lambda x: jnp.linalg.eigvalsh(x @ x.T / 8 - jnp.diag(jnp.arange(x.shape[0]))),
     "collectives of a vmap": jax.vmap(
         lambda row: [
             row - lax.pmean(row, "rows") + lax.psum(0.5, "rows"),

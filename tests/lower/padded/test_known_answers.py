@@ -60,11 +60,8 @@ def test_padded_edges_add_to_no_node():
     assert_same(run_padded(incoming, graphs), [floats(0, 1), floats(30, 10, 20)])
 
 
-def test_fft_runs_at_its_exact_shape():
-    mapped = rs.map(lambda x: jnp.fft.fft(x), buckets=rs.Buckets([4]))
-    with pytest.warns(rs.FallbackWarning, match="'fft'"):
-        assert_same(mapped([floats(1, 1, 1)]), [np.complex64([3, 0, 0])])
-    assert mapped.plan([floats(1, 1, 1)]).padded_shapes == [(3,)]
+def test_an_fft_has_the_true_length():
+    assert_same(run_padded(jnp.fft.fft, [floats(1, 1, 1)], 1), [np.complex64([3, 0, 0])])
 
 
 def test_inverses_of_a_trees_leaves():

@@ -19,7 +19,7 @@ from raggedshard._lower.padded.extent import fenced
 from raggedshard._lower.padded.interpret import evaluate
 from raggedshard._lower.padded.registry import rebind
 from raggedshard._lower.padded.rules.elementwise import constrain, unchanged
-from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, shape_of
+from raggedshard._trace.walk import FlatTrace, dtype_of, equations, is_ragged, is_ragged_fft, shape_of
 
 _ELEMENTWISE = {name for name, found in registry.RULES.items() if found.apply is unchanged} - {"optimization_barrier"}
 _SLOW = {"sin", "cos"}  # Fused into a wider reader, as for rotary positions, they would be computed for each head.
@@ -187,10 +187,15 @@ def along_other_axes(eqn: JaxprEqn, shared: Sequence[bool]) -> Node | None:
     return each_row(eqn, shared, cheap=eqn.primitive.name in ("pad", "slice", "concatenate", "split", "rev"))
 
 
-@rule("stack unstack argmax argmin fft random_seed random_wrap random_unwrap random_clone random_fold_in")
+@rule("stack unstack argmax argmin random_seed random_wrap random_unwrap random_clone random_fold_in")
 def keeps_the_axis(eqn: JaxprEqn, shared: Sequence[bool]) -> Node | None:
     """If the result still has the ragged axis, these did not act along it."""
     return each_row(eqn, shared) if any(map(is_rows, eqn.invars)) else None
+
+
+@rule("fft")
+def transforms_rows(eqn: JaxprEqn, shared: Sequence[bool]) -> Node | None:
+    return None if is_ragged_fft(eqn) else keeps_the_axis(eqn, shared)
 
 
 @rule("dynamic_slice dynamic_update_slice")

@@ -4,6 +4,7 @@ from raggedshard._lower.padded.rules import (  # noqa: F401
     attention,
     control,
     elementwise,
+    fourier,
     indexing,
     linear_algebra,
     ordering,

@@ -1,4 +1,4 @@
-"""Products, convolutions and Fourier transforms."""
+"""Products and convolutions."""
 
 import dataclasses
 import math
@@ -137,11 +137,3 @@ def _without_padded_taps(op: Op, x: jax.Array, kernel: jax.Array, out: jax.Array
     spoilt = op.extent.fill(jnp.isnan(out), [batch, *spatial, features], False).any()
     trips = spoilt * np.int32(math.prod(places))
     return lax.fori_loop(np.int32(0), trips, again, out)
-
-
-@rule("Batched only", "fft")
-def fft(op: Op) -> jax.Array:
-    lengths = op.params["fft_lengths"]
-    if ragged_axes((*lengths, *op.dims[0][-len(lengths) :])):
-        op.refuse()
-    return op.bind(*op.args)
