@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from raggedshard._core.sizes import Size
 T = TypeVar("T")
 
 TELLING = 8  # With this many distinct shapes, what they all have in common is no coincidence.
+_UNITS = (1, 2, 3)  # A function may read a flat axis as pairs or triples.
 
 
 class Kind(NamedTuple):
@@ -221,7 +223,25 @@ def without_coincidences(signature: Signature, group: Group, *, bucketed: bool) 
         numbers = itertools.count()
         dims = [sizes.symbol(next(numbers)) if free and dim != 0 else dim for dim, free in zip(signature.dims, varying)]
         found.append(Signature.of(group.kind, dims))
+    alike: dict[Size, Size] = {}  # Axes of one length keep it, as the senders and receivers of a graph must.
+    dims = [dim if isinstance(dim, int) else alike.setdefault(dim, sizes.symbol(len(alike))) for dim in signature.dims]
+    found.append(Signature.of(group.kind, dims))
+    found += [Signature.of(group.kind, _in_smaller_units(signature.dims, unit)) for unit in _UNITS]
     return [one for one in dict.fromkeys(found) if one != signature]
+
+
+def _in_smaller_units(dims: Sequence[Size], unit: int) -> list[Size]:
+    """With their offsets and ratios. Of the factor that a symbol has in all its axes, only a part of `unit` stays."""
+    forms = [sizes.affine(dim) for dim in dims]
+    common: dict[int, int] = {}
+    for index, factor, _ in filter(None, forms):
+        common[index] = math.gcd(common.get(index, 0), factor)
+
+    def smaller(index: int, factor: int, offset: int) -> Size:
+        kept = factor // common[index] * math.gcd(common[index], unit)
+        return sizes.add(sizes.mul(kept, sizes.symbol(index)), offset)
+
+    return [smaller(*form) if form else dim for form, dim in zip(forms, dims)]
 
 
 def exact(group: Group) -> Signature:

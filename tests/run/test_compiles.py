@@ -129,3 +129,24 @@ def test_a_compile_holds_up_no_other_call_of_the_same_function():
     finally:
         jax.monitoring.unregister_event_duration_listener(during_compile)
     assert len(finished[1]) == 2
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_one_graph_a_call_compiles_at_most_twice_for_each_axis_that_varies(flat):
+    """The first counts have a common factor, which must not pass for a rule."""
+
+    def energy(graph):
+        senders, receivers = graph["edges"].reshape(-1, 2).T if flat else graph["edges"]
+        return jnp.square(graph["places"][senders] - graph["places"][receivers]).sum()
+
+    def graph(nodes, edges):
+        pairs = np.random.default_rng(edges).integers(nodes, size=(edges, 2), dtype=np.int32)
+        return {"places": randoms((nodes, 3))[0], "edges": pairs.ravel() if flat else tuple(pairs.T)}
+
+    mapped = rs.map(energy, mesh=mesh_of(2), fallback="error")
+    for stage in ([(20, edges) for edges in (80, 96, 88, 84, 82, 81)], [(24, 90), (22, 100), (21, 77)]):
+        graphs = [graph(*counts) for counts in stage]
+        with compiles() as seen:
+            got = [mapped([one])[0] for one in graphs]
+        assert len(seen) <= 2
+        assert_same(got, [np.float32(energy(jax.tree.map(np.asarray, one))) for one in graphs])
