@@ -1,9 +1,11 @@
 """Size expressions: how the length of an axis follows from an item's ragged lengths.
 
-A size is an `int`, `("sym", i)` for the item's `i`-th ragged length, or `(operation, left, right)`.
+A size is an `int`, `("sym", i)` for the item's `i`-th ragged length, `(operation, left, right)`, or
+`(function, *operands)` with a `Function`.
 The same expression is evaluated on the host, on traced lengths and over a whole bucket.
 """
 
+import abc
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._jax import compat
-from raggedshard._jax.types import Array
+from raggedshard._jax.types import Array, Length
 
 Expression: TypeAlias = tuple[Any, ...]
 Size: TypeAlias = int | Expression
@@ -25,6 +27,19 @@ Relation: TypeAlias = Literal["==", "!=", ">=", "<"]
 
 INT32_MAX = 2**31 - 1
 _MOST_ENUMERATED = 2**18
+
+
+class Function(abc.ABC):
+    """An operation on sizes that is no arithmetic on integers, such as Python's `round(0.3 * n)`. It is hashable."""
+
+    @abc.abstractmethod
+    def apply(self, operands: Sequence[Array], xp: Math) -> Array | Length: ...
+
+    @abc.abstractmethod
+    def bounds(self, operands: Sequence[Size], bucket: Shape) -> tuple[int, int]: ...
+
+    @abc.abstractmethod
+    def spell(self, operands: Sequence[Size]) -> str: ...
 
 
 def symbol(index: int) -> Size:
@@ -57,7 +72,7 @@ def evaluate(size: Size, lengths: Any, xp: Math = np) -> Any:
         return size
     if size[0] == "sym":
         return lengths[size[1]]
-    return _operate(size[0], evaluate(size[1], lengths, xp), evaluate(size[2], lengths, xp), xp)
+    return _operate(size[0], [evaluate(operand, lengths, xp) for operand in size[1:]], xp)
 
 
 def evaluator(lengths: Any, xp: Math = np) -> Callable[[Size], Any]:
@@ -68,13 +83,16 @@ def evaluator(lengths: Any, xp: Math = np) -> Callable[[Size], Any]:
         if isinstance(size, int) or size[0] == "sym":
             return evaluate(size, lengths)
         if size not in known:
-            known[size] = _operate(size[0], value(size[1]), value(size[2]), xp)
+            known[size] = _operate(size[0], list(map(value, size[1:])), xp)
         return known[size]
 
     return value
 
 
-def _operate(operation: str, left: Any, right: Any, xp: Math) -> Any:
+def _operate(operation: str | Function, operands: Sequence[Any], xp: Math) -> Any:
+    if not isinstance(operation, str):
+        return operation.apply(operands, xp)
+    left, right = operands
     match operation:
         case "add":
             return left + right
@@ -94,10 +112,8 @@ def substitute(size: Size, symbols: dict[int, Size]) -> Size:
         return size
     if size[0] == "sym":
         return symbols[size[1]]
-    left, right = substitute(size[1], symbols), substitute(size[2], symbols)
-    if isinstance(left, int) and isinstance(right, int):
-        return int(evaluate((size[0], left, right), ()))
-    return (size[0], left, right)
+    found = size[0], *(substitute(operand, symbols) for operand in size[1:])
+    return found if symbols_in(found) else int(evaluate(found, ()))
 
 
 def tabulate(sizes: Sequence[Size], lengths: np.ndarray) -> np.ndarray:
@@ -113,8 +129,8 @@ def parts(size: Size) -> Iterator[Expression]:
     if not isinstance(size, int):
         yield size
         if size[0] != "sym":
-            yield from parts(size[1])
-            yield from parts(size[2])
+            for operand in size[1:]:
+                yield from parts(operand)
 
 
 def symbols_in(size: Size) -> set[int]:
@@ -153,6 +169,8 @@ def bounds(size: Size, bucket: Shape) -> tuple[int, int]:
         grid = np.ix_(*(np.arange(1.0, bucket[i] + 1) for i in used))  # Floats cannot wrap.
         values = evaluate(size, dict(zip(used, grid)))
         return int(np.min(values)), int(np.max(values))
+    if isinstance(size[0], Function):
+        return size[0].bounds(size[1:], bucket)
     low, high = bounds(size[1], bucket)
     least, most = bounds(size[2], bucket)
     match size[0]:
@@ -188,6 +206,8 @@ def spell(size: Size) -> str:
         return str(size)
     if size[0] == "sym":
         return "nmkpqr"[size[1]] if size[1] < 6 else f"n{size[1]}"
+    if isinstance(size[0], Function):
+        return size[0].spell(size[1:])
     left, right = spell(size[1]), spell(size[2])
     if size[0] == "add":
         return f"{left} + {right}".replace("+ -", "- ")

@@ -29,6 +29,7 @@ NEED_TRUTH = {
 }
 # Those in the NumPy-like layers that do not need it.
 _HARMLESS = {"wrapped", "diagonal", "trapezoid", "det", "slogdet"}
+_READ_SIZES = {"_canonicalize_dimension", "convert_to_index"}
 
 
 def may_hear_unequal(caller: FrameType, ours: str) -> bool:
@@ -49,6 +50,11 @@ def may_hear_unequal(caller: FrameType, ours: str) -> bool:
     if not code.co_filename.startswith((JAX, ours)) or code.co_name in NEED_TRUTH:
         return False
     return relayed or code.co_name in _HARMLESS or not code.co_filename.startswith(LIBRARY_LAYERS)
+
+
+def wants_size(caller: FrameType) -> bool:
+    """Whether JAX is reading a value as an axis's length, or as a slice's bound."""
+    return caller.f_code.co_filename.startswith(JAX) and caller.f_code.co_name in _READ_SIZES
 
 
 def misplaced() -> str:

@@ -70,7 +70,11 @@ def symbolic_lengths(count: int) -> tuple[Dim, ...]:
 
 
 def length_of(symbol: int, scope: SymbolicScope | None) -> Dim:
-    (length,) = jax.export.symbolic_shape(f"n{symbol}", scope=scope)
+    return variable(f"n{symbol}", scope)
+
+
+def variable(name: str, scope: SymbolicScope | None) -> Dim:
+    (length,) = jax.export.symbolic_shape(name, scope=scope)
     assert isinstance(length, Dim)
     return length
 
@@ -259,6 +263,8 @@ def _converted(kind: type[float]) -> _Handler:
             return call.plain(dim)
         if kind is float:
             call.observer.meets_math(call.caller)
+        else:
+            call.observer.meets_int(dim, call.caller)
         return kind(call.observer.value_of(dim))
 
     return handler

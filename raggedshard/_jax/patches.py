@@ -46,6 +46,14 @@ class SizeObserver(Protocol):
         """The length of that range; `None` unless it is sure to be the one that floats give."""
         ...
 
+    def as_size(self, formula: tuple[object, ...]) -> Length | None:
+        """An integer that is made from sizes as a size, under a guard; `None` if it is too large."""
+        ...
+
+    def is_plain(self, number: object) -> bool:
+        """Whether `value_of` will give it."""
+        ...
+
     def outcome(self, formula: tuple[object, ...], *, tells_zero: bool) -> int:
         """Of a number made from sizes, under a guard."""
         ...
@@ -68,6 +76,10 @@ class SizeObserver(Protocol):
 
     def value_of(self, number: object) -> int | float:
         """As a plain number, under a guard."""
+        ...
+
+    def meets_int(self, number: object, caller: FrameType) -> None:
+        """The caller makes a plain integer of it, perhaps with `int`."""
         ...
 
     def meets_math(self, caller: FrameType) -> None:
@@ -131,6 +143,14 @@ def replace(module: str, name: str, substitute: Callable[..., object], *, for_gu
     original = private.find(module, name, for_guards=for_guards)
     if original is not None:
         setattr(private.find(module), name, when_observed(substitute, original))
+
+
+def replace_within(public: Callable[..., object], substitute: Callable[..., object]) -> None:
+    """Wrap the private function that a public one hands its arguments to, if it has one."""
+    original = getattr(public, "__wrapped__", None)
+    for cell in public.__closure__ or ():
+        if original is not None and cell.cell_contents is original:
+            cell.cell_contents = when_observed(substitute, original)
 
 
 class _View:

@@ -35,6 +35,8 @@ from raggedshard.progress._phases import phase
 
 _MOST_OUTCOMES = 32
 _MOST_BRANCHES = 4096  # Several share a trace where Python looks lengths up and finds the same.
+_FEW_LENGTHS = 4
+_NEAR = 1024  # So many lengths on each side of a witness's are tried on its guards, and as many multiples.
 RAGGED_RESULT = "a result that is to be reduced or stacked has a shape that depends on a size"
 
 
@@ -247,7 +249,25 @@ class TraceTable:
                 self.at_shape(signature, (factor * alike[element_count(signature, alike).argmax()]).tolist(), name)
                 break
         retried = self._attempt(signature, signature, lengths)
-        return retried if retried.trace else self._narrow(signature, alike) or branch
+        if retried.trace:
+            return retried
+        return self._narrow(signature, alike) or self._fix(signature, alike, branch) or branch
+
+    def _fix(self, signature: Signature, lengths: np.ndarray, failed: Branch) -> Branch | None:
+        """With plain numbers for the lengths that the guards leave no room.
+
+        Told that `n == 14`, the function may use 14 for `n`, and JAX cannot match such shapes.
+        """
+        fixed: dict[int, Size] = {}
+        while failed.trace is None:
+            found = _nearly_fixed(failed.guards, lengths[0].tolist())
+            if self._keeps_sizes or found.keys() <= fixed.keys():
+                return None
+            fixed |= found
+            symbols = {index: fixed.get(index, sizes.symbol(index)) for index in range(signature.symbols)}
+            dims = [sizes.substitute(dim, symbols) for dim in signature.dims]
+            failed = self._attempt(signature, signature.with_dims(dims, signature.symbols), lengths)
+        return failed
 
     def _narrow(self, signature: Signature, lengths: np.ndarray) -> Branch | None:
         for narrowed in _narrowings(signature, lengths) if len(lengths) and not unknown_jax() else ():
@@ -335,6 +355,17 @@ def _merged(
             rows.setdefault(first[id(branch.trace)], []).append(taken)
     padded = [(number, branches[number], np.sort(np.concatenate(parts))) for number, parts in rows.items()]
     return padded + [entry for entry in found if entry[1].trace is None]
+
+
+def _nearly_fixed(guards: Sequence[Condition], witness: Sequence[int]) -> dict[int, Size]:
+    """The witness's length, for each symbol to which its own guards leave just a few."""
+    found: dict[int, Size] = {}
+    for index, length in enumerate(witness):
+        own = [one for one in guards if isinstance(one, Condition) and sizes.symbols_in(one.size) == {index}]
+        others = np.union1d(np.arange(max(1, length - _NEAR), length + _NEAR), length * np.arange(1, _NEAR))
+        if all_hold(own, np.tile(others[:, None], len(witness))).sum() <= _FEW_LENGTHS:
+            found[index] = length
+    return found
 
 
 def _usual(lengths: np.ndarray) -> list[int]:

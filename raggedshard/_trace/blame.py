@@ -33,10 +33,10 @@ _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 _WRITERS = {"__str__", "__repr__", "__format__", "str_short", "tree_pformat"}
 
 NEEDS_INTEGER = "a size must be a plain integer (as for range or np.zeros, or where it indexes a list or a NumPy array)"
-WITHOUT_INTEGER = "a JAX array, jax.vmap or lax.scan"
+WITHOUT_INTEGER = "a JAX array, jax.numpy, jax.vmap or lax.scan"
 
 # What a summary of JAX's error would not help a user with.
-_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|Number|_Typed|_Boolean")
+_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|rounded_|Number|_Typed|_Boolean")
 
 
 def _is_beneath(file: str) -> bool:
@@ -165,6 +165,10 @@ def explain(error: Exception) -> str:
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(code.co_name == "__iter__" and code.co_filename.startswith(JAX) for code in codes):
         return "Python loops over a ragged axis" + place(lines, "jax.vmap or lax.scan")
+    if any(code.co_name == "associative_scan" and code.co_filename.startswith(JAX) for code in codes[-2:]):
+        return "lax.associative_scan needs a plain length" + place(lines, "lax.scan, or jnp.cumsum and its like")
+    if isinstance(error, TypeError) and "ufunc" in str(error):
+        return "a function of NumPy's is given a size" + place(lines, "jax.numpy")
     by_python = isinstance(error, (TypeError, IndexError)) and not codes[-1].co_filename.startswith(JAX)
     if by_python or codes[-1].co_name == "__int__":
         return NEEDS_INTEGER + place(lines, WITHOUT_INTEGER)

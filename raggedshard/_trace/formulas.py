@@ -5,13 +5,14 @@ float64, on the host and on the devices alike. That is Python's own result where
 divides by zero, and no integer is too large for a float.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,11 @@ import numpy as np
 from raggedshard._core import sizes
 from raggedshard._core.sizes import Condition, Shape, Size
 from raggedshard._jax import compat
-from raggedshard._jax.types import Array
+from raggedshard._jax.types import Array, Length
+from raggedshard._trace.dims import opaque, to_size
 
 Formula: TypeAlias = tuple[Any, ...]  # Operations have NumPy's names.
-Lengths: TypeAlias = Array | Sequence[int] | Mapping[int, jax.Array]  # By symbol.
+Lengths: TypeAlias = Array | Sequence[int] | Mapping[int, Array]  # By symbol.
 
 INEXACT, ZERO, NONZERO = range(3)
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
@@ -43,7 +45,21 @@ def constant(value: float | np.integer | np.bool_) -> Formula:
 def of_size(size: Size) -> Formula:
     if isinstance(size, int):
         return constant(size)
+    if isinstance(size[0], Whole):
+        return size[0].of(size[1:])
     return (int, *size) if size[0] == "sym" else (int, _OF_SIZES[size[0]], *map(of_size, size[1:]))
+
+
+def within(formula: Formula, limit: int = sizes.INT32_MAX) -> Formula:
+    """The same integer. Beyond the limit it is not exact, and its value is 0."""
+    return int, "within", formula, constant(limit)
+
+
+def _substituted(formula: Formula, symbols: Mapping[int, Formula]) -> Formula:
+    kind, operation, *operands = formula
+    if operation == "sym":
+        return symbols[operands[0]]
+    return formula if operation == "constant" else (kind, operation, *(_substituted(x, symbols) for x in operands))
 
 
 def parts(formula: Formula) -> list[Formula]:
@@ -59,8 +75,9 @@ def symbols_in(formula: Formula) -> list[int]:
 
 def _operate(kind: type, operation: str, operands: Sequence[Array], xp: ModuleType) -> tuple[Array, Array]:
     """One step's value, and whether it is exact."""
-    if operation == "int32":
-        return operands[0], abs(operands[0]) <= sizes.INT32_MAX
+    if operation == "within":
+        fits = abs(operands[0]) <= operands[1]
+        return xp.where(fits, operands[0], 0.0), fits
     value = xp.asarray(getattr(xp, operation)(*operands), np.float64)
     if kind is float:  # Devices flush subnormal numbers to zero.
         return value, xp.isfinite(value) & ((value == 0) | (abs(value) >= np.finfo(np.float64).tiny))
@@ -91,6 +108,11 @@ def _evaluate(
         fraction, exponent = xp.frexp(values[0])
         value = xp.where(fraction == 0.5, exponent - 1, value)
         doubt = doubt | (fraction != 0.5)
+    elif operation == "power" and operands[1] == constant(0.5):  # And on the root of a square.
+        root = xp.rint(value)
+        is_square = (root * root == values[0]) & (values[0] <= _LARGEST_INTEGER)
+        value = xp.where(is_square, root, value)
+        doubt = doubt | ~is_square
     elif operation in _APPROXIMATE:
         doubt = True
     return value * one, exact, kind is float and operation not in ROUNDINGS and doubt
@@ -116,7 +138,8 @@ def value(formula: Formula, lengths: Lengths) -> np.ndarray:
 def _on_device(*lengths: jax.Array, formula: Formula, dtype: np.dtype, weak_type: bool, judges: bool) -> jax.Array:
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         # A factor that the compiler cannot know keeps it from fusing steps, and from dividing by a reciprocal.
-        one = (lengths[0] >= 0).astype(np.float64)
+        # One that is made from a boolean would not do: the product would become a select.
+        one = jnp.minimum(abs(lengths[0].astype(np.float64)) + 1, 1)
         by_symbol = dict(zip(symbols_in(formula), lengths))
         value = _outcome(formula, by_symbol, jnp, one) if judges else _evaluate(formula, by_symbol, jnp, one)[0]
         return value.astype(dtype)
@@ -126,19 +149,30 @@ def _on_device(*lengths: jax.Array, formula: Formula, dtype: np.dtype, weak_type
 formula_p = compat.elementwise_primitive("formula", _on_device)
 
 
-def _bounds(formula: Formula, bucket: Shape) -> tuple[float, float]:
-    """Over all lengths from 1 up to `bucket`. They are NaN unless the formula is sure to be exact there."""
+def _bounds(formula: Formula, bucket: Shape, *, doubts: bool = True) -> tuple[float, float]:
+    """Over all lengths from 1 up to `bucket`. They are NaN unless the formula is sure to be exact there.
+
+    Without `doubts`, the last bits of powers and logarithms are taken to be right.
+    """
     kind, operation, *operands = formula
     if operation == "sym":
         return 1.0, float(bucket[operands[0]])
     if operation == "constant":
         value = float.fromhex(operands[0])
         return value, value
-    spans = [_bounds(operand, bucket) for operand in operands]
+    spans = [_bounds(operand, bucket, doubts=doubts) for operand in operands]
+    if operation == "within" and not doubts:
+        (low, high), (limit, _) = spans
+        return (low, high) if -limit <= low <= high <= limit else (-limit, limit)
     has_zero = [low <= 0 <= high for low, high in spans]
     doubtful = operation in _STEPS and any(part[0] is float and part[1] in _APPROXIMATE for part in parts(formula))
     divides_by_zero = operation in ("divide", "floor_divide", "remainder") and has_zero[1]
-    if doubtful or divides_by_zero or (operation == "power" and not spans[0][0] > 0) or np.isnan(spans).any():
+    if (
+        (doubts and doubtful)
+        or divides_by_zero
+        or (operation == "power" and not spans[0][0] > 0)
+        or np.isnan(spans).any()
+    ):
         return math.nan, math.nan
     if operation == "remainder":
         return min(0, spans[1][0]), max(0, spans[1][1])
@@ -149,6 +183,43 @@ def _bounds(formula: Formula, bucket: Shape) -> tuple[float, float]:
         corners.append((0,))
     values, exact = _operate(kind, operation, list(np.transpose(corners)), np)
     return (float(values.min()), float(values.max())) if exact.all() else (math.nan, math.nan)
+
+
+def span(formula: Formula, bucket: Shape) -> tuple[int, int]:
+    """Bounds on a formula that is `within` a limit."""
+    with np.errstate(all="ignore"):
+        low, high = _bounds(formula, bucket, doubts=False)
+    return int(low), int(high)
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole(sizes.Function):
+    """A formula `within` a limit, as a size. Its operands stand for the formula's symbols."""
+
+    formula: Formula
+
+    def of(self, operands: Sequence[Size]) -> Formula:
+        return _substituted(self.formula, dict(zip(symbols_in(self.formula), map(of_size, operands))))
+
+    def apply(self, operands: Sequence[Array], xp: sizes.Math) -> Array | Length:
+        if symbolic := [x for x in operands if compat.is_symbolic(x)]:
+            dims = cast(Sequence[Length], operands)
+            return opaque((self, *map(to_size, dims)), symbolic[0].scope)
+        if xp is jnp:
+            lengths = jnp.broadcast_arrays(*operands)
+            return formula_p.bind(*lengths, formula=self.formula, dtype=lengths[0].dtype, weak_type=False, judges=False)
+        found = value(self.formula, dict(zip(symbols_in(self.formula), operands)))
+        return np.asarray(found, np.result_type(*operands))[()]
+
+    def bounds(self, operands: Sequence[Size], bucket: Shape) -> tuple[int, int]:
+        return span(self.of(operands), bucket)
+
+    def spell(self, operands: Sequence[Size]) -> str:
+        return spell(self.of(operands))
+
+
+def as_size(formula: Formula) -> Size:
+    return Whole(formula), *map(sizes.symbol, symbols_in(formula))
 
 
 class FormulaCondition(NamedTuple):
@@ -191,4 +262,6 @@ def spell(formula: Formula) -> str:
         return sizes.spell(sizes.symbol(operands[0]))
     if operation == "constant":
         return str(kind(float.fromhex(operands[0])))
+    if operation == "within" and operands[1] == constant(sizes.INT32_MAX):
+        return spell(operands[0])
     return f"{operation}({', '.join(map(spell, operands))})"

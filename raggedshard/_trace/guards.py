@@ -18,10 +18,11 @@ from raggedshard._core.sizes import Condition, Relation
 from raggedshard._jax import askers, compat, patches
 from raggedshard._jax.types import Dim, Length
 from raggedshard._trace import blame, formulas, numbers, stand_ins
-from raggedshard._trace.dims import to_size
+from raggedshard._trace.dims import opaque, to_size
 from raggedshard._trace.formulas import INEXACT, NONZERO, ZERO, Formula, FormulaCondition, Guard
 
 _FEW_VALUES = 10
+_SMALL_SIZE = 16
 # Its `scan` and `vmap` put lengths in a set only to raise if there are several, which needs no true hash.
 _FLAX_LIFT = "flax.core.lift"
 
@@ -79,6 +80,22 @@ class Observer:
     def compute(self, operation: str, *operands: object, by_numpy: bool = False) -> object:
         return numbers.compute(self, operation, *operands, by_numpy=by_numpy)
 
+    def as_size(self, formula: Formula) -> Length | None:
+        if (size := numbers.quotient(formula, self.scope)) is not None:
+            return size
+        magnitude = int(abs(formulas.value(formula, self._witness)))
+        if magnitude > sizes.INT32_MAX:
+            return None
+        limited = formulas.within(formula)
+        # An array is padded to the most that shorter lengths give too, which for `w / h` is far more. That needs a cap.
+        longer = tuple(4 * length for length in self._witness)
+        usual = max(magnitude, int(abs(formulas.value(limited, longer))), _SMALL_SIZE)
+        if max(map(abs, formulas.span(limited, longer))) > 4 * usual:
+            cap = 1 << max(magnitude, _SMALL_SIZE).bit_length()
+            limited = formulas.within(formula, min(cap, sizes.INT32_MAX))
+        self.outcome(limited, tells_zero=False)
+        return opaque(formulas.as_size(limited), self.scope)
+
     def outcome(self, formula: Formula, *, tells_zero: bool) -> int:
         """The witness's, which must be exact."""
         found = int(formulas.outcome(formula, self._witness))
@@ -87,7 +104,7 @@ class Observer:
             self.guards[FormulaCondition(formula, outcomes)] = None
         if found == INEXACT:
             what = f"Python's arithmetic on sizes, {formulas.spell(formula)[:80]}, is beyond the device's"
-            self.refuse(what, "smaller intermediate values")
+            self.refuse(what, "smaller intermediate values, or floats from jax.numpy")
         for operand in formula[2:]:  # The new guard implies theirs.
             self.guards.pop(FormulaCondition(operand, (ZERO, NONZERO)), None)
         return found
@@ -105,14 +122,19 @@ class Observer:
         lengths = scaled + rng.integers(32, size=shape)
         return len(np.unique(formulas.value(formula, lengths))) <= _FEW_VALUES
 
+    def is_plain(self, number: object) -> bool:
+        formula = numbers.formula_of(number)
+        assert formula is not None
+        return set(formulas.symbols_in(formula)) <= self._pinned or self._takes_few_values(formula)
+
     def value_of(self, number: object) -> int | float:
         formula = numbers.formula_of(number)
         assert formula is not None
         value = formula[0](formulas.value(formula, self._witness))
-        if not (set(formulas.symbols_in(formula)) <= self._pinned or self._takes_few_values(formula)):
+        if not self.is_plain(number):
             self.refuse(
-                "Python makes a plain number of a size (as int and float do)",
-                "operators alone, as in 6 * n // 10 or n ** 0.5",
+                "Python makes a plain number of a size",
+                "n * 1.0 for float(n), math.trunc for int, or jax.numpy for NumPy, math or a list",
             )
         if compat.is_symbolic(number):
             self._ask(number - value, "==", "!=")
@@ -124,6 +146,10 @@ class Observer:
         if stand_ins.adopt_len(caller):
             self._restart(caller, "len")
         return int(self.value_of(dim)) if blame.expects_numbers(caller) else dim
+
+    def meets_int(self, number: object, caller: FrameType) -> None:
+        if blame.is_users(caller.f_code.co_filename) and not self.is_plain(number) and stand_ins.adopt_int(caller):
+            self._restart(caller, "int")
 
     def meets_math(self, caller: FrameType) -> None:
         if stand_ins.adopt_math(caller):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from fractions import Fraction
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -14,13 +14,14 @@ from jax.core import ShapedArray
 from jax.export import SymbolicScope
 
 from raggedshard._core import sizes
-from raggedshard._jax import compat, hooks, patches
+from raggedshard._jax import askers, compat, hooks, patches
 from raggedshard._jax.types import Length
 from raggedshard._trace import blame, formulas
 from raggedshard._trace.dims import to_size
 from raggedshard._trace.formulas import COMPARISONS, ROUNDINGS, Formula
 
 _MOST_STEPS = 512
+_SMALL = 2**8  # Sizes are computed in int32.
 _GIVE_FLOATS = {"divide", "sqrt", "exp", "log", "log2", "log10"}
 _KEEP_KIND = {"add", "subtract", "multiply", "floor_divide", "remainder", "power", "negative", "absolute"}
 _KEEP_KIND |= {"maximum", "minimum"}
@@ -73,6 +74,9 @@ def compute(observer: patches.SizeObserver, operation: str, *operands: Any, by_n
     observer.outcome(formula, tells_zero=False)
     if not weak:
         return _Typed(formula, observer.scope)
+    is_rounded = kind is int and any(part[1] in ROUNDINGS for part in formulas.parts(formula))
+    if is_rounded and (size := observer.as_size(formula)) is not None:
+        return size
     return _Boolean(formula, observer.scope) if kind is bool else Number(formula, observer.scope)
 
 
@@ -102,6 +106,21 @@ def _exactly(formula: Formula, scope: SymbolicScope | None) -> tuple[Length, int
     whole = {"multiply": operator.mul, "floor_divide": operator.floordiv, "remainder": operator.mod}
     whole |= {"maximum": compat.SymbolicMath.maximum, "minimum": compat.SymbolicMath.minimum}
     return (whole[operation](a, c), 1) if b == d == 1 and operation in whole else None
+
+
+def quotient(formula: Formula, scope: SymbolicScope | None) -> Length | None:
+    """A rounded `n / 2` or the like as `n // 2`, which JAX can cancel. No float rounds such a quotient to a whole."""
+    _, rounding, (_, operation, *operands), *_ = formula
+    if rounding not in ("floor", "ceil", "trunc") or operation != "divide":
+        return None
+    top, bottom = (_exactly(operand, scope) for operand in operands)
+    if top is None or bottom is None or top[1] != 1 or bottom[1] != 1 or compat.is_symbolic(bottom[0]):
+        return None
+    form = sizes.affine(to_size(top[0]))
+    if form is None or not (form[1] <= _SMALL and abs(form[2]) <= _SMALL and 0 < bottom[0] <= _SMALL):
+        return None
+    rounds_up = rounding == "ceil" or (rounding == "trunc" and top[0] < 0)
+    return (top[0] + bottom[0] - 1) // bottom[0] if rounds_up else top[0] // bottom[0]
 
 
 def steps_between(start: float, stop: float, step: float, scope: SymbolicScope | None) -> Length | None:
@@ -170,7 +189,7 @@ class Number:
     def dimension_as_value(self) -> jax.Array:
         """JAX calls it wherever this is an operand."""
         if self.dtype == np.int32:
-            self._observer.outcome((int, "int32", self.formula), tells_zero=False)
+            self._observer.outcome(formulas.within(self.formula), tells_zero=False)
         lengths = [hooks.length_of(i, self.scope).dimension_as_value() for i in formulas.symbols_in(self.formula)]
         params = {"formula": self.formula, "dtype": self.dtype, "weak_type": self._weak, "judges": False}
         return formulas.formula_p.bind(*lengths, **params)
@@ -193,7 +212,9 @@ class Number:
         return hash((id(self.scope), self.formula)) if found is None else found
 
     def __int__(self) -> int:
-        return int(self._observer.value_of(math.trunc(self)))
+        whole = math.trunc(self)
+        self._observer.meets_int(whole, sys._getframe(1))
+        return int(self._observer.value_of(whole))
 
     def __float__(self) -> float:
         self._observer.meets_math(sys._getframe(1))
@@ -236,6 +257,8 @@ class Number:
 
     def __index__(self) -> int:
         if self.formula[0] is not float and self._is_observed():
+            if askers.wants_size(sys._getframe(1)):
+                self._observer.refuse("a power of sizes, or a number of NumPy's, is used as a size", "int() around it")
             self._observer.meets_index(sys._getframe(1))
         raise TypeError("A number that is made from a size cannot be interpreted as an integer.")
 
@@ -260,7 +283,7 @@ class Number:
     __neg__, __abs__ = _method("negative"), _method("absolute")
     __floor__, __ceil__, __trunc__ = _method("floor"), _method("ceil"), _method("trunc")
 
-    def __round__(self, digits: int | None = None) -> "Number":
+    def __round__(self, digits: int | None = None) -> "Number | Length":
         if digits is not None:
             self._observer.refuse("Python rounds a number made from a size to decimal places", "jnp.round")
         return compute(self._observer, "rint", self)
@@ -297,6 +320,9 @@ class _Typed(Number):
     """A number or a boolean of NumPy's, which is not weakly typed."""
 
     _weak = False
+
+    def astype(self, dtype: object) -> NoReturn:
+        self._observer.refuse("NumPy converts a number made from a size", "int() around the number, or jax.numpy")
 
 
 class _Boolean(Number):

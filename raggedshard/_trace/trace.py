@@ -188,6 +188,10 @@ class PendingTrace:
                     return jax.make_jaxpr(lambda *args: fn(*args), axis_env=axes or None)(*types)
                 except stand_ins.Restart:
                     self._observer.unseen = unseen
+                except Exception as error:
+                    if self._observer.unseen:  # Something caught that refusal, and this error follows from it.
+                        raise UnmaskableError(self._observer.unseen) from error
+                    raise
         raise UnmaskableError("Python needs a plain size in code whose globals are new for every call")
 
 

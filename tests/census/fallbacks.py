@@ -15,7 +15,6 @@ BY_CAUSE = {
     ],
     "The caller's code needs a size as a Python number": [
         "idiom NumPy table[:n]",
-        "idiom array_equal with a constant",
         "idiom for row in x",
         "idiom range(n)",
     ],

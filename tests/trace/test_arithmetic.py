@@ -19,7 +19,7 @@ NUMBERS = {
     "a large power": lambda n: 1 / 2**n,
     "a power that is an integer": lambda n: 3 ** (n % 19) % 1000,
     "cancellation": lambda n: 1 / (1 - 0.99999**n),
-    "no fused multiply-add": lambda n: (0.1 * n - 2.5) * 1e17,
+    "no fused multiply-add": lambda n: ((0.1 * n - 2.5) * 1e17, 5 - 0.1 * n >= 1),
     "no reciprocal": lambda n: (n / 49 * 49 - n) * 1e17,
     "beyond int32": lambda n: (n + 10**5) ** 3 / 7 % 1,
     "compared": lambda n: (jnp.arange(n) - 0.6 * n < 0).sum(),
@@ -88,7 +88,7 @@ def quotient_or_zero(n):
         lambda n: 3**n % 7,
         quotient_or_zero,
         lambda n: (n - 2.0) ** 0.5,
-        lambda n: math.floor(n**0.5),
+        lambda n: math.floor((5 * n) ** (1 / 3)),
     ],
 )
 def test_only_the_items_that_the_device_cannot_match_fall_back(number):

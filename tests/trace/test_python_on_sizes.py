@@ -186,7 +186,7 @@ def test_lengths_that_differ_only_in_a_derivative_rule_share_no_program():
     assert_same(jax.grad(rs.map(fn, reduce="sum", fallback="error"))(items), [jnp.ones(6), jnp.full(4, 3.0)])
 
 
-@pytest.mark.parametrize("use", [int, lambda n: n & (n - 1), lambda n: round(n / 3, 1), lambda n: round(n / 3) >> 1])
+@pytest.mark.parametrize("use", [int, lambda n: n & (n - 1), lambda n: round(n / 3, 1), lambda n: 2**n >> 1])
 def test_a_swallowed_error_falls_back(use):
     def fn(x):
         try:

@@ -180,8 +180,12 @@ class Extent:
     def _evaluate(self, size: Size) -> Scalar:
         if isinstance(size, int) or size[0] == "sym":
             return sizes.evaluate(size, self.lengths)
-        if size not in self._true:
-            operation = size[0]
+        if size in self._true:
+            return self._true[size]
+        operation = size[0]
+        if isinstance(operation, sizes.Function):
+            self._true[size] = sizes.evaluate(size, self.lengths, jnp)
+        else:
             left, right = map(self._evaluate, size[1:])
             if operation == "mul":
                 self._require_int32(size)
@@ -192,7 +196,8 @@ class Extent:
 
     def _require_int32(self, size: Size) -> None:
         room = sizes.sub(sizes.INT32_MAX, ("max", size, sizes.mul(-1, size)))
-        self.needs[Condition(room, ">=")] = "a size computed from others overflows int32"
+        cause = f"a size computed from others overflows int32 ({sizes.spell(size)[:80]})"
+        self.needs[Condition(room, ">=")] = f"{cause}; compute it in floating point, from n * 1.0"
 
     def number(self, dim: Length) -> Scalar:
         """As `true`, for a size used as a value. No array's length bounds it, so its sums may overflow too."""
