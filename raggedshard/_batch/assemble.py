@@ -63,8 +63,10 @@ def read_runs(
 
     With `on_devices`, and for traced slabs, only addresses are read, so that the devices gather the results.
     """
+    stretches = [placement.at(run) for _, _, run in placement.runs]
     runs = [
-        ResultRun(placement.index[run], layout.cells[cell].signature.structure, []) for _, cell, run in placement.runs
+        ResultRun(stretch.positions, layout.cells[cell].signature.structure, [])
+        for stretch, (_, cell, _) in zip(stretches, placement.runs)
     ]
     for part in parts:
         own = part._frame.layout
@@ -79,9 +81,9 @@ def read_runs(
             name: dict(enumerate(np.arange(x.size).reshape(x.shape))) if by_address else host.from_devices(x, own)
             for name, x in slabs.items()
         }
-        for found, (_, _, run), blocks in zip(runs, placement.runs, host.blocks(own, placement, rows)):
+        for found, (_, lengths), blocks in zip(runs, stretches, host.blocks(own, placement, rows)):
             for field, data in blocks:
-                shapes = sizes.tabulate(field.leaf.dims, placement.lengths[run][: None if field.leaf.ragged else 1])
+                shapes = sizes.tabulate(field.leaf.dims, lengths[: None if field.leaf.ragged else 1])
                 slab = slabs[field.slab] if by_address else None
                 found.blocks.append(
                     _Block(field.leaf.dtype, shapes, data.copy() if copy else data, slab, part._frame.data_mesh)

@@ -35,7 +35,8 @@ def write(layout: Layout, placement: Placement, arrays: Arrays, devices: Sequenc
 
 def _write_padded(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Parts]) -> None:
     for (_, _, run), views in zip(placement.runs, host.blocks(layout, placement, slabs)):
-        for (field, block), (values, ready) in zip(views, arrays.take(placement.index[run])):
+        index, lengths = placement.at(run)
+        for (field, block), (values, ready) in zip(views, arrays.take(index)):
             if not block.size:
                 continue
             values = values if ready else _as_stored(values, field)
@@ -43,7 +44,7 @@ def _write_padded(layout: Layout, placement: Placement, arrays: Arrays, slabs: d
                 for row, value in enumerate(values):
                     block[(row, *map(slice, value.shape))] = value
             elif ready and len(values) >= _MANY and block[0].nbytes <= _SMALL_BYTES:
-                _write_joined(block, values, field, placement.lengths[run])
+                _write_joined(block, values, field, lengths)
             elif field.ragged:
                 for row, value in enumerate(values):
                     block[row, : len(value)] = value
@@ -62,9 +63,7 @@ def _as_stored(values: Sequence[Array], field: LeafLayout) -> Sequence[Array]:
 def _write_dense(layout: Layout, placement: Placement, arrays: Arrays, slabs: dict[str, Parts]) -> None:
     free = {name: dict(rows) for name, rows in slabs.items()}  # What is left of each.
     small = {
-        name
-        for name, length in layout.slabs
-        if length * np.dtype(name).itemsize < 4 * len(placement.index) * _SMALL_BYTES
+        name for name, length in layout.slabs if length * np.dtype(name).itemsize < 4 * placement.size * _SMALL_BYTES
     }
     large: list[tuple[np.ndarray, np.ndarray]] = []  # Where each is to go.
     for device, cell, run in placement.runs:
@@ -87,7 +86,7 @@ def _dense_sources(
     Those for a slab of `small` items are joined first, and are best copied while they are in the cache.
     """
     fields = cell.record.fields
-    index = placement.index[run]
+    index = placement.at(run).positions
     columns: list[Column] = []
     for name, leaves in cell.record.leaves.items():
         if len(leaves) == 1 and len(index) > _MOST_JOINED:
@@ -159,16 +158,20 @@ def _write_joined(block: np.ndarray, values: Sequence[Array], field: LeafLayout,
 
 
 def write_table(layout: Layout, placement: Placement) -> np.ndarray:
-    table = host.staging((layout.devices, table_length(layout)), np.int32, zeroed=False)
+    length = table_length(layout)
+    # Each row is aligned, as a slab's is, or its device would copy it.
+    table = host.staging((layout.devices, length + -length % 16), np.int32, zeroed=False)[:, :length]
     counts, slots = split_table(layout, table)
     counts[...] = placement.counts
     firsts = list(itertools.accumulate(map(sum, placement.counts.tolist()), initial=0))
 
     def write_slots(device: int) -> None:
-        start, stop = firsts[device : device + 2]
-        slots[device, : stop - start, 0] = placement.index[start:stop]
-        slots[device, : stop - start, 1:] = placement.lengths[start:stop, : layout.width - 1]
-        slots[device, stop - start :] = 0
+        free = slots[device]
+        for positions, lengths in placement.within(slice(*firsts[device : device + 2])):
+            free[: len(positions), 0] = positions
+            free[: len(positions), 1:] = lengths[:, : layout.width - 1]
+            free = free[len(positions) :]
+        free[:] = 0
 
-    map_on_cores(write_slots, range(layout.devices), placement.index.nbytes + placement.lengths.nbytes)
+    map_on_cores(write_slots, range(layout.devices), 8 * layout.width * placement.size)
     return table

@@ -215,11 +215,13 @@ def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves], name: Call
     is_hollow = is_zero.any(axis=0) if len(table) > 1 else is_zero[0]
     is_whole = len(index) == index[-1] + 1  # Then an item's row is its position.
 
-    def where(chosen: np.ndarray) -> Group:
+    def where(chosen: np.ndarray, are_zero: bool) -> Group:
         rows = np.flatnonzero(chosen)
-        return Group(kind, rows if is_whole else index[rows], table.take(rows, 1).T)
+        dims = np.zeros((len(table), len(rows)), np.int64) if are_zero else table.take(rows, 1)
+        return Group(kind, rows if is_whole else index[rows], dims.T)
 
-    full, hollow = map_on_cores(where, [~is_hollow, is_hollow], index.nbytes + table.nbytes)
+    halves = [(~is_hollow, False), (is_hollow, len(table) == 1)]
+    full, hollow = map_on_cores(lambda half: where(*half), halves, index.nbytes + table.nbytes)
     found = [full] if len(full.index) else []
     _check_lengths(hollow, name)
     for part in Group(kind, np.arange(len(hollow.index)), hollow.dims == 0).by_columns():
@@ -286,16 +288,24 @@ def _read_items(items: Sequence[object], hide_text: bool, name: Callable[[int], 
     return Items(groups, Arrays.of_tables(tables, len(items)), texts, on_device, traced, name)
 
 
+@functools.lru_cache(1)
+def _positions(count: int) -> np.ndarray:
+    """Successive calls often have equally many items, and for very many, fresh memory takes a while."""
+    found = np.arange(count)
+    found.setflags(write=False)
+    return found
+
+
 def _by_structure(items: Sequence[object], hide_text: bool, name: Callable[[int], str]) -> list[_Alike]:
     if not len(items):
         return []
     if isinstance(items, Columns) and items.is_nested:
         items = expanded(items)
     if isinstance(items, (list, tuple)) and (plain := _read_in_bulk(items, True)):
-        return [_Alike(_LEAF, np.arange(len(items)), [plain])]
+        return [_Alike(_LEAF, _positions(len(items)), [plain])]
     whole = columns_in(items)
     if whole is not None:
-        return [_read_alike(whole.treedef, np.arange(len(items)), whole.columns, hide_text, name)]
+        return [_read_alike(whole.treedef, _positions(len(items)), whole.columns, hide_text, name)]
     members: dict[tuple[PyTreeDef, Hashable], list[tuple[object, ...]]] = {}
     flatten = jax.tree_util.default_registry.flatten
     has_numbers = functools.cache(static_numbers)

@@ -58,7 +58,7 @@ def _numbered(nbytes: np.ndarray, limit: float) -> np.ndarray:
 
 
 def holds(layout: Layout, launch: Placement) -> bool:
-    if len(launch.index) > layout.capacity or launch.slots(layout.cells) > layout.slots:
+    if launch.size > layout.capacity or launch.slots(layout.cells) > layout.slots:
         return False
     reach = launch.reach(layout.cells, layout.dense)
     return all(reach.get(name, 0) <= length for name, length in layout.slabs)
@@ -69,7 +69,7 @@ def sized_layout(
 ) -> Layout:
     """Capacities for these launches. With `spare` they leave geometric headroom, and keep the `previous` room."""
     largest_tile = max((cell.tile for cell in cells), default=0)
-    count = max(len(launch.index) for launch in launches)
+    count = max(launch.size for launch in launches)
     slots = max(launch.slots(cells) for launch in launches)
     capacity = count
     if settings.spare:
@@ -96,7 +96,7 @@ def _sized_slabs(
     cells: tuple[Cell, ...], launches: Sequence[Placement], previous: dict[str, int], settings: Settings
 ) -> tuple[tuple[str, int], ...]:
     tiles = tiles_at_once(cells, settings.dense)
-    count = max(len(launch.index) for launch in launches)
+    count = max(launch.size for launch in launches)
     fullness = settings.capacity / count if settings.capacity and count else 1
     reaches = [launch.reach(cells, settings.dense) for launch in launches]
     slabs = []

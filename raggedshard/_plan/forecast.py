@@ -76,7 +76,7 @@ def place_all(shapes: Sequence[Group], examples: Sequence[Group], layout: Layout
             found.append(np.column_stack([np.array(positions)[chosen], own.index, lengths, ones])[chosen >= 0])
     rows = np.vstack(found)
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
-    return Placement(np.bincount(rows[:, 0], minlength=len(layout.cells))[None], rows[:, 1], rows[:, 2:])
+    return Placement.of(np.bincount(rows[:, 0], minlength=len(layout.cells))[None], rows[:, 1], rows[:, 2:])
 
 
 def foresee(workloads: Sequence[Workload], draws: Sequence[Draw], settings: Settings) -> History:

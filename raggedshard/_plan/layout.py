@@ -8,9 +8,11 @@ In a *dense* layout the records are not padded, and offsets follow from the leng
 beside which there may be cells of one exact shape.
 """
 
+import bisect
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -161,15 +163,63 @@ def slab_length(name: str, elements: int) -> int:
     return length
 
 
+class Stretch(NamedTuple):
+    """Items that follow one another in a placement."""
+
+    positions: np.ndarray  # (items,): in the input.
+    lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
+
+    @classmethod
+    def joined(cls, stretches: Sequence["Stretch"]) -> "Stretch":
+        return stretches[0] if len(stretches) == 1 else cls(*map(np.concatenate, zip(*stretches)))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Placement:
     """The items of one launch, ordered by device, then by cell, and then by position."""
 
     counts: np.ndarray  # (devices, cells)
-    index: np.ndarray  # (items,): positions in the input.
-    lengths: np.ndarray  # (items, symbols), with ones where a signature has fewer symbols.
+    stretches: Sequence[Stretch]  # Each of whole runs. Very many items are not copied into one, unless somebody asks.
     in_source: np.ndarray | None = None  # By position in the input, that in a `Loader`'s source. Errors name it.
     _rows: dict[Hashable, int] = dataclasses.field(default_factory=dict, init=False, repr=False)  # For `rows`.
+
+    @classmethod
+    def of(cls, counts: np.ndarray, index: np.ndarray, lengths: np.ndarray) -> "Placement":
+        return cls(counts, [Stretch(index, lengths)])
+
+    @property
+    def size(self) -> int:
+        return self.runs[-1][2].stop if self.runs else 0
+
+    @functools.cached_property
+    def _whole(self) -> Stretch:
+        return Stretch.joined(self.stretches)
+
+    @property
+    def index(self) -> np.ndarray:
+        """By item, its position in the input."""
+        return self._whole.positions
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._whole.lengths
+
+    @functools.cached_property
+    def _firsts(self) -> list[int]:
+        return list(itertools.accumulate((len(one.positions) for one in self.stretches[:-1]), initial=0))
+
+    def within(self, items: slice) -> list[Stretch]:
+        """Views of those items. The items of one run are one stretch."""
+        start = bisect.bisect_right(self._firsts, items.start) - 1
+        stop = bisect.bisect_left(self._firsts, items.stop, start + 1)
+        found = []
+        for first, (positions, lengths) in zip(self._firsts[start:stop], self.stretches[start:stop]):
+            rows = slice(max(items.start - first, 0), items.stop - first)
+            found.append(Stretch(positions[rows], lengths[rows]))
+        return found
+
+    def at(self, items: slice) -> Stretch:
+        return Stretch.joined(self.within(items))
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, int, slice]]:
@@ -200,12 +250,12 @@ class Placement:
         """Of the items for which `kept` is true."""
         places = self.device[kept] * self.counts.shape[1] + self.cell[kept]
         counts = np.bincount(places, minlength=self.counts.size).reshape(self.counts.shape)
-        return Placement(counts, self.index[kept], self.lengths[kept])
+        return Placement.of(counts, self.index[kept], self.lengths[kept])
 
     def in_cells(self, cells: range) -> "Placement":
         """For a layout of just those."""
         kept = (cells.start <= self.cell) & (self.cell < cells.stop)
-        return Placement(self.counts[:, cells.start : cells.stop], self.index[kept], self.lengths[kept])
+        return Placement.of(self.counts[:, cells.start : cells.stop], self.index[kept], self.lengths[kept])
 
     def firsts(self) -> dict[int, int]:
         """For each cell that has items, the earliest of them."""
@@ -231,7 +281,7 @@ class Placement:
             return run.stop - run.start
         key = dims, run.start, run.stop
         if key not in self._rows:
-            lengths = self.lengths[run].T
+            lengths = self.at(run).lengths.T
             rows = functools.reduce(operator.mul, [sizes.evaluate(dim, lengths) for dim in dims])
             self._rows[key] = int(np.add.reduce(rows))
         return self._rows[key]
@@ -279,7 +329,7 @@ class Placement:
     def from_table(cls, layout: Layout, table: np.ndarray) -> "Placement":
         counts, slots = split_table(layout, table.astype(np.int64))
         rows = slots[np.arange(layout.slots) < counts.sum(axis=1, keepdims=True)]
-        return cls(counts, rows[:, 0], rows[:, 1:])
+        return cls.of(counts, rows[:, 0], rows[:, 1:])
 
 
 def table_length(layout: Layout) -> int:

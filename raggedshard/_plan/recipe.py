@@ -10,14 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from raggedshard._core.rungs import scattered_order
-from raggedshard._core.worker import map_on_cores
 from raggedshard._plan import balance
 from raggedshard._plan.bucketing import BucketSet
 from raggedshard._plan.ladder import may_be_images, needs_rung
-from raggedshard._plan.layout import Cell, Placement
+from raggedshard._plan.layout import Cell, Placement, Stretch
 from raggedshard._plan.report import PartialPlan
 from raggedshard._plan.settings import Settings
-from raggedshard._plan.workload import Workload
+from raggedshard._plan.workload import MANY, Workload
 
 _MOST_REMEMBERED = 2**16  # Counts by cell and device, over all the deals of tiles that a recipe remembers.
 
@@ -238,13 +237,10 @@ def _placement(shares: Sequence[_Share], cells: Sequence[Cell], devices: int) ->
         spans.append((workload, rows))
     symbols = max((len(cell.bucket) for cell in cells), default=0)
     if not spans:
-        return Placement(counts, np.zeros(0, np.int64), np.zeros((0, symbols), np.int64))
-    index = [workload.index[rows] for workload, rows in spans]
-    lengths = [_widened(workload.lengths[rows], symbols) for workload, rows in spans]
-    if len(spans) == 1:
-        return Placement(counts, index[0], lengths[0])
-    index, lengths = map_on_cores(np.concatenate, [index, lengths], sum(part.nbytes for part in index + lengths))
-    return Placement(counts, index, lengths)
+        return Placement.of(counts, np.zeros(0, np.int64), np.zeros((0, symbols), np.int64))
+    stretches = [Stretch(workload.index[rows], _widened(workload.lengths[rows], symbols)) for workload, rows in spans]
+    are_few = sum(rows.stop - rows.start for _, rows in spans) < MANY
+    return Placement(counts, [Stretch.joined(stretches)] if are_few else stretches)
 
 
 def _widened(lengths: np.ndarray, symbols: int) -> np.ndarray:

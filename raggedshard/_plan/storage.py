@@ -97,4 +97,4 @@ def store(workloads: Sequence[Workload], devices: int, buckets: int | Buckets, c
     slabs = tuple((name, slab_length(name, int((counts @ sizes[name]).max()))) for name in sizes)
     layout = Layout(tuple(cells), devices, slabs, slots=max(1, int(counts.sum(axis=1).max())), capacity=count)
     report = PartialPlan(np.arange(count), device, cell, cost=cost, cells=layout.cells, work=counts * costs)
-    return Schedule(layout, tuple(traces), [Placement(counts, order, lengths[order])], report)
+    return Schedule(layout, tuple(traces), [Placement.of(counts, order, lengths[order])], report)

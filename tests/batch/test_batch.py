@@ -7,6 +7,7 @@ import pytest
 
 import raggedshard as rs
 from raggedshard._batch import host, host_writer
+from raggedshard._batch.batch import table_of
 from raggedshard._batch.host import staging as clean_staging
 from tests.helpers import assert_same, compiles, loop, mesh_of, padded_items, randoms, unmaskable
 
@@ -73,9 +74,10 @@ def test_each_byte_is_copied_once(monkeypatch):
     monkeypatch.setattr(
         host, "staging", lambda *args, **named: buffers.append(clean_staging(*args, **named)) or buffers[-1]
     )
-    slab = rs.pack(randoms((5000,), (7000,), (900,)), mesh=mesh_of(3)).slabs["float32"]
-    (staged,) = [buffer for buffer in buffers if buffer.dtype == np.float32]
-    assert [s.data.unsafe_buffer_pointer() for s in slab.addressable_shards] == [row.ctypes.data for row in staged]
+    batch = rs.pack(randoms((5000,), (7000,), (900,)), mesh=mesh_of(3))
+    for sent in map(jnp.asarray, (batch.slabs["float32"], table_of(batch))):
+        (staged,) = [buffer for buffer in buffers if buffer.dtype == sent.dtype]
+        assert [s.data.unsafe_buffer_pointer() for s in sent.addressable_shards] == [row.ctypes.data for row in staged]
 
 
 def test_sizes_and_counts_are_data_under_jit():
