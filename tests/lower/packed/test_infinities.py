@@ -39,3 +39,18 @@ def test_a_convolution_and_its_gradients_keep_the_loops_infinities(name, packs):
             (_, results), gradient = step(w, [(x, scales) for x in xs])
         terms, wanted = zip(*loop(plain, [w] * 3, xs, [scales] * 3))
         assert_same((gradient, results), (sum(terms), list(wanted)))
+
+
+@pytest.mark.parametrize(("features", "groups", "within"), [(4, 2, packing), (3, 1, padding_images), (17, 1, packing)])
+@pytest.mark.cpu_profile
+def test_a_float64_convolution_meets_its_border_only_where_the_loops_does(features, groups, within):
+    def loss(w, x):
+        y = lax.conv_general_dilated(x, w, (1, 2), [(1, 1), (1, 1)], feature_group_count=groups)
+        return (y * jnp.ones_like(y).at[0, 1, 0, 0].set(np.inf)).sum(), y
+
+    w, *xs = randoms((features, 2 // groups, 3, 3), (1, 2, 4, 5), (1, 2, 7, 4), dtype=np.float64)
+    w[0, 0, 0, 0] = np.inf
+    with jax.enable_x64(True), within():
+        (_, results), gradient = rs.value_and_grad(loss, has_aux=True, reduce="sum", buckets=1, mesh=mesh_of(2))(w, xs)
+        terms, wanted = zip(*loop(jax.grad(loss, has_aux=True), [w] * 2, xs))
+        assert_same((gradient, results), (sum(terms), list(wanted)))

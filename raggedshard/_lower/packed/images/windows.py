@@ -122,11 +122,17 @@ def convolution(eqn: JaxprEqn) -> Rewrite | None:
 
     def spreading(x: Image, kernel: Image) -> jax.Array:
         """Each pixel is multiplied with all taps first, and a window then adds up the terms that are there."""
-        weights = kernel.value.transpose(kernel_spec[1], *kernel_axes, kernel_spec[0]).reshape(channels, -1)
+        weights = kernel.value.transpose(kernel_spec[1], *kernel_axes, kernel_spec[0])
         dtype = dtype_of(eqn.outvars[0])
         source = _in_order(x.value, x_axes[0], *x_spec[:2])
-        terms = lax.dot_general(source, fenced(weights), (((2,), (0,)), ((), ())), params["precision"], widened(dtype))
-        terms = lax.reshape(terms, (terms.shape[0], batch, count, features)).transpose(0, 2, 1, 3)
+        pixels = source.shape[0]
+        weights = weights.reshape(channels // groups, count, *split, features // groups)
+        source = lax.reshape(source, (pixels, batch, *split, channels // groups))
+        group = (2,) * len(split)
+        numbers = ((source.ndim - 1,), (0,)), (group, group)
+        terms = lax.dot_general(source, fenced(weights), numbers, params["precision"], widened(dtype))
+        terms = terms.transpose(1, 2, 3, 0, 4) if split else terms
+        terms = lax.reshape(terms, (pixels, batch, count, features)).transpose(0, 2, 1, 3)
         out = window_p.bind(terms, reaches=tuple(reaches), fill=0, combine=lax.add_p, by_tap=True)
         return lax.transpose(out.astype(dtype), np.argsort([out_axes[0], *out_spec[:2]]).tolist())
 
@@ -141,8 +147,11 @@ def convolution(eqn: JaxprEqn) -> Rewrite | None:
         shape = (*found.shape[:3], batch)
         source = lax.broadcast_in_dim(_in_order(x.value, x_axes[0], *x_spec[1::-1]), shape, (0, 2, 3))
         source = lax.select(lax.broadcast_in_dim(is_there, shape, (0, 1)), source, lax.full_like(source, 0))
-        out = lax.dot_general(source, found, (((0, 2), (0, 2)), ((1,), (1,))), **options)
-        return lax.transpose(out.reshape(*taps, batch, features), np.argsort([*out_axes, *out_spec[:2]]).tolist())
+        source, found = (lax.reshape(y, (*y.shape[:3], *split, y.shape[3] // groups)) for y in (source, found))
+        kept = (1, 3) if split else (1,)
+        out = lax.dot_general(source, found, (((0, 2), (0, 2)), (kept, kept)), **options)
+        out = (out.transpose(0, 2, 1, 3) if split else out).reshape(*taps, batch // groups, features)
+        return lax.transpose(out, np.argsort([*out_axes, *out_spec[:2]]).tolist())
 
     if skips_zeros(eqn):
         return spreading_gradient if is_gradient else spreading

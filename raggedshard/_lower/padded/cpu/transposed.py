@@ -1,4 +1,4 @@
-"""A transposed convolution as a CPU runs it: only real elements are multiplied, and never a hole or a border.
+"""A transposed or a float64 convolution as a CPU runs it: it multiplies real elements, and no hole or border.
 
 So an infinity on one side must not meet the zeros of padding on the other, which would make it NaN.
 """
@@ -12,19 +12,37 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from raggedshard._core.leaves import widened
+from raggedshard._jax import compat
 from raggedshard._lower.padded.extent import select
-from raggedshard._trace.walk import dtype_of
+from raggedshard._trace.walk import dtype_of, shape_of
+
+_FEW_CHANNELS = 16
 
 
 def skips_zeros(eqn: JaxprEqn) -> bool:
-    """Whether a CPU runs this convolution so. In other forms it multiplies its holes itself."""
+    """Whether a CPU runs this convolution so. In other forms it multiplies its holes and its border itself."""
     params = eqn.params
     dtype = dtype_of(eqn.outvars[0])
+    has_holes = not set(params["lhs_dilation"]) <= {1}
+    if dtype == np.float64:
+        has_border = any(compat.is_symbolic(width) or width > 0 for widths in params["padding"] for width in widths)
+        return has_holes or (has_border and not _goes_to_library(eqn))
     groups = params["feature_group_count"] * params["batch_group_count"]
-    if set(params["lhs_dilation"]) <= {1} or groups != 1 or not jnp.issubdtype(dtype, np.floating):
+    if not has_holes or groups != 1 or not jnp.issubdtype(dtype, np.floating):
         return False
     has_unit_steps = {*params["window_strides"], *params["rhs_dilation"]} == {1}
-    return dtype == np.float64 or (has_unit_steps and len(params["lhs_dilation"]) <= 2)
+    return has_unit_steps and len(params["lhs_dilation"]) <= 2
+
+
+def _goes_to_library(eqn: JaxprEqn) -> bool:
+    """Whether YNNPACK takes a float64 convolution: a wide one of two axes, whose result is no larger than its image."""
+    x_spec, _, out_spec = eqn.params["dimension_numbers"]
+    x_dims = shape_of(eqn.invars[0])
+    out_dims = shape_of(eqn.outvars[0])
+    is_wide = any(compat.is_symbolic(dim) or dim > _FEW_CHANNELS for dim in (x_dims[x_spec[1]], out_dims[out_spec[1]]))
+    growths = [out_dims[new] - x_dims[old] for old, new in zip(x_spec[2:], out_spec[2:])]
+    grows = any(not compat.is_symbolic(growth) and growth > 0 for growth in growths)
+    return len(growths) == 2 and is_wide and not grows
 
 
 def of_real_elements(

@@ -90,7 +90,7 @@ def _convolved(op: Op, x: jax.Array, kernel: jax.Array, *, masks_taps: bool = Fa
 
 
 def _without_padded_terms(op: Op, operands: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """For a transposed convolution. If it has a NaN, it is computed again from the real elements alone."""
+    """For a convolution that skips zeros. If it has a NaN, it is computed again from the real elements alone."""
 
     def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
         return _convolved(dataclasses.replace(op, extent=op.extent.nested()), x, kernel, preferred_element_type=None)
