@@ -233,6 +233,7 @@ def trace_item(
     twin = pinned.get(key, lambda: witnessed(finish()))
     if twin.code.trace.origin is pending:
         return twin
-    if twin.code.jaxpr is not twin.code.trace.jaxpr:  # The key does not read what an expansion asks.
+    # The key does not read what an expansion asks.
+    if not isinstance(twin.code, PaddedTrace) or twin.code.is_expanded:
         return witnessed(finish())
     return witnessed(twin) if pending.keeps_sizes else twin  # The plain run leaves the state that the loop would.

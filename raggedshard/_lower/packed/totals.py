@@ -27,7 +27,7 @@ _MOVES = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "concatenate", 
 _MOVES |= {"reduce_sum", "sharding_constraint"}
 # These round, so that summing first could cancel digits. It is done only for the large products of a gradient.
 _ROUNDS = {"add_any", "mul", "div", "dot_general", "convert_element_type"}
-_PASSES_ON = {*_MOVES, *_ROUNDS, "scatter-add", "dynamic_update_slice", STACKED, OVER_STEPS}
+_PASSES_ON = {*_MOVES, *_ROUNDS, "select_n", "scatter-add", "dynamic_update_slice", STACKED, OVER_STEPS}
 
 
 class Scope(NamedTuple):
@@ -141,6 +141,8 @@ class Totals:
             return self._defer(all_summed)
         if not is_ragged(eqn) and name == "dynamic_update_slice" and all(shared[2:]):
             return self._defer(all_summed._replace(summed=[True, True, *[False] * len(shared[2:])]))
+        if not is_ragged(eqn) and name == "select_n" and shared[0] and out in self._large:
+            return self._defer(all_summed._replace(summed=[False, *[True] * len(shared[1:])]))
         if name in _ROUNDS and out not in self._large:
             return False
         if name in ("add_any", "convert_element_type"):

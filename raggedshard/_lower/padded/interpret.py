@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 import raggedshard._lower.padded.rules  # noqa: F401  Registers them.
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom
-from raggedshard._lower.padded import selects, softmax, zeros
+from raggedshard._lower.padded import softmax, zeros
 from raggedshard._lower.padded.extent import Extent, resize
 from raggedshard._lower.padded.registry import RULES, Op, Results, Rule
 from raggedshard._lower.padded.rules.elementwise import is_offloaded, unchanged
@@ -40,7 +40,6 @@ def _walk(
 ) -> list[jax.Array]:
     jaxpr, own = (closed, ()) if isinstance(closed, FlatTrace) else compat.open_jaxpr(closed)
     values: dict[Var, jax.Array] = {}
-    masks = {eqn.outvars[0] for eqn in jaxpr.eqns if selects.makes_mask(eqn)}
 
     def read(atom: Atom) -> jax.Array:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -56,8 +55,7 @@ def _walk(
     for eqn in jaxpr.eqns:
         op = Op(eqn, [read(atom) for atom in eqn.invars], extent, _walk, jaxpr.eqns)
         ragged = bool(extent.bucket) and is_ragged(eqn)
-        selected = selects.masked(op, masks)
-        write(eqn.outvars, _emit(op, ragged) if selected is None else [selected], ragged)
+        write(eqn.outvars, _emit(op, ragged), ragged)
         if extent.zeroed:
             zeros.follow(op, list(map(read, eqn.outvars)))
     return [read(atom) for atom in jaxpr.outvars]

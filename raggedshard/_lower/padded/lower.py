@@ -15,6 +15,7 @@ from raggedshard._lower.padded.cpu.channels_last import channels_last
 from raggedshard._lower.padded.extent import Extent
 from raggedshard._lower.padded.interpret import interpret
 from raggedshard._lower.padded.prepare import prepare
+from raggedshard._lower.padded.selects import with_selects
 from raggedshard._lower.padded.tiling import Pace, calls_lapack, pace_of
 from raggedshard._trace.trace import Trace, leaf_of
 from raggedshard._trace.walk import FlatTrace, dtype_of, equations
@@ -27,8 +28,10 @@ class PaddedTrace:
 
     def __init__(self, trace: Trace) -> None:
         with trace.origin.active():
-            self.jaxpr = prepare(trace.jaxpr, trace.origin)  # What runs. The trace's own keeps rules for derivatives.
-        self.trace = trace if self.jaxpr is trace.jaxpr else dataclasses.replace(trace, work=trace.work.of(self.jaxpr))
+            prepared = prepare(trace.jaxpr, trace.origin)
+            self.jaxpr = with_selects(prepared)  # What runs. The trace's own keeps rules for derivatives.
+        self.is_expanded = prepared is not trace.jaxpr
+        self.trace = dataclasses.replace(trace, work=trace.work.of(prepared)) if self.is_expanded else trace
         self.needs = self._rehearse() if trace.origin.witness else {}  # Other items need their exact shapes.
         self.guards = trace.origin.guards  # Other items need another trace. The rehearsal may have added some.
         self.pace = pace_of(self.jaxpr, trace.shared)
