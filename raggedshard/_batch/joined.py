@@ -187,7 +187,7 @@ def _apart(items: Columns) -> Columns:
         if not (isinstance(column, Joined) and isinstance(column.rows, jax.Array) and len(column)):
             return column
         rows = column.rows
-        if not (isinstance(rows, compat.Tracer) or rows.weak_type or is_key(rows.dtype)):
+        if not (isinstance(rows, compat.Tracer) or is_key(rows.dtype) or rows.weak_type):
             with compat.eagerly():
                 return jax.device_put(list(column.on_host()))
         if column.single:

@@ -219,7 +219,10 @@ class Placement:
         return found
 
     def at(self, items: slice) -> Stretch:
-        return Stretch.joined(self.within(items))
+        if len(self.stretches) > 1:
+            return Stretch.joined(self.within(items))
+        positions, lengths = self.stretches[0]
+        return Stretch(positions[items], lengths[items])
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, int, slice]]:

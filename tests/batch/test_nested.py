@@ -146,6 +146,12 @@ def test_results_that_are_lists_are_joined_under_jit_and_by_the_jitted_loop():
         assert_same(list(rs.map(ordered, mesh=MESH, out="ragged")(events())), want)
 
 
+def test_lists_of_keys_are_packed_and_joined():
+    keys = jax.random.split(jax.random.key(0), 3)
+    items = rs.Ragged({"one": keys[:2], "some": rs.Ragged(keys, [0, 1, 3])}, [0, 2, 2])
+    assert_same(rs.unpack(rs.pack(items, mesh=MESH), out="ragged"), items)
+
+
 def test_lists_of_scalars_or_of_nothing_are_joined():
     back = rs.unpack(rs.pack([[1.0, 2.0], [], [3.0]], mesh=MESH), out="ragged")
     assert back.values.tolist() == [1, 2, 3] and back.offsets.tolist() == [0, 2, 2, 3]
