@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from raggedshard._batch.coverage import ForeseenPlacement, coverages
+from raggedshard._batch.folding import Lineage
 from raggedshard._batch.host import from_devices
 from raggedshard._batch.items import Residence
 from raggedshard._core import sizes
@@ -47,10 +48,11 @@ class Frame:
     unserved: frozenset[int] = frozenset()  # The coverages that the sample violates. Another set is another trace.
     rows: int | None = None  # Of a stack under `jit`: the capacity that the user gave, or a count that cannot change.
     counted: bool = False  # Whether `rs.jit` has set them to this batch's count, for one call.
+    lineage: Lineage | None = None  # If the items' lists are folded.
 
     @property
     def _fixed(self) -> Hashable:
-        return self.layout, self.data_mesh, self.tree, self.rows, self.counted
+        return self.layout, self.data_mesh, self.tree, self.rows, self.counted, self.lineage
 
     def __eq__(self, other: object) -> bool:
         """A batch stays equal to its copies, and to the others of its data set, when a later trace adds a coverage."""
@@ -58,6 +60,8 @@ class Frame:
             return False
         if self._fixed != other._fixed:
             return False
+        if self.lineage and self.lineage.is_looped_over:  # That trace holds for one batch's sizes.
+            return self.sample is other.sample
         if self.unserved == other.unserved or self.sample is other.sample:
             return True
         foreseen = self.foreseen
@@ -107,11 +111,19 @@ class Batch:
 
     __module__ = "raggedshard"
 
-    def __init__(self, slabs: dict[str, Array], table: Array, frame: Frame, host: Host | None = None) -> None:
+    def __init__(
+        self,
+        slabs: dict[str, Array],
+        table: Array,
+        frame: Frame,
+        host: Host | None = None,
+        levels: tuple["Batch", ...] = (),
+    ) -> None:
         self.slabs = slabs
         self._table = table
         self._frame = frame
         self._host = host or Host()
+        self._levels = levels  # The elements of the items' lists, where those differ in shape.
         self._version = -1  # Of the coverages, when the frame was last held against them.
 
     def _judged(self) -> Frame:
@@ -128,11 +140,13 @@ class Batch:
 
     def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, object]], Frame]:
         key = jax.tree_util.GetAttrKey
-        return ((key("slabs"), self.slabs), (key("_table"), self._table)), self._judged()
+        levels = [(key("_levels"), self._levels)] if self._levels else []
+        return ((key("slabs"), self.slabs), (key("_table"), self._table), *levels), self._judged()
 
     @classmethod
-    def tree_unflatten(cls, frame: Frame, children: tuple[dict[str, Array], Array]) -> "Batch":
-        return cls(children[0], children[1], frame)
+    def tree_unflatten(cls, frame: Frame, children: Sequence[Any]) -> "Batch":
+        slabs, table, *levels = children
+        return cls(slabs, table, frame, None, *levels)
 
     @property
     def capacity(self) -> int:
@@ -202,6 +216,10 @@ def host_of(batch: Batch) -> Host:
     return batch._host
 
 
+def levels_of(batch: Batch) -> tuple[Batch, ...]:
+    return batch._levels
+
+
 def note_origin(batch: Batch, in_source: np.ndarray, own: Sequence[int], foreseen: ForeseenPlacement | None) -> None:
     """For a new batch from a `Loader`: the positions in the source of all its items, and of this process's `own`."""
     placement = dataclasses.replace(known_placement(batch, "its origin"), in_source=in_source)
@@ -212,7 +230,7 @@ def note_origin(batch: Batch, in_source: np.ndarray, own: Sequence[int], foresee
 def with_rows(batch: Batch, rows: int | None, *, counted: bool = False) -> Batch:
     """The same items, of which a stack under `jit` has that many rows."""
     frame = dataclasses.replace(batch._frame, rows=rows, counted=counted)
-    return Batch(batch.slabs, batch._table, frame, batch._host)
+    return Batch(batch.slabs, batch._table, frame, batch._host, batch._levels)
 
 
 def inherit_indices(results: Batch, source: Batch) -> None:
@@ -220,6 +238,14 @@ def inherit_indices(results: Batch, source: Batch) -> None:
     results._host = results._host._replace(indices=source._host.indices)
     if results._frame.rows != source._frame.rows:
         results._frame = dataclasses.replace(results._frame, rows=source._frame.rows)
+
+
+def reunited(results: Batch, source: Batch) -> Batch:
+    """Results that have come out of `jit`, with what stayed on the host of the batch that they are of."""
+    host = source._host
+    if results._frame.sample is None:  # They were resized.
+        host = host._replace(placement=None, plan=None)
+    return Batch(results.slabs, results._table, dataclasses.replace(results._frame, rows=source._frame.rows), host)
 
 
 def placement_of(batch: Batch) -> Placement | None:

@@ -93,9 +93,30 @@ def is_columnar(items: Any) -> bool:
     """Whether the items of a user's container lie end to end."""
     if isinstance(items, (list, tuple)):
         return False
+    if isinstance(items, Columns):
+        return all(isinstance(column, Joined) for column in items.columns)
     if _is(items, "pandas", "Series"):
         return hasattr(items.dtype, "pyarrow_dtype")
     return isinstance(items, Ragged) or _is(items, "pyarrow", *_ARROW) or _is(items, "awkward", "Array")
+
+
+def is_nested_container(items: Any) -> bool:
+    """Whether a user's container has lists in lists, going by its type alone."""
+    if isinstance(items, Ragged):
+        return any(map(is_ragged, jax.tree.leaves(items.values, is_ragged)))
+    if isinstance(items, Columns) or not is_columnar(items):
+        return False
+    if _is(items, "awkward", "Array"):
+        return items.layout.minmax_depth[1] > 2
+    if _is(items, "pandas", "Series"):
+        return _list_depth(items.dtype.pyarrow_dtype) > 1
+    return max(map(_list_depth, items.schema.types if hasattr(items, "schema") else [items.type]), default=0) > 1
+
+
+def _list_depth(kind: Any) -> int:
+    """Of an Arrow type."""
+    inner = (_list_depth(kind.field(number).type) for number in range(kind.num_fields))
+    return (hasattr(kind, "value_field") and not hasattr(kind, "list_size")) + max(inner, default=0)
 
 
 def known_length(source: Any) -> int | None:

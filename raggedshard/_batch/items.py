@@ -51,6 +51,7 @@ class Items(NamedTuple):
     name: Callable[[int], str]
     shares: tuple[int, ...] = ()  # If several processes bring their own, how many each.
     resident: Residence = None
+    is_folded: bool = False  # Whether they are one level of items that hold lists.
 
     def on_host(self) -> "Items":
         """With the columns that lie whole on a device copied from there. Traced ones stay."""

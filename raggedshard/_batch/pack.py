@@ -1,21 +1,41 @@
 """`pack`."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 from raggedshard._batch.batch import Batch, with_rows
 from raggedshard._batch.containers import as_list
+from raggedshard._batch.folding import Lineage, allows_folding, fold, holds_lists, skeleton_of
 from raggedshard._batch.items import read_items
+from raggedshard._batch.nested import pack_levels
 from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
+from raggedshard._core.cache import Cache
+from raggedshard._core.mesh import DataMesh
 from raggedshard._core.options import LayoutOptions, Options, check_count
+from raggedshard._jax import compat
 from raggedshard._plan.buckets import check_buckets
+
+_lineages: Cache[Lineage] = Cache(32)
+compat.clear_with_jax(_lineages)
 
 
 def layout_options(given: Mapping[str, object], allowed: type = LayoutOptions) -> Options:
     options = Options.parse(given, allowed)
     return dataclasses.replace(options, buckets=check_buckets(options.buckets))
+
+
+def _pack_folded(items: Sequence[object], options: Options, data_mesh: DataMesh, capacity: int | None) -> Batch | None:
+    """`None` unless the items hold lists that differ in length."""
+    if not (holds_lists(items) and allows_folding(options)):
+        return None
+    lineage = _lineages.get(skeleton_of(items), lambda: Lineage(remembers=False))
+    level = fold(items, lineage)
+    return level and pack_levels(
+        level, lineage, lambda own, way: pack_like_before(own, options, data_mesh, None if way else capacity)
+    )
 
 
 def pack(items: object, *, capacity: int | None = None, **options: Unpack[LayoutOptions]) -> Batch:
@@ -36,8 +56,11 @@ def pack(items: object, *, capacity: int | None = None, **options: Unpack[Layout
     parsed = layout_options(options)
     capacity = None if capacity is None else check_count("capacity", capacity)
     data_mesh = parsed.data_mesh()
-    read = pooled(lambda: read_items(as_list(items, "The argument of pack")), data_mesh, owned=True)
-    batch = pack_like_before(read, parsed, data_mesh, capacity)
+    listed = functools.cache(lambda: as_list(items, "The argument of pack"))
+    batch = _pack_folded(listed(), parsed, data_mesh, capacity) if len(data_mesh.processes) == 1 else None
+    if batch is None:
+        read = pooled(lambda: read_items(listed()), data_mesh, owned=True)
+        batch = pack_like_before(read, parsed, data_mesh, capacity)
     if capacity is None and parsed.padding == "none":
         capacity = batch.count  # Its layout holds no more.
     return batch if capacity is None else with_rows(batch, capacity)

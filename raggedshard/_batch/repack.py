@@ -9,7 +9,9 @@ import jax
 
 from raggedshard._batch.batch import Batch, Frame, UncountedBatchError, UnsuitableBatchError, placement_of, with_rows
 from raggedshard._batch.coverage import Checks, Witness, coverages, key_of
+from raggedshard._batch.folding import Lineage
 from raggedshard._batch.items import read_items
+from raggedshard._batch.nested import unfolded
 from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
 from raggedshard._batch.unpack import unpack_items
@@ -25,6 +27,17 @@ _listener: ContextVar["RefusedLayouts | None"] = ContextVar("listener", default=
 def can_repack() -> bool:
     """Whether an enclosing `rs.jit` repacks a batch that is refused."""
     return _listener.get() is not None
+
+
+def with_lists(batch: Batch) -> Batch:
+    """For a function that needs its items' lists themselves. An enclosing `rs.jit` unfolds them on the host."""
+    if batch._frame.lineage is None or placement_of(batch) is not None:
+        return batch
+    if not can_repack():
+        return unfolded(batch)
+    error = UnsuitableBatchError("The function loops over a list in the items. Pass their Batch to rs.jit itself.")
+    error.frame = batch._frame
+    raise error
 
 
 def announce(batch: Batch, checks: Checks, witnesses: Sequence[Witness]) -> None:
@@ -43,6 +56,7 @@ class RefusedLayouts:
     def __init__(self) -> None:
         self._reasons: Cache[dict[frozenset[int] | None, str]] = Cache(64)  # By layout, and then by `Frame.unserved`.
         self._stacked: set[Hashable] = set()  # The layouts whose results it stacks.
+        self._looped_over: set[Lineage | None] = set()  # Those whose lists it needs unfolded.
         self._warned = False
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
@@ -59,6 +73,9 @@ class RefusedLayouts:
             keys = {_key(batch._frame) for batch in batches if batch.capacity == capacity} - self._stacked
             self._stacked |= keys
             return bool(keys)
+        if (lineage := error.frame.lineage) is not None:
+            self._looped_over.add(lineage)
+            return any(batch._frame.lineage is lineage for batch in batches)
         key = _key(error.frame)
         alike = {batch._judged().unserved for batch in batches if _key(batch._frame) == key and placement_of(batch)}
         reasons = self._reasons.get(key, dict)
@@ -68,6 +85,8 @@ class RefusedLayouts:
 
     def repacked(self, batch: Batch) -> Batch:
         """The batch in a form that the function can be traced for, as far as that is known."""
+        if batch._frame.lineage in self._looped_over:
+            batch = unfolded(batch)
         batch = self._exact_if_refused(batch)
         if not self._stacked or _key(batch._frame) not in self._stacked or batch._frame.rows is not None:
             return batch
@@ -90,7 +109,7 @@ class RefusedLayouts:
         if not (reasons and placement_of(batch) and (reason := reasons.get(batch._judged().unserved))):
             return batch
         data_mesh, owned = batch._frame.data_mesh, batch._frame.layout.owned
-        items = pooled(lambda: read_items(unpack_items(batch, "numpy")), data_mesh, owned=owned)
+        items = pooled(lambda: read_items(unpack_items(batch, "numpy", weak=True)), data_mesh, owned=owned)
         if not self._warned:
             errors.warn(
                 f"A Batch does not suit the jitted function: {reason}. It is packed again at exact shapes, "

@@ -10,6 +10,7 @@ from raggedshard._core.options import Options
 from raggedshard._jax import compat
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
+from raggedshard._plan.rehearsal import rehearsals
 from raggedshard._plan.settings import Settings
 
 
@@ -38,6 +39,9 @@ def blank(layout: Layout, placement: Placement, data_mesh: DataMesh, plan: CallP
 
 
 def pack_with(planner: Planner, items: Items, data_mesh: DataMesh, settings: Settings) -> Batch:
+    if items.is_folded:
+        for groups in rehearsals(items.groups, set(planner.signatures), is_counted=settings.capacity is not None):
+            planner.plan(groups, settings)
     return _only_launch(planner.plan(items.groups, settings), items, data_mesh)
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch import device_reader, host_reader
-from raggedshard._batch.assemble import join_runs, read_runs, stack_runs, unequal_results
+from raggedshard._batch.assemble import join_items, join_runs, read_runs, stack_runs, unequal_results
 from raggedshard._batch.batch import Batch, own_placement, placement_of
+from raggedshard._batch.folding import unfold
 from raggedshard._batch.host import is_traced
 from raggedshard._batch.stack import stack_batch
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import is_key, split
+from raggedshard._core.leaves import is_key, split, weakened
 from raggedshard._core.options import Out, check_choice
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
@@ -125,6 +126,9 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
     check_choice("out", out, (None, "numpy", "jax", "batch", "stack", "ragged"))
     if out == "batch":
         return batch
+    if batch._frame.lineage is not None and out in ("stack", "ragged"):
+        items = unpack_items(batch, "numpy")
+        return stack_items(items) if out == "stack" else join_items(items, not batch._host.from_numpy)
     if out == "stack" and is_traced(batch._table) and placement_of(batch) is None:
         return stack_batch(batch._frame.layout, [batch])
     layout = batch._frame.layout
@@ -137,8 +141,18 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
     return items if batch._frame.tree is None else batch._frame.tree.structure.build(items)
 
 
-def unpack_items(batch: Batch, out: Out) -> list[object]:
+def unpack_items(batch: Batch, out: Out, *, weak: bool = False) -> list[object]:
+    """With `weak`, they keep their weak types, as they must if they are to be mapped."""
     placement = own_placement(batch, "a list of items")
     as_jax = out != "numpy" if out else is_traced(batch.slabs) or not batch._host.from_numpy
-    items = build_items(batch._frame.layout, placement, read_leaves(batch, placement, as_jax), batch._host.texts)
-    return in_input_order(items, [placement])
+    layout = batch._frame.layout
+    runs = read_leaves(batch, placement, as_jax)
+    for (_, cell, _), columns in zip(placement.runs, runs) if weak else ():
+        for position, leaf in enumerate(layout.cells[cell].signature.leaves):
+            if leaf.weak:
+                columns[position] = list(map(weakened, columns[position]))
+    items = in_input_order(build_items(layout, placement, runs, batch._host.texts), [placement])
+    if batch._frame.lineage is None:
+        return items
+    levels = [unpack_items(level, "jax" if as_jax else "numpy", weak=weak) for level in batch._levels]
+    return unfold(items, levels, weak=weak)

@@ -37,6 +37,13 @@ def stored_data(x: Any) -> Any:
     return jax.random.key_data(x) if is_key(x.dtype) else x
 
 
+def weakened(x: Any) -> Any:
+    """With a weak type. A scalar on the host becomes Python's."""
+    if isinstance(x, np.ndarray) and not x.ndim:
+        return x.item()
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
 def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, np.inexact)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from raggedshard._batch.folding import Level, Lineage, fold
 from raggedshard._batch.items import NUMBERS, Items, read_items
 from raggedshard._core.leaves import outside_modules
 from raggedshard._feed.sources import Cursor, Entries, Entry, Source
@@ -26,7 +27,7 @@ class Batching(NamedTuple):
 class Chunk(NamedTuple):
     """One process's items for one batch."""
 
-    items: Items
+    items: Items | Level
     positions: list[int]
     cursor: Cursor  # After them.
     opening: int | None  # A digest of the first item, on which processes that share a source must agree.
@@ -55,11 +56,12 @@ def chunks(
     batching: Batching,
     cost: Callable[[Any], float] | None,
     most: int | None,
+    lineage: Lineage | None,
     is_stopped: Callable[[], bool],
 ) -> Generator[Chunk, None, None]:
     """The rest of an epoch, and then empty chunks for as long as other processes have more.
 
-    A chunk is full at `most` items, if not at the budget.
+    A chunk is full at `most` items, if not at the budget. Given a `lineage`, the items' lists are folded.
     """
     held: list[Entry] = []
     spent = 0.0
@@ -67,7 +69,8 @@ def chunks(
 
     def chunk(entries: list[Entry], cursor: Cursor) -> Chunk:
         positions = [entry.position for entry in entries]
-        items = read_items([entry.item for entry in entries], name=lambda row: f"Item {positions[row]}")
+        given = [entry.item for entry in entries]
+        items = (lineage and fold(given, lineage)) or read_items(given, name=lambda row: f"Item {positions[row]}")
         return Chunk(items, positions, cursor, source.opening() if batching.shard else None)
 
     def update_mark(place: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
 from raggedshard._batch.batch import Batch
+from raggedshard._batch.folding import Lineage, allows_folding
 from raggedshard._batch.pack import layout_options
 from raggedshard._batch.remote import RemoteItems, merge
 from raggedshard._core import errors
@@ -237,10 +238,13 @@ class Loader:
             is_full = lockstep or (batching.drop_last and len(batchings) == 1)
             rows = capacity or (size if is_full else None)
             planner = Planner(self._options, data_mesh)
-            self._packer = Packer(planner, data_mesh, size, budget, rows, self._forecast(batchings))
+            folds = len(batchings) == 1 and self._shapes is None and allows_folding(self._options)
+            forecast = self._forecast(batchings)
+            self._packer = Packer(planner, data_mesh, size, budget, rows, forecast, Lineage() if folds else None)
         entries = source.entries(epoch, cursor, turn_of(data_mesh.rank, batchings))
         most = batching.batch_size or (capacity and capacity // len(batchings))
-        read = functools.partial(chunks, source, entries, cursor, batching, self._options.cost, most)
+        lineage = self._packer.lineage
+        read = functools.partial(chunks, source, entries, cursor, batching, self._options.cost, most, lineage)
         return Pass(read, self._packer, self._prefetch, refit=not self._settled, lockstep=lockstep, forks=source.forks)
 
     def _forecast(self, batchings: Sequence[Batching]) -> Forecast | None:

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 
 from raggedshard._batch.batch import Batch, frame_of, note_origin, with_rows
 from raggedshard._batch.coverage import ForeseenPlacement
+from raggedshard._batch.folding import Level, Lineage
 from raggedshard._batch.items import Items
+from raggedshard._batch.nested import pack_levels
 from raggedshard._batch.send import pack_with
 from raggedshard._core.mesh import DataMesh
 from raggedshard._feed.draws import Draw
@@ -52,6 +54,8 @@ class Packer:
     budget: float | None
     rows: int | None  # Of a stack under `jit`.
     forecast: Forecast | None
+    lineage: Lineage | None  # Unless lists are never folded.
+    levels: dict[tuple[int, ...], Planner] = dataclasses.field(default_factory=dict)  # For folded items, by level.
     examples: tuple[Group, ...] = ()  # Of each kind seen. Shapes alone tell neither structure nor dtypes.
     foreseen: bool = False
     outgrown: bool = False  # Whether the foreseen layout has had to change.
@@ -59,11 +63,29 @@ class Packer:
 
     def copy(self) -> "Packer":
         """Batches that were packed ahead and never used must leave no trace, as processes differ in those."""
-        return dataclasses.replace(self, planner=self.planner.copy())
+        levels = {way: planner.copy() for way, planner in self.levels.items()}
+        return dataclasses.replace(self, planner=self.planner.copy(), levels=levels)
 
-    def pack(self, items: Items, positions: Sequence[Sequence[int]], refit: bool) -> Batch:
+    def pack(self, items: Items | Level, positions: Sequence[Sequence[int]], refit: bool) -> Batch:
         """`positions` are those in the source, by process."""
         everyones = np.array([position for own in positions for position in own], np.int64)
+        if isinstance(items, Level):
+            assert self.lineage is not None
+            batch = pack_levels(items, self.lineage, functools.partial(self._pack_level, refit=refit))
+        else:
+            batch = self._pack_plain(items, everyones, refit)
+        note_origin(batch, everyones, positions[self.data_mesh.rank], self.everything)
+        jax.block_until_ready(batch)
+        return batch if self.rows is None else with_rows(batch, self.rows)
+
+    def _pack_level(self, items: Items, way: tuple[int, ...], refit: bool) -> Batch:
+        if way not in self.levels:
+            self.levels[way] = self.planner.afresh()
+        planner = self.levels[way]
+        settings = planner.settings(capacity=None if way else self.batch_size)
+        return pack_with(planner, items, self.data_mesh, settings._replace(refit=refit))
+
+    def _pack_plain(self, items: Items, everyones: np.ndarray, refit: bool) -> Batch:
         settings = self.planner.settings(items.shares, capacity=self.batch_size, budget=self.budget)
         known = {*self.planner.signatures, *(group.kind for group in self.examples)}
         if self.forecast is not None and (new := [group for group in items.groups if group.kind not in known]):
@@ -85,6 +107,4 @@ class Packer:
             if self.everything is None or self.everything.layout != layout:
                 place = functools.partial(place_all, self.forecast.groups, self.examples, layout)
                 self.everything = ForeseenPlacement(layout, place)
-        note_origin(batch, everyones, positions[self.data_mesh.rank], self.everything)
-        jax.block_until_ready(batch)
-        return batch if self.rows is None else with_rows(batch, self.rows)
+        return batch

@@ -3,9 +3,10 @@
 import collections
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from raggedshard._batch.batch import Batch, frame_of
+from raggedshard._batch.folding import Level
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
 from raggedshard._core.errors import RaggedError
@@ -70,7 +71,7 @@ class Pass:
             return Job(self._chunks.__next__).run()
         return self._reading.submit(self._chunks.__next__)
 
-    def _pack(self, items: Items, positions: Sequence[list[int]], cursors: Sequence[Cursor]) -> Delivery:
+    def _pack(self, items: Items | Level, positions: Sequence[list[int]], cursors: Sequence[Cursor]) -> Delivery:
         return Delivery(self._packer.pack(items, positions, self._refit), list(cursors), self._packer.copy())
 
     def _alone(self) -> Iterator[Delivery]:
@@ -99,6 +100,7 @@ class Pass:
 
             def outline() -> tuple[RemoteItems, list[int], Cursor, int | None]:
                 items, positions, cursor, opening = read.result()
+                assert isinstance(items, Items), "Lists are folded only in one process."
                 with by_position(items.groups, positions, lambda groups: RemoteItems.of(groups, 0)):
                     return RemoteItems.of(items.groups, len(positions)), positions, cursor, opening
 
@@ -117,8 +119,8 @@ class Pass:
                 return None
             if self._prefetch:
                 reads.append(self._read())
-            chunk = read.result()
-            return self._packing.submit(lambda: self._pack(among(chunk.items, outlines, data_mesh), positions, cursors))
+            items = cast(Items, read.result().items)
+            return self._packing.submit(lambda: self._pack(among(items, outlines, data_mesh), positions, cursors))
 
         coming = begin()
         while coming is not None:

@@ -279,11 +279,15 @@ def _new_size(kind: type[Dim], sorted_terms: object = (), scope: SymbolicScope |
 
 
 def _length(plain: Callable[[Tracer], Length], array: Tracer) -> Length:
-    found = plain(array)
+    return length_for(plain(array), sys._getframe(2))
+
+
+def length_for(length: Length, caller: FrameType) -> Length:
+    """What a `__len__` is to give the `caller` of `len`."""
     observer = patches.observer()
-    if observer is not None and is_symbolic(found) and found.scope is observer.scope:
-        return observer.length_for(found, sys._getframe(2))
-    return found
+    if observer is not None and is_symbolic(length) and length.scope is observer.scope:
+        return observer.length_for(length, caller)
+    return length
 
 
 def _same_type(plain: Callable[[ShapedArray, object], bool], one: ShapedArray, other: object) -> bool:

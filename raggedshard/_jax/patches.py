@@ -145,14 +145,6 @@ def replace(module: str, name: str, substitute: Callable[..., object], *, for_gu
         setattr(private.find(module), name, when_observed(substitute, original))
 
 
-def replace_within(public: Callable[..., object], substitute: Callable[..., object]) -> None:
-    """Wrap the private function that a public one hands its arguments to, if it has one."""
-    original = getattr(public, "__wrapped__", None)
-    for cell in public.__closure__ or ():
-        if original is not None and cell.cell_contents is original:
-            cell.cell_contents = when_observed(substitute, original)
-
-
 class _View:
     """A module, but for the attributes that are set on the view."""
 

@@ -266,37 +266,11 @@ def _scan_length(original: Callable[..., Length], xs: Arrays, types: Sequence[ob
     return found if 0 <= length <= found <= length else original(xs, types, length)  # An order becomes a guard.
 
 
-def _fori_loop(
-    original: Callable[..., T],
-    lower: Length,
-    upper: Length,
-    body_fun: Callable[[jax.Array, T], T],
-    init_val: T,
-    *,
-    unroll: int | bool | None = None,
-) -> T:
-    """As between plain integers, it is a `scan`. JAX would make a `while_loop`, which has no gradient."""
-    bounds = lower, upper
-    if not any(map(is_symbolic, bounds)) or not all(is_symbolic(x) or isinstance(x, (int, np.integer)) for x in bounds):
-        return original(lower, upper, body_fun, init_val, unroll=unroll)
-    first, last = (x if is_symbolic(x) else int(x) for x in bounds)
-
-    def step(carry: tuple[jax.Array, T], _: None) -> tuple[tuple[jax.Array, T], None]:
-        index, value = carry
-        return (index + 1, body_fun(index, value)), None
-
-    start = jnp.asarray(first), init_val
-    length = jax.core.max_dim(last - first, 0)
-    (_, result), _ = lax.scan(step, start, length=length, unroll=False if unroll is None else unroll)
-    return result
-
-
 def install() -> None:
     replace("lax.lax", "_const", _constant)
     replace("lax.lax", "_reduce_jvp", _reduction_jvp)
     replace("lax.control_flow", "associative_scan", _associative_scan)  # As `ufunc.accumulate` calls it.
     replace("lax.control_flow.loops", "_infer_scan_length", _scan_length)
-    patches.replace_within(lax.fori_loop, _fori_loop)
     replace("lax.utils", "int_dtype_for_dim", _index_dtype, for_guards=True)
     replace("lax.utils", "int_dtype_for_shape", _index_dtype, for_guards=True)
     replace("lax.fft", "_rfft_transpose", _marked(fourier.rfft_transpose))

@@ -13,6 +13,7 @@ from raggedshard._core.leaves import is_inexact, is_key, locate, stored_data
 from raggedshard._core.mesh import DataMesh
 from raggedshard._interop import flax
 from raggedshard._jax.types import Array
+from raggedshard._map.nested.route import Finish, run_folded
 from raggedshard._run import manual
 from raggedshard._run.arguments import item_lists, mapped_positions
 from raggedshard._run.function import Shared, take_apart
@@ -22,6 +23,7 @@ from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS, unshard
 from raggedshard._trace.faults import without_faults
 from raggedshard._trace.results import split_result
+from raggedshard._trace.trace import tracing_item
 
 
 def _plain_loop(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
@@ -38,7 +40,8 @@ def _plain_loop(task: Task, args: Sequence[object], kwargs: dict[str, object]) -
     def one(shared: list[Array], item: object, index: Array | np.int32) -> object:
         if is_manual:
             item = jax.tree.map(_unpadded, item)
-        structure, arrays = split_result(function(shared, item, jnp.asarray(index)))
+        with tracing_item():  # An inner mapping is then a plain loop too.
+            structure, arrays = split_result(function(shared, item, jnp.asarray(index)))
         return structure.build(arrays)
 
     results = []
@@ -100,7 +103,7 @@ def _worst(got: Sequence[object], want: Sequence[object], name: Callable[[int], 
     return worst[1]
 
 
-def compare(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> None:
+def compare(task: Task, args: Sequence[object], kwargs: dict[str, object], phases: Finish) -> None:
     """Raise if any item's result differs from the loop's."""
 
     def want() -> Sequence[object]:
@@ -108,20 +111,23 @@ def compare(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> No
         return Invocation(task, args, kwargs).reference()[1] if meet else _plain_loop(task, args, kwargs)
 
     def run(task: Task) -> Sequence[object]:
-        return Invocation(task, args, kwargs).run(in_place=False)[1]
+        done = run_folded(task, args, kwargs, phases)
+        return done.result if done else Invocation(task, args, kwargs).run(in_place=False)[1]
 
     _compare(task, run, want, "Item {}".format, Invocation(task, args, kwargs).data_mesh)
 
 
-def compare_gradients(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> None:
-    """Raise if the loss or its gradient differs from the loop's."""
+def compare_gradients(
+    task: Task, args: Sequence[object], kwargs: dict[str, object], folded: Callable[[Task], Sequence[object] | None]
+) -> None:
+    """Raise if the loss or its gradient differs from the loop's. `folded` gives them if the items' lists are folded."""
 
     def first(terms: Terms | None) -> Sequence[object]:
         return terms[0] if terms else ()
 
     _compare(
         task,
-        lambda task: first(Invocation(task, args, kwargs).run(in_place=False)[0]),
+        lambda task: folded(task) or first(Invocation(task, args, kwargs).run(in_place=False)[0]),
         lambda: first(Invocation(task, args, kwargs).reference()[0]),
         ("The loss", "The gradient").__getitem__,
         Invocation(task, args, kwargs).data_mesh,

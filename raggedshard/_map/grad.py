@@ -3,8 +3,8 @@
 import dataclasses
 import inspect
 import types
-from collections.abc import Callable, Hashable
-from typing import Any, Literal, Unpack, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple, Unpack, cast
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from raggedshard._batch.pack import layout_options
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import widened
+from raggedshard._core.leaves import split, widened
 from raggedshard._core.options import RunOptions, check_choice
 from raggedshard._interop import flax
 from raggedshard._jax.types import Array
@@ -20,9 +20,12 @@ from raggedshard._lower.packed.attention.recognise import with_attention
 from raggedshard._map import check
 from raggedshard._map.map import check_axis_name, check_callable
 from raggedshard._map.methods import as_it_is_now
+from raggedshard._map.nested.nest import Nest
+from raggedshard._map.nested.phases import Outer
+from raggedshard._map.nested.route import Action, Done, run_folded
 from raggedshard._plan.report import Plan
 from raggedshard._run.arguments import check_in_axes
-from raggedshard._run.function import Unchanged
+from raggedshard._run.function import Shared, Unchanged
 from raggedshard._run.invocation import Invocation
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.program.totals import Finished
@@ -179,6 +182,15 @@ class ValueAndGrad:
         return self if instance is None else cast(ValueAndGrad, types.MethodType(self, instance))
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        done = self._run_folded(self._fn, args, kwargs)
+        return done.result if done else self._call(args, kwargs)
+
+    def _run_folded(
+        self, fn: _Differentiated, args: Sequence[object], kwargs: dict[str, object], action: Action = "run"
+    ) -> Done | None:
+        return run_folded(self._task._replace(fn=fn.fn), args, kwargs, _ThroughPhases.of(fn), action)
+
+    def _call(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         invocation = Invocation(self._task, args, kwargs)
         params = args[0]
         found, aux = self._run(self._task, invocation)
@@ -193,25 +205,37 @@ class ValueAndGrad:
 
     def totals(self, params: object, /, *args: object, **kwargs: object) -> Any:
         """Sums to add up over micro-batches with `+`, and to finish with `.result()`; with `has_aux`, `aux` too."""
+        done = self._run_folded(dataclasses.replace(self._fn, divides=False), (params, *args), kwargs)
+        return done.result if done else self._totals((params, *args), kwargs)
+
+    def _totals(self, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         task = self._task._replace(fn=dataclasses.replace(self._fn, divides=False))
-        found, aux = self._run(task, Invocation(task, (params, *args), kwargs))
+        found, aux = self._run(task, Invocation(task, args, kwargs))
         found = Totals(None, 0) if found is None else found
         return (found, aux) if self._fn.has_aux else found
 
     def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan of a call with these arguments. It traces the loss and its gradient, and runs nothing."""
-        return Invocation(self._task, args, kwargs, abstract=True).plan()
+        done = self._run_folded(self._fn, args, kwargs, "plan")
+        return done.result if done else Invocation(self._task, args, kwargs, abstract=True).plan()
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program of a call with these arguments, as `jax.jit`'s `.lower` gives it. Nothing is sent or run.
 
         Shared arguments may be `jax.ShapeDtypeStruct`s, and the mesh may be of compile-only devices.
         """
-        return Invocation(self._task, args, kwargs, abstract=True).lower()
+        done = self._run_folded(self._fn, args, kwargs, "lower")
+        return done.result if done else Invocation(self._task, args, kwargs, abstract=True).lower()
 
     def check(self, /, *args: object, **kwargs: object) -> None:
         """Compare the loss and its gradient with the plain loop's, and raise an error naming the worst leaf."""
-        check.compare_gradients(self._task._replace(keeps_items=False), args, kwargs)
+
+        def folded(task: Task) -> Sequence[object] | None:
+            plain = self._task._replace(options=task.options, edition=task.edition)
+            done = ValueAndGrad(plain, self._fn)._run_folded(self._fn, args, kwargs)
+            return done and (done.result[0][0] if self._fn.has_aux else done.result[0], unshard(done.result[1]))
+
+        check.compare_gradients(self._task._replace(keeps_items=False), args, kwargs, folded)
 
     def _run(self, task: Task, invocation: Invocation) -> tuple[Any, Any]:
         """The first term, if there are items, and `aux`."""
@@ -222,6 +246,74 @@ class ValueAndGrad:
         if (axes := self._fn.out_axes) is not None:
             aux = axes.join(aux, terms and terms[1 + reduced], listed=not reduced and task.options.out != "stack")
         return terms and terms[0], aux
+
+
+class _LastPhase(eqx.Module):
+    """A loss whose parameters are the user's and the results of its inner mappings."""
+
+    outer: Outer
+
+    def __call__(self, params: tuple[object, list[list[jax.Array]]], item: object, index: jax.Array) -> object:
+        outer = dataclasses.replace(self.outer, call=_with_params(self.outer.call, params[0]))
+        return outer.with_stacks(params[1])(item, index)
+
+
+def _with_params(call: Shared, params: object) -> Shared:
+    return call._replace(args=(params, *call.args[1:]))
+
+
+class _ThroughPhases(NamedTuple):
+    """The last phase is differentiated item by item. Its gradients then go back through the inner mappings."""
+
+    reduce: str
+    has_aux: bool
+    aux_reduce: str | None
+    out_axes: OutAxes | None
+    divides: bool
+
+    @classmethod
+    def of(cls, fn: _Differentiated) -> "_ThroughPhases":
+        return cls(fn.reduce, fn.has_aux, fn.aux_reduce, fn.out_axes, fn.divides)
+
+    def last_phase(self, nest: Nest, stacks: list[list[jax.Array]]) -> tuple[Task, list[object]]:
+        call = nest.outer.call
+        fn = _Differentiated(_LastPhase(dataclasses.replace(nest.outer, call=_with_params(call, None))), *self)
+        return nest.task._replace(fn=fn, in_axes=(None, 0, None)), [(call.args[0], stacks), *nest.arguments]
+
+    def run(self, nest: Nest) -> object:
+        call = nest.outer.call
+        params = call.args[0]
+        stacks, pull_back = eqx.filter_vjp(lambda params: nest.stacks(_with_params(call, params)), params)
+
+        def whole(grads: tuple[object, object]) -> object:
+            direct, of_stacks = grads
+            if not stacks:
+                return direct
+            like = eqx.filter(stacks, eqx.is_inexact_array)
+            (further,) = pull_back(jax.tree.map(lambda ct, stack: ct.astype(stack.dtype), of_stacks, like))
+            return jax.tree.map(jnp.add, direct, further)
+
+        task, args = self.last_phase(nest, stacks)
+        differentiated = ValueAndGrad(task, cast(_Differentiated, task.fn))
+        if self.divides:
+            value, grads = differentiated._call(args, {})
+            return value, whole(grads)
+        found = differentiated._totals(args, {})
+        totals = found[0] if self.has_aux else found
+        totals = dataclasses.replace(totals, term=totals.term and _with_gradients(totals.term, whole))
+        return (totals, found[1]) if self.has_aux else totals
+
+
+def _with_gradients(term: Sum | _Quotient, change: Callable[[Any], object]) -> Sum | _Quotient:
+    """`change` is linear, and leaves out the last leaves."""
+    total = term if isinstance(term, Sum) else term.total
+    loss, grads = total.structure.build(total.values)
+    structure, values = split((loss, change(grads)), "The gradient")
+    changed = Sum(values, structure, total.dtypes[: len(values)], total.mean)
+    if isinstance(term, Sum):
+        return changed
+    slopes = term.slopes and jax.tree.leaves(change(total.structure.build([loss, *term.slopes])[1]))
+    return _Quotient(term.weight, changed, slopes)
 
 
 def value_and_grad(

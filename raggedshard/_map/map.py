@@ -14,6 +14,9 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.options import RunOptions, check_choice
 from raggedshard._map import check
 from raggedshard._map.methods import as_it_is_now
+from raggedshard._map.nested.inner import map_inside
+from raggedshard._map.nested.nest import Nest
+from raggedshard._map.nested.route import run_folded
 from raggedshard._map.stream import stream
 from raggedshard._plan.report import Plan
 from raggedshard._run.arguments import check_in_axes
@@ -22,6 +25,7 @@ from raggedshard._run.invocation import Invocation
 from raggedshard._run.out_axes import OutAxes
 from raggedshard._run.task import Task
 from raggedshard._sharded.shard import gathered
+from raggedshard._trace.trace import is_tracing_item
 
 
 def check_callable(fn: object) -> None:
@@ -59,20 +63,38 @@ def _task(
     )
 
 
-def _run(task: Task, args: Sequence[object], kwargs: dict[str, object], leaves: TreeItems | None = None) -> Any:
+def _run(task: Task, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+    done = run_folded(task, args, kwargs, _PHASES)
+    return done.result if done else _run_plain(task, args, kwargs)
+
+
+class _Phases:
+    def last_phase(self, nest: Nest, stacks: list[list[jax.Array]]) -> tuple[Task, list[object]]:
+        return nest.task._replace(fn=nest.outer.with_stacks(stacks), in_axes=(0, None)), nest.arguments
+
+    def run(self, nest: Nest) -> object:
+        return _run_plain(*self.last_phase(nest, nest.stacks(nest.outer.call)), {})
+
+
+_PHASES = _Phases()
+
+
+def _run_plain(task: Task, args: Sequence[object], kwargs: dict[str, object], leaves: TreeItems | None = None) -> Any:
     """If the items are the `leaves` of a tree, so are their results."""
+    listed = task.keeps_items and task.options.out != "stack"
 
     def as_given(results: Any) -> object:
         if leaves is None or not listed:
             return results
         return as_tree(results, leaves.structure()) if task.options.out == "batch" else leaves.rebuild(results)
 
+    if is_tracing_item():
+        return as_given(map_inside(task, args, kwargs))
     invocation = Invocation(task, args, kwargs, leaves and leaves.name)
     terms, results = invocation.run()
     own = results
     if not task.keeps_items:
         own = invocation.zeros.term(0) if terms is None else terms[0]
-    listed = task.keeps_items and task.options.out != "stack"
     if task.out_axes is None:
         return as_given(own)
     return task.out_axes.join(own, terms and terms[int(not task.keeps_items)], listed=listed, then=as_given)
@@ -107,19 +129,22 @@ class Mapped:
 
     def plan(self, /, *args: object, **kwargs: object) -> Plan:
         """The plan of a call with these arguments. It traces the function, and runs nothing."""
-        return Invocation(self._task, args, kwargs, abstract=True).plan()
+        done = run_folded(self._task, args, kwargs, _PHASES, "plan")
+        return done.result if done else Invocation(self._task, args, kwargs, abstract=True).plan()
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
         """The program of a call with these arguments, as `jax.jit`'s `.lower` gives it. Nothing is sent or run.
 
         Shared arguments may be `jax.ShapeDtypeStruct`s, and the mesh may be of compile-only devices.
         """
-        return Invocation(self._task, args, kwargs, abstract=True).lower()
+        done = run_folded(self._task, args, kwargs, _PHASES, "lower")
+        return done.result if done else Invocation(self._task, args, kwargs, abstract=True).lower()
 
     def check(self, /, *args: object, **kwargs: object) -> None:
         """Compare each item's result with the plain loop's, and raise an error naming the worst item and leaf."""
         options = dataclasses.replace(self._task.options, out="numpy")
-        check.compare(self._task._replace(reduce=None, options=options, keeps_items=True, out_axes=None), args, kwargs)
+        task = self._task._replace(reduce=None, options=options, keeps_items=True, out_axes=None)
+        check.compare(task, args, kwargs, _PHASES)
 
 
 def map(
@@ -206,7 +231,7 @@ def tree_map(
     args: list[object] = [leaves.items]
     for number, other in enumerate(rest, 2):
         args.append(other if isinstance(other, PerItem) else _matching(leaves, other, number))
-    return _run(task, args, {}, leaves)
+    return _run_plain(task, args, {}, leaves)
 
 
 def _matching(leaves: TreeItems, other: object, number: int) -> list[object]:

@@ -69,6 +69,10 @@ class Planner:
         self._histories: dict[tuple[Hashable, bool], History] = {}  # By lot, and whether it is dense.
         self._pages: dict[Signature, int] = {}  # For each exact shape, the program that it belongs to.
 
+    def afresh(self) -> "Planner":
+        """With the same options, for other items."""
+        return Planner(self._options, self._mesh or self._devices, self._traces)
+
     def copy(self) -> "Planner":
         twin = copy.copy(self)
         twin._histories = dict(self._histories)

@@ -26,7 +26,8 @@ def _made(lengths: np.ndarray, workload: Workload) -> np.ndarray:
 
 def _attention_scores(lengths: np.ndarray, signature: Signature) -> np.ndarray:
     """A `Batch` is packed before its function is known. If its items are sequences, that may well be attention."""
-    ragged = [[dim for dim in leaf.dims if not isinstance(dim, int)] for leaf in signature.leaves]
+    filled = (leaf for leaf in signature.leaves if 0 not in leaf.dims)
+    ragged = [[dim for dim in leaf.dims if not isinstance(dim, int)] for leaf in filled]
     if max(map(len, ragged), default=0) != 1:
         return np.zeros(len(lengths))
     longest = sizes.tabulate([dims[0] for dims in ragged if dims], lengths).max(axis=1).astype(np.float64)

@@ -36,7 +36,7 @@ def mapped_positions(task: Task, args: Sequence[object], kwargs: dict[str, objec
 
 def _container(arg: object) -> object:
     if isinstance(arg, Batch):
-        return unpack_items(arg, None)
+        return unpack_items(arg, None, weak=True)
     return arg if isinstance(arg, (list, tuple)) else gathered(arg)
 
 

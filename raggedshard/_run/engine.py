@@ -357,7 +357,7 @@ class Engine:
             errors.warn(
                 f"The items are of {len(items.groups):,} kinds, and each kind is traced and compiled. "
                 f"{items.name(first)} and {_lower(items.name)(second)}, for two, differ in structure, dtype, rank or a "
-                "static value. Stack lists of varying length into arrays, and encode strings as numbers."
+                "static value. Use rs.map or jnp.stack on lists of varying length, and encode strings as numbers."
             )
 
     def _report(self, planned: CallPlan, name: Callable[[int], str], policy: str) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -27,6 +27,8 @@ from raggedshard._interop import flax
 from raggedshard._jax.transfer import ConcreteArray
 from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._run.variables import Drawn, ItemVariables
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -55,6 +57,12 @@ class ByItem:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Position:
+    """As any argument, gives each item its index."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Continued:
     """In the place of `fn`, for a batch of a stream: its items draw their random keys from position `first` on."""
 
@@ -77,13 +85,22 @@ class Shared(NamedTuple):
 
 
 def _is_indexed(value: object) -> bool:
-    return isinstance(value, (PerItem, ByItem))
+    return isinstance(value, (PerItem, ByItem, Position))
 
 
 def _for_item(value: object, index: Array) -> object:
     if isinstance(value, PerItem):
         return jax.random.fold_in(value.key, index)
+    if isinstance(value, Position):
+        return index
     return value.array[index] if isinstance(value, ByItem) else value
+
+
+def for_item(shared: T, index: Array) -> T:
+    """The shared arguments as that item gets them."""
+    if not any(map(_is_indexed, jax.tree.leaves(shared, _is_indexed))):
+        return shared
+    return jax.tree.map(lambda x: _for_item(x, index), shared, is_leaf=_is_indexed)
 
 
 class Function(NamedTuple):
@@ -99,9 +116,7 @@ class Function(NamedTuple):
         fn, args, kwargs = whole
         if isinstance(fn, Continued):
             fn, index = fn.fn, fn.first + index.astype(np.uint32)
-        if any(map(_is_indexed, jax.tree.leaves((args, kwargs), _is_indexed))):
-            args, kwargs = jax.tree.map(lambda x: _for_item(x, index), (args, kwargs), is_leaf=_is_indexed)
-        whole = Shared(fn, args, kwargs)
+        whole = Shared(fn, *for_item((args, kwargs), index))
         variables = self.drawn and ItemVariables(whole, index, self.drawn)
         whole = variables.tree if variables else whole
         shared_values = Unchanged(whole, skips_objects=bool(variables))

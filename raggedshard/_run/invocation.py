@@ -14,7 +14,7 @@ from raggedshard._batch.items import Items, number_item, read_items
 from raggedshard._batch.joined import zipped
 from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
-from raggedshard._batch.repack import UnsuitableBatchError
+from raggedshard._batch.repack import UnsuitableBatchError, with_lists
 from raggedshard._batch.send import pack_leaves
 from raggedshard._batch.tree import as_tree
 from raggedshard._core import errors
@@ -70,11 +70,11 @@ class Invocation:
     ) -> None:
         if is_tracing_item():
             raise RaggedError(
-                "A mapping cannot run inside another mapping, whose items' sizes are symbolic. Use a Python loop or "
-                "jax.vmap for the inner one."
+                "Inside a mapped function, only a plain call of rs.map or rs.tree_map can run. For a gradient there, "
+                "put jax.grad around rs.map."
             )
         self._task = task
-        self._args = list(args)
+        self._args = [with_lists(arg) if isinstance(arg, Batch) else arg for arg in args]
         self._name = name
         self._abstract = abstract
         self._items: dict[bool, Items] = {}  # By whether strings stay on the host.
@@ -191,7 +191,8 @@ class Invocation:
         """A batch runs as it lies if it is the only mapped argument, is on the right devices and suits the function."""
         batch = self._source
         single = self._out == "batch" or self._task.axis_name is not None
-        if batch is not None and len(self._positions) == 1 and frame_of(batch).data_mesh == self.data_mesh:
+        is_alone = batch is not None and len(self._positions) == 1 and frame_of(batch).lineage is None
+        if batch is not None and is_alone and frame_of(batch).data_mesh == self.data_mesh:
             if (prepared := engine.check_layout(batch, single=single, fallback=fallback)) is not None:
                 return prepared
         return engine.choose_layout(self._read_once, single=single, tree=self._name is not None)

@@ -143,6 +143,8 @@ class Observer:
         return value
 
     def length_for(self, dim: Dim, caller: FrameType) -> Length:
+        if stand_ins.is_own(caller):
+            return dim
         if stand_ins.adopt_len(caller):
             self._restart(caller, "len")
         return int(self.value_of(dim)) if blame.expects_numbers(caller) else dim

@@ -162,6 +162,11 @@ _places: dict[tuple[int, str], _Place] = {}
 _traces = 0  # That are running.
 
 
+def is_own(frame: types.FrameType) -> bool:
+    """Whether the frame is a stand-in's."""
+    return frame.f_globals is globals()
+
+
 def adopt_len(frame: types.FrameType) -> bool:
     """Give the frame's module the stand-in. Returns whether that changes what it calls."""
     space = frame.f_globals

@@ -17,15 +17,9 @@ def step(carry, x):
     return jnp.tanh(carry + x), carry
 
 
-def summed(x, lower, upper, **options):
-    return lax.fori_loop(lower, upper, lambda i, total: jnp.sin(total) + i * x[i], 0.0, **options)
-
-
 LOOPS = {
     "scan with a length": lambda x: lax.scan(step, 0.0, x, length=len(x))[1].sum(),
     "scan over nothing": lambda x: lax.scan(lambda c, _: step(c, x[0]), 0.0, None, length=len(x) - 1)[1].sum(),
-    "fori_loop": lambda x: summed(x, 0, len(x)),
-    "fori_loop between sizes, unrolled": lambda x: summed(x, len(x) // 2, len(x) - 2, unroll=2),
 }
 
 
@@ -36,12 +30,6 @@ def test_a_loop_to_a_size_runs_padded_with_its_gradient(name):
         got = run_padded(fn, ITEMS, devices=2)
     assert len(seen) == 1
     assert_same(got, loop(fn, ITEMS))
-
-
-def test_a_gradient_around_a_mapping_passes_through_fori_loop():
-    fn = LOOPS["fori_loop"]
-    total = rs.map(fn, reduce="sum", buckets=1, mesh=mesh_of(2), fallback="error")
-    assert_same(jax.grad(total)(ITEMS), loop(jax.grad(fn), ITEMS))
 
 
 def test_a_length_that_disagrees_raises_as_in_the_loop():

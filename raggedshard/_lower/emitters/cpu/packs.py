@@ -200,8 +200,8 @@ def _next_pack(
     starts = {domain: before["size", domain] for domain in domains}
     reach = {domain: jnp.asarray(geometry.reach(domain), np.int32)[cell] for domain in domains}
     stops = ~geometry.fits(starts, lengths, reach) | (first + places >= ends[-1]) | (places == len(places) - 1)
-    fewest = lax.min(ends[-1] - first, np.int32(1))
-    count = lax.reduce_min(jnp.where(stops & (places >= fewest), places, np.int32(len(places))), [0])
+    count = lax.reduce_min(jnp.where(stops & (places > 0), places, np.int32(len(places))), [0])
+    count = lax.min(count, ends[-1] - first)  # Inside the reduction, a bound that is traced makes it far slower.
     starts = {domain: start + geometry.margin for domain, start in starts.items()}
     rows: dict[Size, jax.Array] = {ITEMS: count}
     owners = []

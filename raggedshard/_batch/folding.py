@@ -1,0 +1,323 @@
+"""Fold the lists in items away, so that their lengths are data and no part of an item's structure.
+
+A list whose elements share a shape becomes one array per leaf. The elements of any other become items of their own,
+in a further *level*, and the list becomes their positions there.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from raggedshard._batch.items import Items, read_items
+from raggedshard._batch.joined import Columns, Joined, Lists, offsets_of
+from raggedshard._core.errors import RaggedError
+from raggedshard._core.leaves import Structure, is_array, is_key, outside_modules, static_numbers, weakened
+from raggedshard._core.options import Options
+from raggedshard._jax.types import Array, PyTreeDef
+from raggedshard._plan.signature import Kind
+
+Path: TypeAlias = tuple[int, ...]  # Of a list: by level, its place among the leaves.
+Form: TypeAlias = Literal["plain", "stacked", "level"]
+
+MOST_LEVELS = 4  # Counting the items themselves. Deeper lists stay as they are.
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stacked:
+    """In the place of a list whose elements share a shape."""
+
+    rows: list[Array]  # By leaf of an element.
+    structure: Structure = dataclasses.field(metadata=_STATIC)
+    weak: tuple[bool, ...] = dataclasses.field(metadata=_STATIC)
+    path: Path = dataclasses.field(metadata=_STATIC)
+
+    def element(self, leaves: Sequence[Array]) -> object:
+        return self.structure.build(weakened(leaf) if weak else leaf for leaf, weak in zip(leaves, self.weak))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Listed:
+    """In the place of a list whose elements are in a further level."""
+
+    positions: Array
+    total: Array | None  # An empty array, with a row for each number in the elements' `main_leaf`.
+    level: int = dataclasses.field(metadata=_STATIC)
+    part: int = dataclasses.field(metadata=_STATIC)
+    path: Path = dataclasses.field(metadata=_STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Element:
+    """An item of a further level. Lists that are equally long in every item share one, and each gives a part."""
+
+    parts: tuple[object, ...]
+    owner: Array  # The position of the item that holds the lists,
+    rank: Array  # and the element's within them.
+    owner_dims: list[Array]  # For each axis of the owner's leaves, an empty array of as many rows.
+    owner_kind: Kind = dataclasses.field(metadata=_STATIC)
+
+
+def main_leaf(element: object) -> Array | None:
+    """The first array of the highest rank, outside any list."""
+    leaves = jax.tree.leaves(element, lambda node: is_folded(node) or isinstance(node, list))
+    return max(filter(is_array, leaves), key=np.ndim, default=None)
+
+
+def is_folded(node: object) -> bool:
+    return type(node) in (Stacked, Listed)
+
+
+class Level(NamedTuple):
+    items: Sequence[object]
+    levels: tuple["Level", ...] = ()
+    paths: tuple[Path, ...] = ()  # Of the lists that are folded in these items.
+    on_device: bool = False  # Whether a JAX array is among their elements.
+
+
+class Lineage:
+    """What the batches of one data set have in common, so that they are folded alike.
+
+    With `every_list`, those of one length are folded too, and have no totals until a function asks for them.
+    """
+
+    def __init__(self, *, every_list: bool = False, remembers: bool = True) -> None:
+        self.every_list = every_list
+        self.remembers = remembers  # Whether a list that has once varied in length stays folded.
+        self.has_totals = not every_list
+        self.forms: dict[Path, Form] = {}
+        self.is_looped_over = False  # Whether a function under `jit` has needed the lists themselves.
+
+
+class _Column(NamedTuple):
+    """A column as one leaf of a tree."""
+
+    values: Sequence[object]
+
+
+class _Found(NamedTuple):
+    """The lists at one path of all items."""
+
+    elements: Sequence[object]
+    offsets: np.ndarray
+
+
+class _Parts(NamedTuple):
+    """The lists that share a further level."""
+
+    offsets: np.ndarray
+    path: Path  # Of the first.
+    parts: list[Columns]
+
+
+def allows_folding(options: Options) -> bool:
+    """The others speak of the items as they are."""
+    describes_items = options.pattern is not None or options.cost is not None or not isinstance(options.buckets, int)
+    return options.padding == "auto" and not describes_items
+
+
+def _is_list(node: object) -> bool:
+    return type(node) is list
+
+
+def holds_lists(items: Sequence[object]) -> bool:
+    if isinstance(items, Columns):
+        return items.is_nested
+    if not items or type(items[0]) is np.ndarray:
+        return False
+    try:
+        return any(map(_is_list, jax.tree.leaves(items[0], _is_list)))
+    except (RecursionError, SystemError):  # Reading the items explains it.
+        return False
+
+
+def skeleton_of(items: Sequence[object]) -> PyTreeDef:
+    """The first item's structure, with each list as one leaf."""
+    return items.treedef if isinstance(items, Columns) else jax.tree.structure(items[0], _is_list)
+
+
+def fold(items: Sequence[object], lineage: Lineage) -> Level | None:
+    """`None` if no list can be folded. Bad items are among those, as they are better explained unfolded."""
+    try:
+        table = _table(items) if holds_lists(items) and not lineage.is_looped_over else None
+        level = table and _fold(table, lineage, ())
+    except (RaggedError, RecursionError, SystemError):
+        return None
+    return level if level and level.paths else None
+
+
+def _table(items: Sequence[object]) -> Columns | None:
+    """With each list as one leaf. `None` unless the items then have one structure."""
+    if isinstance(items, Columns):
+        return items
+    rows, treedefs = zip(*(jax.tree.flatten(item, _is_list) for item in items))
+    first = treedefs[0]
+    numbers = static_numbers(first)
+    if not rows[0] or treedefs.count(first) < len(treedefs):
+        return None
+    if numbers and any(static_numbers(treedef) != numbers for treedef in treedefs):
+        return None
+    return Columns(first, list(zip(*rows)))
+
+
+def _columns(tree: object) -> Columns:
+    leaves, treedef = jax.tree.flatten(tree, lambda node: type(node) is _Column)
+    return Columns(treedef, [leaf.values for leaf in leaves])
+
+
+def _lists_in(column: Sequence[object], is_wanted: bool) -> _Found | None:
+    """Those of one length only if they are wanted."""
+    if isinstance(column, Lists):
+        return _Found(column.elements, column.offsets)
+    if isinstance(column, Joined):
+        return None
+    lists = [value for value in column if type(value) is list]
+    lengths = list(map(len, lists))
+    if len(lists) < len(column) or not (is_wanted or len(set(lengths)) > 1):
+        return None
+    return _Found(list(itertools.chain.from_iterable(lists)), offsets_of(lengths))
+
+
+def _fold(table: Columns, lineage: Lineage, prefix: Path) -> Level:
+    nodes: list[object] = [_Column(column) for column in table.columns]
+    groups: list[_Parts] = []
+    paths = []
+    on_device = False
+    for place, (column, is_data) in enumerate(zip(table.columns, outside_modules(table.treedef))):
+        path = (*prefix, place)
+        form = lineage.forms.get(path)
+        found = _lists_in(column, lineage.every_list or (lineage.remembers and form is not None))
+        if not (found and len(found.elements) and is_data and form != "plain" and len(path) < MOST_LEVELS):
+            continue
+        elements = _table(found.elements)
+        if elements is None:
+            continue
+        read = None if elements.is_nested else read_items(found.elements)
+        if read and (read.traced or not any(group.kind.ranks for group in read.groups)):
+            continue
+        on_device |= bool(read and read.on_device)
+        stacked = _stacked(read, found.offsets, path) if read and form != "level" else None
+        nodes[place] = stacked or _listed(elements, found.offsets, path, groups, lineage.has_totals)
+        lineage.forms[path] = "stacked" if stacked else "level"
+        paths.append(path)
+    items = _items(table, nodes)
+    levels = []
+    if groups:
+        # A total varies so much that it would drive elements into spare buckets. Few functions need their owner's.
+        bare = [dataclasses.replace(node, total=None) if isinstance(node, Listed) else node for node in nodes]
+        kind, dims = _outlines(items if lineage.every_list else _items(table, bare))
+        levels = [_fold(_elements(parts, offsets, kind, dims), lineage, path) for offsets, path, parts in groups]
+    elif paths:
+        read_items(items)  # It raises for a bad item.
+    return Level(items, tuple(levels), tuple(paths), on_device or any(level.on_device for level in levels))
+
+
+def _items(table: Columns, nodes: Sequence[object]) -> Sequence[object]:
+    """With those nodes for the table's leaves."""
+    columns = _columns(table.treedef.unflatten(nodes))
+    return list(columns) if any(map(_has_list, columns.columns)) else columns
+
+
+def _has_list(column: Sequence[object]) -> bool:
+    return isinstance(column, Lists) or (not isinstance(column, Joined) and any(map(_is_list, column)))
+
+
+def _outlines(items: Items | Sequence[object]) -> tuple[Kind, np.ndarray]:
+    """The items' one kind, and a row of dims for each."""
+    read = items if isinstance(items, Items) else read_items(items)
+    kind, *others = {group.kind._replace(empty=()) for group in read.groups}
+    if others or read.traced:
+        raise RaggedError("The items are of several kinds, or traced.")
+    if len(read.groups) == 1:
+        return kind, read.groups[0].dims
+    dims = np.empty((read.arrays.size, sum(kind.ranks)), np.int64)
+    for group in read.groups:
+        dims[group.index] = group.dims
+    return kind, dims
+
+
+def _stacked(elements: Items, offsets: np.ndarray, path: Path) -> Stacked | None:
+    """`None` unless each list's elements share a shape."""
+    if len(elements.arrays.tables) > 1 or elements.texts:
+        return None
+    kind, dims = _outlines(elements)
+    counts = np.diff(offsets)
+    all_alike = (dims == dims[0]).all()
+    each_alike = all_alike or (counts.max() > 1 and (dims == dims[offsets[:-1].repeat(counts)]).all())
+    if not each_alike or any(is_key(dtype) for dtype, _ in kind.dtypes):
+        return None
+    rows = []
+    for (values, _), (dtype, _) in zip(elements.arrays.tables[0], kind.dtypes):
+        shape = np.shape(values[0])
+        if all_alike:
+            whole = values.flat if isinstance(values, Joined) else np.array(values, dtype)
+            rows.append(_Column(Joined(whole.reshape(len(values), *shape), offsets)))
+        else:
+            lists = (list(values[start:stop]) for start, stop in itertools.pairwise(offsets.tolist()))
+            rows.append(_Column([np.array(one, dtype) if one else np.empty((0, *shape), dtype) for one in lists]))
+    return Stacked(rows, kind.structure, tuple(weak for _, weak in kind.dtypes), path)
+
+
+def _listed(elements: Columns, offsets: np.ndarray, path: Path, levels: list[_Parts], has_total: bool) -> object:
+    """It adds the elements to one of the `levels`."""
+    level = next((i for i, known in enumerate(levels) if np.array_equal(known.offsets, offsets)), len(levels))
+    if level == len(levels):
+        levels.append(_Parts(offsets, path, []))
+    parts = levels[level].parts
+    parts.append(elements)
+    positions = _Column(Joined(np.arange(len(elements), dtype=np.int32), offsets))
+    total = _empty(np.diff(offsets_of(_main_sizes(elements))[offsets])) if has_total else None
+    return Listed(positions, total, level, len(parts) - 1, path)  # pyright: ignore[reportArgumentType]
+
+
+def _main_sizes(elements: Columns) -> np.ndarray:
+    firsts = [[] if isinstance(column, Lists) else column[0] for column in elements.columns]
+    main = main_leaf(tuple(firsts))
+    column = next((column for column, first in zip(elements.columns, firsts) if first is main), ())
+    if isinstance(column, Joined):
+        return column.shapes.prod(axis=1)
+    return np.array([np.size(value) for value in column] or [0] * len(elements), np.int64)
+
+
+def _empty(lengths: np.ndarray) -> _Column:
+    """Arrays that hold nothing but a length."""
+    offsets = offsets_of(lengths)
+    return _Column(Joined(np.empty((offsets[-1], 0), np.int32), offsets))
+
+
+def _elements(parts: Sequence[Columns], offsets: np.ndarray, kind: Kind, dims: np.ndarray) -> Columns:
+    counts = np.diff(offsets)
+    owner = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    rank = np.arange(len(owner), dtype=np.int32) - offsets[:-1].astype(np.int32).repeat(counts)
+
+    trees = tuple(part.treedef.unflatten(map(_Column, part.columns)) for part in parts)
+    columns = (
+        _Column(Joined.of_rows(owner)),
+        _Column(Joined.of_rows(rank)),
+        [_empty(dim.repeat(counts)) for dim in dims.T],
+    )
+    return _columns(Element(trees, *columns, kind))  # pyright: ignore[reportArgumentType]
+
+
+def unfold(items: Sequence[object], levels: Sequence[Sequence[object]], *, weak: bool) -> list[object]:
+    """The inverse, given the further levels' items, which are unfolded already."""
+    readers: dict[tuple[int, int], Iterator[object]] = {}
+
+    def as_list(node: object) -> object:
+        if isinstance(node, Stacked):
+            build = node.element if weak else node.structure.build
+            return [build([rows[i, ...] for rows in node.rows]) for i in range(len(node.rows[0]))]
+        if not isinstance(node, Listed):
+            return node
+        elements = readers.setdefault((node.level, node.part), iter(levels[node.level]))
+        taken = itertools.islice(elements, len(node.positions))
+        return [element.parts[node.part] for element in taken if isinstance(element, Element)]
+
+    return [jax.tree.map(as_list, item, is_leaf=is_folded) for item in items]

@@ -1,0 +1,223 @@
+"""A mapping inside a mapping equals the loop in which the inner one is a Python loop too."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import raggedshard as rs
+from raggedshard._map.nested import route
+from tests.helpers import assert_same, compiles, mesh_of, packing
+from tests.map.nested.documents import PARAMS, documents, expected, expected_gradient, folded
+
+
+def features(params, document, each=rs.map):
+    words = params["table"][document["text"]]
+    seen = each(lambda image: jnp.tanh(image @ params["w"]).mean((0, 1)), reduce="mean")(document["images"])
+    return words.mean(0) + seen
+
+
+def attending(params, document, each=rs.map):
+    """The inner function closes over a ragged value of its owner's, and over a size."""
+    words = params["table"][document["text"]]
+
+    def attend(image):
+        scores = (image @ params["w"]).reshape(-1, 4) @ words.T
+        return (jax.nn.softmax(scores) @ words).sum(0) / words.shape[0]
+
+    return words.max(0) + each(attend, reduce="sum")(document["images"])
+
+
+def in_two_rounds(params, document, each=rs.map):
+    """A result is passed to another mapping, which also closes over a reduction of it."""
+    mapped = each(lambda image: image @ params["w"])(document["images"])
+    mean = each(lambda x: x.mean((0, 1)), reduce="mean")(mapped)
+    spread = each(lambda x, image: ((x - mean) ** 2).mean() * image.max(), reduce="sum")(mapped, document["images"])
+    return spread + len(document["images"]) * params["table"][document["text"]].mean(0)
+
+
+@pytest.mark.parametrize("fn", [features, attending, in_two_rounds])
+def test_inner_mappings_equal_the_loop(fn):
+    items = documents(5, most=2)
+    with folded():
+        got = rs.map(fn, in_axes=(None, 0), mesh=mesh_of(3), fallback="error")(PARAMS, items)
+    assert_same(got, expected(fn, items, PARAMS))
+
+
+def test_gradients_pass_through_closures_and_results():
+    items = documents(4, seed=1, most=2)
+
+    def loss(params, item, each=rs.map):
+        return (attending(params, item, each) ** 2).sum()
+
+    want = expected_gradient(loss, items)
+    with folded(), packing():
+        assert_same(rs.value_and_grad(loss, mesh=mesh_of(2))(PARAMS, items), want, 1e-4)
+
+
+@pytest.mark.parametrize("how", ["list", "jit"])
+def test_thirty_batches_of_documents_train_with_few_compiles(how):
+    items = documents(240, seed=2)
+
+    def loss(params, item, each=rs.map):
+        return (features(params, item, each) ** 2).sum()
+
+    step = rs.value_and_grad(loss, mesh=mesh_of(2))
+    batches = [items[start : start + 8] for start in range(0, 240, 8)]
+    if how == "jit":
+        step = jax.jit(step)
+        batches = rs.Loader(items, batch_size=8, mesh=mesh_of(2))
+    with folded(), compiles() as count:
+        results = [step(PARAMS, batch) for batch in batches]
+    assert len(count) <= 3
+    want = expected_gradient(loss, items[-8:])
+    assert_same(results[-1], want, 1e-4)
+
+
+def test_totals_and_aux_come_through():
+    items = documents(4, seed=3, most=2)
+
+    def loss(params, item, each=rs.map):
+        return (features(params, item, each) ** 2).sum()
+
+    def with_aux(params, item):
+        return (loss(params, item), item["text"].shape[0]), item["text"] + 1
+
+    with folded():
+        totals, aux = rs.value_and_grad(with_aux, reduce="weighted", has_aux=True).totals(PARAMS, items)
+    scale = len(items) / sum(len(item["text"]) for item in items)
+    assert_same(
+        (totals + totals).result(), jax.tree.map(lambda x: x * np.float32(scale), expected_gradient(loss, items))
+    )
+    assert_same(aux, [np.int32(item["text"] + 1) for item in items])
+
+
+def test_grad_goes_around_a_batch_under_jit():
+    items = documents(4, seed=1, most=2)
+
+    def loss(params, item, each=rs.map):
+        return attending(params, item, each).sum()
+
+    step = rs.jit(jax.value_and_grad(rs.map(loss, in_axes=(None, 0), reduce="mean")))
+    with folded():
+        assert_same(step(PARAMS, rs.pack(items, mesh=mesh_of(2), buckets=2)), expected_gradient(loss, items), 1e-4)
+
+
+def test_three_levels_with_keys_for_each():
+    rng = np.random.default_rng(0)
+    shelves = [[[rng.normal(size=n).astype(np.float32) for n in book] for book in shelf] for shelf in SHELVES]
+
+    def total(shelf, key):
+        size = jax.random.uniform(key)
+
+        def of_book(book, key):
+            shift = size + len(book)
+            pages = rs.map(lambda page, key: (page + shift).prod() + jax.random.normal(key), reduce="sum")
+            return pages(book, rs.PerItem(key))
+
+        return rs.map(of_book, reduce="mean")(shelf, rs.PerItem(key))
+
+    def plain(shelf, key):
+        keys = [jax.random.fold_in(key, i) for i in range(len(shelf))]
+        pages = [
+            (page + jax.random.uniform(key) + len(book)).prod() + jax.random.normal(jax.random.fold_in(own, j))
+            for book, own in zip(shelf, keys)
+            for j, page in enumerate(book)
+        ]
+        return sum(pages, np.float32(0)) / max(len(shelf), 1)
+
+    key = jax.random.key(0)
+    with folded():
+        got = rs.map(total, mesh=mesh_of(2))(shelves, rs.PerItem(key))
+    assert_same(got, [jax.jit(plain)(shelf, jax.random.fold_in(key, i)) for i, shelf in enumerate(shelves)])
+
+
+SHELVES = [[[2, 3], [], [4]], [], [[1, 5, 2]], [[3], [2, 2]]]
+
+
+def test_lists_of_equal_length_are_mapped_together():
+    items = [
+        {"crops": [np.ones(n, np.float32) for n in lengths], "labels": list(lengths), "names": ["a"] * len(lengths)}
+        for lengths in [(2, 3), (4,), (1, 5, 2)]
+    ]
+
+    def scores(item):
+        each = rs.map(lambda crop, label, name: crop.astype(jnp.float16).sum() * label, out="stack")
+        return each(item["crops"], item["labels"], item["names"])
+
+    got = rs.map(scores)(items)
+    assert_same(got, [np.float16(item["labels"]) ** 2 for item in items])
+
+
+def test_items_that_go_other_ways_meet_other_mappings():
+    items = documents(6, seed=4, most=2)
+
+    def either(params, item, each=rs.map):
+        if not item["images"]:
+            return jnp.float32(-1)
+        return each(jnp.max if item["text"].shape[0] % 2 else jnp.min, reduce="sum")(item["images"])
+
+    with folded():
+        assert_same(rs.map(either, in_axes=(None, 0))(PARAMS, items), expected(either, items, PARAMS))
+
+
+def test_the_rows_of_an_array_are_mapped_without_a_fallback():
+    items = [np.arange(2.0 * n, dtype=np.float32).reshape(n, 2) for n in (1, 3, 4)]
+    got = rs.map(lambda x: rs.map(jnp.prod, reduce="mean")(x), fallback="error")(items)
+    assert_same(got, [x.prod(axis=1).mean() for x in items])
+
+
+def test_a_change_to_a_plain_object_is_seen():
+    class Settings:
+        scale = 1.0
+
+    def loss(w, item, settings):
+        return rs.map(lambda x: (w * x).sum() * settings.scale, reduce="sum")(item)
+
+    items = [[np.ones(2), np.ones(3)], [np.ones(4)]]
+    step = rs.value_and_grad(loss, in_axes=(None, 0, None), reduce="sum")
+    settings = Settings()
+    for settings.scale in (1.0, 10.0):
+        assert step(jnp.float32(1), items, settings)[1] == 9 * settings.scale
+
+
+def with_patches(params, document, each=rs.map):
+    """Each image gives a row for each square of 2 by 2 pixels, and those attend to the text."""
+    words = params["table"][document["text"]]
+
+    def embed(image):
+        height, width, _ = image.shape
+        return image.reshape(height // 2, 2, width // 2, 2, 3).max((1, 3)).reshape(-1, 3) @ params["w"] * words[0]
+
+    if each is rs.map:
+        patches = rs.map(embed, out="ragged")(document["images"])
+        rows, offsets = patches.values, patches.offsets
+    else:
+        patches = list(map(embed, document["images"]))
+        rows, offsets = jnp.concatenate([jnp.zeros((0, 4)), *patches]), np.cumsum([0, *map(len, patches)])
+    x = jnp.concatenate([rows, words])
+    return (jnp.cumsum(x, axis=0) ** 2).mean() + (offsets**2).sum() / 100
+
+
+def test_joined_results_need_no_trace_for_each_length():
+    items = documents(6, seed=5, most=3)
+    items = [item | {"images": [image.repeat(2, 0).repeat(2, 1) for image in item["images"]]} for item in items]
+    with folded(allowing=route.NeedsTotals):
+        got = rs.map(with_patches, in_axes=(None, 0), mesh=mesh_of(2))(PARAMS, items)
+        step = jax.jit(rs.value_and_grad(with_patches))
+        gradient = step(PARAMS, rs.pack(items, mesh=mesh_of(2), buckets=2))
+    assert_same(got, expected(with_patches, items, PARAMS), 1e-4)
+    assert_same(gradient, expected_gradient(with_patches, items), 1e-4)
+
+
+def test_plan_and_check_follow_the_inner_mapping():
+    items = [[np.ones(2), np.ones(3)], [np.ones(4)]]
+    step = rs.value_and_grad(lambda w, xs: rs.map(lambda x: (w * x).sum() ** 2, reduce="sum")(xs))
+    mapped = rs.map(rs.map(jnp.sum, out="stack"))
+    with folded():
+        assert "on the 3 elements" in str(step.plan(jax.ShapeDtypeStruct((), jnp.float32), items))
+        assert "on the 3 elements" in str(mapped.plan(items))
+        step.check(jnp.float32(2), items)
+        mapped.check(items)
+    with pytest.raises(rs.RaggedError, match="several programs"):
+        mapped.lower(items)
