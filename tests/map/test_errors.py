@@ -65,7 +65,7 @@ BAD = {
     r"Padded cannot be reduced": lambda: rs.map(lambda x: x, padding="manual", reduce="sum")(ITEMS),
     r"collective.*reduce=": lambda: rs.map(lambda x: jax.lax.psum(x, "data"))(ITEMS),
     r"changes a shared argument": lambda: rs.map(lambda x, seen: seen.append(x), in_axes=(0, None))(ITEMS, []),
-    r"inside another mapping": lambda: rs.map(lambda x: total([x]))(ITEMS),
+    r"Inside a mapped function, only": lambda: rs.map(lambda x: rs.value_and_grad(jnp.vdot)(x, [x]))(ITEMS),
     r"beyond the 2,147,483,647": lambda: rs.pack([np.broadcast_to(np.int8(0), (2**31 + 1,))]),
 }
 
