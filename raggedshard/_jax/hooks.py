@@ -263,8 +263,6 @@ def _converted(kind: type[float]) -> _Handler:
             return call.plain(dim)
         if kind is float:
             call.observer.meets_math(call.caller)
-        else:
-            call.observer.meets_int(dim, call.caller)
         return kind(call.observer.value_of(dim))
 
     return handler

@@ -50,10 +50,6 @@ class SizeObserver(Protocol):
         """An integer that is made from sizes as a size, under a guard; `None` if it is too large."""
         ...
 
-    def is_plain(self, number: object) -> bool:
-        """Whether `value_of` will give it."""
-        ...
-
     def outcome(self, formula: tuple[object, ...], *, tells_zero: bool) -> int:
         """Of a number made from sizes, under a guard."""
         ...
@@ -76,10 +72,6 @@ class SizeObserver(Protocol):
 
     def value_of(self, number: object) -> int | float:
         """As a plain number, under a guard."""
-        ...
-
-    def meets_int(self, number: object, caller: FrameType) -> None:
-        """The caller makes a plain integer of it, perhaps with `int`."""
         ...
 
     def meets_math(self, caller: FrameType) -> None:

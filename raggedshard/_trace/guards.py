@@ -122,7 +122,7 @@ class Observer:
         lengths = scaled + rng.integers(32, size=shape)
         return len(np.unique(formulas.value(formula, lengths))) <= _FEW_VALUES
 
-    def is_plain(self, number: object) -> bool:
+    def _is_plain(self, number: object) -> bool:
         formula = numbers.formula_of(number)
         assert formula is not None
         return set(formulas.symbols_in(formula)) <= self._pinned or self._takes_few_values(formula)
@@ -131,7 +131,7 @@ class Observer:
         formula = numbers.formula_of(number)
         assert formula is not None
         value = formula[0](formulas.value(formula, self._witness))
-        if not self.is_plain(number):
+        if not self._is_plain(number):
             self.refuse(
                 "Python makes a plain number of a size",
                 "n * 1.0 for float(n), math.trunc for int, or jax.numpy for NumPy, math or a list",
@@ -148,10 +148,6 @@ class Observer:
         if stand_ins.adopt_len(caller):
             self._restart(caller, "len")
         return int(self.value_of(dim)) if blame.expects_numbers(caller) else dim
-
-    def meets_int(self, number: object, caller: FrameType) -> None:
-        if blame.is_users(caller.f_code.co_filename) and not self.is_plain(number) and stand_ins.adopt_int(caller):
-            self._restart(caller, "int")
 
     def meets_math(self, caller: FrameType) -> None:
         if stand_ins.adopt_math(caller):

@@ -212,9 +212,7 @@ class Number:
         return hash((id(self.scope), self.formula)) if found is None else found
 
     def __int__(self) -> int:
-        whole = math.trunc(self)
-        self._observer.meets_int(whole, sys._getframe(1))
-        return int(self._observer.value_of(whole))
+        return int(self._observer.value_of(math.trunc(self)))
 
     def __float__(self) -> float:
         self._observer.meets_math(sys._getframe(1))
@@ -258,7 +256,9 @@ class Number:
     def __index__(self) -> int:
         if self.formula[0] is not float and self._is_observed():
             if askers.wants_size(sys._getframe(1)):
-                self._observer.refuse("a power of sizes, or a number of NumPy's, is used as a size", "int() around it")
+                self._observer.refuse(
+                    "a power of sizes, or a number of NumPy's, is used as a size", "math.trunc around it"
+                )
             self._observer.meets_index(sys._getframe(1))
         raise TypeError("A number that is made from a size cannot be interpreted as an integer.")
 
@@ -322,7 +322,7 @@ class _Typed(Number):
     _weak = False
 
     def astype(self, dtype: object) -> NoReturn:
-        self._observer.refuse("NumPy converts a number made from a size", "int() around the number, or jax.numpy")
+        self._observer.refuse("NumPy converts a number made from a size", "math.trunc around the number, or jax.numpy")
 
 
 class _Boolean(Number):

@@ -1,13 +1,11 @@
-"""A `len`, an `int` and a `math` that take symbolic sizes. Python's own return or demand plain numbers.
+"""A `len` and a `math` that take symbolic sizes. Python's own return or demand plain numbers.
 
 When one meets a size, the trace starts again. From then on, the module that called it has a stand-in among its globals
 while any trace runs. For other values and on other threads a stand-in is the original, and only `is` tells them apart.
 """
 
 import contextlib
-import dis
 import functools
-import gc
 import importlib
 import math
 import operator
@@ -17,15 +15,12 @@ import types
 from collections.abc import Callable, Iterator, Sized
 from typing import NamedTuple
 
-import numpy as np
-
 from raggedshard._jax import compat, patches
 from raggedshard._jax.types import Length
 from raggedshard._trace import numbers
 
 _MOST_PLACES = 256
 _ABSENT = object()
-_NEED_THE_CLASS = {"IS_OP", "MATCH_CLASS", "issubclass", "type"}  # Instructions and names.
 
 
 class Restart(BaseException):
@@ -60,32 +55,11 @@ class _Function(_StandIn):
         super().__init__(original)
         self._in_trace = in_trace
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        return (self._original if patches.observer() is None or kwargs else self._in_trace)(*args, **kwargs)
+    def __call__(self, *args: object) -> object:
+        return (self._original if patches.observer() is None else self._in_trace)(*args)
 
     def __reduce_ex__(self, _: object) -> tuple[object, ...]:
         return operator.getitem, ([self._original], 0)
-
-
-class _Int(_Function):
-    """It also serves as the class, and as a dtype."""
-
-    def __getattribute__(self, name: str) -> object:
-        if name == "__mro_entries__":
-            return lambda _: (int,)
-        return np.dtype(int) if name == "dtype" else super().__getattribute__(name)
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, int)
-
-    def __subclasscheck__(self, kind: type) -> bool:
-        return issubclass(kind, int)
-
-    def __or__(self, other: type) -> object:
-        return int | other
-
-    def __ror__(self, other: type) -> object:
-        return other | int
 
 
 class _Math(_StandIn):
@@ -105,14 +79,6 @@ def _len(value: Sized, /) -> Length:
     method = getattr(type(value), "__len__", None)
     found = method(value) if isinstance(method, types.FunctionType) else None
     return found if compat.is_symbolic(found) else len(value)
-
-
-def _int(*args: float) -> object:
-    observer = patches.observer()
-    if observer is None or len(args) != 1 or not numbers.is_of_sizes(args[0]):
-        return int(*args)
-    whole = _rounded("trunc", args[0])
-    return int(observer.value_of(whole)) if observer.is_plain(whole) else whole
 
 
 def _type(value: object, /) -> type:
@@ -137,7 +103,6 @@ _FUNCTIONS = {name: _Function(getattr(math, name), functools.partial(fn, name)) 
 _FOR_MATH: dict[int, _StandIn] = {id(getattr(math, name)): fn for name, fn in _FUNCTIONS.items()}
 _FOR_MATH[id(math)] = _Math(math)
 _LEN = _Function(len, _len)
-_INT = _Int(int, _int)
 
 
 class _Place(NamedTuple):
@@ -171,25 +136,6 @@ def adopt_len(frame: types.FrameType) -> bool:
     """Give the frame's module the stand-in. Returns whether that changes what it calls."""
     space = frame.f_globals
     return "len" not in space and "len" in frame.f_code.co_names and _adopt([_Place(space, "len", _ABSENT, _LEN)])
-
-
-def adopt_int(frame: types.FrameType) -> bool:
-    """As `adopt_len`, unless the module could tell, as with `kind is int`. It lasts only while traces run."""
-    space = frame.f_globals
-    if "int" in space or "int" not in frame.f_code.co_names:
-        return False
-    functions = [one for one in gc.get_referrers(space) if type(one) is types.FunctionType]
-    if any(_asks_for_int(function.__code__) for function in functions):
-        return False
-    return _adopt([_Place(space, "int", _ABSENT, _INT)])
-
-
-def _asks_for_int(code: types.CodeType) -> bool:
-    if "int" in code.co_names:
-        words = {*code.co_names, *(one.opname for one in dis.get_instructions(code))}
-        if words & _NEED_THE_CLASS:
-            return True
-    return any(_asks_for_int(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
 
 
 def adopt_math(frame: types.FrameType) -> bool:
@@ -234,7 +180,5 @@ def in_place() -> Iterator[None]:
 def _withdraw() -> None:
     for place in _wanted():
         place.swap(place.stand_in, place.original)
-    for key in [key for key, place in _places.items() if place.stand_in is _INT]:
-        del _places[key]  # The module may yet gain code that would tell.
     if len(_places) > _MOST_PLACES:
         _places.clear()
