@@ -2,7 +2,6 @@
 
 import ast
 import doctest
-import inspect
 import operator
 import re
 from pathlib import Path
@@ -18,7 +17,7 @@ from tests.lower.padded import coverage
 from tests.optional import require
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
 
 
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
@@ -57,20 +56,12 @@ def test_public_name_has_an_example_that_runs_and_is_in_the_manual(name):
     for test in doctest.DocTestFinder().find(operator.attrgetter(name)(rs), name, module=False, globs=names):
         runner.run(test)
     assert runner.tries and not runner.failures
-    assert f"`rs.{name}" in PAGES["api.md"]
+    assert f"::: raggedshard.{name}\n" in PAGES["api.md"]
     assert any(f"rs.{name}" in text for page, text in PAGES.items() if page != "api.md")
 
 
-def test_the_signatures_in_the_manual_are_current():
-    listed = re.findall(r"`rs\.([\w.]+)(\(.*?\))`", PAGES["api.md"])
-    assert len(listed) > 25
-    for name, text in listed:
-        parameters = inspect.signature(operator.attrgetter(name)(rs)).parameters.values()
-        assert text == str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])), name
-
-
 def test_the_table_of_rules_is_current():
-    assert coverage.table() in PAGES["masking.md"]
+    assert coverage.table() in PAGES["operations.md"]
 
 
 def section(title):

@@ -71,10 +71,12 @@ class Ragged(Sequence[Any]):
 
     @property
     def values(self) -> Any:
+        """The rows of all items, end to end."""
         return self._values
 
     @property
     def offsets(self) -> np.ndarray:
+        """The row at which each item starts, and then the end of the last."""
         return self._offsets.array
 
     def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, object]], _Offsets]:

@@ -69,7 +69,7 @@ def pack_tree(tree: object, *, is_leaf: Callable[[Any], bool] | None = None, **o
     Nothing is padded while the tree has no more distinct shapes than `buckets`.
 
     Args:
-        tree: object pytree. Leaves that are not arrays come back unchanged.
+        tree: Any pytree. Leaves that are not arrays come back unchanged.
         is_leaf: Marks subtrees that are to be single items.
         **options: As for `rs.pack`.
     """

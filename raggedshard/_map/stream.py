@@ -34,8 +34,8 @@ from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS
 from raggedshard.progress._stream import stream_bar
 
-_FIRST_ITEMS = 128
-_MOST_ITEMS = 2**15
+_FIRST_ITEMS = 128  # In a batch, unless that leaves a device too few.
+_MOST_ITEMS = 2**15  # To which quick batches may grow.
 _DEVICE_BYTES = 2**25  # Of a batch's items, and of its results.
 _SHORT = 0.05  # Seconds. A batch that takes less is worth enlarging.
 _LONG = 4.0  # Seconds that the enlarged batch may take.

@@ -26,7 +26,7 @@ from raggedshard._plan.schedule import Schedule
 from raggedshard._run.program.executable import Executable
 from raggedshard._run.program.totals import Finished
 
-MOST_ITEMS = 128
+MOST_ITEMS = 128  # A warm call with more is always planned.
 _MOST_SHAPES = 2**14
 # A device's share. The planner does not learn what these calls waste, so that must cost less than planning does.
 _MOST_WORK = 2**25

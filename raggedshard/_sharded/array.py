@@ -88,8 +88,10 @@ def _of_plain(name: str) -> Any:
 class ShardedArray(jax.Array):
     """A `jax.Array` of any shape, stored padded with zeros so that it shards evenly. `rs.shard` makes one.
 
-    Operators, indexing, reductions, `.T`, `.reshape` and `.astype` run on the shards, and give another
-    `ShardedArray` or a plain scalar. All other code sees the true array too, and gives plain arrays.
+    Operators, indexing, reductions, `.T`, `.reshape`, `.astype` and `.copy` run on the shards, and give another
+    `ShardedArray` or a plain scalar. The reductions are `.sum`, `.prod`, `.mean`, `.var`, `.std`, `.min`, `.max`,
+    `.argmin`, `.argmax`, `.any` and `.all`. All other code sees the true array too, and gives plain arrays.
+    `len`, `.ndim`, `.size`, `.dtype` and `.block_until_ready()` are as for the true array.
 
     >>> x = rs.shard(np.arange(5.0))
     >>> x.shape, x.data.shape[0] % jax.device_count(), int(x.mask.sum())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from raggedshard._lower.padded.registry import RULES
 
-PAGE = Path(__file__).parents[3] / "docs" / "masking.md"
+PAGE = Path(__file__).parents[3] / "docs" / "reference" / "operations.md"
 
 
 def table():

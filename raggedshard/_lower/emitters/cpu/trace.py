@@ -20,7 +20,7 @@ from raggedshard._lower.packed.storage import worth_storing
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._trace.dims import to_size
 
-_LONGEST_JOINED = 64
+_LONGEST_JOINED = 64  # Rows. Items with offsets that are usually this short need no products to stay packed.
 _MOST_ADDED = 0.05  # The share of work that storing values and computing them again may always add.
 _FURTHER_ADDED = 0.35  # Allowed on top with no item stages. It falls to nothing where those are half of the work.
 _MOST_PADDED = 0.3  # Of the work, the share that item stages may have beside packed images.
