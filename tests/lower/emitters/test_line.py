@@ -12,6 +12,7 @@ import pytest
 import raggedshard as rs
 from bench.accelerators import by_hand, transformer
 from raggedshard._core import mesh
+from raggedshard._jax.compat import is_symbolic
 from raggedshard._lower.emitters.accelerator.segments import combine_segments
 from raggedshard._run import witnesses
 from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
@@ -163,7 +164,7 @@ def test_check_tells_the_rounding_of_products_from_a_difference(monkeypatch):
     def off_when_padded(in_any_precision):
         def fn(x):
             is_off = in_any_precision or jax.config.jax_default_matmul_precision != "highest"
-            return x @ W * (1.002 if is_off and type(x.shape[0]) is not int else 1)
+            return x @ W * (1.002 if is_off and is_symbolic(x.shape[0]) else 1)
 
         return rs.map(fn)
 
