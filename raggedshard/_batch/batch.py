@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +34,16 @@ class Tree:
     table: bytes
 
 
+@dataclasses.dataclass(eq=False)
+class Foldable:
+    """Of a batch that was packed with real lists, since no function had mapped over them yet."""
+
+    lineage: Lineage
+    table: Array  # A batch with another one is no longer this batch.
+    fold: Callable[["Batch"], "Batch | None"]
+    is_traced: bool = False  # Whether a trace has folded it, and so holds for its sizes alone.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frame:
     """The static part of a `Batch`."""
@@ -49,6 +59,7 @@ class Frame:
     rows: int | None = None  # Of a stack under `jit`: the capacity that the user gave, or a count that cannot change.
     counted: bool = False  # Whether `rs.jit` has set them to this batch's count, for one call.
     lineage: Lineage | None = None  # If the items' lists are folded.
+    foldable: Foldable | None = dataclasses.field(default=None, repr=False)
 
     @property
     def _fixed(self) -> Hashable:
@@ -60,6 +71,8 @@ class Frame:
             return False
         if self._fixed != other._fixed:
             return False
+        if any(frame.foldable and frame.foldable.is_traced for frame in (self, other)):
+            return self.foldable is other.foldable
         if self.lineage and self.lineage.is_looped_over:  # That trace holds for one batch's sizes.
             return self.sample is other.sample
         if self.unserved == other.unserved or self.sample is other.sample:
@@ -139,6 +152,7 @@ class Batch:
         return frame
 
     def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[Hashable, object]], Frame]:
+        fold_if_wanted(self)
         key = jax.tree_util.GetAttrKey
         levels = [(key("_levels"), self._levels)] if self._levels else []
         return ((key("slabs"), self.slabs), (key("_table"), self._table), *levels), self._judged()
@@ -218,6 +232,21 @@ def host_of(batch: Batch) -> Host:
 
 def levels_of(batch: Batch) -> tuple[Batch, ...]:
     return batch._levels
+
+
+def fold_if_wanted(batch: Batch) -> None:
+    """In place, so that batches which were packed before a function's first trace share a program with later ones."""
+    foldable = batch._frame.foldable
+    table = batch._table
+    if foldable is None or not isinstance(table, (jax.Array, np.ndarray)):
+        return
+    if table is not foldable.table:
+        if not isinstance(table, compat.Tracer) or table.shape != foldable.table.shape:
+            batch._frame = dataclasses.replace(batch._frame, foldable=None)
+    elif foldable.lineage.is_wanted and not foldable.is_traced and batch._host.indices is not None:
+        with compat.eagerly():
+            folded = foldable.fold(batch)
+        vars(batch).update(vars(folded) if folded else {"_frame": dataclasses.replace(batch._frame, foldable=None)})
 
 
 def note_origin(batch: Batch, in_source: np.ndarray, own: Sequence[int], foreseen: ForeseenPlacement | None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch.items import Items, read_items
@@ -18,7 +19,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure, is_array, is_key, outside_modules, static_numbers, weakened
 from raggedshard._core.options import Options
 from raggedshard._jax.types import Array, PyTreeDef
-from raggedshard._plan.signature import Kind
+from raggedshard._plan.signature import Kind, Signature
 
 Path: TypeAlias = tuple[int, ...]  # Of a list: by level, its place among the leaves.
 Form: TypeAlias = Literal["plain", "stacked", "level"]
@@ -88,11 +89,14 @@ class Lineage:
     With `every_list`, those of one length are folded too, and have no totals until a function asks for them.
     """
 
-    def __init__(self, *, every_list: bool = False, remembers: bool = True) -> None:
+    def __init__(self, *, every_list: bool = False, remembers: bool = True, is_wanted: bool = False) -> None:
+        self.is_wanted = is_wanted  # Whether batches are folded. They are once a function has mapped over a list.
+        self.is_read_folded = False  # Whether a `Loader` has caught up with that.
         self.every_list = every_list
         self.remembers = remembers  # Whether a list that has once varied in length stays folded.
         self.has_totals = not every_list
         self.forms: dict[Path, Form] = {}
+        self.examples: dict[Path, Stacked] = {}  # With no rows: what a list is, if it is empty in all items.
         self.is_looped_over = False  # Whether a function under `jit` has needed the lists themselves.
 
 
@@ -136,6 +140,11 @@ def holds_lists(items: Sequence[object]) -> bool:
         return any(map(_is_list, jax.tree.leaves(items[0], _is_list)))
     except (RecursionError, SystemError):  # Reading the items explains it.
         return False
+
+
+def has_lists(treedef: PyTreeDef) -> bool:
+    node = treedef.node_data()
+    return node is not None and (node[0] is list or any(map(has_lists, treedef.children())))
 
 
 def skeleton_of(items: Sequence[object]) -> PyTreeDef:
@@ -185,6 +194,22 @@ def _lists_in(column: Sequence[object], is_wanted: bool) -> _Found | None:
     return _Found(list(itertools.chain.from_iterable(lists)), offsets_of(lengths))
 
 
+def _are_empty(column: Sequence[object]) -> bool:
+    if isinstance(column, Lists):
+        return not len(column.elements)
+    return all(type(value) is list and not value for value in column)
+
+
+def _without_rows(element: object, path: Path) -> Stacked | None:
+    """An empty list of such elements, so that an inner mapping's zeros have their shape."""
+    (group,) = read_items([element], fetch=False).groups
+    signature = Signature.of(group.kind, group.dims[0].tolist())
+    if signature.structure.has_text or any(is_key(leaf.dtype) for leaf in signature.leaves):
+        return None
+    rows: list[Array] = [np.empty((0, *leaf.padded(())), leaf.dtype) for leaf in signature.leaves]
+    return Stacked(rows, signature.structure, tuple(leaf.weak for leaf in signature.leaves), path)
+
+
 def _fold(table: Columns, lineage: Lineage, prefix: Path) -> Level:
     nodes: list[object] = [_Column(column) for column in table.columns]
     groups: list[_Parts] = []
@@ -194,17 +219,25 @@ def _fold(table: Columns, lineage: Lineage, prefix: Path) -> Level:
         path = (*prefix, place)
         form = lineage.forms.get(path)
         found = _lists_in(column, lineage.every_list or (lineage.remembers and form is not None))
-        if not (found and len(found.elements) and is_data and form != "plain" and len(path) < MOST_LEVELS):
+        if not is_data or form == "plain" or len(path) >= MOST_LEVELS:
+            continue
+        if path in lineage.examples and _are_empty(column):
+            nodes[place] = jax.tree.map(lambda rows: _Column([rows] * len(table)), lineage.examples[path])
+            paths.append(path)
+            continue
+        if not (found and len(found.elements)):
             continue
         elements = _table(found.elements)
         if elements is None:
             continue
         read = None if elements.is_nested else read_items(found.elements)
-        if read and (read.traced or not any(group.kind.ranks for group in read.groups)):
+        if read and ((read.traced and lineage.every_list) or not any(group.kind.ranks for group in read.groups)):
             continue
         on_device |= bool(read and read.on_device)
         stacked = _stacked(read, found.offsets, path) if read and form != "level" else None
         nodes[place] = stacked or _listed(elements, found.offsets, path, groups, lineage.has_totals)
+        if path not in lineage.examples and (example := _without_rows(found.elements[0], path)):
+            lineage.examples[path] = example
         lineage.forms[path] = "stacked" if stacked else "level"
         paths.append(path)
     items = _items(table, nodes)
@@ -212,7 +245,10 @@ def _fold(table: Columns, lineage: Lineage, prefix: Path) -> Level:
     if groups:
         # A total varies so much that it would drive elements into spare buckets. Few functions need their owner's.
         bare = [dataclasses.replace(node, total=None) if isinstance(node, Listed) else node for node in nodes]
-        kind, dims = _outlines(items if lineage.every_list else _items(table, bare))
+        owners = read_items(items if lineage.every_list else _items(table, bare))
+        if owners.traced and lineage.every_list:
+            raise RaggedError("The items are traced.")
+        kind, dims = _outlines(owners)
         levels = [_fold(_elements(parts, offsets, kind, dims), lineage, path) for offsets, path, parts in groups]
     elif paths:
         read_items(items)  # It raises for a bad item.
@@ -229,12 +265,11 @@ def _has_list(column: Sequence[object]) -> bool:
     return isinstance(column, Lists) or (not isinstance(column, Joined) and any(map(_is_list, column)))
 
 
-def _outlines(items: Items | Sequence[object]) -> tuple[Kind, np.ndarray]:
+def _outlines(read: Items) -> tuple[Kind, np.ndarray]:
     """The items' one kind, and a row of dims for each."""
-    read = items if isinstance(items, Items) else read_items(items)
     kind, *others = {group.kind._replace(empty=()) for group in read.groups}
-    if others or read.traced:
-        raise RaggedError("The items are of several kinds, or traced.")
+    if others:
+        raise RaggedError("The items are of several kinds.")
     if len(read.groups) == 1:
         return kind, read.groups[0].dims
     dims = np.empty((read.arrays.size, sum(kind.ranks)), np.int64)
@@ -256,12 +291,13 @@ def _stacked(elements: Items, offsets: np.ndarray, path: Path) -> Stacked | None
     rows = []
     for (values, _), (dtype, _) in zip(elements.arrays.tables[0], kind.dtypes):
         shape = np.shape(values[0])
-        if all_alike:
+        if all_alike and not elements.traced:
             whole = values.flat if isinstance(values, Joined) else np.array(values, dtype)
             rows.append(_Column(Joined(whole.reshape(len(values), *shape), offsets)))
         else:
             lists = (list(values[start:stop]) for start, stop in itertools.pairwise(offsets.tolist()))
-            rows.append(_Column([np.array(one, dtype) if one else np.empty((0, *shape), dtype) for one in lists]))
+            stack = jnp.array if elements.traced else np.array
+            rows.append(_Column([stack(one, dtype) if one else np.empty((0, *shape), dtype) for one in lists]))
     return Stacked(rows, kind.structure, tuple(weak for _, weak in kind.dtypes), path)
 
 

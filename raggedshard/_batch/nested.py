@@ -1,13 +1,15 @@
-"""A `Batch` of items whose lists are folded: how it is packed, and how it becomes a plain one again."""
+"""A `Batch` of items whose lists are folded: how it is packed, made from a plain one, and made plain again."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 
-from raggedshard._batch.batch import Batch, Host, inherit_indices, note_origin, placement_of, with_rows
-from raggedshard._batch.folding import Level, Lineage
+from raggedshard._batch.batch import Batch, Foldable, Frame, Host, inherit_indices, note_origin, placement_of, with_rows
+from raggedshard._batch.folding import Level, Lineage, fold
 from raggedshard._batch.host_writer import write_table
 from raggedshard._batch.items import Items, read_items
 from raggedshard._batch.planners import pack_like_before
@@ -20,8 +22,8 @@ from raggedshard._jax import compat
 Packing = Callable[[Items, tuple[int, ...]], Batch]  # From one level's items, and the way from the first level to it.
 
 _OTHER_SIZES = (
-    "The function loops over a list in the items of a Batch, so it was traced for one batch's sizes, and has been "
-    "given another's. Pass each batch to the jitted function as rs.pack or the Loader gives it, or use rs.jit."
+    "The items of a Batch hold lists, and the function was traced for one batch's sizes, but has been given "
+    "another's. Pass each batch to the jitted function as rs.pack or the Loader gives it, or use rs.jit."
 )
 
 
@@ -32,6 +34,30 @@ def pack_levels(level: Level, lineage: Lineage, pack: Packing, way: tuple[int, .
         return batch
     levels = tuple(pack_levels(inner, lineage, pack, (*way, i)) for i, inner in enumerate(level.levels))
     return Batch(batch.slabs, batch._table, dataclasses.replace(batch._frame, lineage=lineage), batch._host, levels)
+
+
+def foldable(batch: Batch, lineage: Lineage, pack: Packing) -> Batch:
+    """A new batch with real lists, which is folded if a function turns out to map over them."""
+    note = Foldable(lineage, batch._table, functools.partial(_folded, lineage, pack))
+    return Batch(batch.slabs, batch._table, dataclasses.replace(batch._frame, foldable=note), batch._host)
+
+
+def _folded(lineage: Lineage, pack: Packing, batch: Batch) -> Batch | None:
+    placement = placement_of(batch)
+    level = fold(unpack_items(batch if placement else _at_sample(batch), None, weak=True), lineage)
+    if level is None:
+        return None
+    folded = with_rows(pack_levels(level, lineage, pack), batch._frame.rows, counted=batch._frame.counted)
+    return _in_place_of(folded, batch)
+
+
+def blank_items(batch: Batch) -> list[object]:
+    """Zeros, in the shapes that the items had on the host."""
+    layout = batch._frame.layout
+    slabs = {name: np.zeros((layout.devices, size), batch.slabs[name].dtype) for name, size in layout.slabs}
+    host = _host_at_sample(batch._frame)
+    with compat.eagerly():
+        return unpack_items(Batch(slabs, batch._table, batch._frame, host), "numpy", weak=True)
 
 
 def alone(batch: Batch) -> Batch:
@@ -50,12 +76,19 @@ def unfolded(batch: Batch) -> Batch:
         source = _at_sample(batch)
     items = read_items(unpack_items(source, None, weak=True))
     plain = with_rows(pack_like_before(items, Options(), frame.data_mesh, frame.rows), frame.rows)
+    return _in_place_of(plain, batch)
+
+
+def _in_place_of(new: Batch, old: Batch) -> Batch:
+    """The same items in another form. They keep their indices, or their sizes stay traced."""
+    placement = placement_of(old)
     if placement is None:
-        return Batch(plain.slabs, jnp.asarray(plain._table) + 0 * batch._table.ravel()[0], plain._frame)
+        levels = tuple(_in_place_of(level, old) for level in new._levels)
+        return Batch(new.slabs, jnp.asarray(new._table) + 0 * old._table.ravel()[0], new._frame, None, levels)
     if placement.in_source is not None:
-        note_origin(plain, placement.in_source, [], None)
-    inherit_indices(plain, batch)
-    return plain
+        note_origin(new, placement.in_source, [], None)
+    inherit_indices(new, old)
+    return new
 
 
 def _at_sample(batch: Batch) -> Batch:
@@ -64,11 +97,16 @@ def _at_sample(batch: Batch) -> Batch:
     if frame.sample is None or not isinstance(batch._table, compat.Tracer):
         raise RaggedError(_OTHER_SIZES)
     differs = (batch._table != write_table(frame.layout, frame.sample)).any()
-    slabs = eqx.error_if(batch.slabs, differs, _OTHER_SIZES)
+    is_same = eqx.error_if(~differs, differs, _OTHER_SIZES)
+    slabs = {name: jnp.where(is_same, slab, jnp.zeros_like(slab)) for name, slab in batch.slabs.items()}
+    return Batch(slabs, batch._table, frame, _host_at_sample(frame), tuple(map(_at_sample, batch._levels)))
+
+
+def _host_at_sample(frame: Frame) -> Host:
+    assert frame.sample is not None
     texts = None
     if has_text(frame.layout):  # A function cannot read them anyway.
         slots = (cell.signature.structure.slots for cell in frame.layout.cells)
         most = max(sum(isinstance(slot, TextLeaf) for slot in own) for own in slots)
         texts = dict.fromkeys(frame.sample.index.tolist(), [""] * most)
-    host = Host(frame.sample, texts=texts)
-    return Batch(slabs, batch._table, frame, host, tuple(map(_at_sample, batch._levels)))
+    return Host(frame.sample, texts=texts)

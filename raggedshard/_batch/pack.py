@@ -8,8 +8,9 @@ from typing import Unpack
 from raggedshard._batch.batch import Batch, with_rows
 from raggedshard._batch.containers import as_list
 from raggedshard._batch.folding import Lineage, allows_folding, fold, holds_lists, skeleton_of
-from raggedshard._batch.items import read_items
-from raggedshard._batch.nested import pack_levels
+from raggedshard._batch.items import Items, read_items
+from raggedshard._batch.joined import Columns
+from raggedshard._batch.nested import foldable, pack_levels
 from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.remote import pooled
 from raggedshard._core.cache import Cache
@@ -27,15 +28,17 @@ def layout_options(given: Mapping[str, object], allowed: type = LayoutOptions) -
     return dataclasses.replace(options, buckets=check_buckets(options.buckets))
 
 
-def _pack_folded(items: Sequence[object], options: Options, data_mesh: DataMesh, capacity: int | None) -> Batch | None:
-    """`None` unless the items hold lists that differ in length."""
-    if not (holds_lists(items) and allows_folding(options)):
-        return None
-    lineage = _lineages.get(skeleton_of(items), lambda: Lineage(remembers=False))
-    level = fold(items, lineage)
-    return level and pack_levels(
-        level, lineage, lambda own, way: pack_like_before(own, options, data_mesh, None if way else capacity)
-    )
+def _pack_with_lists(items: Sequence[object], options: Options, data_mesh: DataMesh, capacity: int | None) -> Batch:
+    def pack_level(own: Items, way: tuple[int, ...]) -> Batch:
+        return pack_like_before(own, options, data_mesh, None if way else capacity)
+
+    is_columnar = isinstance(items, Columns)
+    lineage = _lineages.get((skeleton_of(items), is_columnar), lambda: Lineage(remembers=False, is_wanted=is_columnar))
+    if lineage.is_wanted and (level := fold(items, lineage)):
+        return pack_levels(level, lineage, pack_level)
+    read = read_items(items)
+    batch = pack_level(read, ())
+    return batch if read.traced else foldable(batch, lineage, pack_level)
 
 
 def pack(items: object, *, capacity: int | None = None, **options: Unpack[LayoutOptions]) -> Batch:
@@ -57,8 +60,9 @@ def pack(items: object, *, capacity: int | None = None, **options: Unpack[Layout
     capacity = None if capacity is None else check_count("capacity", capacity)
     data_mesh = parsed.data_mesh()
     listed = functools.cache(lambda: as_list(items, "The argument of pack"))
-    batch = _pack_folded(listed(), parsed, data_mesh, capacity) if len(data_mesh.processes) == 1 else None
-    if batch is None:
+    if len(data_mesh.processes) == 1 and allows_folding(parsed) and holds_lists(listed()):
+        batch = _pack_with_lists(listed(), parsed, data_mesh, capacity)
+    else:
         read = pooled(lambda: read_items(listed()), data_mesh, owned=True)
         batch = pack_like_before(read, parsed, data_mesh, capacity)
     if capacity is None and parsed.padding == "none":

@@ -7,7 +7,15 @@ from contextvars import ContextVar
 
 import jax
 
-from raggedshard._batch.batch import Batch, Frame, UncountedBatchError, UnsuitableBatchError, placement_of, with_rows
+from raggedshard._batch.batch import (
+    Batch,
+    Frame,
+    UncountedBatchError,
+    UnsuitableBatchError,
+    fold_if_wanted,
+    placement_of,
+    with_rows,
+)
 from raggedshard._batch.coverage import Checks, Witness, coverages, key_of
 from raggedshard._batch.folding import Lineage
 from raggedshard._batch.items import read_items
@@ -22,6 +30,10 @@ from raggedshard._core.options import Options
 from raggedshard._jax import compat
 
 _listener: ContextVar["RefusedLayouts | None"] = ContextVar("listener", default=None)
+
+
+class UnfoldedBatchError(UnsuitableBatchError):
+    """A function has turned out to map over lists. Its `Batch` is folded when it is next flattened."""
 
 
 def can_repack() -> bool:
@@ -73,6 +85,8 @@ class RefusedLayouts:
             keys = {_key(batch._frame) for batch in batches if batch.capacity == capacity} - self._stacked
             self._stacked |= keys
             return bool(keys)
+        if isinstance(error, UnfoldedBatchError):
+            return any(batch._frame.foldable for batch in batches)
         if (lineage := error.frame.lineage) is not None:
             self._looped_over.add(lineage)
             return any(batch._frame.lineage is lineage for batch in batches)
@@ -85,6 +99,7 @@ class RefusedLayouts:
 
     def repacked(self, batch: Batch) -> Batch:
         """The batch in a form that the function can be traced for, as far as that is known."""
+        fold_if_wanted(batch)
         if batch._frame.lineage in self._looped_over:
             batch = unfolded(batch)
         batch = self._exact_if_refused(batch)

@@ -61,7 +61,7 @@ def chunks(
 ) -> Generator[Chunk, None, None]:
     """The rest of an epoch, and then empty chunks for as long as other processes have more.
 
-    A chunk is full at `most` items, if not at the budget. Given a `lineage`, the items' lists are folded.
+    A chunk is full at `most` items, if not at the budget. If the `lineage` says so, the items' lists are folded.
     """
     held: list[Entry] = []
     spent = 0.0
@@ -70,7 +70,8 @@ def chunks(
     def chunk(entries: list[Entry], cursor: Cursor) -> Chunk:
         positions = [entry.position for entry in entries]
         given = [entry.item for entry in entries]
-        items = (lineage and fold(given, lineage)) or read_items(given, name=lambda row: f"Item {positions[row]}")
+        level = fold(given, lineage) if lineage and lineage.is_read_folded else None
+        items = level or read_items(given, name=lambda row: f"Item {positions[row]}")
         return Chunk(items, positions, cursor, source.opening() if batching.shard else None)
 
     def update_mark(place: int) -> None:

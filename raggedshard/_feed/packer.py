@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from raggedshard._batch.batch import Batch, frame_of, note_origin, with_rows
 from raggedshard._batch.coverage import ForeseenPlacement
-from raggedshard._batch.folding import Level, Lineage
+from raggedshard._batch.folding import Level, Lineage, has_lists, skeleton_of
 from raggedshard._batch.items import Items
-from raggedshard._batch.nested import pack_levels
+from raggedshard._batch.nested import foldable, pack_levels
 from raggedshard._batch.send import pack_with
 from raggedshard._core.mesh import DataMesh
 from raggedshard._feed.draws import Draw
@@ -55,7 +56,8 @@ class Packer:
     rows: int | None  # Of a stack under `jit`.
     forecast: Forecast | None
     lineage: Lineage | None  # Unless lists are never folded.
-    levels: dict[tuple[int, ...], Planner] = dataclasses.field(default_factory=dict)  # For folded items, by level.
+    levels: dict[Hashable, Planner] = dataclasses.field(default_factory=dict)  # For folded items, by level.
+    folding: threading.Lock = dataclasses.field(default_factory=threading.Lock)  # Copies and batches share those.
     examples: tuple[Group, ...] = ()  # Of each kind seen. Shapes alone tell neither structure nor dtypes.
     foreseen: bool = False
     outgrown: bool = False  # Whether the foreseen layout has had to change.
@@ -63,27 +65,32 @@ class Packer:
 
     def copy(self) -> "Packer":
         """Batches that were packed ahead and never used must leave no trace, as processes differ in those."""
-        levels = {way: planner.copy() for way, planner in self.levels.items()}
-        return dataclasses.replace(self, planner=self.planner.copy(), levels=levels)
+        return dataclasses.replace(self, planner=self.planner.copy())
 
     def pack(self, items: Items | Level, positions: Sequence[Sequence[int]], refit: bool) -> Batch:
         """`positions` are those in the source, by process."""
         everyones = np.array([position for own in positions for position in own], np.int64)
+        pack_level = functools.partial(self._pack_level, refit=refit)
         if isinstance(items, Level):
             assert self.lineage is not None
-            batch = pack_levels(items, self.lineage, functools.partial(self._pack_level, refit=refit))
+            batch = pack_levels(items, self.lineage, pack_level)
         else:
             batch = self._pack_plain(items, everyones, refit)
         note_origin(batch, everyones, positions[self.data_mesh.rank], self.everything)
         jax.block_until_ready(batch)
+        if self.lineage and isinstance(items, Items) and has_lists(items.groups[0].kind.structure.treedef):
+            batch = foldable(batch, self.lineage, pack_level)
         return batch if self.rows is None else with_rows(batch, self.rows)
 
     def _pack_level(self, items: Items, way: tuple[int, ...], refit: bool) -> Batch:
-        if way not in self.levels:
-            self.levels[way] = self.planner.afresh()
-        planner = self.levels[way]
-        settings = planner.settings(capacity=None if way else self.batch_size)
-        return pack_with(planner, items, self.data_mesh, settings._replace(refit=refit))
+        treedef = items.groups[0].kind.structure.treedef
+        key = way, skeleton_of([treedef.unflatten(range(treedef.num_leaves))])  # A layout holds one form of each list.
+        with self.folding:
+            if key not in self.levels:
+                self.levels[key] = self.planner.afresh()
+            planner = self.levels[key]
+            settings = planner.settings(capacity=None if way else self.batch_size)
+            return pack_with(planner, items, self.data_mesh, settings._replace(refit=refit))
 
     def _pack_plain(self, items: Items, everyones: np.ndarray, refit: bool) -> Batch:
         settings = self.planner.settings(items.shares, capacity=self.batch_size, budget=self.budget)

@@ -2,10 +2,10 @@
 
 import collections
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
-from raggedshard._batch.batch import Batch, frame_of
+from raggedshard._batch.batch import Batch, fold_if_wanted, frame_of
 from raggedshard._batch.folding import Level
 from raggedshard._batch.items import Items
 from raggedshard._batch.remote import RemoteItems, among, confirm
@@ -81,12 +81,23 @@ class Pass:
 
         coming: collections.deque[Job[Delivery | None]] = collections.deque()
         while True:
+            self._catch_up(coming)
             while len(coming) <= self._prefetch:
                 coming.append(self._packing.submit(functools.partial(pack, self._read())))
             delivery = coming.popleft().result()
             if delivery is None:
                 return
             yield delivery
+
+    def _catch_up(self, coming: Iterable[Job[Delivery | None]]) -> None:
+        """Once a function maps over the items' lists, fold the batches in order, so that layouts are reproducible."""
+        lineage = self._packer.lineage
+        if lineage is None or not lineage.is_wanted or lineage.is_read_folded:
+            return
+        for job in coming:
+            if job.wait() and job.error is None and (delivery := job.result()):
+                fold_if_wanted(delivery.batch)
+        lineage.is_read_folded = True
 
     def _in_step(self) -> Iterator[Delivery]:
         """Each call agrees on the batch after the one that it hands out, which is then packed during the step."""

@@ -46,6 +46,7 @@ def map_inside(task: Task, args: Sequence[object], kwargs: dict[str, object]) ->
     elements = _zipped(function, mapped) if lists or is_whole else None
     if elements is not None and lists:
         holder = lists[0][0]
+        holder.maps = True
         if any(other is not holder for other, _ in lists):
             holder.refuse(elements.paths[0])
         if task.options.out == "ragged":

@@ -79,6 +79,7 @@ class Holder(Protocol):
     """The run of a function to which a list belongs."""
 
     unused: set[int]  # By `id`, the results of inner mappings that nothing has read.
+    maps: bool  # Whether `rs.map` has been given one of its lists.
 
     def stacked(self, elements: Elements) -> object: ...
     def joined(self, elements: Elements) -> tuple[object, jax.Array]: ...

@@ -65,7 +65,7 @@ class Nest(NamedTuple):
         if key not in records.surveys:
             with refusing():
                 records.surveys[key] = survey(call, positions, level, task.axis_name)
-        samples, mappings, uses_lists = records.surveys[key]
+        samples, mappings, uses_lists, _ = records.surveys[key]
         return cls(task, Outer(call, positions, samples, mappings), level, records, way, uses_lists)
 
     @property

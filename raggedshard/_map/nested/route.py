@@ -12,6 +12,7 @@ from raggedshard._batch.batch import (
     Batch,
     UncountedBatchError,
     UnsuitableBatchError,
+    fold_if_wanted,
     frame_of,
     levels_of,
     placement_of,
@@ -29,6 +30,7 @@ from raggedshard._core.mesh import DataMesh, default_mesh
 from raggedshard._core.options import Options, Out
 from raggedshard._interop import flax
 from raggedshard._jax import compat
+from raggedshard._map.nested.demand import folded_for
 from raggedshard._map.nested.lists import NeedsList, NeedsTotals
 from raggedshard._map.nested.nest import Nest, Records, level_of, no_function
 from raggedshard._plan.report import with_notes
@@ -163,6 +165,10 @@ def run_folded(
     if graph.objects or len(data_mesh.processes) > 1 or compat.in_manual_region():
         return None
     function, _ = take_apart(*jax.tree.flatten(call), positions, abstract=action != "run")
+    if isinstance(items, Batch) and frame_of(items).lineage is None:
+        items = folded_for(call, function, task.axis_name, items)
+        if items is None:
+            return None
     form = frame_of(items).lineage if isinstance(items, Batch) else skeleton_of(items)
     key = task, function, finish, form, data_mesh, compat.trace_settings()
     while True:
@@ -193,7 +199,8 @@ def run_folded(
 
 def _may_hold_lists(arg: object) -> bool:
     if isinstance(arg, Batch):
-        return frame_of(arg).lineage is not None
+        fold_if_wanted(arg)
+        return bool(frame_of(arg).lineage or frame_of(arg).foldable)
     return holds_lists(arg) if isinstance(arg, (list, tuple)) else is_nested_container(arg)
 
 
@@ -215,7 +222,7 @@ def _items_of(
         for other, arg in others.items()
         if isinstance(arg, (np.ndarray, jax.Array)) and arg.shape[:1] == (batch.capacity,)
     }
-    if frame_of(batch).lineage is None or len(rows) < len(others) or (rows and placement_of(batch)):
+    if not _may_hold_lists(batch) or len(rows) < len(others) or (rows and placement_of(batch)):
         return None
     if task.options.mesh not in (None, frame_of(batch).data_mesh.mesh) or task.options.data_axis is not None:
         return None

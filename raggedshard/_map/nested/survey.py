@@ -25,6 +25,7 @@ class Survey(NamedTuple):
     samples: tuple[Sample, ...]
     mappings: tuple[InnerMapping, ...]
     uses_lists: bool
+    maps_lists: bool  # And does not only stack them.
 
 
 def survey(call: Shared, positions: tuple[int, ...], level: Level, axis_name: Hashable) -> Survey:
@@ -52,7 +53,7 @@ def _survey(call: Shared, positions: tuple[int, ...], level: Level, axis_name: H
     if ignored and _outline(traced(ignored.__contains__)) != _outline(opened):
         raise NeedsList(ignored[0])
     mappings = (InnerMapping(mark.site, mark.results, closes.get(mark, False)) for mark in opened.visit.marked)
-    return Survey(sample.levels, tuple(mappings), bool(opened.visit.used))
+    return Survey(sample.levels, tuple(mappings), bool(opened.visit.used), opened.visit.maps)
 
 
 def _count(items: Sequence[object] | Batch) -> int:

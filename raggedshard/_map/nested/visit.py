@@ -16,7 +16,7 @@ from raggedshard._core.leaves import Leaf, Structure, is_key, weakened
 from raggedshard._jax import compat
 from raggedshard._jax.types import Length
 from raggedshard._map.nested.lists import Body, Elements, InnerList, NeedsList, NeedsTotals, Parts
-from raggedshard._trace.walk import dtype_of, shape_of
+from raggedshard._trace.walk import equations, shape_of
 
 
 class Site(NamedTuple):
@@ -57,7 +57,8 @@ class Results(NamedTuple):
 
     @classmethod
     def of(cls, body: Body, share: Fraction | None = None) -> "Results":
-        leaves = (Leaf(shape_of(var)[share is not None :], dtype_of(var)) for var in body.jaxpr.outvars)
+        avals = map(compat.aval_of, body.jaxpr.outvars)
+        leaves = (Leaf(aval.shape[share is not None :], aval.dtype, aval.weak_type) for aval in avals)
         return cls(body.structure, tuple(leaves), share)
 
     def rows(self, size: Length) -> Length:
@@ -121,6 +122,7 @@ class Visit:
         self._counts: collections.Counter[int] = collections.Counter()
         self._refusal: NeedsList | None = None
         self.unused: set[int] = set()
+        self.maps = False
         self.used: set[Path] = set()
         self.marked: list[Mark] = []
         self.kept: list[jax.Array] = []  # Results of marks. JAX drops an equation whose results nobody holds.
@@ -186,7 +188,7 @@ class Visit:
             arrays = [*map(typed, found, results.leaves), *found[len(results.leaves) :]]
         elif elements.count == 0:
             results, _ = self._sampled(elements, joins)
-            arrays = [blank(Leaf(aval.shape, aval.dtype)) for aval in _types(results, elements)]
+            arrays = [blank(Leaf(aval.shape, aval.dtype, aval.weak_type)) for aval in _types(results, elements)]
         else:
             results, arrays = self._mark(site, elements, joins) if self._marks else self.refuse()
         return results.structure.build(arrays), arrays[len(results.leaves) :]
@@ -223,6 +225,8 @@ class Visit:
                 self.refuse(elements.paths[0])
         if sampled.calls_host or sampled.structure.has_text:
             self.refuse(elements.paths[0])
+        if any(eqn.primitive is mark_p and eqn.params["mark"].visit is self for eqn in equations(sampled.jaxpr)):
+            self.refuse()  # The inner function maps over a list of its owner's.
         mark = Mark(self, site, results, _types(results, elements), len(sampled.consts), body)
         arrays = mark_p.bind(elements.positions, *sampled.consts, *(body.consts if body else ()), mark=mark)
         self.marked.append(mark)
@@ -240,14 +244,20 @@ def _size(parts: Parts, elements: Elements) -> Length:
 def _types(results: Results, elements: Elements) -> tuple[ShapedArray, ...]:
     """Of an item's stacked results, or else of its joined ones and their lengths."""
     if results.share is None:
-        return tuple(ShapedArray((elements.count, *leaf.dims), leaf.dtype) for leaf in results.leaves)
+        return tuple(ShapedArray((elements.count, *leaf.dims), leaf.dtype, leaf.weak) for leaf in results.leaves)
     rows = results.rows(elements.total or 0)
     lengths = ShapedArray((elements.count,), jnp.int32)
-    return *(ShapedArray((rows, *leaf.dims), leaf.dtype) for leaf in results.leaves), lengths
+    return *(ShapedArray((rows, *leaf.dims), leaf.dtype, leaf.weak) for leaf in results.leaves), lengths
 
 
 def _look_up(stacks: Sequence[jax.Array], positions: jax.Array) -> list[jax.Array]:
-    return [stack.at[positions].get(mode="clip", wrap_negative_indices=False) for stack in stacks]
+    """Indexing would give a constant for an empty list, which neither has a gradient nor is the item's own."""
+
+    def rows(stack: jax.Array) -> jax.Array:
+        numbers = jax.lax.GatherDimensionNumbers(tuple(range(1, stack.ndim)), (0,), (0,))
+        return jax.lax.gather(stack, positions[:, None], numbers, (1, *stack.shape[1:]), mode="clip")
+
+    return list(map(rows, stacks))
 
 
 def _look_up_rows(results: Results, stacks: Sequence[jax.Array], elements: Elements) -> list[jax.Array]:

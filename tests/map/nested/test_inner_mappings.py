@@ -210,6 +210,61 @@ def test_joined_results_need_no_trace_for_each_length():
     assert_same(gradient, expected_gradient(with_patches, items), 1e-4)
 
 
+def small(*counts, seed=0):
+    rng = np.random.default_rng(seed)
+    return [[rng.normal(size=(2 + i + j, 3)).astype(np.float32) for j in range(k)] for i, k in enumerate(counts)]
+
+
+def pooled(w, xs):
+    return rs.map(lambda x: (x @ w).mean(0), reduce="sum")(xs)
+
+
+def test_a_call_in_which_all_lists_are_empty_gives_zeros_of_the_usual_shape():
+    mapped = rs.map(pooled, in_axes=(None, 0), mesh=mesh_of(2), buckets=2, out="stack")
+    items = small(2, 1, 0, 0)
+    mapped(PARAMS["w"], items[:2])
+    assert_same(mapped(PARAMS["w"], items[2:]), np.zeros((2, 4), np.float32))
+    step = rs.jit(mapped)
+    _, last = (step(PARAMS["w"], batch) for batch in rs.Loader(items, batch_size=2, mesh=mesh_of(2), buckets=2))
+    assert_same(last, np.zeros((2, 4), np.float32))
+
+
+def test_an_item_with_an_empty_list_joins_a_gather_that_has_a_gradient():
+    def loss(w, xs):
+        return (jax.lax.all_gather(pooled(w, xs), "items") ** 2).sum()
+
+    items = small(2, 0, 1)
+    step = jax.jit(rs.value_and_grad(loss, axis_name="items"))
+    want = jax.value_and_grad(lambda w: sum((sum((x @ w).mean(0) for x in xs) ** 2).sum() for xs in items[::2]))
+    with folded():
+        assert_same(step(PARAMS["w"], rs.pack(items, mesh=mesh_of(2), buckets=2)), jax.jit(want)(PARAMS["w"]), 1e-4)
+
+
+def test_the_result_for_one_list_is_closed_over_for_another():
+    def both(item, each=rs.map):
+        first = each(jnp.sum, reduce="sum")(item[0])
+        return each(lambda x: (x * first).max(), reduce="sum")(item[1])
+
+    items = list(zip(small(2, 0, 1), small(1, 2, 0, seed=1)))
+    with folded():
+        assert_same(rs.map(both, mesh=mesh_of(2), buckets=2)(items), expected(both, items))
+
+
+def test_results_keep_their_weak_types():
+    def halves(xs, each=rs.map):
+        return each(lambda x: 0.5, out="stack")(xs) * jnp.ones((), jnp.float16)
+
+    with folded():
+        assert_same(rs.map(halves, buckets=1)(small(2, 1)), expected(halves, small(2, 1)))
+
+
+def test_all_pairs_of_a_list_run_with_no_warning():
+    def pairs(xs, each=rs.map):
+        return each(lambda x: each(lambda y: x.max() * y.sum(), reduce="sum")(xs), reduce="sum")(xs)
+
+    assert_same(rs.map(pairs, buckets=1)(small(2, 1)), expected(pairs, small(2, 1)))
+
+
 def test_plan_and_check_follow_the_inner_mapping():
     items = [[np.ones(2), np.ones(3)], [np.ones(4)]]
     step = rs.value_and_grad(lambda w, xs: rs.map(lambda x: (w * x).sum() ** 2, reduce="sum")(xs))
