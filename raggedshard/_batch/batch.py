@@ -41,7 +41,7 @@ class Foldable:
     lineage: Lineage
     table: Array  # A batch with another one is no longer this batch.
     fold: Callable[["Batch"], "Batch | None"]
-    is_traced: bool = False  # Whether a trace has folded it, and so holds for its sizes alone.
+    is_traced: bool = False  # Whether a trace has folded it. It then stays as it is, and equals no other.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -156,7 +156,7 @@ def fold(items: Sequence[object], lineage: Lineage) -> Level | None:
     """`None` if no list can be folded. Bad items are among those, as they are better explained unfolded."""
     try:
         table = _table(items) if holds_lists(items) and not lineage.is_looped_over else None
-        level = table and _fold(table, lineage, ())
+        level = _fold(table, lineage, ()) if table else None
     except (RaggedError, RecursionError, SystemError):
         return None
     return level if level and level.paths else None
@@ -319,7 +319,7 @@ def _main_sizes(elements: Columns) -> np.ndarray:
     column = next((column for column, first in zip(elements.columns, firsts) if first is main), ())
     if isinstance(column, Joined):
         return column.shapes.prod(axis=1)
-    return np.array([np.size(value) for value in column] or [0] * len(elements), np.int64)
+    return np.array([getattr(value, "size", 1) for value in column] or [0] * len(elements), np.int64)
 
 
 def _empty(lengths: np.ndarray) -> _Column:

@@ -18,6 +18,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import TextLeaf
 from raggedshard._core.options import Options
 from raggedshard._jax import compat
+from raggedshard._jax.types import Array
 
 Packing = Callable[[Items, tuple[int, ...]], Batch]  # From one level's items, and the way from the first level to it.
 
@@ -54,7 +55,9 @@ def _folded(lineage: Lineage, pack: Packing, batch: Batch) -> Batch | None:
 def blank_items(batch: Batch) -> list[object]:
     """Zeros, in the shapes that the items had on the host."""
     layout = batch._frame.layout
-    slabs = {name: np.zeros((layout.devices, size), batch.slabs[name].dtype) for name, size in layout.slabs}
+    slabs: dict[str, Array] = {
+        name: np.zeros((layout.devices, size), batch.slabs[name].dtype) for name, size in layout.slabs
+    }
     host = _host_at_sample(batch._frame)
     with compat.eagerly():
         return unpack_items(Batch(slabs, batch._table, batch._frame, host), "numpy", weak=True)
@@ -96,9 +99,16 @@ def _at_sample(batch: Batch) -> Batch:
     frame = batch._frame
     if frame.sample is None or not isinstance(batch._table, compat.Tracer):
         raise RaggedError(_OTHER_SIZES)
+    if len(batch._table) != frame.layout.devices:
+        raise RaggedError(
+            "shard_map cannot split a Batch whose lists an inner mapping has had packed apart. Map over it outside "
+            "shard_map, or give rs.pack or the Loader a cost, which keeps each item whole."
+        )
     differs = (batch._table != write_table(frame.layout, frame.sample)).any()
     is_same = eqx.error_if(~differs, differs, _OTHER_SIZES)
-    slabs = {name: jnp.where(is_same, slab, jnp.zeros_like(slab)) for name, slab in batch.slabs.items()}
+    slabs: dict[str, Array] = {
+        name: jnp.where(is_same, slab, jnp.zeros_like(slab)) for name, slab in batch.slabs.items()
+    }
     return Batch(slabs, batch._table, frame, _host_at_sample(frame), tuple(map(_at_sample, batch._levels)))
 
 

@@ -33,10 +33,10 @@ def folded_for(call: Shared, function: Function, axis_name: Hashable, batch: Bat
         return None
     was_wanted = lineage.is_wanted
     lineage.is_wanted = True
-    if placement_of(batch) is not None:
-        fold_if_wanted(batch)
-        return batch if frame_of(batch).lineage else foldable.fold(batch)
-    if can_repack() and not was_wanted:
+    fold_if_wanted(batch)
+    if frame_of(batch).lineage:
+        return batch
+    if placement_of(batch) is None and can_repack() and not was_wanted:
         raise UnfoldedBatchError
     folded = foldable.fold(batch)
     foldable.is_traced |= folded is not None
@@ -47,9 +47,10 @@ def _maps_lists(
     call: Shared, positions: tuple[int, ...], axis_name: Hashable, batch: Batch, lineage: Lineage
 ) -> bool | None:
     """`None` if this batch cannot tell."""
-    level = fold(blank_items(batch), lineage)
+    is_uniform = len({cell.signature.structure for cell in frame_of(batch).layout.cells}) == 1
+    level = fold(blank_items(batch), lineage) if lineage.forms or not is_uniform else None
     if level is None:
-        return None
+        return None if is_uniform or lineage.forms else False
     try:
         with refusing():
             return survey(call, positions, level, axis_name).maps_lists

@@ -178,7 +178,10 @@ class TracedRagged(Ragged):
     def _other_use(self, *_: object) -> NoReturn:
         self._refuse()
 
-    __len__ = __iter__ = __getitem__ = __repr__ = _other_use
+    def __getitem__(self, index: object) -> NoReturn:
+        self._refuse()
+
+    __len__ = __iter__ = __repr__ = _other_use
 
 
 jax.tree_util.register_pytree_node(TracedRagged, TracedRagged._other_use, TracedRagged._other_use)

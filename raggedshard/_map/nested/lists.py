@@ -56,7 +56,7 @@ class Body(NamedTuple):
 class Elements(NamedTuple):
     """How to make each element of a list."""
 
-    count: Length
+    count: Length  # pyright: ignore[reportIncompatibleMethodOverride]
     make: Callable[[jax.Array, Sequence[jax.Array], Parts], object]  # From its rank, its row of each, and its parts.
     rows: Sequence[jax.Array] = ()  # Arrays of the item that have a row for each element.
     level: int | None = None  # Where the elements' parts are, if they have any,

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ def level_of(batch: Batch) -> Level:
     frame = frame_of(batch)
     structures = {cell.signature.structure for cell in frame.layout.cells if frame.lineage}
     paths = {path for structure in structures for path in paths_in(structure)}
-    return Level(alone(batch), tuple(map(level_of, levels_of(batch))), tuple(paths))
+    return Level(cast(Sequence[object], alone(batch)), tuple(map(level_of, levels_of(batch))), tuple(paths))
 
 
 class Records:

@@ -1,5 +1,6 @@
 """A `Batch` has real lists, until a function maps over one."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,3 +80,18 @@ def test_a_function_loops_over_batches_that_another_has_had_folded():
     for jit in (rs.jit, jax.jit):
         step = jit(rs.map(looping, reduce="sum"))
         assert [step(batch) for batch in batches] == [total(FIRST), total(SECOND)]
+
+
+def test_the_gradient_for_a_batch_has_its_structure():
+    batch = next(iter(rs.Loader(FIRST, batch_size=3, **OPTIONS)))
+    moved = eqx.apply_updates(batch, eqx.filter_grad(rs.map(mapping, reduce="sum"))(batch))
+    assert_same(rs.unpack(moved), jax.tree.map(lambda x: x + 1, FIRST))
+
+
+def test_shard_map_says_why_it_cannot_split_a_folded_batch():
+    batch = next(iter(rs.Loader(FIRST, batch_size=3, **OPTIONS)))
+    mapped = rs.map(mapping, reduce="sum")
+    mapped.plan(batch)
+    split = jax.shard_map(mapped, mesh=OPTIONS["mesh"], in_specs=jax.P("data"), out_specs=jax.P())
+    with pytest.raises(rs.RaggedError, match="cannot split"):
+        jax.jit(split)(batch)
