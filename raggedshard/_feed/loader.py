@@ -24,6 +24,7 @@ from raggedshard._feed.passes import Pass
 from raggedshard._feed.sources import Cursor, open_source
 from raggedshard._feed.state import Member, check_contents, read_state, turn_of, write_state
 from raggedshard._hosts import processes
+from raggedshard._interop.sources.source_items import comes_from
 from raggedshard._jax import compat
 from raggedshard._plan.planner import Planner
 from raggedshard._plan.shapes import group_shapes
@@ -96,6 +97,7 @@ class Loader:
         _check_capacity(self._capacity, [self._batching])
         self._prefetch = check_count("prefetch", prefetch, 0)
         self._source = open_source(source, bool(shuffle), seed)
+        self._is_table = comes_from(source, "datasets")  # Its lists are columns, so they are folded from the start.
         self._shapes = None if shapes is None else group_shapes(shapes)
         if self._shapes is not None and self._source.length not in (None, self._stated):
             raise RaggedError(
@@ -240,7 +242,8 @@ class Loader:
             planner = Planner(self._options, data_mesh)
             folds = len(batchings) == 1 and self._shapes is None and allows_folding(self._options)
             forecast = self._forecast(batchings)
-            self._packer = Packer(planner, data_mesh, size, budget, rows, forecast, Lineage() if folds else None)
+            lineage = Lineage(is_wanted=self._is_table) if folds else None
+            self._packer = Packer(planner, data_mesh, size, budget, rows, forecast, lineage)
         entries = source.entries(epoch, cursor, turn_of(data_mesh.rank, batchings))
         most = batching.batch_size or (capacity and capacity // len(batchings))
         lineage = self._packer.lineage

@@ -13,7 +13,7 @@ from raggedshard._core.leaves import is_inexact, is_key, locate, stored_data
 from raggedshard._core.mesh import DataMesh
 from raggedshard._interop import flax
 from raggedshard._jax.types import Array
-from raggedshard._map.nested.route import Finish, run_folded
+from raggedshard._map.nested.choice import Finish, run_folded
 from raggedshard._run import manual
 from raggedshard._run.arguments import item_lists, mapped_positions
 from raggedshard._run.function import Shared, take_apart

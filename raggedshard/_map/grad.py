@@ -20,9 +20,9 @@ from raggedshard._lower.packed.attention.recognise import with_attention
 from raggedshard._map import check
 from raggedshard._map.map import check_axis_name, check_callable
 from raggedshard._map.methods import as_it_is_now
+from raggedshard._map.nested.choice import Action, Done, run_folded
 from raggedshard._map.nested.nest import Nest
 from raggedshard._map.nested.phases import Outer
-from raggedshard._map.nested.route import Action, Done, run_folded
 from raggedshard._plan.report import Plan
 from raggedshard._run.arguments import check_in_axes
 from raggedshard._run.function import Shared, Unchanged

@@ -14,9 +14,9 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.options import RunOptions, check_choice
 from raggedshard._map import check
 from raggedshard._map.methods import as_it_is_now
+from raggedshard._map.nested.choice import run_folded
 from raggedshard._map.nested.inner import map_inside
 from raggedshard._map.nested.nest import Nest
-from raggedshard._map.nested.route import run_folded
 from raggedshard._map.stream import stream
 from raggedshard._plan.report import Plan
 from raggedshard._run.arguments import check_in_axes

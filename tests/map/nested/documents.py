@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._map.nested import route
+from raggedshard._map.nested import choice
 from tests.helpers import loop
 
 PARAMS = {"w": np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4), "table": np.cos(np.arange(40.0)).reshape(10, 4)}
@@ -54,7 +54,7 @@ def folded(allowing=()):
         assert isinstance(self, allowing), "It needs real lists."
         self.path = path
 
-    with mock.patch.object(route, "Done", wraps=route.Done) as done:
-        with mock.patch.object(route.NeedsList, "__init__", refusal):
+    with mock.patch.object(choice, "Done", wraps=choice.Done) as done:
+        with mock.patch.object(choice.NeedsList, "__init__", refusal):
             yield
     assert done.called

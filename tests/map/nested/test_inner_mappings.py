@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from raggedshard._map.nested import route
+from raggedshard._map.nested import choice
 from tests.helpers import assert_same, compiles, mesh_of, packing
 from tests.map.nested.documents import PARAMS, documents, expected, expected_gradient, folded
 
@@ -202,7 +202,7 @@ def with_patches(params, document, each=rs.map):
 def test_joined_results_need_no_trace_for_each_length():
     items = documents(6, seed=5, most=3)
     items = [item | {"images": [image.repeat(2, 0).repeat(2, 1) for image in item["images"]]} for item in items]
-    with folded(allowing=route.NeedsTotals):
+    with folded(allowing=choice.NeedsTotals):
         got = rs.map(with_patches, in_axes=(None, 0), mesh=mesh_of(2))(PARAMS, items)
         step = jax.jit(rs.value_and_grad(with_patches))
         gradient = step(PARAMS, rs.pack(items, mesh=mesh_of(2), buckets=2))

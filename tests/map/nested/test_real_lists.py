@@ -90,7 +90,7 @@ def test_stacked_python_numbers_keep_their_types():
         assert_same(rs.map(scaled)(items), [jax.jit(scaled)(xs) for xs in items])
 
 
-def test_a_hugging_face_list_of_dicts_compiles_once_after_the_first_batch():
+def test_a_hugging_face_list_of_dicts_compiles_once():
     datasets = pytest.importorskip("datasets")
     counts = np.random.default_rng(0).integers(1, 9, 48)
     rows = [[{"box": [1.0, 2.0, 3.0, float(i)], "label": i} for i in range(count)] for count in counts]
@@ -99,7 +99,7 @@ def test_a_hugging_face_list_of_dicts_compiles_once_after_the_first_batch():
     step = jax.jit(rs.map(lambda row: area(row["objects"]), reduce="sum"))
     with folded(), compiles() as count:
         totals = [step(batch) for batch in rs.Loader(source, batch_size=8)]
-    assert len(count) == 2
+    assert len(count) == 1
     assert np.sum(totals) == sum(7 * i for count in counts for i in range(count))
 
 

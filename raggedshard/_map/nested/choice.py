@@ -56,7 +56,7 @@ class Finish(Protocol):
     def run(self, nest: Nest, /) -> object: ...
 
 
-class _Route:
+class _Choice:
     """What is remembered about one task on one form of item."""
 
     def __init__(self, task: Task, function: Function, finish: Finish) -> None:
@@ -135,8 +135,8 @@ class _NothingFolded(Exception):
     """These items have no list that can be folded, though the next may."""
 
 
-_routes: Cache[_Route] = Cache(64)
-compat.clear_with_jax(_routes)
+_choices: Cache[_Choice] = Cache(64)
+compat.clear_with_jax(_choices)
 
 
 class Done(NamedTuple):
@@ -172,28 +172,28 @@ def run_folded(
     form = frame_of(items).lineage if isinstance(items, Batch) else skeleton_of(items)
     key = task, function, finish, form, data_mesh, compat.trace_settings()
     while True:
-        route = _routes.get(key, functools.partial(_Route, task, function, finish))
-        if route.watch.change():
-            _routes.discard(key)
+        choice = _choices.get(key, functools.partial(_Choice, task, function, finish))
+        if choice.watch.change():
+            _choices.discard(key)
             continue
-        if route.needs_lists:
+        if choice.needs_lists:
             return None
         try:
-            result = route.run(call, items, data_mesh, action)
+            result = choice.run(call, items, data_mesh, action)
         except _NothingFolded:
-            route.needs_lists = set(route.lineage.forms.values()) == {"plain"}
+            choice.needs_lists = set(choice.lineage.forms.values()) == {"plain"}
             return None
         except NeedsList as refusal:
-            if isinstance(refusal, NeedsTotals) and not route.lineage.has_totals:
-                route.lineage.has_totals = True
-            elif refusal.path and route.lineage.forms.get(refusal.path, "plain") != "plain":
-                route.lineage.forms[refusal.path] = "plain"
-            elif route.has_run:  # What it found for earlier items may not hold for these.
-                _routes.discard(key)
+            if isinstance(refusal, NeedsTotals) and not choice.lineage.has_totals:
+                choice.lineage.has_totals = True
+            elif refusal.path and choice.lineage.forms.get(refusal.path, "plain") != "plain":
+                choice.lineage.forms[refusal.path] = "plain"
+            elif choice.has_run:  # What it found for earlier items may not hold for these.
+                _choices.discard(key)
             else:
-                route.needs_lists = True
+                choice.needs_lists = True
             continue
-        route.has_run |= action == "run"
+        choice.has_run |= action == "run"
         return Done(result)
 
 
