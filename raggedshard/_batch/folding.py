@@ -60,8 +60,8 @@ class Element:
     """An item of a further level. Lists that are equally long in every item share one, and each gives a part."""
 
     parts: tuple[object, ...]
-    owner: Array  # The position of the item that holds the lists,
-    rank: Array  # and the element's within them.
+    owner: Array | None  # The position of the item that holds the lists,
+    rank: Array | None  # and the element's within them.
     owner_dims: list[Array]  # For each axis of the owner's leaves, an empty array of as many rows.
     owner_kind: Kind = dataclasses.field(metadata=_STATIC)
 
@@ -95,6 +95,7 @@ class Lineage:
         self.every_list = every_list
         self.remembers = remembers  # Whether a list that has once varied in length stays folded.
         self.has_totals = not every_list
+        self.has_owners = True  # Whether an element knows its owner and its rank, which is much of a tiny one's work.
         self.forms: dict[Path, Form] = {}
         self.examples: dict[Path, Stacked] = {}  # With no rows: what a list is, if it is empty in all items.
         self.is_looped_over = False  # Whether a function under `jit` has needed the lists themselves.
@@ -230,7 +231,7 @@ def _fold(table: Columns, lineage: Lineage, prefix: Path) -> Level:
         elements = _table(found.elements)
         if elements is None:
             continue
-        read = None if elements.is_nested else read_items(found.elements)
+        read = None if elements.is_nested else _read(found.elements, is_whole=form != "level")
         if read and ((read.traced and lineage.every_list) or not any(group.kind.ranks for group in read.groups)):
             continue
         on_device |= bool(read and read.on_device)
@@ -245,11 +246,14 @@ def _fold(table: Columns, lineage: Lineage, prefix: Path) -> Level:
     if groups:
         # A total varies so much that it would drive elements into spare buckets. Few functions need their owner's.
         bare = [dataclasses.replace(node, total=None) if isinstance(node, Listed) else node for node in nodes]
-        owners = read_items(items if lineage.every_list else _items(table, bare))
+        listed = items if lineage.every_list else _items(table, bare)
+        owners = _read(listed, is_whole=False)
         if owners.traced and lineage.every_list:
             raise RaggedError("The items are traced.")
         kind, dims = _outlines(owners)
-        levels = [_fold(_elements(parts, offsets, kind, dims), lineage, path) for offsets, path, parts in groups]
+        if joined := _joined_columns(listed):
+            dims = np.hstack([column.shapes for column in joined])
+        levels = [_fold(_elements(one, kind, dims, lineage.has_owners), lineage, one.path) for one in groups]
     elif paths:
         read_items(items)  # It raises for a bad item.
     return Level(items, tuple(levels), tuple(paths), on_device or any(level.on_device for level in levels))
@@ -259,6 +263,20 @@ def _items(table: Columns, nodes: Sequence[object]) -> Sequence[object]:
     """With those nodes for the table's leaves."""
     columns = _columns(table.treedef.unflatten(nodes))
     return list(columns) if any(map(_has_list, columns.columns)) else columns
+
+
+def _joined_columns(items: Sequence[object]) -> list[Joined]:
+    """Empty unless all the items' leaves lie end to end."""
+    columns = items.columns if isinstance(items, Columns) else ()
+    joined = [column for column in columns if isinstance(column, Joined)]
+    return joined if len(joined) == len(columns) else []
+
+
+def _read(items: Sequence[object], *, is_whole: bool) -> Items:
+    """Where they lie end to end, the first tells the kind of all."""
+    return read_items(
+        items.part(0, 1) if isinstance(items, Columns) and _joined_columns(items) and not is_whole else items
+    )
 
 
 def _has_list(column: Sequence[object]) -> bool:
@@ -328,18 +346,17 @@ def _empty(lengths: np.ndarray) -> _Column:
     return _Column(Joined(np.empty((offsets[-1], 0), np.int32), offsets))
 
 
-def _elements(parts: Sequence[Columns], offsets: np.ndarray, kind: Kind, dims: np.ndarray) -> Columns:
-    counts = np.diff(offsets)
-    owner = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    rank = np.arange(len(owner), dtype=np.int32) - offsets[:-1].astype(np.int32).repeat(counts)
-
-    trees = tuple(part.treedef.unflatten(map(_Column, part.columns)) for part in parts)
-    columns = (
-        _Column(Joined.of_rows(owner)),
-        _Column(Joined.of_rows(rank)),
-        [_empty(dim.repeat(counts)) for dim in dims.T],
-    )
-    return _columns(Element(trees, *columns, kind))  # pyright: ignore[reportArgumentType]
+def _elements(level: _Parts, kind: Kind, dims: np.ndarray, has_owners: bool) -> Columns:
+    """Their owners are of that `kind`, with a row of `dims` each."""
+    counts = np.diff(level.offsets)
+    places = [None, None]
+    if has_owners:
+        owner = np.arange(len(counts), dtype=np.int32).repeat(counts)
+        rank = np.arange(len(owner), dtype=np.int32) - level.offsets[:-1].astype(np.int32).repeat(counts)
+        places = [_Column(Joined.of_rows(owner)), _Column(Joined.of_rows(rank))]
+    parts = tuple(part.treedef.unflatten(map(_Column, part.columns)) for part in level.parts)
+    owner_dims = [_empty(dim.repeat(counts)) for dim in dims.T]
+    return _columns(Element(parts, *places, owner_dims, kind))  # pyright: ignore
 
 
 def unfold(items: Sequence[object], levels: Sequence[Sequence[object]], *, weak: bool) -> list[object]:

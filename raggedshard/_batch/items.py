@@ -213,6 +213,11 @@ def _groups(kind: Kind, index: np.ndarray, arrays: Sequence[_Leaves], name: Call
     is_zero = table == 0
     if not np.count_nonzero(is_zero):
         return [Group(kind, index, table.T)]
+    always = is_zero.all(axis=1)
+    if (always | ~is_zero.any(axis=1)).all():
+        whole = Group(kind._replace(empty=tuple(np.flatnonzero(always).tolist())), index, table.T)
+        _check_lengths(whole, name)
+        return [whole]
     is_hollow = is_zero.any(axis=0) if len(table) > 1 else is_zero[0]
     is_whole = len(index) == index[-1] + 1  # Then an item's row is its position.
 

@@ -20,7 +20,7 @@ from raggedshard._batch.batch import (
 )
 from raggedshard._batch.containers import is_nested_container
 from raggedshard._batch.folding import Level, Lineage, allows_folding, fold, holds_lists, skeleton_of
-from raggedshard._batch.joined import zipped
+from raggedshard._batch.joined import Columns, zipped
 from raggedshard._batch.nested import pack_levels
 from raggedshard._batch.planners import pack_like_before
 from raggedshard._batch.unpack import unpack
@@ -31,7 +31,7 @@ from raggedshard._core.options import Options, Out
 from raggedshard._interop import flax
 from raggedshard._jax import compat
 from raggedshard._map.nested.demand import folded_for
-from raggedshard._map.nested.lists import NeedsList, NeedsTotals
+from raggedshard._map.nested.lists import NeedsList, NeedsOwners, NeedsTotals
 from raggedshard._map.nested.nest import Nest, Records, level_of, no_function
 from raggedshard._plan.report import with_notes
 from raggedshard._run.arguments import item_lists, mapped_positions
@@ -59,8 +59,9 @@ class Finish(Protocol):
 class _Choice:
     """What is remembered about one task on one form of item."""
 
-    def __init__(self, task: Task, function: Function, finish: Finish) -> None:
+    def __init__(self, task: Task, function: Function, finish: Finish, is_columnar: bool) -> None:
         self.lineage = Lineage(every_list=True)
+        self.lineage.has_owners = not is_columnar
         self.needs_lists = False
         self.has_run = False
         self.watch = Watch()
@@ -172,7 +173,7 @@ def run_folded(
     form = frame_of(items).lineage if isinstance(items, Batch) else skeleton_of(items)
     key = task, function, finish, form, data_mesh, compat.trace_settings()
     while True:
-        choice = _choices.get(key, functools.partial(_Choice, task, function, finish))
+        choice = _choices.get(key, functools.partial(_Choice, task, function, finish, isinstance(items, Columns)))
         if choice.watch.change():
             _choices.discard(key)
             continue
@@ -186,6 +187,8 @@ def run_folded(
         except NeedsList as refusal:
             if isinstance(refusal, NeedsTotals) and not choice.lineage.has_totals:
                 choice.lineage.has_totals = True
+            elif isinstance(refusal, NeedsOwners) and not choice.lineage.has_owners:
+                choice.lineage.has_owners = True
             elif refusal.path and choice.lineage.forms.get(refusal.path, "plain") != "plain":
                 choice.lineage.forms[refusal.path] = "plain"
             elif choice.has_run:  # What it found for earlier items may not hold for these.

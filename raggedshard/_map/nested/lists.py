@@ -30,6 +30,10 @@ class NeedsTotals(NeedsList):
     """The function joins an inner mapping's results, and so must know how large each list is in all."""
 
 
+class NeedsOwners(NeedsList):
+    """The inner function reads a value of its owner's, or its element's rank."""
+
+
 class Body(NamedTuple):
     """An inner function's trace."""
 

@@ -19,7 +19,7 @@ from raggedshard._core.leaves import Leaf, TextLeaf, UnreadableText, stored_data
 from raggedshard._jax import compat
 from raggedshard._jax.types import Atom
 from raggedshard._lower.packed.flatten import needed_for
-from raggedshard._map.nested.lists import NeedsList
+from raggedshard._map.nested.lists import NeedsList, NeedsOwners
 from raggedshard._map.nested.visit import Mark, Results, Sample, Site, Target, Visit, blank, mark_p, typed
 from raggedshard._plan.signature import split_dims
 from raggedshard._run.function import Shared, for_item
@@ -152,7 +152,7 @@ class Inner(eqx.Module):
 
     def __call__(self, element: Element, _: jax.Array) -> list[jax.Array]:
         site, results, _closes = self.outer.mappings[len(self.outer.stacks)]
-        opened = self._open(element, Target(site, (element.rank, element.parts)))
+        opened = self._open(element, Target(site, element.parts))
         found = opened.mark_of(site)
         if found is None:
             return [stored_data(blank(leaf)) for leaf in results.leaves] if results.share is None else []
@@ -163,10 +163,15 @@ class Inner(eqx.Module):
         is_saved = len(own) == len(self.closure) and opened.own.intersection(variables(operands)) <= set(own)
         if mark.body is None or not is_saved or mark.results != results:
             raise NeedsList
-        loaded = {var: _load(rows, element.owner, var) for var, rows in zip(own, self.closure)}
+        body = mark.body.jaxpr
+        read = variables([*body.outvars, *(atom for one in body.eqns for atom in one.invars)])
+        if element.rank is None and (own or body.invars[0] in read):
+            raise NeedsOwners
+        owner, rank = (jnp.int32(0) if x is None else x for x in (element.owner, element.rank))
+        loaded = {var: _load(rows, owner, var) for var, rows in zip(own, self.closure)}
         common = iter(opened.values([atom for atom, flag in zip(operands, is_own) if not flag]))
         consts = [loaded[atom] if isinstance(atom, Var) and atom in loaded else next(common) for atom in operands]
-        arrays = [stored_data(jnp.asarray(x)) for x in compat.eval_jaxpr(mark.body.jaxpr, consts, [])]
+        arrays = [stored_data(jnp.asarray(x)) for x in compat.eval_jaxpr(body, consts, [rank])]
         return arrays if results.share is None else [*arrays, jnp.asarray(arrays[0].shape[0], jnp.int32)]
 
     def _open(self, element: Element, target: Target) -> Opened:

@@ -79,7 +79,7 @@ class Target(NamedTuple):
     """The inner mapping that a run is to find, and the element that it is to be traced for, if there is one."""
 
     site: Site
-    element: tuple[jax.Array, Parts] | None = None
+    element: Parts | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +91,7 @@ class Mark:
     results: Results
     types: tuple[ShapedArray, ...]
     closes: int  # As traced for the sample, which is the same in every run.
-    body: Body | None  # As traced for the target's element.
+    body: Body | None  # As traced for the target's element, whose rank it takes.
 
 
 mark_p = Primitive("inner_mapping")
@@ -218,9 +218,9 @@ class Visit:
         results, sampled = self._sampled(elements, joins)
         target = self._target if self._target and self._target.site == site else None
         body = None
-        if target and target.element:
-            rank, parts = target.element
-            body = Body.of(lambda: elements.make(rank, [x[rank] for x in elements.rows], parts))
+        if target and (parts := target.element):
+            index = jax.ShapeDtypeStruct((), jnp.int32)
+            body = Body.of(lambda rank: elements.make(rank, [x[rank] for x in elements.rows], parts), index)
             if body.calls_host or not results.describe(body, _size(parts, elements)):
                 self.refuse(elements.paths[0])
         if sampled.calls_host or sampled.structure.has_text:

@@ -276,3 +276,16 @@ def test_plan_and_check_follow_the_inner_mapping():
         mapped.check(items)
     with pytest.raises(rs.RaggedError, match="several programs"):
         mapped.lower(items)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_nested_ragged_is_reduced_by_its_columns(closes):
+    events = rs.Ragged(rs.Ragged(np.arange(9, dtype=np.float32), [0, 2, 2, 5, 9]), [0, 3, 3, 4])
+    scales = np.float32([2, 3, 5])
+
+    def total(muons, scale):
+        return rs.map(lambda hits: hits.sum() ** 2 * (scale if closes else 1), reduce="sum")(muons)
+
+    with folded(allowing=choice.NeedsOwners if closes else ()):
+        got = rs.map(total, out="stack", mesh=mesh_of(2))(events, scales)
+    assert got.tolist() == ([164, 0, 3380] if closes else [82, 0, 676])
