@@ -148,7 +148,9 @@ def run_folded(
     task: Task, args: Sequence[object], kwargs: dict[str, object], finish: Finish, action: Action = "run"
 ) -> Done | None:
     """`None` if the items hold no lists, or the function needs them as they are."""
-    if is_tracing_item() or not any(map(_may_hold_lists, args)) or not allows_folding(task.options):
+    axes = task.in_axes
+    mapped = args if None not in axes else [arg for arg, axis in zip(args, axes + axes[-1:] * len(args)) if axis == 0]
+    if is_tracing_item() or not any(map(_may_hold_lists, mapped)) or not allows_folding(task.options):
         return None
     found = _items_of(task, args, kwargs)
     if found is None:
