@@ -12,12 +12,11 @@ import jax.numpy as jnp
 
 from raggedshard._batch.pack import layout_options
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import split, widened
+from raggedshard._core.leaves import split
 from raggedshard._core.options import RunOptions, check_choice
 from raggedshard._interop import flax
-from raggedshard._jax.types import Array
-from raggedshard._lower.packed.attention.recognise import with_attention
 from raggedshard._map import check
+from raggedshard._map.item_gradient import Differentiated, Quotient, Totals
 from raggedshard._map.map import check_axis_name, check_callable
 from raggedshard._map.methods import as_it_is_now
 from raggedshard._map.nested.choice import Action, Done, run_folded
@@ -25,154 +24,18 @@ from raggedshard._map.nested.nest import Nest
 from raggedshard._map.nested.phases import Outer
 from raggedshard._plan.report import Plan
 from raggedshard._run.arguments import check_in_axes
-from raggedshard._run.function import Shared, Unchanged
+from raggedshard._run.function import Shared
 from raggedshard._run.invocation import Invocation
 from raggedshard._run.out_axes import OutAxes
-from raggedshard._run.program.totals import Finished
-from raggedshard._run.reduce import Sum, divide, weighted_pair
-from raggedshard._run.task import Task, shared_parts
-from raggedshard._run.variables import Crossing
-from raggedshard._sharded.keeping import keeping_shards
+from raggedshard._run.reduce import Sum
+from raggedshard._run.task import Task
 from raggedshard._sharded.shard import UNITS, shard_like, unshard
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Quotient:
-    """A weighted loss and its gradient. The weights may depend on the parameters too."""
-
-    weight: jax.Array
-    total: Sum  # Of the loss and its gradient.
-    slopes: list[jax.Array] | None  # The weight's gradient, unless it has none.
-
-    def finish(self, _: Array) -> object:
-        loss, *grads = self.total.values
-        if self.slopes is not None:
-            grads = [grad - divide(loss, self.weight) * slope for grad, slope in zip(grads, self.slopes)]
-        return dataclasses.replace(self.total, values=[loss, *grads]).finish(self.weight)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Totals:
-    """The sums behind a loss and its gradient, before any division. Those of several calls add up with `+`."""
-
-    term: Sum | _Quotient | None
-    count: Array | int
-
-    def __add__(self, other: "Totals") -> "Totals":
-        if self.term is None or other.term is None:
-            return other if self.term is None else self
-        return keeping_shards(_added, (self, other))
-
-    def result(self) -> tuple[jax.Array, Any]:
-        """The loss and its gradient, as one call on all the items would give them."""
-        if self.term is None:
-            raise RaggedError("These totals are of no items, so they have no gradient. Add those of some.")
-        loss, grads = keeping_shards(_finished, self).value()
-        return loss, flax.tied(grads)
-
-
-def _added(pair: tuple[Totals, Totals]) -> Totals:
-    return jax.tree.map(jnp.add, *pair)
-
-
-def _finished(totals: Totals) -> Finished:
-    assert totals.term is not None
-    return Finished.of(totals.term.finish(jnp.asarray(totals.count)))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Undivided:
-    term: Sum | _Quotient
-
-    def finish(self, count: Array) -> Totals:
-        return Totals(self.term, count)
-
-
-def _scalar(loss: Any) -> jax.Array:
-    is_number = isinstance(loss, float) or eqx.is_array(loss)
-    if not is_number or jnp.ndim(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-        found = f"{jnp.result_type(loss)}{list(jnp.shape(loss))}" if eqx.is_array(loss) else f"a {type(loss).__name__}"
-        raise RaggedError(
-            f"The loss of one item must be a real floating-point scalar, but it is {found}. "
-            "Take its sum or mean, or pass has_aux=True and return (loss, aux)."
-        )
-    return jnp.asarray(loss)
-
-
-def _noting_derivative(value: jax.Array, moved: list[bool]) -> jax.Array:
-    """`value`, noting in `moved` if it is being differentiated."""
-
-    def rule(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        moved.append(True)
-        return primals[0], tangents[0]
-
-    identity = jax.custom_jvp(lambda x: x)
-    identity.defjvp(rule)
-    return identity(value)
-
-
-class _Differentiated(eqx.Module):
-    """From one item's arguments to its terms and its per-item part."""
-
-    fn: Callable[..., object]
-    reduce: str = eqx.field(static=True)
-    has_aux: bool = eqx.field(static=True)
-    aux_reduce: str | None = eqx.field(static=True)
-    out_axes: OutAxes | None = eqx.field(static=True)
-    divides: bool = eqx.field(static=True, default=True)
-
-    def __call__(self, params: object, /, *args: object, **kwargs: object) -> tuple[tuple[object, ...], object]:
-        crossing = Crossing(params, (self.fn, args, kwargs))
-        moving, fixed = eqx.partition(crossing.params, eqx.is_inexact_array)
-        weight_moves: list[bool] = []
-        aux = [None]
-
-        @with_attention
-        def forward(moving: object) -> tuple[list[jax.Array], object]:
-            whole, (fn, args, kwargs) = crossing.enter(eqx.combine(moving, fixed))
-            given = Unchanged({"params": whole}, skips_objects=True)
-            result = fn(whole, *args, **kwargs)
-            extra = None
-            given.check()
-            if self.has_aux:
-                if not (isinstance(result, (tuple, list)) and len(result) == 2):
-                    raise RaggedError(f"With has_aux=True the function must return (loss, aux); got {result!r}.")
-                result, extra = result
-            extra, aux[0] = eqx.partition((extra, crossing.changes()), eqx.is_array)
-            if self.reduce != "weighted":
-                return [_scalar(result)], extra
-            total, weight = weighted_pair(result)
-            return [_scalar(total), weight], extra
-
-        def evaluate(moving: object) -> tuple[list[jax.Array], Any]:
-            (loss, *weights), extra = forward(moving)
-            if not weights:
-                return [loss], extra
-            weight = _noting_derivative(weights[0], weight_moves)
-            return ([loss, weight] if weight_moves else [loss]), (extra, weight)
-
-        (loss, *weights), pull_back, extra = jax.vjp(evaluate, moving, has_aux=True)
-        (grads,) = pull_back([jnp.ones_like(loss), *map(jnp.zeros_like, weights)])
-        term = Sum.of((loss, crossing.with_aliases(grads)), mean=self.reduce != "sum")
-        if self.reduce == "weighted":
-            extra, weight = extra
-            slopes = jax.tree.leaves(pull_back([jnp.zeros_like(loss), jnp.ones_like(weight)])) if weights else None
-            term = _Quotient(weight, term, slopes and [slope.astype(widened(slope.dtype)) for slope in slopes])
-        extra, changes = eqx.combine(extra, aux[0])
-        crossing.leave(changes)
-        extra, common = self.out_axes.divide(extra) if self.out_axes else (extra, None)
-        terms = [term if self.divides else _Undivided(term)]
-        terms += [Sum.of(extra, self.aux_reduce == "mean")] if self.aux_reduce else []
-        return (*terms, *([] if common is None else [shared_parts(common)])), None if self.aux_reduce else extra
 
 
 class ValueAndGrad:
     """What `rs.value_and_grad` returns. It has a name, and binds as a method, as a function does."""
 
-    def __init__(self, task: Task, fn: _Differentiated) -> None:
+    def __init__(self, task: Task, fn: Differentiated) -> None:
         self._task = task
         self._fn = fn
         self.__name__ = "loss_and_gradients"
@@ -186,7 +49,7 @@ class ValueAndGrad:
         return done.result if done else self._call(args, kwargs)
 
     def _run_folded(
-        self, fn: _Differentiated, args: Sequence[object], kwargs: dict[str, object], action: Action = "run"
+        self, fn: Differentiated, args: Sequence[object], kwargs: dict[str, object], action: Action = "run"
     ) -> Done | None:
         return run_folded(self._task._replace(fn=fn.fn), args, kwargs, _ThroughPhases.of(fn), action)
 
@@ -272,12 +135,12 @@ class _ThroughPhases(NamedTuple):
     divides: bool
 
     @classmethod
-    def of(cls, fn: _Differentiated) -> "_ThroughPhases":
+    def of(cls, fn: Differentiated) -> "_ThroughPhases":
         return cls(fn.reduce, fn.has_aux, fn.aux_reduce, fn.out_axes, fn.divides)
 
     def last_phase(self, nest: Nest, stacks: list[list[jax.Array]]) -> tuple[Task, list[object]]:
         call = nest.outer.call
-        fn = _Differentiated(_LastPhase(dataclasses.replace(nest.outer, call=_with_params(call, None))), *self)
+        fn = Differentiated(_LastPhase(dataclasses.replace(nest.outer, call=_with_params(call, None))), *self)
         return nest.task._replace(fn=fn, in_axes=(None, 0, None)), [(call.args[0], stacks), *nest.arguments]
 
     def run(self, nest: Nest) -> object:
@@ -294,7 +157,7 @@ class _ThroughPhases(NamedTuple):
             return jax.tree.map(jnp.add, direct, further)
 
         task, args = self.last_phase(nest, stacks)
-        differentiated = ValueAndGrad(task, cast(_Differentiated, task.fn))
+        differentiated = ValueAndGrad(task, cast(Differentiated, task.fn))
         if self.divides:
             value, grads = differentiated._call(args, {})
             return value, whole(grads)
@@ -304,7 +167,7 @@ class _ThroughPhases(NamedTuple):
         return (totals, found[1]) if self.has_aux else totals
 
 
-def _with_gradients(term: Sum | _Quotient, change: Callable[[Any], object]) -> Sum | _Quotient:
+def _with_gradients(term: Sum | Quotient, change: Callable[[Any], object]) -> Sum | Quotient:
     """`change` is linear, and leaves out the last leaves."""
     total = term if isinstance(term, Sum) else term.total
     loss, grads = total.structure.build(total.values)
@@ -313,7 +176,7 @@ def _with_gradients(term: Sum | _Quotient, change: Callable[[Any], object]) -> S
     if isinstance(term, Sum):
         return changed
     slopes = term.slopes and jax.tree.leaves(change(total.structure.build([loss, *term.slopes])[1]))
-    return _Quotient(term.weight, changed, slopes)
+    return Quotient(term.weight, changed, slopes)
 
 
 def value_and_grad(
@@ -365,7 +228,7 @@ def value_and_grad(
     per_item = has_aux and aux_reduce is None
     if parsed.out is not None and not per_item:
         raise RaggedError("out= says how per-item aux comes back, so it needs has_aux=True and no aux_reduce.")
-    differentiated = _Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce, parts)
+    differentiated = Differentiated(as_it_is_now(fn), reduce, has_aux, aux_reduce, parts)
     task = Task(differentiated, parsed, divided=True, in_axes=axes, keeps_items=per_item)
     return ValueAndGrad(
         task._replace(axis_name=check_axis_name(axis_name), losses=2 if reduce == "weighted" else 1), differentiated
