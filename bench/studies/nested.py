@@ -6,7 +6,7 @@ import json
 import statistics
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import awkward as ak
 import jax
@@ -39,7 +39,7 @@ class Group(NamedTuple):
 
 class Contest(NamedTuple):
     runners: dict[str, Runner]
-    batch: object
+    batch: list[Group] | list[ak.Array]
     target: float  # Of the peer's speed.
 
 
@@ -122,10 +122,12 @@ def _by_segments(events: ak.Array) -> np.ndarray:
     """It compiles for each total length, which the timing leaves out."""
 
     def owners(lists: ak.contents.ListOffsetArray) -> np.ndarray:
-        return np.arange(len(lists), dtype=np.int32).repeat(np.diff(lists.offsets.data))
+        return np.arange(len(lists), dtype=np.int32).repeat(np.diff(np.asarray(lists.offsets)))
 
-    muons = events.layout.content
-    return np.asarray(_segment_sums(muons.content.data, owners(muons), owners(events.layout), len(events)))
+    outer = cast(ak.contents.ListOffsetArray, events.layout)
+    muons = cast(ak.contents.ListOffsetArray, outer.content)
+    hits = cast(ak.contents.NumpyArray, muons.content).data
+    return np.asarray(_segment_sums(hits, owners(muons), owners(outer), len(events)))
 
 
 def events(quick: bool) -> Contest:
@@ -136,7 +138,7 @@ def events(quick: bool) -> Contest:
     batch = ak.unflatten(ak.unflatten(rng.standard_normal(hits.sum(), np.float32), hits), muons)
     norms = rs.map(lambda hits: jnp.sqrt((hits**2).sum()), reduce="sum")
     mapped = rs.map(norms, out="stack", fallback="error")
-    return Contest({_PEER: _by_segments, _OURS: lambda events: np.asarray(mapped(events))}, batch, 0.8)
+    return Contest({_PEER: lambda one: _by_segments(*one), _OURS: lambda one: np.asarray(mapped(*one))}, [batch], 0.8)
 
 
 def measure(make: Callable[[bool], Contest], options: argparse.Namespace) -> dict[str, object]:

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
+from typing import TypeAlias, cast
 
 from raggedshard._jax import hooks, patches
 from raggedshard._trace import blame, numbers
@@ -90,7 +91,7 @@ if sys.version_info >= (3, 12):
         return _monitor
 
 else:
-    _Tracer = Callable[[FrameType, str, object], object]
+    _Tracer: TypeAlias = Callable[[FrameType, str, object], "_Tracer | None"]
 
     class _FrameData(ctypes.Structure):
         """Python 3.11 reports no call of a class. So after each step, the last value that it made is looked at."""
@@ -125,9 +126,9 @@ else:
 
     @contextlib.contextmanager
     def listening() -> Iterator[None]:
-        before = sys.gettrace()
+        before = cast(_Tracer | None, sys.gettrace())
 
-        def with_theirs(frame: FrameType, event: str, value: object) -> object:
+        def with_theirs(frame: FrameType, event: str, value: object) -> _Tracer | None:
             theirs = before(frame, event, value) if before else None
             sys.settrace(with_theirs)  # That of coverage.py puts itself back.
             return _stepping(theirs) if _entered(frame, event, value) else theirs

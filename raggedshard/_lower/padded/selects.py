@@ -5,7 +5,7 @@ XLA looks for a product with converted booleans. Where items share the mask, or 
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,7 @@ class _Finder:
         if isinstance(value, tuple):
             parts = list(map(self._inside, value))
             return value if all(a is b for a, b in zip(parts, value)) else getattr(value, "_make", tuple)(parts)
-        return self.rewrite(value, ())[0] if compat.is_jaxpr(value) else value
+        return self.rewrite(cast(Jaxpr, value), ())[0] if compat.is_jaxpr(value) else value
 
 
 def _kinds_of(atoms: Sequence[Atom], kinds: dict[Var, _Kind]) -> list[_Kind]:

@@ -6,7 +6,7 @@ owner. After it, the items look up their elements' results.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ from raggedshard._batch.folding import Element, Path
 from raggedshard._batch.rows import Rows
 from raggedshard._core.leaves import Leaf, TextLeaf, UnreadableText, stored_data
 from raggedshard._jax import compat
-from raggedshard._jax.types import Atom
+from raggedshard._jax.types import Atom, Length
 from raggedshard._lower.packed.flatten import needed_for
 from raggedshard._map.nested.lists import NeedsList, NeedsOwners
 from raggedshard._map.nested.visit import Mark, Results, Sample, Site, Target, Visit, blank, mark_p, typed
@@ -167,7 +167,7 @@ class Inner(eqx.Module):
         read = variables([*body.outvars, *(atom for one in body.eqns for atom in one.invars)])
         if element.rank is None and (own or body.invars[0] in read):
             raise NeedsOwners
-        owner, rank = (jnp.int32(0) if x is None else x for x in (element.owner, element.rank))
+        owner, rank = (jnp.asarray(0 if x is None else x, jnp.int32) for x in (element.owner, element.rank))
         loaded = {var: _load(rows, owner, var) for var, rows in zip(own, self.closure)}
         common = iter(opened.values([atom for atom, flag in zip(operands, is_own) if not flag]))
         consts = [loaded[atom] if isinstance(atom, Var) and atom in loaded else next(common) for atom in operands]
@@ -192,4 +192,4 @@ def _load(rows: Rows, owner: jax.Array, var: Var) -> jax.Array:
     stored = Leaf(aval.shape, aval.dtype).stored
     if stored.dtype != rows.values.dtype:
         raise NeedsList
-    return typed(rows.of_item(owner, stored.dims), aval)
+    return typed(rows.of_item(owner, cast(Sequence[Length], stored.dims)), aval)
