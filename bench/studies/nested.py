@@ -109,7 +109,7 @@ def completions(quick: bool) -> Contest:
         return np.asarray(flat(model, prompts, [x for one in groups for x in one.completions]))
 
     runners = {_PEER: pairs, _OURS: lambda groups: np.concatenate(nested(model, groups))}
-    return Contest(runners, [group(length) for length in rng.integers(16, 65, 3 if quick else 32)], 1.5)
+    return Contest(runners, [group(length) for length in rng.integers(16, 65, 3 if quick else 32).tolist()], 1.5)
 
 
 @functools.partial(jax.jit, static_argnums=3)
