@@ -16,13 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from raggedshard._jax import compat
+from raggedshard._jax.polynomials import SymbolicMath
 from raggedshard._jax.types import Array, Length
 
 Expression: TypeAlias = tuple[Any, ...]
 Size: TypeAlias = int | Expression
 Shape: TypeAlias = tuple[int, ...]
-Math: TypeAlias = ModuleType | type[compat.SymbolicMath]  # The module is `numpy` or `jax.numpy`.
+Math: TypeAlias = ModuleType | type[SymbolicMath]  # The module is `numpy` or `jax.numpy`.
 Relation: TypeAlias = Literal["==", "!=", ">=", "<"]
 
 INT32_MAX = 2**31 - 1

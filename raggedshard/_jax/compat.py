@@ -6,11 +6,10 @@ A run at exact shapes needs nothing private: each such part has a public, slower
 import contextlib
 import functools
 import inspect
-import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -22,7 +21,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.typing import ArrayLike, DTypeLike
 
 from raggedshard._jax import private
-from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Dim, JaxTrace, Length
+from raggedshard._jax.types import Array, Atom, ClosedJaxpr, Dim, JaxTrace
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -355,43 +354,6 @@ def elementwise_primitive(name: str, lower: Callable[..., jax.Array]) -> Primiti
     private.mlir.register_lowering(primitive, private.mlir.lower_fun(lower, multiple_results=False))
     private.batching.fancy_primitive_batchers[primitive] = batched
     return primitive
-
-
-class SymbolicMath:
-    """What `sizes.evaluate` needs of NumPy, for symbolic sizes."""
-
-    maximum = staticmethod(core.max_dim)
-    minimum = staticmethod(core.min_dim)
-
-
-class Factor(NamedTuple):
-    """A symbol by its name, or else an operation on two sizes."""
-
-    name: str | None
-    operation: str
-    operands: tuple[Length, ...]
-
-
-def terms_of(dim: Dim) -> Iterator[tuple[int, list[Factor]]]:
-    """A symbolic size as a sum: each term's coefficient and factors."""
-    for term, coefficient in dim._sorted_terms:
-        factors = []
-        for factor, exponent in term._factors:
-            operands = factor.operands
-            if factor.operation == "floordiv":  # In a new context, no trace hears this arithmetic.
-                operands = Context().run(_cancelled, *operands)
-            factors += [Factor(factor.var, factor.operation or "", operands)] * exponent
-        yield int(coefficient), factors
-
-
-def _cancelled(numerator: Length, denominator: Length) -> tuple[Length, Length]:
-    """`reshape(-1, 2, m)` gives `n*m // (2*m)`, whose bounds over a large bucket would grow with `m`."""
-    if is_symbolic(denominator) and not denominator._is_constant:
-        multiple = math.gcd(*(coefficient for _, coefficient in denominator._sorted_terms))
-        quotient, remainder = divmod(numerator, denominator // multiple)
-        if not is_symbolic(remainder) and remainder == 0:
-            return quotient, multiple
-    return numerator, denominator
 
 
 def bound_axes() -> tuple[Hashable, ...]:

@@ -22,7 +22,8 @@ from raggedshard._lower.across.count import NeedsCount, NeedsPlainCount
 from raggedshard._lower.padded.tiling import Pace
 from raggedshard._plan.costs import element_count
 from raggedshard._plan.layout import Cell
-from raggedshard._plan.signature import Signature, relations
+from raggedshard._plan.signature import Signature
+from raggedshard._run.narrowing import narrowings, nearly_fixed
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.task import Task, trace_item
 from raggedshard._trace import blame
@@ -35,8 +36,6 @@ from raggedshard.progress._phases import phase
 
 _MOST_OUTCOMES = 32
 _MOST_BRANCHES = 4096  # Several share a trace where Python looks lengths up and finds the same.
-_FEW_LENGTHS = 4
-_NEAR = 1024  # So many lengths on each side of a witness's are tried on its guards, and as many multiples.
 RAGGED_RESULT = "a result that is to be reduced or stacked has a shape that depends on a size"
 
 
@@ -260,7 +259,7 @@ class TraceTable:
         """
         fixed: dict[int, Size] = {}
         while failed.trace is None:
-            found = _nearly_fixed(failed.guards, lengths[0].tolist())
+            found = nearly_fixed(failed.guards, lengths[0].tolist())
             if self._keeps_sizes or found.keys() <= fixed.keys():
                 return None
             fixed |= found
@@ -270,7 +269,7 @@ class TraceTable:
         return failed
 
     def _narrow(self, signature: Signature, lengths: np.ndarray) -> Branch | None:
-        for narrowed in _narrowings(signature, lengths) if len(lengths) and not unknown_jax() else ():
+        for narrowed in narrowings(signature, lengths) if len(lengths) and not unknown_jax() else ():
             failures = self._failed.get(signature, dict)
             if len(failures) < _MOST_OUTCOMES and not (
                 narrowed in failures and all_hold(failures[narrowed], lengths[:1])[0]
@@ -357,47 +356,6 @@ def _merged(
     return padded + [entry for entry in found if entry[1].trace is None]
 
 
-def _nearly_fixed(guards: Sequence[Condition], witness: Sequence[int]) -> dict[int, Size]:
-    """The witness's length, for each symbol to which its own guards leave just a few."""
-    found: dict[int, Size] = {}
-    for index, length in enumerate(witness):
-        own = [one for one in guards if isinstance(one, Condition) and sizes.symbols_in(one.size) == {index}]
-        others = np.union1d(np.arange(max(1, length - _NEAR), length + _NEAR), length * np.arange(1, _NEAR))
-        if all_hold(own, np.tile(others[:, None], len(witness))).sum() <= _FEW_LENGTHS:
-            found[index] = length
-    return found
-
-
 def _usual(lengths: np.ndarray) -> list[int]:
     """The root mean square, as long items weigh more."""
     return np.sqrt(np.square(lengths, dtype=float).mean(axis=0)).astype(int).tolist()
-
-
-def _narrowings(signature: Signature, lengths: np.ndarray) -> Iterator[Signature]:
-    """The signature again, with relations that these rows happen to obey, in terms of the same symbols.
-
-    A function may need one: `x.reshape(-1, 4)`, a square matrix, or three channels where others have four.
-    """
-    varying = (lengths != lengths[0]).any(axis=0)
-    distinct = [(len(np.unique(column)), column[0]) for column in lengths.T]
-    steadiest = distinct.index(min(distinct))
-    # Fixing an axis costs a trace per value, so it must look like a channel count or the like.
-    values, value = distinct[steadiest]
-    others = (np.arange(signature.symbols) != steadiest) & (values <= 4 and (value <= 4 or len(lengths) >= 4 * values))
-    seen = {signature.dims}
-    for rows, free in (
-        (lengths, varying),
-        (lengths[lengths[:, steadiest] == lengths[0, steadiest]], others),
-        (lengths, np.ones_like(varying)),
-    ):
-        stated = relations(rows, free)
-        origins: dict[int, Size] = {}
-        for index, size in enumerate(stated):
-            if (form := sizes.affine(size)) and form[2] == 0:
-                own = sizes.symbol(index)
-                origins.setdefault(form[0], own if form[1] == 1 else ("floordiv", own, form[1]))
-        symbols = [sizes.substitute(size, origins) for size in stated]
-        dims = tuple(sizes.substitute(dim, dict(enumerate(symbols))) for dim in signature.dims)
-        if free.any() and dims not in seen:
-            seen.add(dims)
-            yield signature.with_dims(dims, signature.symbols)

@@ -6,7 +6,8 @@ from jax.export import SymbolicScope
 
 from raggedshard._core import sizes
 from raggedshard._core.sizes import Size
-from raggedshard._jax import compat, hooks, patches
+from raggedshard._jax import hooks, patches
+from raggedshard._jax.polynomials import Factor, terms_of
 from raggedshard._jax.types import Dim, Length
 
 _ZERO = "rounded_0"
@@ -26,7 +27,7 @@ def to_size(dim: Length) -> Size:
     if not isinstance(dim, Dim):
         return int(dim)
     total: Size = 0
-    for coefficient, factors in compat.terms_of(dim):
+    for coefficient, factors in terms_of(dim):
         product: Size = coefficient
         found = list(map(_factor_size, factors))
         for factor in found:
@@ -35,7 +36,7 @@ def to_size(dim: Length) -> Size:
     return total
 
 
-def _factor_size(factor: compat.Factor) -> Size:
+def _factor_size(factor: Factor) -> Size:
     if factor.name in _named:
         return _named[factor.name]
     if factor.name is not None:

@@ -15,6 +15,7 @@ from jax.export import SymbolicScope
 
 from raggedshard._core import sizes
 from raggedshard._jax import askers, compat, hooks, patches
+from raggedshard._jax.polynomials import SymbolicMath
 from raggedshard._jax.types import Length
 from raggedshard._trace import blame, formulas
 from raggedshard._trace.dims import to_size
@@ -104,7 +105,7 @@ def _exactly(formula: Formula, scope: SymbolicScope | None) -> tuple[Length, int
         common = math.lcm(b, d)
         return a * (common // b) + c * (common // d) * (1 if operation == "add" else -1), common
     whole = {"multiply": operator.mul, "floor_divide": operator.floordiv, "remainder": operator.mod}
-    whole |= {"maximum": compat.SymbolicMath.maximum, "minimum": compat.SymbolicMath.minimum}
+    whole |= {"maximum": SymbolicMath.maximum, "minimum": SymbolicMath.minimum}
     return (whole[operation](a, c), 1) if b == d == 1 and operation in whole else None
 
 
@@ -132,7 +133,7 @@ def steps_between(start: float, stop: float, step: float, scope: SymbolicScope |
     span, stride = (_exactly(formula, scope) for formula in (span, stride))
     if span is None or stride is None:
         return None
-    return compat.SymbolicMath.maximum(0, -(-span[0] * stride[1] // (span[1] * stride[0])))
+    return SymbolicMath.maximum(0, -(-span[0] * stride[1] // (span[1] * stride[0])))
 
 
 def _with_array(observer: patches.SizeObserver, operation: str, operands: tuple[object, ...]) -> object:

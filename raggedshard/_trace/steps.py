@@ -19,7 +19,7 @@ from raggedshard._trace.dims import to_size
 from raggedshard._trace.trace import Trace
 from raggedshard._trace.walk import inner_jaxprs, shape_of
 
-Site: TypeAlias = tuple[origins.Call, ...]  # A call in the user's code, and then the user's calls that led to it.
+CallSite: TypeAlias = tuple[origins.Call, ...]  # A call in the user's code, and then the user's calls that led to it.
 Source: TypeAlias = tuple[int, int]  # A step's number, or `INPUT`, and a position among its results.
 
 INPUT = -1
@@ -111,7 +111,7 @@ def _is_small(shape: Shape) -> bool:
 
 
 class Place(NamedTuple):
-    site: Site = ()
+    site: CallSite = ()
     is_in_jax: bool = False  # Within one of JAX's own jitted functions, whose equations remember their first caller.
     is_rerouted: bool = False  # Within a function that has an algorithm of its own for symbolic sizes.
     is_batched: bool = False  # Within a `vmap`.

@@ -14,6 +14,7 @@ from raggedshard._core import sizes
 from raggedshard._core.leaves import Leaf
 from raggedshard._jax import compat, patches
 from raggedshard._jax.compat import NO_MESH
+from raggedshard._jax.polynomials import SymbolicMath
 from raggedshard._jax.types import ClosedJaxpr, Length
 from raggedshard._trace import exact_types, stand_ins
 from raggedshard._trace.blame import UnmaskableError
@@ -156,7 +157,7 @@ class PendingTrace:
                     self._observer.pin(range(len(self._lengths)))
 
     def abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
-        shape = [sizes.evaluate(dim, self._lengths, compat.SymbolicMath) for dim in leaf.dims]
+        shape = [sizes.evaluate(dim, self._lengths, SymbolicMath) for dim in leaf.dims]
         return jax.ShapeDtypeStruct(shape, leaf.dtype, weak_type=leaf.weak)
 
     def trace(self, fn: FlatFunction, inputs: Inputs, shared: int, axes: Axes = ()) -> Trace:

@@ -13,7 +13,7 @@ import numpy as np
 
 from raggedshard._core.leaves import is_inexact, is_key
 from raggedshard._trace import blame
-from raggedshard._trace.steps import INPUT, RESULT, WORKED_OUT, Site, Source, Step, Steps, Value
+from raggedshard._trace.steps import INPUT, RESULT, WORKED_OUT, CallSite, Source, Step, Steps, Value
 from raggedshard._trace.trace import Trace
 
 # Where a size is symbolic, JAX indexes with one of these in the place of a slice, or of nothing.
@@ -25,7 +25,7 @@ _OF_DERIVATIVES = {"add_any", "empty2"}
 
 
 @np.errstate(all="ignore")
-def first_difference(symbolic: Trace, plain: Trace, lengths: Sequence[int]) -> Site | None:
+def first_difference(symbolic: Trace, plain: Trace, lengths: Sequence[int]) -> CallSite | None:
     """Where the two do different things at these lengths. The site is empty if they only return different things."""
     ours = Steps(symbolic, lengths)
     theirs = Steps(plain, ())
@@ -34,7 +34,7 @@ def first_difference(symbolic: Trace, plain: Trace, lengths: Sequence[int]) -> S
         theirs.steps = list(map(_in_any_order, theirs.steps))
     our_sites = _by_site(ours)
     their_sites = _by_site(theirs)
-    excused: dict[Site, bool] = {}  # With whether the site only indexes.
+    excused: dict[CallSite, bool] = {}  # With whether the site only indexes.
     has_plain_flow = True
     our_rest: list[Step] = []
     their_rest: list[Step] = []
@@ -85,7 +85,7 @@ def _is_idle(step: Step) -> bool:
     return step.label is None or step.name in _OF_DERIVATIVES
 
 
-def _by_site(trace: Steps) -> dict[Site, list[Step]]:
+def _by_site(trace: Steps) -> dict[CallSite, list[Step]]:
     sites = collections.defaultdict(list)
     for step in trace.steps:
         if not _is_idle(step):
@@ -219,19 +219,19 @@ class _Origin(NamedTuple):
     size: int
 
 
-def _owner(step: Step) -> Site | None:
+def _owner(step: Step) -> CallSite | None:
     """A sum of cotangents has the site of whichever came last."""
     return None if step.name in _OF_DERIVATIVES else step.place.site
 
 
-def _flow(trace: Steps, excused: dict[Site, bool], numbers: dict[Hashable, int]) -> list[frozenset[_Origin]]:
+def _flow(trace: Steps, excused: dict[CallSite, bool], numbers: dict[Hashable, int]) -> list[frozenset[_Origin]]:
     """For each result, what it is made from. Of an `excused` site, only its inputs and their resizing count."""
     made: dict[Source, frozenset[_Origin]] = {}
 
     def new(key: Hashable, value: Value) -> frozenset[_Origin]:
         return frozenset([_Origin(numbers.setdefault(key, len(numbers)), math.prod(value.shape))])
 
-    def origins(value: Value, reader: Site | None = None) -> frozenset[_Origin]:
+    def origins(value: Value, reader: CallSite | None = None) -> frozenset[_Origin]:
         found: set[_Origin] = set()
         for source in value.sources if math.prod(value.shape) else ():
             number, position = source

@@ -30,7 +30,7 @@ from raggedshard._core.mesh import DataMesh, default_mesh
 from raggedshard._core.options import Options, Out
 from raggedshard._interop import flax
 from raggedshard._jax import compat
-from raggedshard._map.nested.demand import folded_for
+from raggedshard._map.nested.batch_folding import folded_for
 from raggedshard._map.nested.lists import NeedsList, NeedsOwners, NeedsTotals
 from raggedshard._map.nested.nest import Nest, Records, level_of, no_function
 from raggedshard._plan.report import with_notes
@@ -122,7 +122,7 @@ class _Choice:
 
 
 def _notes(nest: Nest) -> list[str]:
-    levels = (nest.level.levels[mapping.site.level] for mapping in nest.outer.mappings)
+    levels = (nest.level.levels[mapping.address.level] for mapping in nest.outer.mappings)
     return [f"An inner mapping runs first, on the {len(level.items):,} elements of all lists." for level in levels]
 
 

@@ -77,10 +77,10 @@ class Nest(NamedTuple):
         """The results of each inner mapping, with a row for each element of its level."""
         stacks: list[list[jax.Array]] = []
         with refusing():
-            for number, (site, results, closes) in enumerate(self.outer.mappings):
+            for number, (address, results, closes) in enumerate(self.outer.mappings):
                 outer = dataclasses.replace(self.outer, call=call).with_stacks(stacks)
                 closure = rows_of(self._map(Before(outer), self.level, "batch")) if closes else []
-                level = self.level.levels[site.level]
+                level = self.level.levels[address.level]
                 way = *self.way, number
                 fn = self._with_levels(Inner(outer, closure), level, way)
                 joins = results.share is not None

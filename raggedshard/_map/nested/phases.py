@@ -20,7 +20,7 @@ from raggedshard._jax import compat
 from raggedshard._jax.types import Atom, Length
 from raggedshard._lower.packed.flatten import needed_for
 from raggedshard._map.nested.lists import NeedsList, NeedsOwners
-from raggedshard._map.nested.visit import Mark, Results, Sample, Site, Target, Visit, blank, mark_p, typed
+from raggedshard._map.nested.visit import Address, Mark, Results, Sample, Target, Visit, blank, mark_p, typed
 from raggedshard._plan.signature import split_dims
 from raggedshard._run.function import Shared, for_item
 from raggedshard._trace.results import split_result
@@ -28,7 +28,7 @@ from raggedshard._trace.walk import equations, variables
 
 
 class InnerMapping(NamedTuple):
-    site: Site
+    address: Address
     results: Results
     closes: bool  # Whether its function closes over anything of the item's own.
 
@@ -46,7 +46,7 @@ class Outer(eqx.Module):
         return dataclasses.replace(self, stacks=tuple(stacks))
 
     def visit(self, *, marks: bool, target: Target | None = None) -> Visit:
-        known = {one.site: (one.results, stacks) for one, stacks in zip(self.mappings, self.stacks)}
+        known = {one.address: (one.results, stacks) for one, stacks in zip(self.mappings, self.stacks)}
         return Visit(self.samples, known, marks=marks, target=target)
 
     def run(self, visit: Visit, item: object, index: jax.Array, real: Callable[[Path], bool] | None = None) -> object:
@@ -105,12 +105,12 @@ class Opened(NamedTuple):
             raise NeedsList
         return [(eqn.params["mark"], eqn) for eqn in found]
 
-    def mark_of(self, site: Site) -> tuple[Mark, JaxprEqn] | None:
+    def mark_of(self, address: Address) -> tuple[Mark, JaxprEqn] | None:
         """`None` if this item does not come to it. Raises if it comes to another first, whose results are not known."""
         marks = self.marks()
-        if not any(mark.site == site for mark, _ in marks):
+        if not any(mark.address == address for mark, _ in marks):
             return None
-        if marks[0][0].site != site:
+        if marks[0][0].address != address:
             raise NeedsList
         return marks[0]
 
@@ -133,11 +133,11 @@ class Before(eqx.Module):
     outer: Outer
 
     def __call__(self, item: object, index: jax.Array) -> list[jax.Array]:
-        site = self.outer.mappings[len(self.outer.stacks)].site
+        address = self.outer.mappings[len(self.outer.stacks)].address
         moving, fixed = eqx.partition(item, lambda leaf: type(leaf) is not UnreadableText and eqx.is_array(leaf))
         arrays, treedef = jax.tree.flatten(moving)
-        opened = Opened.of(self.outer, lambda own: eqx.combine(treedef.unflatten(own), fixed), arrays, Target(site))
-        found = opened.mark_of(site)
+        opened = Opened.of(self.outer, lambda own: eqx.combine(treedef.unflatten(own), fixed), arrays, Target(address))
+        found = opened.mark_of(address)
         return list(map(stored_data, opened.values(opened.closure(*found), [index, *arrays]))) if found else []
 
 
@@ -151,9 +151,9 @@ class Inner(eqx.Module):
     closure: list[Rows]
 
     def __call__(self, element: Element, _: jax.Array) -> list[jax.Array]:
-        site, results, _closes = self.outer.mappings[len(self.outer.stacks)]
-        opened = self._open(element, Target(site, element.parts))
-        found = opened.mark_of(site)
+        address, results, _closes = self.outer.mappings[len(self.outer.stacks)]
+        opened = self._open(element, Target(address, element.parts))
+        found = opened.mark_of(address)
         if found is None:
             return [stored_data(blank(leaf)) for leaf in results.leaves] if results.share is None else []
         mark, eqn = found

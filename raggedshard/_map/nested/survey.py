@@ -52,7 +52,7 @@ def _survey(call: Shared, positions: tuple[int, ...], level: Level, axis_name: H
     ignored = [path for path in paths_in(sample.structure) if path not in opened.visit.used]
     if ignored and _outline(traced(ignored.__contains__)) != _outline(opened):
         raise NeedsList(ignored[0])
-    mappings = (InnerMapping(mark.site, mark.results, closes.get(mark, False)) for mark in opened.visit.marked)
+    mappings = (InnerMapping(mark.address, mark.results, closes.get(mark, False)) for mark in opened.visit.marked)
     return Survey(sample.levels, tuple(mappings), bool(opened.visit.used), opened.visit.maps)
 
 

@@ -19,8 +19,8 @@ from raggedshard._map.nested.lists import Body, Elements, InnerList, NeedsList, 
 from raggedshard._trace.walk import equations, shape_of
 
 
-class Site(NamedTuple):
-    """An inner mapping: the one of that number among those that an item runs over that level."""
+class Address(NamedTuple):
+    """Which inner mapping is meant: the one of that number among those that an item runs over that level."""
 
     level: int
     number: int
@@ -78,7 +78,7 @@ class Results(NamedTuple):
 class Target(NamedTuple):
     """The inner mapping that a run is to find, and the element that it is to be traced for, if there is one."""
 
-    site: Site
+    address: Address
     element: Parts | None = None
 
 
@@ -87,7 +87,7 @@ class Mark:
     """An inner mapping in a trace. Its operands are the positions, what `closes` over, and the `body`'s constants."""
 
     visit: "Visit"
-    site: Site
+    address: Address
     results: Results
     types: tuple[ShapedArray, ...]
     closes: int  # As traced for the sample, which is the same in every run.
@@ -109,7 +109,7 @@ class Visit:
     def __init__(
         self,
         samples: Sequence[Sample],
-        known: Mapping[Site, tuple[Results, Sequence[jax.Array]]],
+        known: Mapping[Address, tuple[Results, Sequence[jax.Array]]],
         *,
         marks: bool,
         target: Target | None = None,
@@ -174,14 +174,14 @@ class Visit:
     def _results(self, elements: Elements, *, joins: bool) -> tuple[object, Sequence[jax.Array]]:
         """If it `joins` them, the lengths follow."""
         assert elements.level is not None and elements.positions is not None
-        site = Site(elements.level, self._counts[elements.level])
-        self._counts[site.level] += 1
-        is_target = self._target is not None and self._target.site == site  # Then nothing reads the results.
+        address = Address(elements.level, self._counts[elements.level])
+        self._counts[address.level] += 1
+        is_target = self._target is not None and self._target.address == address  # Then nothing reads the results.
         if joins and elements.total is None and not is_target:
             self._refusal = NeedsTotals()
             self.refuse()
-        if site in self._known:
-            results, stacks = self._known[site]
+        if address in self._known:
+            results, stacks = self._known[address]
             if joins != (results.share is not None):
                 self.refuse()
             found = _look_up_rows(results, stacks, elements) if joins else _look_up(stacks, elements.positions)
@@ -190,7 +190,7 @@ class Visit:
             results, _ = self._sampled(elements, joins)
             arrays = [blank(Leaf(aval.shape, aval.dtype, aval.weak_type)) for aval in _types(results, elements)]
         else:
-            results, arrays = self._mark(site, elements, joins) if self._marks else self.refuse()
+            results, arrays = self._mark(address, elements, joins) if self._marks else self.refuse()
         return results.structure.build(arrays), arrays[len(results.leaves) :]
 
     def _sampled(self, elements: Elements, joins: bool) -> tuple[Results, Body]:
@@ -214,9 +214,9 @@ class Visit:
         visit = Visit(sample.levels, {}, marks=True)
         return visit.run(lambda element: elements.make(rank, row, cast(Element, element).parts), sample.blank())
 
-    def _mark(self, site: Site, elements: Elements, joins: bool) -> tuple[Results, list[jax.Array]]:
+    def _mark(self, address: Address, elements: Elements, joins: bool) -> tuple[Results, list[jax.Array]]:
         results, sampled = self._sampled(elements, joins)
-        target = self._target if self._target and self._target.site == site else None
+        target = self._target if self._target and self._target.address == address else None
         body = None
         if target and (parts := target.element):
             index = jax.ShapeDtypeStruct((), jnp.int32)
@@ -227,7 +227,7 @@ class Visit:
             self.refuse(elements.paths[0])
         if any(eqn.primitive is mark_p and eqn.params["mark"].visit is self for eqn in equations(sampled.jaxpr)):
             self.refuse()  # The inner function maps over a list of its owner's.
-        mark = Mark(self, site, results, _types(results, elements), len(sampled.consts), body)
+        mark = Mark(self, address, results, _types(results, elements), len(sampled.consts), body)
         arrays = mark_p.bind(elements.positions, *sampled.consts, *(body.consts if body else ()), mark=mark)
         self.marked.append(mark)
         if compat.current_trace() is self._trace:
