@@ -53,7 +53,7 @@ def map_inside(task: Task, args: Sequence[object], kwargs: dict[str, object]) ->
             return TracedRagged(*holder.joined(elements), refuse=holder.refuse)
         if is_whole:
             return _finished(task, holder.stacked(elements), elements.count)
-        results = InnerList(holder, elements)
+        results = InnerList(holder, holder.traced(elements))
         holder.unused.add(id(results))
         return results
     if elements is not None and (found := elements.side_by_side()):

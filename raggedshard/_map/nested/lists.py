@@ -69,10 +69,14 @@ class Elements(NamedTuple):
     part: int = 0  # Of the first that has parts,
     total: Length | None = None  # and the sum of the sizes of their `main_leaf`.
 
+    def trace(self, make: Callable[[jax.Array, Sequence[jax.Array]], object]) -> Body:
+        """For any rank and row."""
+        types = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=x.weak_type) for x in self.rows]
+        return Body.of(lambda rank, *row: make(rank, row), jax.ShapeDtypeStruct((), jnp.int32), *types)
+
     def side_by_side(self) -> tuple[object] | None:
         """Stacked by `vmap`, if they have no parts. `None` if they have effects, which `vmap` would change."""
-        types = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.rows]
-        body = Body.of(lambda rank, *row: self.make(rank, row, ()), jax.ShapeDtypeStruct((), jnp.int32), *types)
+        body = self.trace(lambda rank, row: self.make(rank, row, ()))
         if body.jaxpr.effects:
             return None
         run = jax.vmap(lambda *args: compat.eval_jaxpr(body.jaxpr, body.consts, args))
@@ -85,6 +89,7 @@ class Holder(Protocol):
     unused: set[int]  # By `id`, the results of inner mappings that nothing has read.
     maps: bool  # Whether `rs.map` has been given one of its lists.
 
+    def traced(self, elements: Elements) -> Elements: ...
     def stacked(self, elements: Elements) -> object: ...
     def joined(self, elements: Elements) -> tuple[object, jax.Array]: ...
     def refuse(self, path: Path | None = None) -> NoReturn: ...

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple, NoReturn, cast
@@ -152,6 +153,21 @@ class Visit:
         self._refusal = self._refusal or NeedsList(path)
         raise self._refusal
 
+    def traced(self, elements: Elements) -> Elements:
+        """The same, traced now. What their function reads may change before another mapping takes them."""
+        if elements.level is not None and not self._marks:  # All results are looked up, and no element is made.
+            return elements
+        sampled = elements.trace(functools.partial(self._from_sample, elements))
+        target = self._target
+        wanted = target.element if target and target.address.level == elements.level else None
+        own = elements.trace(lambda rank, row: elements.make(rank, row, wanted)) if wanted else sampled
+
+        def make(rank: jax.Array, row: Sequence[jax.Array], parts: Parts) -> object:
+            body = own if parts is wanted else sampled
+            return body.structure.build(compat.eval_jaxpr(body.jaxpr, body.consts, [rank, *row]))
+
+        return elements._replace(make=make)
+
     def stacked(self, elements: Elements) -> object:
         self.used.update(elements.paths)
         if elements.level is None:
@@ -205,9 +221,13 @@ class Visit:
         return Results.of(body, Fraction(shapes[0][0], int(size))), body
 
     def _any_element(self, elements: Elements) -> object:
-        """Made from zeros, but for its rows. Its own lists belong to a run of their own."""
+        """Made from zeros, but for its rows."""
         rank = jnp.zeros((), jnp.int32)
         row = [blank(Leaf(x.shape[1:], x.dtype)) if elements.count == 0 else x[rank] for x in elements.rows]
+        return self._from_sample(elements, rank, row)
+
+    def _from_sample(self, elements: Elements, rank: jax.Array, row: Sequence[jax.Array]) -> object:
+        """Its own lists belong to a run of their own."""
         if elements.level is None:
             return elements.make(rank, row, ())
         sample = self._samples[elements.level]

@@ -36,12 +36,34 @@ def in_two_rounds(params, document, each=rs.map):
     return spread + len(document["images"]) * params["table"][document["text"]].mean(0)
 
 
-@pytest.mark.parametrize("fn", [features, attending, in_two_rounds])
+def in_layers(params, document, each=rs.map):
+    """Each inner function reads variables that have changed by the time that its results are used."""
+    images = document["images"]
+    options = {}
+    for rows, scale in [(7, params["w"][0, 0]), (4, document["text"].mean()), (9, 3.0)]:
+        options["rows"] = rows
+        images = each(lambda image: jnp.sin(image[: options["rows"]] * scale))(images)  # noqa: B023
+    options.clear()
+    return each(jnp.sum, reduce="sum")(images)
+
+
+@pytest.mark.parametrize("fn", [features, attending, in_two_rounds, in_layers])
 def test_inner_mappings_equal_the_loop(fn):
     items = documents(5, most=2)
     with folded():
         got = rs.map(fn, in_axes=(None, 0), mesh=mesh_of(3), fallback="error")(PARAMS, items)
     assert_same(got, expected(fn, items, PARAMS))
+
+
+def test_an_inner_function_over_elements_of_one_shape_reads_its_variables_when_it_is_mapped():
+    def fn(rows, each=rs.map):
+        shifted = [each(lambda row: row + shift)(rows) for shift in (1.0, 5.0)]  # noqa: B023
+        return each(jnp.vdot, reduce="sum")(*shifted)
+
+    items = [[np.arange(3.0) + k for k in range(count)] for count in (2, 1, 4)]
+    with folded():
+        got = rs.map(fn, fallback="error")(items)
+    assert_same(got, expected(fn, items))
 
 
 def test_gradients_pass_through_closures_and_results():
@@ -55,6 +77,7 @@ def test_gradients_pass_through_closures_and_results():
         assert_same(rs.value_and_grad(loss, mesh=mesh_of(2))(PARAMS, items), want, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["list", "jit"])
 def test_thirty_batches_of_documents_train_with_few_compiles(how):
     items = documents(240, seed=2)
