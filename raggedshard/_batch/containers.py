@@ -13,7 +13,7 @@ import numpy as np
 from raggedshard._batch.joined import Columns, Joined, offsets_of
 from raggedshard._batch.ragged import Ragged, columns_by_row, columns_of, is_ragged
 from raggedshard._core.errors import RaggedError
-from raggedshard._core.leaves import is_array, jax_dtype, locate
+from raggedshard._core.leaves import is_array, is_key, jax_dtype, locate
 from raggedshard._interop.sources.source_items import comes_from
 from raggedshard._jax import compat
 
@@ -65,6 +65,8 @@ def as_list(items: object, what: str) -> Sequence[object]:
 
         rows = items_of(items)
         return [rows[position] for position in range(len(rows))]
+    if isinstance(items, jax.Array) and is_key(items.dtype):
+        raise RaggedError(f"{what} is one random key. For a key for each item, pass rs.PerItem(key).")
     rank = " of rank 0" if is_array(items) else ""
     raise RaggedError(
         f"{what} is a {type(items).__name__}{rank}, not a list of items. Pass a list, "

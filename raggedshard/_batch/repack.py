@@ -128,7 +128,8 @@ class RefusedLayouts:
         if not self._warned:
             errors.warn(
                 f"A Batch does not suit the jitted function: {reason}. It is packed again at exact shapes, "
-                "with right results but a compile per batch. To avoid that, map outside jit."
+                "with right results but a compile per batch. To avoid that, map outside jit. "
+                'To accept it, give padding="none" to the Loader or to rs.pack.'
             )
             self._warned = True
         exact = pack_like_before(items, Options(padding="none"), data_mesh, batch.capacity)

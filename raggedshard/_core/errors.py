@@ -3,6 +3,8 @@
 import sys
 import warnings
 
+import jax
+
 
 class RaggedError(ValueError):
     """The base of raggedshard's errors. Its message names the item, the leaf and the fix.
@@ -31,8 +33,19 @@ class FallbackWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `FallbackWarning` that points at the caller of this library."""
+    """Issue a `FallbackWarning` that points at the caller of this library, whose callables Equinox may wrap."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "raggedshard":
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("raggedshard", "equinox"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FallbackWarning, stacklevel=level)
+
+
+def hint_at_number_lists(shapes: object) -> str:
+    """A sentence to add to a message, if an item of these shapes holds a Python list of numbers."""
+
+    def is_numbers(node: object) -> bool:
+        return type(node) is list and len(node) > 1 and all(shape == () for shape in node)
+
+    if any(map(is_numbers, jax.tree.leaves(shapes, is_numbers))):
+        return " A Python list of numbers is a pytree of scalars. For one array, pass it through np.asarray."
+    return ""

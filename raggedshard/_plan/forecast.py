@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from raggedshard._core.errors import RaggedError
+from raggedshard._core.errors import RaggedError, hint_at_number_lists
 from raggedshard._plan.bucketing import Usage, fit_bucket_set
 from raggedshard._plan.fit import choose
 from raggedshard._plan.ladder import Ladder, needs_rung
@@ -15,7 +15,7 @@ from raggedshard._plan.recipe import Recipe
 from raggedshard._plan.room import Gauge
 from raggedshard._plan.schedule import History
 from raggedshard._plan.settings import Settings
-from raggedshard._plan.signature import Group, Kind, Signature, exact, split_dims
+from raggedshard._plan.signature import Group, Kind, Signature, exact
 from raggedshard._plan.workload import Workload
 
 
@@ -39,9 +39,10 @@ def like(shapes: Sequence[Group], examples: Sequence[Group]) -> list[Group]:
     """Give bare shapes the structure and the dtypes of real items. Shapes may leave scalars out."""
     if not any(_array_ranks(group.kind) == _array_ranks(example.kind) for group in shapes for example in examples):
         example, stated = examples[0], shapes[0]
+        found, given = (exact(group).shapes(group.dims[0].tolist()) for group in (example, stated))
         raise RaggedError(
-            f"The items have shapes such as {exact(example).shapes(example.dims[0].tolist())}, but shapes[0] is "
-            f"{split_dims(stated.dims[0].tolist(), stated.kind.ranks)}. Give each item one shape per array leaf."
+            f"The items have shapes such as {found}, but shapes[0] is {given}. Give each item one shape per array leaf."
+            + hint_at_number_lists(found)
         )
     found: dict[Kind, list[Group]] = {}
     for group in shapes:

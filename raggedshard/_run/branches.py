@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from raggedshard._batch.unpack import unequal_results
 from raggedshard._core import sizes
 from raggedshard._core.cache import Cache
-from raggedshard._core.errors import RaggedError
+from raggedshard._core.errors import RaggedError, hint_at_number_lists
 from raggedshard._core.leaves import Leaf
 from raggedshard._core.mesh import DataMesh
 from raggedshard._core.sizes import Condition, Size, all_hold, always_hold
@@ -103,7 +103,9 @@ class TraceTable:
         try:
             return self._concrete.get(concrete, lambda: self._trace(concrete, concrete, usual=usual))
         except Exception as error:
-            error.add_note(f"raggedshard: raised while tracing {name()}, of shape {concrete.shapes(concrete.dims)}.")
+            shapes = concrete.shapes(concrete.dims)
+            hint = hint_at_number_lists(shapes)
+            error.add_note(f"raggedshard: raised while tracing {name()}, of shape {shapes}.{hint}")
             raise
 
     def at_bucket(self, cell: Cell) -> ItemTrace:

@@ -8,7 +8,7 @@ from raggedshard._lower.across.count import NeedsPlainCount
 from raggedshard._run.program.phases import counts_of
 
 if TYPE_CHECKING:
-    from raggedshard._run.engine import Prepared
+    from raggedshard._run.prepared import Prepared
 
 Ready = TypeVar("Ready", bound="Prepared | None")
 

@@ -6,7 +6,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -24,10 +24,8 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._lower.padded.foreign import lowers_by_foreign_code
-from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._plan.layout import Layout, Placement
 from raggedshard._plan.planner import CallPlan, Planner
-from raggedshard._plan.report import Plan, with_notes
 from raggedshard._plan.schedule import Schedule
 from raggedshard._plan.signature import Group
 from raggedshard._run.branches import RAGGED_RESULT, TraceTable
@@ -35,9 +33,8 @@ from raggedshard._run.collect import Zeros
 from raggedshard._run.counts import Counts, Ready
 from raggedshard._run.given_layout import Served, complaint, serve
 from raggedshard._run.last_resort import Loop, UnfitProgramError, cause_of
-from raggedshard._run.program.accounts import counted_plan
+from raggedshard._run.prepared import Launch, Prepared
 from raggedshard._run.program.executable import Executable, Operands, ResultBatches
-from raggedshard._run.program.footprint import memory_notes
 from raggedshard._run.program.item_trace import ItemTrace
 from raggedshard._run.retraces import note_new_function
 from raggedshard._run.shortcut import Shortcut
@@ -47,38 +44,6 @@ from raggedshard._trace.walk import equations
 from raggedshard.progress._items import call_marks
 
 _MANY_KINDS = 100
-
-
-class Launch(NamedTuple):
-    executable: Executable
-    batch: Callable[[], Batch]  # Packed only when its turn comes.
-    placement: Placement | None  # Unless it is known only at run time.
-
-
-class Prepared(NamedTuple):
-    """What both routes give."""
-
-    launches: list[Launch]
-    example: ItemTrace | None  # Any trace that runs. All agree on their terms.
-    plan: CallPlan | None = None  # Where the layout was chosen,
-    items: Items | None = None  # and for what.
-    notice: Callable[[str], None] | None = None  # Reports the items at exact shapes, given the `fallback` option.
-
-    def traces(self) -> list[PaddedTrace]:
-        return [code for launch in self.launches for code in launch.executable.codes]
-
-    def has_ordered_effects(self, *, on_one_device: bool = False) -> bool:
-        jaxprs = (code.trace.jaxpr for code in self.traces() if code.calls_host)
-        return any(compat.ordered_effects(jaxpr, on_one_device=on_one_device) for jaxpr in jaxprs)
-
-    def report(self, devices: int, fitted: bool, shared: Sequence[Array]) -> Plan:
-        """Where rows are packed, only the executables know what is padded, and how full their blocks are."""
-        known = [(executable, placement) for executable, _, placement in self.launches if placement is not None]
-        if any(trace and (trace.staged or trace.notes) for executable, _ in known for trace in executable.traces):
-            plan = counted_plan(known, devices, fitted)
-        else:
-            plan = self.launches[0].batch().plan if self.plan is None else self.plan.report
-        return with_notes(plan, memory_notes(known, shared))
 
 
 class Engine:
@@ -139,10 +104,11 @@ class Engine:
         if items.on_device:
             items = self._shapes.placed(items, tree=tree)
         launches, example = self._launches(planned, functools.partial(send, items), single)
-        notice = functools.partial(self._report, planned, _lower(items.name)) if planned.fallbacks else None
+        fallback = _fallback_in(planned, _lower(items.name))
+        notice = functools.partial(self._report, fallback) if fallback else None
         if self.shortcut and len(launches) == 1 and self.shortcut.executable is not launches[0].executable:
             self.shortcut = None
-        return Prepared(launches, example, planned, items, notice)
+        return Prepared(launches, example, planned, items, fallback, notice)
 
     def result_bytes(self, read: Callable[[bool], Items]) -> np.ndarray:
         """By item. It traces as `choose_layout` does, and leaves the layout as it is."""
@@ -176,7 +142,8 @@ class Engine:
     def choose_storage(self, groups: Sequence[Group], name: Callable[[int], str], *, capped: bool) -> Prepared:
         """As `choose_layout`, for a task that fills a tree of these shapes."""
         planned = self._plan(lambda: self._planner.store(groups, name, capped=capped), groups, capped)
-        self._report(planned, name, "warn")
+        if fallback := _fallback_in(planned, name):
+            self._report(fallback, "warn")
         return Prepared(*self._launches(planned, blank, True), planned)
 
     def check_layout(self, batch: Batch, *, single: bool, fallback: str) -> Prepared | None:
@@ -201,7 +168,8 @@ class Engine:
             )
             self._warned = True
         executable = self._executable(frame_of(batch).layout, served.traces, served.example, single, served=served)
-        return Prepared([Launch(executable, lambda: batch, placement_of(batch))], served.example)
+        launch = Launch(executable, lambda: batch, placement_of(batch))
+        return Prepared([launch], served.example, fallback=served.fallback)
 
     def launch(
         self,
@@ -360,15 +328,8 @@ class Engine:
                 "static value. Use rs.map or jnp.stack on lists of varying length, and encode strings as numbers."
             )
 
-    def _report(self, planned: CallPlan, name: Callable[[int], str], policy: str) -> None:
-        """Items whose results merely need one shape, and have it, are no fallback."""
-        fallbacks = [(why, g) for why, g in planned.fallbacks if why != RAGGED_RESULT or len(g.by_columns()) > 1]
-        if not fallbacks:
-            return
-        count = sum(len(group.index) for _, group in fallbacks)
-        reason, group = fallbacks[0]
-        more = f" and {count - 1} more" if count > 1 else ""
-        message = f"cannot run padded for {name(group.index[0])}{more}: {reason}."
+    def _report(self, fallback: str, policy: str) -> None:
+        message = f"cannot run padded for {fallback}."
         if self._task.fills:
             subject, price, ways = "init", "a longer compile", 'Accept that with padding="none".'
         else:
@@ -379,6 +340,17 @@ class Engine:
         if policy == "warn" and not self._warned:
             errors.warn(f"{subject} {message} It runs at exact shapes, with right results but {price}. {ways}")
             self._warned = True
+
+
+def _fallback_in(planned: CallPlan, name: Callable[[int], str]) -> str:
+    """Which items run at exact shapes, and why. It is no fallback if results need one shape, and have it."""
+    fallbacks = [(why, g) for why, g in planned.fallbacks if why != RAGGED_RESULT or len(g.by_columns()) > 1]
+    if not fallbacks:
+        return ""
+    count = sum(len(group.index) for _, group in fallbacks)
+    reason, group = fallbacks[0]
+    more = f" and {count - 1} more" if count > 1 else ""
+    return f"{name(group.index[0])}{more}: {reason}"
 
 
 def _fails_to_lower(executable: Executable, operands: Operands, error: Exception) -> bool:

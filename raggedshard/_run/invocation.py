@@ -29,10 +29,11 @@ from raggedshard._plan.report import Plan
 from raggedshard._run import manual_region
 from raggedshard._run.arguments import item_lists, mapped_positions
 from raggedshard._run.collect import Collector, as_asked
-from raggedshard._run.engine import Engine, Prepared
+from raggedshard._run.engine import Engine
 from raggedshard._run.function import ByItem, Shared, take_apart
 from raggedshard._run.last_resort import ORDERED, Loop, UnfitProgramError, refusal
 from raggedshard._run.lowering import lower, refuse_types
+from raggedshard._run.prepared import Prepared
 from raggedshard._run.program.executable import ResultBatches
 from raggedshard._run.program.totals import Terms
 from raggedshard._run.registry import engine_for

@@ -142,7 +142,7 @@ class Loop:
         np.add.at(work, (schedule.device, schedule.shape), schedule.cost)
         cells = tuple(Cell(shape.signature, (), 1) for shape in schedule.shapes)
         part = PartialPlan(np.arange(len(schedule.shape)), schedule.device, schedule.shape, schedule.cost, cells, work)
-        return Plan([part], self._data_mesh.devices)
+        return Plan([part], self._data_mesh.devices, [f"The function runs as a jitted loop: {self._cause}."])
 
     def prepare(self, read: Callable[[bool], Items], shared: Sequence[Array]) -> _Schedule:
         """Trace and compile, and run nothing. An error here is the function's own."""

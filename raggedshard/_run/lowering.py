@@ -12,7 +12,7 @@ from raggedshard._core.leaves import locate, paths_of
 from raggedshard._core.mesh import DataMesh
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import table_length
-from raggedshard._run.engine import Prepared
+from raggedshard._run.prepared import Prepared
 from raggedshard._run.program.executable import Operands
 
 

@@ -11,8 +11,8 @@ from raggedshard._core.leaves import is_inexact
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array
 from raggedshard._jax.variance import varying_in
-from raggedshard._run.engine import Prepared
 from raggedshard._run.last_resort import UnfitProgramError
+from raggedshard._run.prepared import Prepared
 from raggedshard._run.task import Task
 from raggedshard._trace.trace import Trace
 from raggedshard._trace.walk import equations

@@ -134,7 +134,7 @@ class Observer:
         if not self._is_plain(number):
             self.refuse(
                 "Python makes a plain number of a size",
-                "n * 1.0 for float(n), math.trunc for int, or jax.numpy for NumPy, math or a list",
+                "jax.numpy for NumPy, math or a list, n * 1.0 for float(n), or math.trunc for int",
             )
         if compat.is_symbolic(number):
             self._ask(number - value, "==", "!=")

@@ -124,3 +124,31 @@ def test_batch_norm_in_training_mode_says_what_to_do():
     norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, axis_name="batch", mode="batch")
     with pytest.raises(rs.RaggedError, match="inference_mode"):
         rs.map(lambda x, norm, state: norm(x.T, state)[0], in_axes=(0, None))(ITEMS, norm, state)
+
+
+def test_a_mapped_key_is_told_of_per_item():
+    with pytest.raises(rs.RaggedError, match=r"one random key.*rs\.PerItem"):
+        rs.map(lambda x, key: x)([np.ones(2)], jax.random.key(0))
+
+
+def test_a_python_list_of_numbers_is_told_to_be_an_array():
+    items = [{"tokens": [3, 1, 2]}, {"tokens": [4, 4]}]
+    with pytest.raises(AttributeError, match=r"np\.asarray"):
+        rs.map(lambda item: item["tokens"].sum())(items)
+    with pytest.raises(rs.RaggedError, match=r"shapes\[0\] is \(3,\)\..*np\.asarray"):
+        next(iter(rs.Loader(items, batch_size=2, shapes=[(3,), (2,)])))
+
+
+def test_a_plan_says_why_items_run_at_exact_shapes():
+    items = [np.ones(n) for n in (5, 9, 12)]
+    plan = rs.map(lambda x: x + np.arange(len(x))).plan(items)
+    assert "exact shapes for item 0 and 2 more: Python makes a plain number of a size" in str(plan)
+    assert "exact shapes" not in str(rs.map(lambda x: x + jnp.arange(len(x))).plan(items))
+
+
+def test_a_batch_that_is_packed_again_warns_at_the_callers_line_with_a_way_out():
+    step = rs.jit(lambda batch: rs.map(jnp.sum, reduce="sum", padding="none")(batch))
+    with pytest.warns(rs.FallbackWarning, match='give padding="none" to the Loader') as caught:
+        step(rs.pack([np.ones(5), np.ones(9)]))
+    assert caught[0].filename == __file__
+    assert step(rs.pack([np.ones(5), np.ones(9)], padding="none")) == 14
