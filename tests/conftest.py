@@ -40,6 +40,7 @@ ON_A_GPU += ["map/test_gradients.py", "map/test_map.py", "batch/test_ragged.py",
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow tests, as naming their files does")
     parser.addoption("--profile", choices=["gpu", "tpu"], help="plan and emit as for that device, on CPU devices")
     parser.addoption("--gpu", action="store_true", help="run on JAX's GPUs, however few; with --profile, on one CPU")
 
@@ -57,10 +58,16 @@ def pytest_ignore_collect(collection_path, config):
         return not any(collection_path.is_relative_to(tests / part) for part in ON_A_GPU) or None
 
 
+def wants_slow_tests(config):
+    names_files = config.args_source is pytest.Config.ArgsSource.ARGS
+    return names_files or config.getoption("slow") or config.getoption("gpu")
+
+
 def pytest_collection_modifyitems(config, items):
     unfit = {"cpu_profile"} if config.getoption("profile") else set()
     unfit |= {"cpu_profile", "cpu_only"} if config.getoption("gpu") else set()
     unfit |= set() if xla_bugs.RACES_IN_SUMS else {"race"}
+    unfit |= set() if wants_slow_tests(config) else {"slow"}
     left_out = {item for item in items if unfit & {mark.name for mark in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

@@ -35,6 +35,7 @@ def bench(*arguments):
     cli.run(cli.parse([str(argument) for argument in arguments]))
 
 
+@pytest.mark.slow
 def test_one_command_measures_both_regimes_on_two_device_counts(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(cli, "find_spec", lambda name: name != "torch")
     source, output, chart, cache = (tmp_path / name for name in ("sizes.csv", "out.json", "chart.png", "cache"))
@@ -67,6 +68,7 @@ def agrees_with_the_loop(workload, *peers, drawn=None):
         assert measure.check(peer, answer, expected, contenders.tolerance(workload)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["resnet", "u-net", "text", "graphs", "matrices", "sentences", "train-sentences"])
 def test_padding_and_filler_change_no_answer(workload):
     agrees_with_the_loop(WORKLOADS[workload], "powers-of-two")
@@ -91,6 +93,7 @@ def test_pytorch_computes_the_same(workload):
 LENGTHS = [(3,), (70,), (3,)] * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "peers"),
     [
@@ -389,6 +392,7 @@ def test_the_accelerator_study_checks_answers_and_keeps_to_its_time(tmp_path, mo
         accelerator.run(accelerator.parse([]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["small-call", "training"])
 def test_the_accelerator_study_times_the_transformer_and_names_the_peers_that_need_a_gpu(name):
     rows = timings.measure(timings.contest(name, "float32", 2, 1, quick=True), "float32", lambda: True)

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
 def test_snippets_run(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))

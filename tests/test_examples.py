@@ -44,6 +44,7 @@ def compiles(name, result):
     return tuple(map(int, find(rf"^{re.escape(name)} +\S+ s +(\d+) +\S+ s +(\d+)$", result)))
 
 
+@pytest.mark.slow
 def test_photos_match_the_loop_on_several_devices_with_few_compiles():
     result = run("photos.py")
     assert_matches_loop(result, 1e-4)
@@ -55,6 +56,7 @@ def test_photos_match_the_loop_on_several_devices_with_few_compiles():
     assert compiles("loop", result)[0] >= 15
 
 
+@pytest.mark.slow
 def test_photos_reads_a_folder_and_skips_what_is_no_image(tmp_path):
     rng = np.random.default_rng(0)
     for name, shape in {"grey.png": (9, 30), "colour.jpg": (41, 23, 3), "clear.png": (17, 18, 4)}.items():
@@ -69,6 +71,7 @@ def test_photos_reads_a_folder_and_skips_what_is_no_image(tmp_path):
     assert "Skipping cut.png" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "message"), [("missing", "is not a folder"), (".", "no readable images")])
 def test_photos_explains_a_useless_folder(tmp_path, name, message):
     result = run("photos.py", tmp_path / name)
@@ -99,10 +102,12 @@ def test_sentences_match_the_loop_and_are_nearest_to_their_paraphrases():
         assert nearest[paraphrase] == sentence
 
 
+@pytest.mark.slow
 def test_training_learns_the_stripes():
     assert int(*find(r"^Accuracy on new images: (\d+)%", run("train_images.py"))) >= 95
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_weights():
     assert float(*find(r"^Largest difference in a weight: (\S+)", run("resume.py"))) <= 1e-5
 
@@ -111,6 +116,7 @@ def test_uneven_mean():
     assert find(r"^Mean: (\S+)\. .* would be (\S+)\.$", run("uneven.py")) == ("7.00", "4.38")
 
 
+@pytest.mark.slow
 def test_training_from_a_folder_resumes_as_if_never_stopped(tmp_path):
     first = run("train_folder.py", "--run", tmp_path / "a", "--steps", "13")
     assert "13/13" in first.stderr
@@ -121,6 +127,7 @@ def test_training_from_a_folder_resumes_as_if_never_stopped(tmp_path):
     assert abs(losses[0] - losses[1]) <= 1e-5 and losses[0] < float(*find(r"^Step 13, loss (\S+)", first))
 
 
+@pytest.mark.slow
 def test_two_processes_see_all_items_and_agree():
     result = run("two_processes.py")
     first = find(r"process 0  epoch 3  100 of 160 items  loss (\S+)", result)

@@ -57,6 +57,7 @@ def test_ctrl_c_at_any_moment_loses_no_batch_and_leaves_no_thread(form):
     assert moment > 50
 
 
+@pytest.mark.slow
 def test_what_is_open_at_exit_ends_in_silence():
     code = """if True:
         import itertools, raggedshard as rs

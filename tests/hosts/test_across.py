@@ -12,6 +12,8 @@ from jax import lax
 import raggedshard as rs
 from tests.helpers import assert_same, floats, randoms
 
+pytestmark = pytest.mark.slow
+
 ITEMS = [[floats(1, 3)], [floats(5, 7, 9, 11), floats(0, 12), floats(6)]]  # By process.
 
 

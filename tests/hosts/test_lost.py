@@ -17,6 +17,8 @@ from raggedshard._jax import private
 from tests.feed.common import loader_threads, numbered
 from tests.hosts.launch import run_cluster
 
+pytestmark = pytest.mark.slow
+
 
 def survive(leave):
     items, total = numbered(8), rs.map(lambda x: x.sum(), reduce="sum")

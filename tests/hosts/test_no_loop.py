@@ -2,8 +2,11 @@
 
 import jax
 import numpy as np
+import pytest
 
 import raggedshard as rs
+
+pytestmark = pytest.mark.slow
 
 
 def on_each_ordered_print():

@@ -16,6 +16,8 @@ from raggedshard._sharded import keeping
 from tests.feed.common import Flaky, Stream, loader_threads, numbered, positions
 from tests.helpers import assert_same, compiles, loop, only_launch, packing, profile, randoms, unmaskable
 
+pytestmark = pytest.mark.slow
+
 OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 MIXED = [randoms((3,), (9,), (4,)), [*randoms((20,), (2, 5)), np.arange(6, dtype=np.int32), *randoms((1,))]]
 SIGNALS = [randoms(*[(2, n) for n in range(4, 15)]), randoms(*[(2, n) for n in (30, 17, 22, 5)], seed=1)]

@@ -15,6 +15,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, compiles, mesh_of, randoms, roomy_bucket
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 ROWS = randoms((4, 3), (2, 3), (5, 3))
 MESH = mesh_of(2)
 PADDED = {"buckets": roomy_bucket(ROWS), "mesh": MESH, "fallback": "error"}

@@ -11,6 +11,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, compiles, mesh_of
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 FORMS = ["table", "stream of a table", "typed generator"]
 
 

@@ -15,6 +15,8 @@ from raggedshard._run import registry
 from raggedshard._trace import self_test
 from tests.helpers import assert_same, loop, randoms
 
+pytestmark = pytest.mark.slow
+
 ITEMS = randoms((4,), (5,), (1,))
 
 WITH_ALL_MOVED = """

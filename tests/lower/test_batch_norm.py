@@ -5,10 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import raggedshard as rs
 from tests.helpers import assert_same, compiles, mesh_of, randoms
 from tests.optional import require
+
+pytestmark = pytest.mark.slow
 
 KEY = jax.random.key(0)
 IMAGES = randoms(*((1, 3 + i % 4, 4 + i % 3) for i in range(10)))

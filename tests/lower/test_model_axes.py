@@ -15,6 +15,8 @@ import raggedshard as rs
 from raggedshard._lower.padded.model_axes import safe_to_split
 from tests.helpers import assert_same, randoms
 
+pytestmark = pytest.mark.slow
+
 W, *ITEMS = (x / 3 for x in randoms((8, 24), *((n, 8) for n in (2, 3, 5, 7, 300, 40, 9))))
 
 

@@ -12,6 +12,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, run_padded
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 TIMES = [np.linspace(0.5, 2, n, dtype=np.float32) for n in (5, 9)]
 
 

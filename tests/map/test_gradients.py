@@ -278,6 +278,7 @@ def test_a_second_derivative_at_a_zero_cotangent():
     assert jax.grad(jax.grad(lambda w: ((mapped(w, items) - floats(3, 6, 9)) ** 2).sum()))(ONE) == 252
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 2), (8, 1)])
 @pytest.mark.cpu_only
 def test_closures_and_sharded_parameters_on_an_explicit_mesh(shape):

@@ -240,6 +240,7 @@ def test_edge_cases_are_no_errors_and_inputs_stay_as_they_were(items):
     assert all(np.array_equal(a, b) for a, b in zip(items, copies))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("ambient", [False, True])
 @pytest.mark.parametrize("data_axis", [None, "model", ("data", "model")])

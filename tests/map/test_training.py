@@ -13,6 +13,8 @@ import raggedshard as rs
 from tests import zoo
 from tests.helpers import compiles, mesh_of, padded_items
 
+pytestmark = pytest.mark.slow
+
 STEPS = 20
 OPTIM = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(3e-3))
 TASKS = {

@@ -13,9 +13,11 @@ import raggedshard as rs
 from raggedshard._batch import planners
 from raggedshard._core.cache import Cache
 from raggedshard._plan.layout import table_length
-from raggedshard._run.engine import Prepared
+from raggedshard._run.prepared import Prepared
 from raggedshard._run.program.executable import Operands
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, profile, randoms
+
+pytestmark = pytest.mark.slow
 
 MIB = 2**20
 

@@ -12,6 +12,7 @@ def test_the_pages_are_on_record():
     assert len(PAGES) >= 13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parts[-3]}-{page.stem}")
 def test_a_released_page_runs(page):
     """While the present page starts with the same code, `tests/test_docs.py` runs that code."""

@@ -102,6 +102,7 @@ rs.value_and_grad(loss, buckets=1, fallback="error")(model, items)
 """
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_program_in_the_persistent_cache(tmp_path):
     def hits_and_misses(hash_seed):
         env = os.environ | {"PYTHONHASHSEED": hash_seed, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}

@@ -14,6 +14,8 @@ import raggedshard as rs
 from tests.helpers import floats, mesh_of, packing, profile
 from tests.run.uneven import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 ITEMS = [floats(1, 1), floats(-1, -1, -1), floats(1, 1, 1, 1)]
 
 

@@ -80,6 +80,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_estimate_is_near_the_compiler_s_account(form):
     with profile("gpu") if form == "straight line" else contextlib.nullcontext():

@@ -14,6 +14,8 @@ from raggedshard._run.program import program
 from raggedshard._trace.disjunction import AnyCondition
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms, staged_traces, unmaskable
 
+pytestmark = pytest.mark.slow
+
 ONE_BUCKET = {"buckets": rs.Buckets([9]), "mesh": mesh_of(3)}
 
 

@@ -17,6 +17,8 @@ from raggedshard._run.program import program, runs
 from raggedshard._sharded import keeping
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, profile, randoms
 
+pytestmark = pytest.mark.slow
+
 NAMES = "table", "stack", "gains"
 WEIGHTS = {name: w / 2 for name, w in zip(NAMES, randoms((7, 5), (3, 5, 5), (3, 5)))}
 ITEMS = [np.arange(n, dtype=np.int32) * (first + 1) % 7 for first, n in enumerate((3, 6, 6))]

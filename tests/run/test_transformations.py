@@ -17,6 +17,8 @@ from raggedshard._lower.across import axis
 from tests.helpers import assert_same, compiles, floats, mesh_of, packing, randoms, roomy_bucket, staged_traces
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 ITEMS = [np.abs(x) + 0.5 for x in randoms((3, 2), (1, 2), (4, 2))]
 OPTIONS = {"buckets": roomy_bucket(ITEMS, 1), "mesh": mesh_of(2), "fallback": "error"}
 W = floats(0.3, 0.8)

@@ -14,6 +14,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, mesh_of, randoms
 from tests.sharded.test_sharded_array import poisoned
 
+pytestmark = pytest.mark.slow
+
 PARAMS = dict(zip("wb", randoms((13, 21), (5,))))
 GRADS = dict(zip("wb", randoms((13, 21), (5,), seed=1)))
 WAYS = {"eager": lambda fn: fn, "jax.jit": jax.jit, "eqx.filter_jit": eqx.filter_jit, "rs.jit": rs.jit}

@@ -125,6 +125,7 @@ AT_EXACT_SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_call_runs_padded(name):
     assert_same(run_padded(CALLS[name], ITEMS, devices=2), loop(CALLS[name], ITEMS))
@@ -159,6 +160,7 @@ def test_a_module_that_tests_for_sets_by_identity_keeps_the_builtin(tmp_path):
     assert_same(run_padded(space["fn"], ITEMS[:2]), loop(space["fn"], ITEMS[:2]))
 
 
+@pytest.mark.slow
 def test_derivatives_around_a_mapping_serve_lengths_that_grow():
     fn = lambda w, x: jnp.prod(1 + w * x / len(x)) + jnp.cumprod(w + x * 0).mean()
     slope = jax.grad(rs.map(fn, in_axes=(None, 0), reduce="sum", buckets=1, mesh=mesh_of(1), fallback="error"))
@@ -221,6 +223,7 @@ def test_linen_recurrent_layers_take_one_trace(both_ways):
     assert_same(got, loop(fn, items))
 
 
+@pytest.mark.slow
 def test_diffrax_saves_at_each_item_s_own_times_with_gradients():
     diffrax = require("diffrax")
     times = [np.linspace(0.1, 1, n, dtype=np.float32) for n in (2, 3, 5, 8)]

@@ -25,6 +25,8 @@ from tests.lower.emitters.attentions import (
 )
 from tests.lower.emitters.cudnn_model import as_on_a_gpu
 
+pytestmark = pytest.mark.slow
+
 HALF = 4e-2  # What rounding to bfloat16 explains.
 LENGTHS = [(5, 3), (12, 7), (1, 4), (9, 11), (5, 3), (12, 7)]
 (W,) = [x / WIDTH**0.5 for x in randoms((WIDTH, WIDTH))]

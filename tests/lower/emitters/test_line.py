@@ -18,6 +18,8 @@ from raggedshard._run import witnesses
 from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
 from tests.lower.emitters.cudnn_model import as_on_a_gpu
 
+pytestmark = pytest.mark.slow
+
 (W,) = [x / 4 for x in randoms((16, 16))]
 
 

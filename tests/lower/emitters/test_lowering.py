@@ -13,6 +13,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, loop, mesh_of, profile, randoms, run_padded
 from tests.zoo import ZOO
 
+pytestmark = pytest.mark.slow
+
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
 
 

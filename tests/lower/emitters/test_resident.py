@@ -13,6 +13,8 @@ import raggedshard as rs
 from raggedshard._batch import host, host_writer
 from tests.helpers import assert_same, compiles, loop, mesh_of, packing, profile, randoms
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [(5, 3), (8, 3), (0, 3), (16, 3), (5, 3)]
 
 

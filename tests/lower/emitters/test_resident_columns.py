@@ -9,6 +9,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, compiles, loop, mesh_of, randoms
 from tests.lower.emitters.test_resident import as_on_a_gpu, centre, no_host  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 (W,) = randoms((3, 64))
 CUTS = [[0, 9, 9, 20, 23, 40], [0, 0, 17, 21, 30, 40], [0, 8, 12, 12, 27, 40]]
 

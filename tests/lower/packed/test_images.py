@@ -16,6 +16,8 @@ from tests.helpers import assert_same, compiles, loop, mesh_of, packing, randoms
 from tests.lower.packed.image_programs import check
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 SIDES = [(9, 14), (17, 10), (9, 14), (17, 10), (9, 14)]
 

@@ -11,6 +11,8 @@ from jax import lax
 import raggedshard as rs
 from tests.helpers import assert_same, loop, mesh_of, packing, padding_images, randoms
 
+pytestmark = pytest.mark.slow
+
 LAST = ("NHWC", "HWIO", "NHWC")
 LAYERS = {
     "transposed": lambda w, x: lax.conv_transpose(x, w, (2, 3), [(1, 2), (2, 0)], dimension_numbers=LAST),

@@ -12,6 +12,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, mesh_of, packing, staged_traces
 from tests.lower.packed.models import MODELS
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def case(name):

@@ -13,6 +13,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, loop, mesh_of, packing, profile, randoms, staged_traces
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 3
 STACK, OTHER, TIED, GAINS = randoms((LAYERS, 4, 4), (LAYERS, 4, 4), (4, 4), (LAYERS, 4), seed=1)
 WEIGHTS = {"stack": STACK / 2, "other": OTHER / 2, "tied": TIED / 2, "gains": GAINS}

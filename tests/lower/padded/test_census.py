@@ -14,6 +14,8 @@ from tests.census import ENTRIES, NOT_LAYERS
 from tests.census.fallbacks import MAY_FALL_BACK
 from tests.helpers import assert_same, loop, mesh_of, packing, padded_items
 
+pytestmark = pytest.mark.slow
+
 SIZES = [(9, 12), (14, 7), (8, 8)]  # Both parities, a square, and the sizes that some idioms single out.
 PYPROJECT = (Path(__file__).parents[3] / "pyproject.toml").read_text(encoding="utf-8")
 (OLDEST_JAX,) = re.findall(r'"jax>=(\d+\.\d+)', PYPROJECT)

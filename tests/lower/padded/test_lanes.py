@@ -17,6 +17,8 @@ from tests.helpers import assert_same, compiles, floats, loop, mesh_of, profile,
 from tests.lower.padded.looping import stepping_tiles
 from tests.optional import require
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 64
 NEW = 6
 TABLE, MIX = (w / 4 for w in randoms((11, WIDTH), (WIDTH, WIDTH)))

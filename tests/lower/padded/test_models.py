@@ -8,6 +8,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, loop, mesh_of, packing, padded_items, run_padded
 from tests.zoo import ZOO
 
+pytestmark = pytest.mark.slow
+
 CORE = ["cnn", "cnn features", "transformer", "transformer tokens"]
 
 

@@ -17,6 +17,8 @@ from tests.lower.padded.programs import (
     draw_with_loops,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def first_programs(count, wanted):
     return itertools.islice(filter(wanted, map(draw, itertools.count())), count)

@@ -14,6 +14,8 @@ from tests.helpers import assert_same, loop, mesh_of, packing, randoms, run_padd
 from tests.lower.padded import programs
 from tests.lower.padded.rule_cases import weights
 
+pytestmark = pytest.mark.slow
+
 IMAGES = randoms((3, 13, 18), (3, 16, 11), (3, 13, 18))
 
 

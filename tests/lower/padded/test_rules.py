@@ -32,6 +32,7 @@ def with_gradient(name):
     return jax.grad(scalar, has_aux=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_rule_and_its_gradient_match_the_loop(name, poison):
     fn = with_gradient(name)

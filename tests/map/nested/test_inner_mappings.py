@@ -222,6 +222,7 @@ def with_patches(params, document, each=rs.map):
     return (jnp.cumsum(x, axis=0) ** 2).mean() + (offsets**2).sum() / 100
 
 
+@pytest.mark.slow
 def test_joined_results_need_no_trace_for_each_length():
     items = documents(6, seed=5, most=3)
     items = [item | {"images": [image.repeat(2, 0).repeat(2, 1) for image in item["images"]]} for item in items]

@@ -9,6 +9,8 @@ import raggedshard as rs
 from tests.helpers import assert_same, compiles, loop, mesh_of
 from tests.map.nested.documents import documents, folded
 
+pytestmark = pytest.mark.slow
+
 LISTS = [[np.arange(n, dtype=np.float32) for n in lengths] for lengths in [(2, 3), (4,), (1, 5)]]
 
 
