@@ -146,6 +146,21 @@ def deal_items(costs: np.ndarray, start: np.ndarray) -> np.ndarray:
     return device
 
 
+def in_fewest_tiles(device: np.ndarray, costs: np.ndarray, tile: int, devices: int) -> np.ndarray:
+    """The `device` of each item, once the cheapest have left any device that would need an extra tile for them."""
+    room = -(-len(device) // (devices * tile)) * tile
+    held = np.bincount(device, minlength=devices)
+    if held.max() <= room:
+        return device
+    dearest_first = np.lexsort((-costs, device))
+    place = np.arange(len(device)) - (held.cumsum() - held).repeat(held)
+    moved = dearest_first[place >= room]
+    _, free = np.nonzero(np.arange(room)[:, None] >= held)  # A device for each free place, the emptiest first.
+    device = device.copy()
+    device[moved] = free[: len(moved)]
+    return device
+
+
 def even_cuts(costs: np.ndarray, start: np.ndarray) -> list[int] | None:
     """Where each device's consecutive items begin, and then the end. `None` if that would be uneven."""
     cuts, loads = _pour(costs, start.tolist())

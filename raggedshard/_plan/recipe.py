@@ -117,7 +117,7 @@ class Recipe:
         """For items that each have work of their own. If they stay in order, they are copied in bulk."""
         by_block = [self._weights(queue, settings) for queue in queues]
         is_straight = any(_is_straight(queue, settings) for queue in queues)
-        if not is_straight:
+        if not is_straight and not any(map(_has_dear_tiles, queues)):
             totals = [own * queue.workload.block for queue, own in zip(queues, by_block)]
             if cuts := balance.even_cuts(_joined(totals), start):
                 firsts = itertools.accumulate(map(len, totals), initial=0)
@@ -128,7 +128,17 @@ class Recipe:
         device = np.empty(len(weights), np.int64)
         device[order] = balance.deal_items(weights[order], start)
         ends = list(itertools.accumulate(len(queue.workload.index) for queue in queues))
-        return [_by_device(queue, own, len(start)) for queue, own in zip(queues, np.split(device, ends))]
+        dealt = []
+        for queue, own, costs in zip(queues, np.split(device, ends), np.split(weights, ends)):
+            if _has_dear_tiles(queue) and not is_straight:
+                own = self._in_fewest_tiles(queue, own, costs, len(start))
+            dealt.append(_by_device(queue, own, len(start)))
+        return dealt
+
+    def _in_fewest_tiles(self, queue: Queue, device: np.ndarray, costs: np.ndarray, devices: int) -> np.ndarray:
+        ends = np.cumsum(queue.members)
+        by_cell = zip(queue.cells, np.split(device, ends), np.split(costs, ends))
+        return _joined([balance.in_fewest_tiles(own, of, self.cells[cell].tile, devices) for cell, own, of in by_cell])
 
     def _weights(self, queue: Queue, settings: Settings) -> np.ndarray:
         """By block, the work of an item."""
@@ -169,6 +179,12 @@ class Deal:
 
 def _is_straight(queue: Queue, settings: Settings) -> bool:
     return settings.backend.straight and needs_rung(queue.workload, settings) and not may_be_images(queue.workload)
+
+
+def _has_dear_tiles(queue: Queue) -> bool:
+    """A tile whose loops read weights takes nearly as long for a few items as for many."""
+    stages = queue.workload.stages
+    return stages is not None and stages.steps_over_weights
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:

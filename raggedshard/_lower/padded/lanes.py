@@ -30,7 +30,8 @@ from raggedshard._trace.walk import FlatTrace, applied, dtype_of, equations, sha
 
 Tree = TypeVar("Tree")
 
-_WIDTHS = (1, 1 / 2, 1 / 4, 1 / 8)  # To which a tile is narrowed as its items finish. Each compiles the loop again.
+_WIDTHS = (1 / 2, 1 / 4, 1 / 8)  # To which a tile is narrowed as its items finish. Each compiles the loop again.
+_HUGE_WEIGHTS = 2**24  # Elements. With so many, steps are slow enough to pay for a width of three quarters too.
 _FEWEST_NARROWED = 8  # Lanes.
 _LONG_BODY = 500  # Equations. From there on a tile is narrowed just once, unless its steps read large weights.
 _OF_ONE_LANE = {"unvmap_any": jnp.any, "unvmap_all": jnp.all, "unvmap_max": jnp.max}
@@ -298,9 +299,14 @@ class _Loop:
         width = len(self._lanes.live)
         if not self._lanes.narrows or width < _FEWEST_NARROWED:
             return [width]
-        is_heavy = self._lanes.weights is not None and self._lanes.weights.are_large
-        shares = _WIDTHS if is_heavy or len(list(equations(self._body))) <= _LONG_BODY else _WIDTHS[::2]
-        return [width, *dict.fromkeys(round_lanes(width * share) for share in shares[1:])]
+        weights = self._lanes.weights.elements if self._lanes.weights else 0
+        if weights >= _HUGE_WEIGHTS:
+            shares = (3 / 4, *_WIDTHS)
+        elif weights or len(list(equations(self._body))) <= _LONG_BODY:
+            shares = _WIDTHS
+        else:
+            shares = (1 / 4,)
+        return [*dict.fromkeys([width, *(min(width, round_lanes(width * share)) for share in shares)])]
 
     def _step(self, consts: list[_Value], places: jax.Array, state: _State) -> _State:
         lanes = dataclasses.replace(self._lanes, live=state.going, narrows=False, held_back=self._held_back)

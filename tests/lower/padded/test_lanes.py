@@ -12,8 +12,9 @@ import pytest
 from jax import lax
 
 import raggedshard as rs
+from raggedshard._lower.padded import lanes
 from raggedshard._trace.walk import equations, shape_of
-from tests.helpers import assert_same, compiles, floats, loop, mesh_of, profile, randoms
+from tests.helpers import assert_same, compiles, floats, loop, mesh_of, packing, profile, randoms
 from tests.lower.padded.looping import stepping_tiles
 from tests.optional import require
 
@@ -200,7 +201,21 @@ def test_a_recurrent_model_and_its_gradient(tiles, emitter):
 
 
 @pytest.mark.cpu_profile
-def test_products_of_few_rows_with_large_weights(tiles):
+def test_no_device_gets_an_extra_tile_for_the_sake_of_balance(tiles):
+    def fn(weights, x):
+        return recurrent(weights, jnp.tanh(x @ weights))
+
+    items = randoms(*((n, WIDTH) for n in [40, 40, 30, *[12] * 13]))
+    mapping = mapped(fn, in_axes=(None, 0), buckets=1)
+    with packing():
+        assert_same(mapping(MIX / 4, items), loop(fn, [MIX / 4] * len(items), items))
+        assert np.bincount(mapping.plan(MIX / 4, items).device_of).tolist() == [8, 8]
+
+
+@pytest.mark.cpu_profile
+@pytest.mark.parametrize("huge", [2**16, 2**24])
+def test_products_of_few_rows_with_large_weights(tiles, monkeypatch, huge):
+    monkeypatch.setattr(lanes, "_HUGE_WEIGHTS", huge)
     up, down, square = (w / 16 for w in randoms((256, 300), (256, 300), (300, 300)))
 
     def fn(x):
@@ -212,7 +227,7 @@ def test_products_of_few_rows_with_large_weights(tiles):
             lambda state: state[0] > 1, step, (x, jnp.sin(x * jnp.arange(512.0) / 999).reshape(2, 256))
         )[1]
 
-    assert_same(mapped(fn)(NUMBERS[:6]), loop(fn, NUMBERS[:6]))
+    assert_same(mapped(fn)(NUMBERS), loop(fn, NUMBERS))
 
 
 def test_only_live_items_fire_a_callback(tiles):

@@ -24,9 +24,8 @@ class Weights:
 
     def __init__(self, shared: Sequence[jax.Array] = ()) -> None:
         large = [x for x in shared if np.ndim(x) == 2 and x.dtype == np.float32 and x.size >= _LEAST_WEIGHT]
-        self.are_large = bool(large)
-        fits = sum(x.size for x in large) <= _MOST_TURNED
-        self._pairs = {id(x): (x, jnp.transpose(x)) for x in large if fits}
+        self.elements = sum(x.size for x in large)
+        self._pairs = {id(x): (x, jnp.transpose(x)) for x in large if self.elements <= _MOST_TURNED}
 
     def apply(self, eqn: JaxprEqn, args: Sequence[jax.Array], rows: int) -> jax.Array | None:
         """The result of a transpose or a product of one of them, for a tile of that many `rows`."""
