@@ -262,7 +262,7 @@ def distances(x):
 
 @pytest.mark.parametrize("longest", [4000, 21_000, 45_000])
 def test_the_slabs_of_quadratic_results_follow_the_results(longest):
-    mapped = rs.map(distances, mesh=mesh_of(2))
+    mapped = rs.map(lambda x: distances(x), mesh=mesh_of(2))  # Its own function, so that it has no past.
     assert device_bytes(mapped, blanks([longest, 100, 200, 300])) < 1.6 * 4 * longest**2
 
 
