@@ -24,7 +24,8 @@ _MOST_SAMPLES = 16  # The samples of this many calls are joined into one.
 _UNCOUNTED_PRICE = 2000  # A compile, in average items, where costs have no unit.
 _HORIZON = 300  # Calls, within which a bucket should have paid for its compile.
 _ALWAYS_WORTH = 0.08  # But one that saves this share of the work is added anyway.
-_FOR_ATTENTION = 0.02  # The least share, for each pass. Only its keys are padded, so half of a counted saving is real.
+_FOR_ATTENTION = 0.02  # The least share. Only its keys are padded, so half of a counted saving is real.
+_FOR_ATTENTION_DERIVATIVES = 0.1  # In place of both, since each bucket of those compiles several times the kernels.
 
 
 class Usage(NamedTuple):
@@ -183,6 +184,8 @@ def _least_saving(workload: Workload, work: float) -> float:
     """The share of the `work` that a bucket must save to pay for its compile."""
     if workload.cost.compile_price is None:
         return LEAST_SAVING
+    if workload.attention_passes > 1:
+        return _FOR_ATTENTION_DERIVATIVES
     stages = max(4, workload.item_stages * 3 / 4) if workload.usual_packed else 1  # Each compiles a bucket anew.
     floor = min(max(LEAST_SAVING * stages, _FOR_ATTENTION * workload.attention_passes), _ALWAYS_WORTH)
     return float(np.clip(workload.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
