@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import raggedshard as rs
-from bench.accelerators import by_hand, h100, transformer
+from bench.accelerators import batch_max, by_hand, h100, transformer
 from bench.accelerators.roofline import Counts, Program
-from bench.accelerators.transformer import TextWorkload
+from bench.accelerators.transformer import TextWorkload, Weights
 from bench.harness.measure import say
 from bench.peers.contenders import OURS
 from bench.workloads.catalogue import Workload
@@ -109,6 +109,21 @@ def of_text(workload: TextWorkload, dtype: str, seed: int, *, small: bool) -> It
                 functools.partial(peer.program.lower, *_on_device((weights, peer.pack(batches[0])[0])))
             )
         yield Estimate(name, _mean(program.counts(_lengths(items, training)) for items in batches), seconds / plain, 1)
+    if dtype != "float32":  # There the scores of attention would not fit.
+        yield _padded_to_the_longest(weights, batches, training, plain)
+
+
+def _padded_to_the_longest(weights: Weights, batches: Sequence[Items], training: bool, plain: float) -> Estimate:
+    """It compiles for each longest item, so the batch in which that is the median stands for all."""
+    say("  batch-max")
+    padded = sorted((batch_max.pad(items, training) for items in batches), key=lambda batch: batch.tokens.size)
+    middling = padded[len(padded) // 2]
+    with h100.answering_for_hardware():
+        program, seconds = _compiled(
+            lambda: jax.jit(batch_max.program(training)).lower(*_on_device((weights, middling)))
+        )
+    shapes = {batch.tokens.shape for batch in padded}
+    return Estimate("batch-max", program.counts(middling.lengths), seconds / plain, len(shapes))
 
 
 def of_model(workload: Workload, dtype: str, seed: int, *, small: bool) -> Estimate:

@@ -93,6 +93,6 @@ def test_the_benchmark_sets_ours_beside_the_peers(tmp_path, capsys):
     flags = ["--workload", "small-call", "resnet", "--dtype", "bfloat16", "--json", str(tmp_path / "out.json")]
     accelerator.run(accelerator.parse(["--compile-only", "--quick", *flags]))
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert [row["contender"] for row in rows] == ["raggedshard", "offsets", "tiles", "raggedshard"]
-    assert [row["waits"] > 0 for row in rows] == [False, False, False, True]
+    assert [row["contender"] for row in rows] == ["raggedshard", "offsets", "tiles", "batch-max", "raggedshard"]
+    assert [row["waits"] > 0 for row in rows] == [False, False, False, False, True]
     assert "estimated by roofline" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import raggedshard as rs
-from bench.accelerators import by_hand, transformer
+from bench.accelerators import batch_max, by_hand, transformer
 from raggedshard._core import mesh
 from raggedshard._jax.compat import is_symbolic
 from raggedshard._lower.emitters.accelerator.segments import combine_segments
@@ -69,6 +69,14 @@ def test_a_transformers_training_step_equals_the_loop_as_do_its_peers(dtype, tol
     assert_same(rs.value_and_grad(transformer.loss, mesh=mesh_of(2), fallback="error")(weights, items), want, tolerance)
     for peer in by_hand.peers(dtype).values():
         assert_same(peer([items], training=True)(weights, items), want, tolerance)
+
+
+def test_the_peer_that_pads_to_the_longest_equals_the_loop():
+    weights, items = text("float32")
+    step = jax.jit(batch_max.program(training=True))(weights, batch_max.pad(items, training=True))
+    assert_same(step, plain_step(transformer.loss, weights, items), 1e-5)
+    means = jax.jit(batch_max.program(training=False))(weights, batch_max.pad(items, training=False))
+    assert_same(list(means), [jax.jit(transformer.embed)(weights, item) for item in items], 1e-5)
 
 
 def test_a_training_step_has_no_loop_and_adds_to_no_place_twice():
