@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 import raggedshard as rs
+from bench.harness.errors import BenchError
 from bench.workloads.catalogue import WORKLOADS
 from raggedshard._run.program.executable import Executable
 
@@ -59,10 +60,12 @@ def _follow(closed: Any, args: Sequence[Any], work: list[float]) -> list[Any]:
             results = operands[end:]
             while _follow(params["cond_jaxpr"], [*operands[:middle], *results], work)[0]:
                 results = _follow(params["body_jaxpr"], [*operands[middle:end], *results], work)
-        elif name in ("jit", "custom_jvp_call"):
+        elif name in ("jit", "custom_jvp_call", "closed_call", "eval_jaxpr"):
             results = _follow(params.get("jaxpr") or params["call_jaxpr"], operands, work)
         elif name == "sharding_constraint":
             results = operands
+        elif any(map(_fixed_work, jaxprs_in_params(params))):
+            raise BenchError(f"the products inside `{name}` would not be counted")
         elif counts and name != "psum" and all(x is not None for x in operands):
             found = eqn.primitive.bind(*operands, **{k: None if "sharding" in k else v for k, v in params.items()})
             results = list(found) if eqn.primitive.multiple_results else [found]
