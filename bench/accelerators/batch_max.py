@@ -1,5 +1,6 @@
 """The transformer on items that are all padded to the longest of their batch."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Padded(NamedTuple):
 
 def pad(items: Sequence[np.ndarray], training: bool) -> Padded:
     lengths = np.array([len(item) - training for item in items], np.int32)
-    longest = -(-lengths.max() // _MULTIPLE) * _MULTIPLE
+    longest = _MULTIPLE * math.ceil(lengths.max() / _MULTIPLE)
     whole = np.stack([np.pad(item, (0, longest + 1 - len(item))) for item in items])
     return Padded(whole[:, :-1], whole[:, 1:], lengths)
 
