@@ -24,7 +24,8 @@ Packing = Callable[[Items, tuple[int, ...]], Batch]  # From one level's items, a
 
 _OTHER_SIZES = (
     "The items of a Batch hold lists, and the function was traced for one batch's sizes, but has been given "
-    "another's. Pass each batch to the jitted function as rs.pack or the Loader gives it, or use rs.jit."
+    "another's. Pass each batch to the jitted function as rs.pack or the Loader gives it, or use rs.jit. "
+    "In a scan over stacked batches, call rs.map on the lists instead of looping over them."
 )
 
 
@@ -104,8 +105,14 @@ def _at_sample(batch: Batch) -> Batch:
             "shard_map cannot split a Batch whose lists an inner mapping has had packed apart. Map over it outside "
             "shard_map, or give rs.pack or the Loader a cost, which keeps each item whole."
         )
-    differs = (batch._table != write_table(frame.layout, frame.sample)).any()
-    is_same = eqx.error_if(~differs, differs, _OTHER_SIZES)
+    expected = write_table(frame.layout, frame.sample)
+
+    def check(table: Array) -> Array:
+        """On every device, so that none waits for one that has raised."""
+        differs = jnp.any(table != expected)
+        return eqx.error_if(~differs, differs, _OTHER_SIZES, on_error="raise")
+
+    is_same = frame.data_mesh.gathered(lambda row: row, check, whole=True)(batch._table)
     slabs: dict[str, Array] = {
         name: jnp.where(is_same, slab, jnp.zeros_like(slab)) for name, slab in batch.slabs.items()
     }

@@ -142,6 +142,22 @@ def test_a_thunk_that_fails_is_named_and_leaves_no_device_waiting():
     assert_same(mapped(floats(0, 0)), [floats(0, 0)] * len(BAD))
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_a_loop_over_the_lists_of_stacked_batches_is_refused_on_every_device(reduce):
+    inner = rs.map(lambda item: rs.map(jnp.mean, reduce="sum")(item[reduce]), reduce="sum")
+    looping = rs.value_and_grad(lambda w, item: w * sum(map(jnp.max, item[reduce])), reduce=reduce)
+    lists = [GOOD[:1], GOOD[:2], GOOD[1:]]
+    sources = [[{reduce: own} for own in order] for order in (lists, lists[::-1])]
+    for items in sources * 2:
+        inner(rs.pack(items, mesh=mesh_of(3)))
+    batches = [rs.pack(items, mesh=mesh_of(3)) for items in sources]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
+    assert_same(lax.map(inner, stacked), floats(6, 6))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"call rs\.map on the lists"):
+        jax.block_until_ready(lax.map(lambda batch: looping(ONE, batch), stacked))
+    assert_same(looping(ONE, batches[0]), (ONE * (6 if reduce == "sum" else 2),) * 2)
+
+
 def test_a_slow_item_is_waited_for():
     def slowly(total):
         time.sleep(PATIENCE + 2 if total == -3 else 0)
