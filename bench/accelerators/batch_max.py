@@ -1,6 +1,5 @@
 """The transformer on items that are all padded to the longest of their batch."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.accelerators.by_hand import next_multiple
 from bench.accelerators.transformer import Weights, hidden_rows, row_losses
-
-_MULTIPLE = 8
+from bench.peers.padding import lengths_of
 
 
 class Padded(NamedTuple):
@@ -20,8 +19,8 @@ class Padded(NamedTuple):
 
 
 def pad(items: Sequence[np.ndarray], training: bool) -> Padded:
-    lengths = np.array([len(item) - training for item in items], np.int32)
-    longest = _MULTIPLE * math.ceil(lengths.max() / _MULTIPLE)
+    lengths = (lengths_of(items) - training).astype(np.int32)
+    longest = next_multiple(lengths.max(), 8)
     whole = np.stack([np.pad(item, (0, longest + 1 - len(item))) for item in items])
     return Padded(whole[:, :-1], whole[:, 1:], lengths)
 

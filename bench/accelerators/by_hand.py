@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     is_real: jax.Array
 
 
-def _multiple(count: float | np.integer, step: int) -> int:
+def next_multiple(count: float | np.integer, step: int) -> int:
     return step * math.ceil(count / step)
 
 
@@ -41,7 +41,7 @@ class ByHand(abc.ABC):
         """Its rows are a multiple of `step`."""
         self.training = training
         self.ranked = np.array([sorted((len(item) - training for item in items), reverse=True) for items in batches])
-        self.rows = _multiple(self.ranked.sum(axis=1).max(), step)
+        self.rows = next_multiple(self.ranked.sum(axis=1).max(), step)
         self.program = jax.jit(jax.value_and_grad(self._run) if training else self._run)
 
     @abc.abstractmethod
@@ -90,8 +90,8 @@ class WithOffsets(ByHand):
 
     def __init__(self, batches: Sequence[Sequence[np.ndarray]], training: bool, step: int = 128) -> None:
         super().__init__(batches, training, step)
-        self.stretches = max(1, self.rows // _multiple(self.ranked.max(), 8))
-        self.stretch = _multiple(self.rows / self.stretches, 8)
+        self.stretches = max(1, self.rows // next_multiple(self.ranked.max(), 8))
+        self.stretch = next_multiple(self.rows / self.stretches, 8)
         self.rows = self.stretches * self.stretch
         count = self.ranked.shape[1]
         self.slots = next(
@@ -152,7 +152,7 @@ class InTiles(ByHand):
         tiles = []
         widths = []
         for first, stop in itertools.pairwise(cuts):
-            places = jnp.arange(_multiple(self.ranked[:, first].max(), 8))
+            places = jnp.arange(next_multiple(self.ranked[:, first].max(), 8))
             tiles.append(jnp.where(places < lengths[first:stop, None], starts[first:stop, None] + places, -1))
             widths += [len(places)] * (stop - first)
         sources = jnp.concatenate([tile.ravel() for tile in tiles])

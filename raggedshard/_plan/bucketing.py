@@ -184,10 +184,11 @@ def _least_saving(workload: Workload, work: float) -> float:
     """The share of the `work` that a bucket must save to pay for its compile."""
     if workload.cost.compile_price is None:
         return LEAST_SAVING
-    if workload.attention_passes > 1:
+    passes = workload.attention_passes
+    if passes > 1:
         return _FOR_ATTENTION_DERIVATIVES
     stages = max(4, workload.item_stages * 3 / 4) if workload.usual_packed else 1  # Each compiles a bucket anew.
-    floor = min(max(LEAST_SAVING * stages, _FOR_ATTENTION * workload.attention_passes), _ALWAYS_WORTH)
+    floor = min(max(LEAST_SAVING * stages, _FOR_ATTENTION if passes else 0), _ALWAYS_WORTH)
     return float(np.clip(workload.cost.compile_price / max(work, 1), floor, _ALWAYS_WORTH))
 
 

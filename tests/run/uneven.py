@@ -144,6 +144,7 @@ def test_a_thunk_that_fails_is_named_and_leaves_no_device_waiting():
 
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_a_loop_over_the_lists_of_stacked_batches_is_refused_on_every_device(reduce):
+    # Each case has a key of its own: once a function has looped over such items' lists, they are no longer folded.
     inner = rs.map(lambda item: rs.map(jnp.mean, reduce="sum")(item[reduce]), reduce="sum")
     looping = rs.value_and_grad(lambda w, item: w * sum(map(jnp.max, item[reduce])), reduce=reduce)
     lists = [GOOD[:1], GOOD[:2], GOOD[1:]]

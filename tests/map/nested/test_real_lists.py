@@ -8,6 +8,7 @@ import pytest
 import raggedshard as rs
 from tests.helpers import assert_same, compiles, loop, mesh_of
 from tests.map.nested.documents import documents, folded
+from tests.optional import require
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +94,7 @@ def test_stacked_python_numbers_keep_their_types():
 
 
 def test_a_hugging_face_list_of_dicts_compiles_once():
-    datasets = pytest.importorskip("datasets")
+    datasets = require("datasets")
     counts = np.random.default_rng(0).integers(1, 9, 48)
     rows = [[{"box": [1.0, 2.0, 3.0, float(i)], "label": i} for i in range(count)] for count in counts]
     source = datasets.Dataset.from_dict({"objects": rows})
