@@ -19,7 +19,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
 from raggedshard._core.mesh import DataMesh, entered
 from raggedshard._hosts import processes
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement, split_table
 from raggedshard._plan.planner import CallPlan
@@ -330,6 +330,7 @@ def own_placement(batch: Batch, wanted: str) -> Placement:
     return Placement.from_table(layout, table)
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def count_items(layout: Layout, data_mesh: DataMesh, table: Array) -> jax.Array:
     return data_mesh.gathered(lambda row: row[: len(layout.cells)], lambda counts: counts.sum(dtype=np.int32))(table)

@@ -13,6 +13,7 @@ from raggedshard._batch.pieces import Piece, is_large, spread
 from raggedshard._core import sizes
 from raggedshard._core.leaves import check_fits
 from raggedshard._core.mesh import DataMesh, anchor, constrained, with_auto_axes
+from raggedshard._jax import xla_bugs
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, Placement
 
@@ -24,6 +25,7 @@ def elements_at(sources: Sequence[Array], addresses: Array) -> jax.Array:
     return pool.at[addresses].get(mode="clip", wrap_negative_indices=False)
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=0)
 def _take(data_mesh: DataMesh, slabs: Sequence[Array], addresses: Array) -> jax.Array:
     def gather(slabs: Sequence[Array], addresses: Array) -> jax.Array:
@@ -42,6 +44,7 @@ def take(data_mesh: DataMesh, slabs: list[Array], addresses: np.ndarray) -> jax.
     return _take(data_mesh, slabs, narrowed(addresses))
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _cut(data_mesh: DataMesh, pieces: tuple[Piece, ...], slabs: dict[str, Array]) -> list[jax.Array]:
     def cut(slabs: dict[str, jax.Array]) -> list[jax.Array]:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from raggedshard._core.mesh import DataMesh, anchor, least_padded_axis, with_auto_axes
 from raggedshard._core.sizes import Shape
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
 
 _MOST_GATHERED = 2**22  # Bytes. Up to here, one gather of everything beats a gather wherever a leaf is used.
@@ -96,6 +96,7 @@ def _exchanged(data_mesh: DataMesh, pieces: Sequence[Piece], slab: jax.Array) ->
     return leaves
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def spread(data_mesh: DataMesh, pieces: tuple[Piece, ...], slabs: dict[str, Array]) -> list[jax.Array]:
     """Each leaf, split over the devices."""

@@ -10,7 +10,7 @@ from raggedshard._batch.batch import Batch, UncountedBatchError, placement_of
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_key
 from raggedshard._core.mesh import DataMesh
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
 from raggedshard._plan.layout import Layout, split_table
 from raggedshard._plan.signature import Signature
@@ -62,6 +62,7 @@ def stackable(layout: Layout) -> bool:
     return _odd_one([cell.signature for cell in layout.cells if not cell.vacant]) is None
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _stack(layout: Layout, data_mesh: DataMesh, rows: int, table: Array, slabs: dict[str, Array]) -> list[jax.Array]:
     """Every cell has the same record, so a slab is simply a row per slot."""

@@ -18,7 +18,7 @@ from raggedshard._distribute.lift import lift
 from raggedshard._distribute.program import Piece, Results, Team, ThunkProgram, execute, run
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._hosts.replicas import on_mesh
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
 from raggedshard._plan.balance import owners_of
 from raggedshard._trace.fingerprint import fingerprint
@@ -178,7 +178,7 @@ def _program(
     def distributed(arrays: list[jax.Array], scalars: dict[str, jax.Array]) -> Results:
         return execute(program, [arrays[i] if name is None else scalars[name][i] for name, i in sources])
 
-    return jax.jit(distributed, out_shardings=team.data_mesh.replicated)
+    return xla_bugs.never_queued(jax.jit(distributed, out_shardings=team.data_mesh.replicated))
 
 
 def _replicated(arrays: Sequence[Array], data_mesh: DataMesh) -> list[Array]:

@@ -17,7 +17,7 @@ from raggedshard._batch.unpack import NO_NUMPY, build_items, has_text, in_input_
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import Structure
 from raggedshard._hosts import processes
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._lower.failures import raise_first
 from raggedshard._plan.layout import Placement
 from raggedshard._run.program.executable import ResultBatches
@@ -49,6 +49,7 @@ class Collector:
     def add(self, results: ResultBatches) -> None:
         if results.is_uneven:
             self._wait(results)
+        xla_bugs.keep_queue_short((results.reduced, results.parts[0].slabs))
         self._reduced.append(results.reduced)
         out = self._out
         first = results.parts[0]

@@ -22,7 +22,7 @@ from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import check_fits, is_array, jax_dtype
 from raggedshard._core.mesh import entered, with_auto_axes
 from raggedshard._core.sizes import Shape
-from raggedshard._jax import array_type, compat
+from raggedshard._jax import array_type, compat, xla_bugs
 from raggedshard._sharded import indexing, moving
 from raggedshard._sharded.faults import mended
 from raggedshard._sharded.results import result_split
@@ -317,6 +317,7 @@ def _compute(op: _Operation, operands: tuple[object, ...], *static: Hashable, li
     stored = Stored([values_of(x) if is_sharded(x) else x for x in operands], tuple(splits.items()))
     with entered(mesh):
         found = _compiled(op, stored, static, like)
+    xla_bugs.keep_queue_short(found)
     results = [
         ShardedArray(data, split) if split.shape else data for data, (_, split) in zip(found.leaves, found.splits)
     ]

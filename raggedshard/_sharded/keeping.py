@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from raggedshard._core.leaves import Leaf, is_key
 from raggedshard._core.mesh import DataMesh, axes_of, entered, with_auto_axes
 from raggedshard._core.sizes import Size
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array, PyTreeDef
 from raggedshard._sharded import layouts
 from raggedshard._sharded.array import is_sharded
@@ -125,6 +125,7 @@ def keeping_shards(fn: Callable[[Any], object], tree: object) -> Any:
         return _on_shards(fn, StoredTree(treedef, stored)).tree()
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=0)
 def _on_shards(fn: Callable[[Any], object], given: StoredTree) -> StoredTree:
     splits = [split for _, split in given.stored.splits]

@@ -16,7 +16,7 @@ from raggedshard._core.leaves import is_key, stored_data
 from raggedshard._core.mesh import anchor, axes_of, with_auto_axes
 from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
 
 SpecEntry: TypeAlias = str | tuple[str, ...] | None  # The mesh axes that a `PartitionSpec` names for one axis.
@@ -114,6 +114,7 @@ def pin(data: jax.Array, sharding: NamedSharding) -> jax.Array:
     return _identity(sharding)(data)
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=1)
 def pad_all(arrays: Sequence[jax.Array], splits: tuple[Split, ...]) -> list[jax.Array]:
     """The data for each of the plain `arrays`. The splits share one mesh."""
@@ -125,6 +126,7 @@ def pad_all(arrays: Sequence[jax.Array], splits: tuple[Split, ...]) -> list[jax.
     return [pin(data, split.sharding) for data, split in zip(pad(list(arrays)), splits)]
 
 
+@xla_bugs.never_queued
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def cut_all(
     data: Sequence[jax.Array], splits: tuple[Split, ...], specs: tuple[PartitionSpec, ...], final: bool

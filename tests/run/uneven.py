@@ -165,3 +165,25 @@ def test_a_slow_item_is_waited_for():
         return total
 
     assert rs.map(lambda x: jax.pure_callback(slowly, ONE, x.sum()), reduce="mean", **OPTIONS)(BAD) == 1 / 4
+
+
+def _queued_calls():
+    matrix = np.full((299, 299), 1 / 299, np.float32)
+    sharded = rs.shard(matrix)
+    plain = jnp.asarray(matrix)
+    batch = rs.pack([matrix[:n] for n in range(100, 124)])
+    mean = rs.map(lambda x: lax.fori_loop(0, 6, lambda _, y: y @ plain, x).mean(), reduce="mean")
+    large = jnp.full((999, 999), (299 * 999) ** -0.5)
+    return {
+        "operator": lambda: (sharded @ sharded).sum() / 299**2,
+        "other code": lambda: jnp.mean(sharded),
+        "batch": lambda: mean(batch),
+        "distribute": lambda: rs.distribute([lambda: large @ large] * 2)[0][0, 0],
+    }
+
+
+@pytest.mark.parametrize("name", ["operator", "other code", "batch", "distribute"])
+def test_many_calls_in_a_row_need_no_wait_between_them(name):
+    call = _queued_calls()[name]
+    found = [call() for _ in range(100)]
+    np.testing.assert_allclose(found, 1 / 299, rtol=1e-4)

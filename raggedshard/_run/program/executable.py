@@ -14,7 +14,7 @@ from raggedshard._core.leaves import Leaf
 from raggedshard._core.mesh import DataMesh, anchor, with_auto_axes
 from raggedshard._core.sizes import Condition
 from raggedshard._hosts.replicas import on_mesh
-from raggedshard._jax import compat
+from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
 from raggedshard._jax.variance import call_untyped
 from raggedshard._lower.callbacks import calls_back
@@ -129,6 +129,7 @@ class Executable:
         """Launch on bare arrays, given `constant_results` and no bars. Returns what was reduced, and those slabs."""
         jitted, _ = self._program(self._bounded_lengths)
         reduced, (outputs,), *_ = jitted(on_mesh([*shared, *self._consts], self.data_mesh), table, slabs)
+        xla_bugs.keep_queue_short(reduced)
         return reduced, outputs
 
     @functools.cached_property

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 
 from raggedshard._core.leaves import Structure
+from raggedshard._jax import xla_bugs
 from raggedshard._jax.types import Array
 from raggedshard._sharded.keeping import keeping_shards
 from raggedshard._trace.results import split_result
@@ -49,6 +50,7 @@ class _Launches:
     totals: Sequence[LaunchTotals]
 
 
+@xla_bugs.never_queued
 @jax.jit
 def _combined(launches: _Launches) -> Finished:
     totals, count = jax.tree.map(lambda *values: sum(values[1:], values[0]), *launches.totals)
