@@ -36,7 +36,7 @@ NEEDS_INTEGER = "a size must be a plain integer (as for range or np.zeros, or wh
 WITHOUT_INTEGER = "a JAX array, jax.numpy, jax.vmap or lax.scan"
 
 # What a summary of JAX's error would not help a user with.
-_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|rounded_|Number|_Typed|_Boolean")
+_JARGON = re.compile(r"_DimExpr|b/\d+|[Ss]ymbolic|polymorph|non-constant|\bn\d+\b|rounded_|Number|_Typed")
 
 
 def _is_beneath(file: str) -> bool:
@@ -49,8 +49,10 @@ def is_framework(file: str) -> bool:
     return _is_beneath(file) or file.startswith((_folder(equinox), _folder(einops)))
 
 
-def is_installed(file: str) -> bool:
-    return bool(_PACKAGE.search(file))
+def package_of(file: str) -> str | None:
+    """The installed package that it belongs to."""
+    found = _PACKAGE.search(file)
+    return found[1] if found else None
 
 
 @functools.cache

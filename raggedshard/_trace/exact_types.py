@@ -11,17 +11,21 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import TypeAlias, cast
 
+import jax
+
 from raggedshard._jax import hooks, patches
 from raggedshard._trace import blame, numbers
 
 _CLASSES = {id(one) for one in (hooks.ObservedSize, numbers.Number, *numbers.Number.__subclasses__())}
+# They call `type` out of hearing, so whatever they are given may be a size.
+_MAPS = {id(one) for one in (map, jax.tree.map, jax.tree_util.tree_map)}
 
 
 def _is_watched(code: CodeType) -> bool:
-    """A library such as Flax looks up the type of every value in its tables, and means nothing by it for a number."""
+    """Flax looks up the type of every value in its tables, and means nothing by it for a number."""
     if "type" not in code.co_names or blame.is_framework(code.co_filename):
         return False
-    return "int" in code.co_names or "float" in code.co_names or not blame.is_installed(code.co_filename)
+    return "int" in code.co_names or "float" in code.co_names or blame.package_of(code.co_filename) != "flax"
 
 
 def _tell(observer: patches.SizeObserver | None, caller: FrameType) -> None:
@@ -84,6 +88,8 @@ if sys.version_info >= (3, 12):
         def _called(self, code: CodeType, offset: int, function: object, first: numbers.Number) -> None:
             if function is type and id(type(first)) in _CLASSES:
                 _tell(patches.observer_of(first.scope), sys._getframe(1))
+            elif first is type and id(function) in _MAPS:
+                _tell(patches.observer(), sys._getframe(1))
 
     _monitor = _Monitor()
 
@@ -98,10 +104,11 @@ else:
 
         _fields_ = (("pointers", ctypes.c_void_p * 8), ("depth", ctypes.c_int), ("values", ctypes.c_void_p * 2**20))
 
-    def _newest_id(frame: FrameType) -> int | None:
+    def _has_met_type(frame: FrameType) -> bool:
         address = ctypes.c_void_p.from_address(id(frame) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p))
         data = _FrameData.from_address(address.value or 0)
-        return data.values[data.depth - 1] if data.depth > 0 else None
+        newest = data.values[data.depth - 1] if data.depth > 0 else None
+        return newest in _CLASSES or (newest == id(type) and data.depth > 1 and data.values[data.depth - 2] in _MAPS)
 
     def _stepping(theirs: object) -> _Tracer:
         """For one frame. A debugger's own tracer goes on getting its events."""
@@ -109,7 +116,7 @@ else:
         def step(frame: FrameType, event: str, value: object) -> _Tracer:
             nonlocal theirs
             if event == "opcode":
-                if _newest_id(frame) in _CLASSES:
+                if _has_met_type(frame):
                     _tell(patches.observer(), frame)
             elif callable(theirs):
                 theirs = theirs(frame, event, value) or theirs

@@ -48,10 +48,6 @@ def _as_array(value: object) -> object:
     return value.__jax_array__() if compat.is_symbolic(value) or isinstance(value, Number) else value
 
 
-def _is_boolean(value: object) -> bool:
-    return isinstance(value, (bool, np.bool_)) or (isinstance(value, Number) and value.formula[0] is bool)
-
-
 def compute(observer: patches.SizeObserver, operation: str, *operands: Any, by_numpy: bool = False) -> Any:
     """Python's result of the operation, where at least one operand is a size or a `Number`."""
     if operation in _MIRRORED:
@@ -67,18 +63,19 @@ def compute(observer: patches.SizeObserver, operation: str, *operands: Any, by_n
     elif operation in ROUNDINGS and not by_numpy:
         kind = int
     weak = not by_numpy and (operation in ROUNDINGS or not any(isinstance(x, (np.generic, _Typed)) for x in operands))
-    if not weak and kind is not bool and all(map(_is_boolean, operands)):
-        observer.refuse("NumPy computes with booleans made from sizes")  # Its `True + True` is `True`.
     formula = (kind, operation, *found)
     if len(formulas.parts(formula)) > _MOST_STEPS:
         observer.refuse(f"Python computes a number from a size in over {_MOST_STEPS} steps")
+    if kind is bool:  # A true one, since `is True` asks nothing of its operand.
+        holds = observer.outcome(formula, tells_zero=True) == formulas.NONZERO
+        return holds if weak else np.bool_(holds)
     observer.outcome(formula, tells_zero=False)
     if not weak:
         return _Typed(formula, observer.scope)
     is_rounded = kind is int and any(part[1] in ROUNDINGS for part in formulas.parts(formula))
     if is_rounded and (size := observer.as_size(formula)) is not None:
         return size
-    return _Boolean(formula, observer.scope) if kind is bool else Number(formula, observer.scope)
+    return Number(formula, observer.scope)
 
 
 def python_float(operation: str, first: float, *rest: float) -> "Number":
@@ -205,8 +202,7 @@ class Number:
         return compute(self._observer, ufunc.__name__, *scalars, by_numpy=True)
 
     def __bool__(self) -> bool:
-        formula = self.formula if self.formula[0] is bool else (bool, "not_equal", self.formula, formulas.constant(0))
-        return self._observer.outcome(formula, tells_zero=True) == formulas.NONZERO
+        return bool(compute(self._observer, "not_equal", self, 0))
 
     def __hash__(self) -> int:
         found = self._observer.hashed(self, sys._getframe(1)) if self._is_observed() else None
@@ -225,7 +221,7 @@ class Number:
         kind = self.formula[0]
         if not blame.expects_numbers(sys._getframe(1)):
             return type(self)
-        return kind if self._weak or kind is bool else np.dtype(kind).type
+        return kind if self._weak else np.dtype(kind).type
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Number) and (other.scope is not self.scope or other.formula == self.formula):
@@ -295,14 +291,6 @@ class Number:
     def is_integer(self) -> bool:
         return self % 1 == 0
 
-    def __and__(self, other: "jax.Array | bool") -> "jax.Array | Number":
-        return 1 * self + other > 1 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() & other
-
-    def __or__(self, other: "jax.Array | bool") -> "jax.Array | Number":
-        return 1 * self + other > 0 if _is_boolean(self) and _is_boolean(other) else self.__jax_array__() | other
-
-    __rand__, __ror__ = __and__, __or__
-
 
 def _refusing(name: str) -> Callable[..., object]:
     def method(self: Number, *others: object) -> object:
@@ -313,12 +301,12 @@ def _refusing(name: str) -> Callable[..., object]:
     return method
 
 
-for _name in {*hooks.BITWISE, "__invert__", "bit_length", "bit_count", "as_integer_ratio"} - vars(Number).keys():
+for _name in {*hooks.BITWISE, "__invert__", "bit_length", "bit_count", "as_integer_ratio"}:
     setattr(Number, _name, _refusing(_name))
 
 
 class _Typed(Number):
-    """A number or a boolean of NumPy's, which is not weakly typed."""
+    """A number of NumPy's, which is not weakly typed."""
 
     _weak = False
 
@@ -326,12 +314,5 @@ class _Typed(Number):
         self._observer.refuse("NumPy converts a number made from a size", "math.trunc around the number, or jax.numpy")
 
 
-class _Boolean(Number):
-    """Python's. As an array it is not weakly typed, but what Python computes from it is."""
-
-    _weak = False
-
-
 compat.register_scalar_type(Number)
 compat.register_scalar_type(_Typed)
-compat.register_scalar_type(_Boolean)

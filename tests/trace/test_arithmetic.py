@@ -57,8 +57,7 @@ def test_a_number_made_from_a_size_runs_padded(name, x64):
 
 def test_a_sum_of_numpy_booleans_is_a_boolean():
     fn, items = lambda x: 1.0 * ((np.sqrt(x.shape[0]) > 1) + (np.sqrt(x.shape[0]) > 2)), randoms(*zip(LENGTHS))
-    with pytest.warns(rs.FallbackWarning, match="booleans"):
-        assert_same(rs.map(fn, buckets=1)(items), [jax.jit(fn)(x) for x in items])
+    assert_same(rs.map(fn, buckets=1, fallback="error")(items), [jax.jit(fn)(x) for x in items])
 
 
 def test_the_variance_of_a_rank_sum():

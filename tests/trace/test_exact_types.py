@@ -4,6 +4,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import raggedshard as rs
@@ -30,6 +31,8 @@ USES = {
     "of a new size": lambda x: -x if type(x.size + 1) in (int, float) and x.size == 4 else x,
     "of a fraction": lambda x: -x if type(x.size / 2) is float and x.size == 4 else x,
     "in a generator": lambda x: -x if all(type(n) is int for n in x.shape) and x.size == 4 else x,
+    "mapped": lambda x: -x if set(map(type, x.shape)) == {int} and x.size == 4 else x,
+    "mapped over a tree": lambda x: -x if jax.tree.map(type, x.shape) == (int,) and x.size == 4 else x,
     "in a jitted helper": flipped,
     "for an option": lambda x: jnp.einsum(("ij->j", "ij->i")[is_int(x.size)], jnp.outer(x, x + 1)),
 }
@@ -46,6 +49,21 @@ def test_it_gives_the_loop_s_answer():
     wanted = loop(flipped, ITEMS)
     with pytest.warns(rs.FallbackWarning, match="exact type"):
         assert_same(rs.map(flipped, mesh=mesh_of(2))(ITEMS), wanted)
+
+
+def test_an_installed_library_is_heard_too():
+    library = {"WHOLE": {int}}
+    exec(compile("is_whole = lambda n: type(n) in WHOLE", "/site-packages/tables/kinds.py", "exec"), library)
+    fn = lambda x: -x if library["is_whole"](x.size) and x.size == 4 else x
+    with pytest.warns(rs.FallbackWarning, match="exact type inside tables"):
+        assert_same(rs.map(fn, **TWO)(ITEMS), loop(fn, ITEMS))
+
+
+@pytest.mark.parametrize(("number", "true"), [(lambda n: n / 2, True), (lambda n: np.float64(0.5) * n, np.True_)])
+def test_a_comparison_gives_a_true_boolean(number, true):
+    fn = lambda x: -x if (number(x.size) == 2) is true else x
+    wanted = [-x if x.size == 4 else x for x in ITEMS]
+    assert_same(rs.map(fn, fallback="error", **TWO)(ITEMS), wanted)
 
 
 def test_a_rule_under_an_outer_grad_is_refused_each_time():

@@ -79,7 +79,6 @@ UNHEARD = {
     "a gradient": jax.grad(lambda x: (x ** (2 + is_int(x))).sum()),
     "a static result": lambda x: (x, "plain" if is_int(x) else "not"),
     "a type and a length": lambda x: -x if is_int(x) and x.size == 5 else x,
-    "the identity of a boolean": lambda x: x * ((x.size / 2 > 2) is True),
     "the dtype of an array": lambda x: x * (np.asarray(x.size).dtype.kind == "i"),
     "a pickle": lambda x: x * (pickle.dumps(x.shape) == pickle.dumps((5,))),
     "JSON in a try block": lambda x: x * len(or_else(lambda: json.dumps(x.shape), "")),
