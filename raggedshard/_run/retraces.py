@@ -4,6 +4,8 @@ import functools
 import types
 from collections.abc import Hashable
 
+import jax
+
 from raggedshard._core import errors
 from raggedshard._core.cache import Cache
 from raggedshard._core.leaves import StaticLeaf, Structure, split
@@ -11,6 +13,20 @@ from raggedshard._core.leaves import StaticLeaf, Structure, split
 _PATIENCE = 4
 _MANY_STATES = 8
 _seen: Cache[set[int]] = Cache(256)
+
+
+def _may_hold_itself(tree: object) -> bool:
+    """Flattening such a tree overflows the stack, and jaxlib then leaves the thread with no depth to call in."""
+    opened: dict[int, object] = {}
+
+    def is_repeat(node: object) -> bool:
+        if id(node) in opened:
+            return True
+        if isinstance(node, (dict, list)):
+            opened[id(node)] = node
+        return False
+
+    return any(id(leaf) in opened for leaf in jax.tree.leaves(tree, is_repeat))
 
 
 def _essence(fn: object) -> tuple[types.CodeType, Hashable] | None:
@@ -23,7 +39,8 @@ def _essence(fn: object) -> tuple[types.CodeType, Hashable] | None:
         return None
     try:
         cells = [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
-        return code, split((held, cells, getattr(fn, "__defaults__", None)), "")[0]
+        held = held, cells, getattr(fn, "__defaults__", None)
+        return None if _may_hold_itself(held) else (code, split(held, "")[0])
     except ValueError:  # An empty cell, or a value that cannot be hashed.
         return None
 

@@ -286,3 +286,9 @@ def test_a_change_in_any_container_is_seen(kind):
     assert mapped(ITEMS[:1], by=table) == [1]
     change(held)
     assert mapped(ITEMS[:1], by=table) == [2]
+
+
+def test_a_function_may_close_over_what_holds_itself():
+    root = {"scale": 2.0, "children": []}
+    root["children"].append({"parent": root})
+    assert_same(rs.map(lambda x: x * root["scale"], **ONE)(ITEMS), [2 * x for x in ITEMS])
