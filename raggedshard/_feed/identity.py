@@ -1,5 +1,6 @@
 """What tells one source from another, without running the user's code on any item. A stored state holds it."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -55,7 +56,18 @@ def of_sequence(source: Any) -> Identity:
         if rows is not None:
             return {"type": "datasets", "length": len(source), "sample": rows}
     kind = "grain" if comes_from(source, "grain") else type(source).__name__
-    return {"type": kind, "length": len(source), **_pipeline(source)}
+    return {"type": kind, "length": len(source), **_pipeline(source), **_order(source)}
+
+
+def _order(source: object) -> Identity:
+    """Of a `deque`, or of PyTorch's `Subset`, which `random_split` draws anew in each run unless it is seeded."""
+    if isinstance(source, collections.deque):
+        return {"items": sample(source)}
+    indices = []
+    while comes_from(source, "torch") and {"indices", "dataset"} <= vars(source).keys():
+        indices.append(np.asarray(vars(source)["indices"], np.int64).tobytes())
+        source = vars(source)["dataset"]
+    return {"items": zlib.crc32(b"".join(indices))} if indices else {}
 
 
 def of_iterable(source: object) -> Identity:

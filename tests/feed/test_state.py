@@ -1,5 +1,6 @@
 """Every item once an epoch, however a run is stopped and resumed."""
 
+import collections
 import itertools
 import json
 import re
@@ -208,3 +209,29 @@ def test_a_list_that_is_shuffled_between_epochs_is_known_in_its_new_order():
     assert jax.tree.structure(loader.state()) == jax.tree.structure(fresh.state())
     with pytest.raises(rs.RaggedError, match="changed or moved"):
         fresh.restore(loader.state())
+
+
+def assert_known_by_its_order(source_of):
+    loader = rs.Loader(source_of(0), batch_size=2)
+    next(iter(loader))
+    state = loader.state()
+    rs.Loader(source_of(0), batch_size=2).restore(state)
+    with pytest.raises(rs.RaggedError, match="another source"):
+        rs.Loader(source_of(1), batch_size=2).restore(state)
+
+
+def test_a_deque_is_known_by_its_order():
+    items = [np.full(2, i) for i in range(6)]
+    assert_known_by_its_order(lambda turned: collections.deque(items[::-1] if turned else items))
+
+
+@pytest.mark.torch
+def test_a_random_split_is_known_by_its_indices():
+    import torch
+
+    def split(seed):
+        items = [np.full(2, i) for i in range(9)]
+        part, _ = torch.utils.data.random_split(items, [6, 3], torch.Generator().manual_seed(seed))
+        return torch.utils.data.Subset(part, range(5))
+
+    assert_known_by_its_order(split)
