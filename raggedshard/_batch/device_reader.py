@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -54,6 +55,19 @@ def _cut(data_mesh: DataMesh, pieces: tuple[Piece, ...], slabs: dict[str, Array]
     return with_auto_axes(cut, data_mesh.mesh, PartitionSpec())(anchor(slabs, data_mesh.by_device))
 
 
+@xla_bugs.never_queued
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _cut_without_room(data_mesh: DataMesh, pieces: tuple[Piece, ...], slabs: dict[str, Array]) -> list[jax.Array]:
+    """As `_cut`, but only the leaves are gathered, and not the slabs' unused room."""
+    gather = with_auto_axes(lambda leaves: constrained(leaves, PartitionSpec()), data_mesh.mesh, PartitionSpec())
+    return gather(spread(data_mesh, pieces, slabs))
+
+
+def _fill_little(pieces: Sequence[Piece], slabs: dict[str, Array]) -> bool:
+    """As when one item is far longer than the rest, and every device has room for it."""
+    return 3 * sum(math.prod(piece.true) for piece in pieces) < sum(slab.size for slab in slabs.values())
+
+
 def read(
     layout: Layout, data_mesh: DataMesh, placement: Placement, slabs: dict[str, Array], is_tree: bool = False
 ) -> list[list[list[Array]]]:
@@ -67,7 +81,11 @@ def read(
                 pieces.append(
                     Piece(field.slab, device, base + field.start, base + field.stop, field.shape, tuple(true))
                 )
-    cut = spread if is_tree and is_large(data_mesh, slabs) else _cut
+    cut = _cut
+    if is_large(data_mesh, slabs) and is_tree:
+        cut = spread
+    elif is_large(data_mesh, slabs) and _fill_little(pieces, slabs):
+        cut = _cut_without_room
     found = iter(cut(data_mesh, tuple(pieces), slabs) if pieces else ())
     return [
         [list(itertools.islice(found, run.stop - run.start)) for _ in layout.cells[cell].record.fields]

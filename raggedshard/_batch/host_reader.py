@@ -5,7 +5,7 @@ import numpy as np
 from raggedshard._batch import host
 from raggedshard._core import sizes
 from raggedshard._jax.types import Array
-from raggedshard._plan.layout import Layout, LeafLayout, Placement
+from raggedshard._plan.layout import Layout, LeafLayout, Placement, RecordLayout
 
 _SMALL_BYTES = 2**17
 _FEW_ELEMENTS = 2**12
@@ -33,10 +33,17 @@ def read(layout: Layout, placement: Placement, slabs: dict[str, Array], copy: bo
         if not copy:
             used = placement.counts.dot(layout.record_sizes[name]).tolist()
             rows[name] = {device: _trimmed(row, used[device]) for device, row in rows[name].items()}
-    return [
-        [_unpadded(block, field, placement.lengths[run], copy) for field, block in views]
-        for (_, _, run), views in zip(placement.runs, host.blocks(layout, placement, rows))
-    ]
+    found = []
+    for (_, cell, run), views in zip(placement.runs, host.blocks(layout, placement, rows)):
+        record = layout.cells[cell].record
+        lengths = placement.lengths[run]
+        found.append([_unpadded(block, field, lengths, copy or _is_minor(field, record)) for field, block in views])
+    return found
+
+
+def _is_minor(field: LeafLayout, record: RecordLayout) -> bool:
+    """As a loss beside its logits. Whoever keeps only the loss must not hold them."""
+    return 4 * (field.stop - field.start) < record.sizes[field.slab]
 
 
 def _is_mostly_padding(layout: Layout, placement: Placement) -> bool:
@@ -51,8 +58,7 @@ def _unpadded(block: np.ndarray, field: LeafLayout, lengths: np.ndarray, copy: b
         block = frozen_copy(block) if copy else block
         return list(block) if field.shape else [block[row, ...] for row in range(len(block))]
     shapes = sizes.tabulate(field.leaf.dims, lengths)
-    if field.has_ragged_rows:
-        views = [block[(row, *map(slice, shape))] for row, shape in enumerate(shapes.tolist())]
-    else:
-        views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
+    if field.has_ragged_rows:  # A view would have gaps, and some readers, such as safetensors, ignore strides.
+        return [frozen_copy(block[(row, *map(slice, shape))]) for row, shape in enumerate(shapes.tolist())]
+    views = [block[row, :length] for row, length in enumerate(shapes[:, 0].tolist())]
     return [*(map(frozen_copy, views) if copy else views)]

@@ -117,7 +117,7 @@ def unpack(batch: Batch, *, out: Out = None) -> Any:
 
     Args:
         batch: From `rs.pack`, `rs.pack_tree` or a mapping.
-        out: `"numpy"` for read-only views, `"jax"` for JAX arrays, `"stack"` for one array per leaf, or
+        out: `"numpy"` for read-only arrays, `"jax"` for JAX arrays, `"stack"` for one array per leaf, or
             `"ragged"` for a `Ragged`. By default NumPy, if the batch was packed from NumPy items and has not been
             through `jit`.
     """

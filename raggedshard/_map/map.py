@@ -186,7 +186,7 @@ def map(
         mesh: By default the mesh of `jax.set_mesh`, or else all devices.
         data_axis: The mesh axis, or axes, over which items are spread. By default the first.
         out: `"numpy"`, `"jax"`, `"batch"`, `"stack"`, or `"ragged"` for one `rs.Ragged` of all results. By default
-            the results are like the items. NumPy results are read-only views.
+            the results are like the items. NumPy results are read-only.
         fallback: If `fn` cannot be masked, `"warn"` runs exact shapes and `"error"` raises.
         max_bytes: The most input that one launch holds on a device (256 MiB). More runs as several launches.
         progress: Whether to show a bar per device on stderr, which counts its items. A stream has one bar.

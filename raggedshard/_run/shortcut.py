@@ -202,14 +202,12 @@ class Shortcut:
         rows = {name: host.from_devices(slab, self._results) for name, slab in slabs.items()}
         results: list[object] = [None] * len(found)
         for device, own in enumerate(held):
-            left = {}
-            for name, row in rows.items():  # A view of the slab would keep all of it alive.
-                used = sum([found[index].result.sizes.get(name, 0) for index in own])
-                left[name] = host_reader.frozen_copy(row[device][:used])
+            left = {name: row[device] for name, row in rows.items()}
             for index in own:
                 record = found[index].result
                 arrays = [
-                    left[name][start:stop].reshape(shape)[real] for name, start, stop, shape, real in record.spans
+                    host_reader.frozen_copy(left[name][start:stop].reshape(shape)[real])
+                    for name, start, stop, shape, real in record.spans
                 ]
                 results[index] = self._results.cells[found[index].cell].signature.structure.build(arrays)
                 for name, size in record.sizes.items():

@@ -156,8 +156,8 @@ def from_host(array: np.ndarray, split: Split, dtype: np.dtype | None = None) ->
 
 
 def to_host(data: Array, shape: Shape) -> np.ndarray:
-    """The true array. A key comes as its data."""
-    return processes.to_host(data)[(*map(slice, shape), ...)]
+    """The true array, with no gaps, since some readers ignore strides. A key comes as its data."""
+    return np.asarray(processes.to_host(data)[(*map(slice, shape), ...)], order="C")
 
 
 def is_weak_scalar(data: Array) -> bool:

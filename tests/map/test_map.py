@@ -301,3 +301,17 @@ def test_stacking_items_that_agree_within_each_call():
     mapped = rs.map(lambda x: x * 2, out="stack", fallback="error")
     for n in (2, 3):
         assert_same(mapped([np.ones(n)] * 2), np.full((2, n), 2, np.float32))
+
+
+def owner_of(array):
+    return owner_of(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def test_results_have_no_gaps_and_a_small_one_keeps_no_large_one_alive():
+    items = randoms((30, 40), (50, 20), (40, 60), (45, 45))
+    mapped = rs.map(lambda x: (x.sum(), x.T), buckets=1, mesh=mesh_of(2))
+    for _ in range(2):  # The second call takes the shortcut.
+        got = mapped(items)
+        assert_same([turned for _, turned in got], [x.T for x in items])
+        assert all(turned.flags.c_contiguous and owner_of(total).size <= len(items) for total, turned in got)
+    assert all(x.flags.c_contiguous for x in rs.unpack(rs.pack(items, buckets=1)))

@@ -274,3 +274,14 @@ def test_large_results_are_right_in_slabs_that_are_not_cleared_and_reuse_their_p
         with compiles() as seen:
             mapped(randoms(2400, 90, 90, 7))
     assert not seen
+
+
+def test_a_traced_list_of_results_gathers_no_unused_room():
+    items = randoms(1000, 10, 20, 30)
+    mapped = rs.map(lambda w, x: w * distances(x), in_axes=(None, 0), mesh=mesh_of(8))
+    compiled = jax.jit(lambda w: mapped(w, items)).lower(2.0).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 4 * 1000**2  # Less than all eight slabs.
+    wanted = [np.abs(x[:, None] - x) for x in items]
+    assert_same(compiled(2.0), [2 * x for x in wanted])
+    gradient = jax.grad(lambda w: sum(x.mean() for x in mapped(w, items)))(2.0)
+    np.testing.assert_allclose(gradient, sum(x.mean() for x in wanted), rtol=1e-4)

@@ -368,3 +368,9 @@ BAD = [
 def test_bad_input(error, message, call):
     with pytest.raises(error, match=message):
         call(poisoned(X))
+
+
+def test_numpy_gets_an_array_with_no_gaps():
+    (a,) = randoms((13, 21))
+    got = jax.device_get(poisoned(a, P(None, "data"), mesh_of(8)))
+    assert got.flags.c_contiguous and np.array_equal(got, a)
