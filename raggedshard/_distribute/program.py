@@ -27,6 +27,7 @@ from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._jax import compat
 from raggedshard._lower.callbacks import has_callback, watched
 from raggedshard._lower.failures import Failure, no_failure, raise_together
+from raggedshard._lower.padded import foreign
 from raggedshard._lower.padded.interpret import evaluate
 from raggedshard._lower.padded.model_axes import safe_to_split
 
@@ -142,6 +143,7 @@ def _on_device(program: ThunkProgram, branch: jax.Array, pool: Sequence[jax.Arra
 def execute(program: ThunkProgram, pool: list[jax.Array]) -> Results:
     """The arrays of each piece's result, on every device. To be called under `jit`."""
     team = program.team
+    program = ThunkProgram(team, tuple(piece._replace(jaxpr=foreign.expanded(piece.jaxpr)) for piece in program.pieces))
     busy = sorted({piece.owner for piece in program.pieces})
     branches = np.full(team.devices, len(busy), np.int32)  # The last branch does nothing.
     branches[busy] = np.arange(len(busy))

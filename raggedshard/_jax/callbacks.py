@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -25,14 +25,19 @@ def without_dead_code(jaxpr: Jaxpr, operands: Sequence[jax.Array]) -> tuple[Jaxp
     return live, [x for x, is_read in zip(operands, (*consts, *args), strict=True) if is_read]
 
 
+def function_of(callback: Callable[..., object]) -> Callable[..., object]:
+    """What an equation's `callback` calls."""
+    return getattr(callback, "callback_func", callback)
+
+
 def is_ordered(eqn: JaxprEqn) -> bool:
     return any(type(effect).__name__.startswith("Ordered") for effect in eqn.effects)
 
 
-def equinox_report(error: BaseException, callback: object) -> str:
+def equinox_report(error: BaseException, callback: Callable[..., object]) -> str:
     """The message that was given to `eqx.error_if`, without Equinox's advice, and the user's lines that led to it."""
     message = str(error).partition("\n\n\n-----")[0]
-    stack = inspect.getclosurevars(getattr(callback, "callback_func")).nonlocals.get("stack", [])  # noqa: B009
+    stack = inspect.getclosurevars(function_of(callback)).nonlocals.get("stack", [])
     lines = itertools.takewhile(lambda line: _PACKAGE not in line, (line for line in stack if isinstance(line, str)))
     return f"{type(error).__name__}: {message}\n{''.join(lines)}"
 

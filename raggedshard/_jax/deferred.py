@@ -6,12 +6,14 @@ By then it is known whether a linear map was transposed, and whether the program
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import jax
 from jax.core import AbstractValue
+from jax.experimental import checkify
 from jax.extend import core
 
+from raggedshard._jax import private
 from raggedshard._jax.private import ad, batching, mlir
 
 if TYPE_CHECKING:
@@ -93,6 +95,19 @@ def _batch(
         transpose=transpose,
     )
     return batched(*args), [0] * len(fn.types)
+
+
+def under_automatic_checks(refuse: Callable[[], NoReturn]) -> None:
+    """It is to be called when `checkify` meets the primitive, and is looking for NaN or for indices out of bounds."""
+    add_rule = private.find("checkify", "error_checks.update")
+    plain_rule = private.find("checkify", "default_checkify_rule")
+
+    def rule(*args: object, fn: _Function) -> object:
+        enabled = next(arg for arg in args if isinstance(arg, (set, frozenset)))  # Its place differs by version.
+        return refuse() if enabled & checkify.automatic_checks else plain_rule(_deferred, *args, fn=fn)
+
+    if add_rule and plain_rule:
+        add_rule({_deferred: rule})
 
 
 _deferred = core.Primitive("deferred")

@@ -7,6 +7,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable
+from decimal import Decimal
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Self, TypeGuard
 
@@ -125,7 +126,7 @@ def _stop_folding() -> None:
 def _equal(call: _Call, dim: Dim, other: object) -> bool:
     if isinstance(other, complex) and not other.imag:
         other = other.real
-    if isinstance(other, (float, np.floating)) and float(other).is_integer():
+    if isinstance(other, (float, np.floating, Decimal)) and math.isfinite(other) and other == int(other):
         other = int(other)
     if _is_length(other) and getattr(other, "scope", dim.scope) is dim.scope:
         difference = dim - other

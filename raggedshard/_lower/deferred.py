@@ -7,7 +7,7 @@ import jax
 from jax.core import AbstractValue
 
 from raggedshard._core.errors import RaggedError
-from raggedshard._jax.deferred import FlatFunction, Transpose, defer
+from raggedshard._jax.deferred import FlatFunction, Transpose, defer, under_automatic_checks
 
 
 def _refuse_transpose(*_: object) -> NoReturn:
@@ -15,6 +15,16 @@ def _refuse_transpose(*_: object) -> NoReturn:
         "A mapping cannot be transposed, as jax.linear_transpose and the solvers for matrices that are not "
         "symmetric would. For a linear mapping, jax.vjp gives the transpose."
     )
+
+
+def _refuse_checks() -> NoReturn:
+    raise RaggedError(
+        "Around a mapping, checkify's float and index checks would judge the padding. Put it inside, as "
+        "rs.map(checkify.checkify(fn, errors=...)), which gives each item its own error."
+    )
+
+
+under_automatic_checks(_refuse_checks)
 
 
 def deferred(

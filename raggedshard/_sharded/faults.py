@@ -1,4 +1,4 @@
-"""Keep the compiler from the operations that it gets wrong on a split axis."""
+"""Keep the compiler from the operations that it gets wrong on split arrays."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
 
 from raggedshard._jax import compat, origins
+from raggedshard._jax.calls import as_call
+from raggedshard._lower.padded import foreign
 from raggedshard._trace.strides import without_idle_strides
 from raggedshard._trace.walk import rewritten
 
@@ -45,6 +48,32 @@ def _keeping_nan(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=call.primitive, params=call.params)
 
 
-def mended(fn: Callable[..., T]) -> Callable[..., T]:
-    """`fn`, to be called under `jit` on split arrays."""
-    return rewritten(fn, lambda eqn: _keeping_nan(without_idle_strides(eqn)))
+def _raising_everywhere(eqn: JaxprEqn) -> JaxprEqn:
+    """The callback of `eqx.error_if` would run on one device, and XLA aborts while the others wait for that one."""
+    if eqn.primitive.name != "pure_callback" or not compat.is_equinox_error(eqn.params["callback"]):
+        return eqn
+    with eqn.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size < 2 or not mesh.are_all_axes_auto:
+        return eqn
+
+    def on_device(*operands: jax.Array) -> list[jax.Array]:
+        *rest, choice = operands
+        # XLA keeps collectives in order. So with one here, no device enters a later one before it raises.
+        return compat.bind(eqn, [*rest, lax.pmax(choice, mesh.axis_names)], eqn.params)
+
+    return as_call(eqn, jax.shard_map(on_device, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False))
+
+
+def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[..., T]:
+    """`fn`, to be called under `jit` on split arrays.
+
+    If it `is_outermost`, no derivative will need other libraries' primitives, so their definitions are mended too.
+    """
+
+    def mend(eqn: JaxprEqn) -> JaxprEqn:
+        if is_outermost and (definition := foreign.flat_definition(eqn)):
+            return as_call(eqn, mended(definition, is_outermost=True))
+        return _raising_everywhere(_keeping_nan(without_idle_strides(eqn)))
+
+    return rewritten(fn, mend)

@@ -44,6 +44,7 @@ class _Call:
     kept: list[jax.Array]
     donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
     is_mapped: bool = dataclasses.field(metadata={"static": True})  # Whether a mapped function makes the call.
+    is_outermost: bool = dataclasses.field(metadata={"static": True})  # Whether no transformation is around it.
 
 
 @jax.tree_util.register_dataclass
@@ -156,7 +157,8 @@ def _on_auto_axes(call: _Call, arrays: list[jax.Array], notices: Notices, mesh: 
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    results = with_auto_axes(body if _is_debugged() else mended(body), mesh, specs)(arrays)
+    run = body if _is_debugged() else mended(body, is_outermost=call.is_outermost)
+    results = with_auto_axes(run, mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 
@@ -212,7 +214,9 @@ class _Jitted(eqx.Module):
             leaves = with_traced_steps(leaves, treedef)
         mesh = next((_mesh_of(leaf) for leaf in leaves if isinstance(leaf, UNITS)), None)
         own = treedef.children()[0].num_leaves  # The function's leaves come first.
-        donated = self._donate and not compat.tracing()
+        is_outermost = not compat.tracing()
+        is_mapped = not is_outermost and is_tracing_item()
+        donated = self._donate and is_outermost
         while True:
             checked = [self._refused.repacked(leaf) if isinstance(leaf, Batch) else leaf for leaf in leaves]
             structure, arrays = split(treedef.unflatten(checked), "The call", is_traced)
@@ -227,7 +231,7 @@ class _Jitted(eqx.Module):
                 splits = as_stored(arrays).splits
                 arrays = [data_of(array) if is_sharded(array) else array for array in arrays]
             kept_arrays = [array for array, kept in zip(arrays, is_kept) if kept]
-            call = _Call(structure, splits, is_kept, kept_arrays, donated, compat.tracing() and is_tracing_item())
+            call = _Call(structure, splits, is_kept, kept_arrays, donated, is_mapped, is_outermost)
             try:
                 with self._refused.listening(), entered(mesh):
                     return program(call, [array for array, kept in zip(arrays, is_kept) if not kept])

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import functools
+import gc
 import itertools
 import operator
 import queue
@@ -295,6 +296,18 @@ def atoms(roots: Iterable[object]) -> list[object]:
     """The symbols, numbers, strings and types that the roots hold, at any depth."""
     found = itertools.islice(_walk(roots, _all_parts), 16 * _MOST_SEARCHED)
     return [value for value in found if type(value) in _ATOMS or _is_a(value, (np.number, type)) or is_symbol(value)]
+
+
+def holds_symbol(function: object) -> bool:
+    """Whether it can reach one, other than through a module's globals. Any wrapper is looked into."""
+
+    def parts(value: Any) -> Iterable[object]:
+        if _is_a(value, (compat.Tracer, np.ndarray)) or compat.is_jaxpr(value):
+            return _all_parts(value)
+        is_global = _is_namespace(value) or (_is_a(value, type) and "<locals>" not in value.__qualname__)
+        return () if is_global or _is_a(value, (types.ModuleType, types.FrameType)) else gc.get_referents(value)
+
+    return any(map(is_symbol, itertools.islice(_walk([function], parts), 4 * _MOST_SEARCHED)))
 
 
 def is_symbol(value: object) -> TypeGuard[Dim | Number]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from jax.experimental import checkify
 
 import raggedshard as rs
 from raggedshard._jax import private
@@ -344,3 +345,13 @@ def test_numpyro_samples_parallel_chains():
     chains.run(jax.random.key(0), rs.pack(ITEMS, buckets=1))
     means = chains.get_samples(group_by_chain=True)["mean"].mean(1)
     assert means[0] != means[1] and np.abs(means - np.concatenate(ITEMS).mean()).max() < 0.02
+
+
+@pytest.mark.parametrize("reduce", [None, "sum"])
+def test_checkify_s_automatic_checks_are_refused_around_a_mapping_and_right_inside(reduce):
+    items = [floats(2, 2), floats(2, -1, 2), floats(2, 2, 2, 2)]
+    fn = lambda x: jnp.log(x).sum()
+    with pytest.raises(rs.RaggedError, match="Put it inside"):
+        checkify.checkify(rs.map(fn, reduce=reduce, mesh=mesh_of(2)), checkify.float_checks)(items)
+    found = rs.map(checkify.checkify(fn, checkify.float_checks), mesh=mesh_of(2), fallback="error")(items)
+    assert [error.get() is None for error, _ in found] == [True, False, True]

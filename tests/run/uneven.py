@@ -50,6 +50,22 @@ def test_a_training_step_raises_for_the_first_bad_item_and_then_works():
     assert_same(jitted(ONE, rs.pack(GOOD, **OPTIONS)), got)
 
 
+@pytest.mark.parametrize("place", [jnp.asarray, lambda w: rs.shard(w, mesh=mesh_of(3))])
+def test_a_guard_in_the_step_raises_on_every_device(place):
+    gradient = rs.value_and_grad(lambda w, x: w.sum() * jnp.sqrt(x).sum(), **OPTIONS)
+
+    @rs.jit
+    def step(w, batch):
+        loss, slope = gradient(w, batch)
+        slope = eqx.error_if(slope, jnp.isnan(loss), "the loss is NaN")
+        return w - slope / jnp.linalg.norm(slope)
+
+    w = place(floats(1, 1, 1, 1))
+    with pytest.raises(eqx.EquinoxRuntimeError, match="the loss is NaN"):
+        step(w, rs.pack(BAD, **OPTIONS))
+    assert_same(np.asarray(step(w, rs.pack(GOOD, **OPTIONS))), floats(0.5, 0.5, 0.5, 0.5))
+
+
 def test_accelerators_raise_together():
     with profile("gpu"):
         step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)
@@ -130,6 +146,32 @@ def test_a_failed_solve_names_its_item():
         return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 4 - x.sum(), 1.0, ONE, max_steps=4).ys[0]
 
     fails(rs.map(solve, reduce="sum", **OPTIONS), BAD, text="maximum number of solver steps")
+
+
+def test_a_solve_by_lineax_raises_on_every_device_of_a_step_and_of_thunks():
+    lineax = require("lineax")
+    good = floats(2, 0, 0, 1, 0, 0).reshape(3, 2)
+
+    def solve(a):
+        return lineax.linear_solve(lineax.MatrixLinearOperator(a.T @ a), a.sum(0)).value
+
+    @rs.jit
+    def step(a):
+        scaled = a * solve(a)
+        return scaled / scaled.sum()
+
+    def shard(a):
+        return rs.shard(a, jax.P("data"), mesh=mesh_of(3))
+
+    def spread(*matrices):
+        return rs.distribute([lambda a=a: solve(jnp.asarray(a)) for a in matrices], mesh=mesh_of(3))
+
+    with pytest.raises(eqx.EquinoxRuntimeError, match="non-finite"):
+        step(shard(0 * good))
+    assert_same(np.asarray(step(shard(good))), floats(0.5, 0, 0, 0.5, 0, 0).reshape(3, 2))
+    fails(spread, good, 0 * good, name="Thunk 1", text="non-finite")
+    assert_same(spread(good, 2 * good), [floats(0.5, 1), floats(0.25, 0.5)])
+    assert_same(jax.grad(lambda w: spread(w * good)[0].sum())(ONE), -1.5 * ONE)
 
 
 def test_a_thunk_that_fails_is_named_and_leaves_no_device_waiting():

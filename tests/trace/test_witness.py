@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import decimal
 import functools
 import json
 import operator
@@ -53,6 +54,7 @@ HEARD = {
     "a dict by text": lambda x: x * {"(5,)": 2.0}.get(str(x.shape), 1.0),
     "a format": lambda x: x * (f"{x.size:02d} {x.size / 2}" == "05 2.5"),
     "the text of a type": lambda x: x * ("[5]" in str(jax.typeof(x))),
+    "a decimal": lambda x: x * (x.size == decimal.Decimal(5)),
     "equal types": lambda x: x * (jax.typeof(x) == jax.typeof(ITEMS[2])),
     "a worker thread": lambda x: x * on_a_thread(lambda n: 2 if n % 2 == 0 and n / 2 < 3 else 3, x.size),
     "a look-up on a worker thread": lambda x: x * on_a_thread({5: 2}.get, x.size, 1),

@@ -9,14 +9,15 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from raggedshard._core.leaves import is_key
 from raggedshard._jax import compat
+from raggedshard._jax.calls import as_call
 from raggedshard._jax.types import Array
 from raggedshard._lower.padded.registry import RULES
 from raggedshard._trace.trace import PendingTrace
-from raggedshard._trace.walk import dtype_of, is_ragged, shape_of
+from raggedshard._trace.walk import Rewrites, dtype_of, is_ragged, rewrite, rewrite_inside, shape_of
 
 
 def _is_foreign(function: object) -> bool:
@@ -32,6 +33,30 @@ def definition(eqn: JaxprEqn) -> Callable[..., object] | None:
     lowerings = compat.lowerings(eqn.primitive)
     function, traced = lowerings.get(None, (None, False))
     return function if traced and len(lowerings) == 1 and _is_foreign(function) else None
+
+
+def flat_definition(eqn: JaxprEqn) -> Callable[..., list[jax.Array]] | None:
+    """Its `definition`, from its operands to its results."""
+    function = definition(eqn)
+    if function is None:
+        return None
+
+    def flat(*args: jax.Array) -> list[jax.Array]:
+        with eqn.ctx.manager:
+            return jax.tree.leaves(function(*args, **eqn.params))
+
+    return flat
+
+
+def expanded(jaxpr: Jaxpr) -> Jaxpr:
+    """With a call in the place of each such equation. It has no symbolic sizes, and is not differentiated again."""
+    done: Rewrites = {}
+
+    def throughout(eqn: JaxprEqn) -> JaxprEqn:
+        flat = flat_definition(eqn)
+        return rewrite_inside(as_call(eqn, flat) if flat else eqn, throughout, done)
+
+    return rewrite(jaxpr, throughout, done)
 
 
 def lowers_by_foreign_code(eqn: JaxprEqn) -> bool:
@@ -51,14 +76,9 @@ def _unplaced(const: Array) -> Array:
 
 def expansion(eqn: JaxprEqn, origin: PendingTrace) -> JaxprEqn | None:
     """A call of its definition, traced in the scope of the function's own trace. `None` leaves it as it is."""
-    function = definition(eqn)
-    if function is None:
+    flat = flat_definition(eqn)
+    if flat is None:
         return None
-
-    def flat(*args: jax.Array) -> list[jax.Array]:
-        with eqn.ctx.manager:
-            return jax.tree.leaves(function(*args, **eqn.params))
-
     try:
         trace = origin.trace(flat, [compat.struct_of(var.aval) for var in eqn.invars], 0)
     except Exception:

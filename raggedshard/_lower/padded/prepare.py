@@ -2,11 +2,11 @@
 
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
-from raggedshard._jax import compat
+from raggedshard._jax import callbacks, compat
 from raggedshard._lower.padded import foreign
 from raggedshard._lower.padded.registry import RULES
 from raggedshard._lower.padded.rules.linear_algebra import ANY_SIGNS, hides_signs, is_ragged_spectrum
-from raggedshard._trace import blame
+from raggedshard._trace import blame, state
 from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.walk import Rewrites, is_ragged, rewrite, rewrite_inside
 
@@ -32,12 +32,23 @@ class _Preparer:
             eqn = _expanded(eqn)
         elif self._origin:
             eqn = foreign.expansion(eqn, self._origin) or eqn
+        if "callback" in eqn.params:
+            _refuse_held_sizes(eqn)
         if eqn.primitive.name not in RULES:
             return eqn
         if self._any_signs and is_ragged_spectrum(eqn):
             return eqn.replace(params=eqn.params | {ANY_SIGNS: True})
         inner = _Preparer(self._origin, any_signs=True) if hides_signs(eqn) else self
         return rewrite_inside(eqn, inner.restate, inner.done)
+
+
+def _refuse_held_sizes(eqn: JaxprEqn) -> None:
+    """A callback runs after the trace, when a symbol stands for nothing. That of `eqx.error_if` reads none."""
+    callback = eqn.params["callback"]
+    if not compat.is_equinox_error(callback) and state.holds_symbol(callbacks.function_of(callback)):
+        refusal = blame.UnmaskableError("a callback closes over a size or a ragged array", "the size as an operand")
+        refusal.frames += compat.frames_of(eqn)
+        raise refusal
 
 
 def _expanded(eqn: JaxprEqn) -> JaxprEqn:

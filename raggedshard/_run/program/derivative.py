@@ -88,6 +88,7 @@ def _typed_like(total: jax.Array, primal: jax.Array) -> jax.Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def run(program: Program, pool: list[jax.Array], table: jax.Array, sets: list[Slabs]) -> Outputs:
     """As `execute`. Under `vmap` every result is batched, as every tangent is, since `custom_jvp` needs them alike."""
+    (table,) = deferred("entry", lambda table: [table], [jax.typeof(table)])(table)  # Where `checkify` is refused.
     results, treedef = jax.tree.flatten(execute(program, pool, table, sets))
     count = len(results)
     types = tuple(map(jax.typeof, results))
