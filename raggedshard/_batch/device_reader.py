@@ -63,9 +63,10 @@ def _cut_without_room(data_mesh: DataMesh, pieces: tuple[Piece, ...], slabs: dic
     return gather(spread(data_mesh, pieces, slabs))
 
 
-def _fill_little(pieces: Sequence[Piece], slabs: dict[str, Array]) -> bool:
-    """As when one item is far longer than the rest, and every device has room for it."""
-    return 3 * sum(math.prod(piece.true) for piece in pieces) < sum(slab.size for slab in slabs.values())
+def _is_lopsided(pieces: Sequence[Piece], devices: int) -> bool:
+    """Whether one leaf is far more than a device's share. Every device has room for it."""
+    elements = [math.prod(piece.true) for piece in pieces]
+    return devices * max(elements, default=0) > 1.5 * sum(elements)
 
 
 def read(
@@ -84,7 +85,7 @@ def read(
     cut = _cut
     if is_large(data_mesh, slabs) and is_tree:
         cut = spread
-    elif is_large(data_mesh, slabs) and _fill_little(pieces, slabs):
+    elif is_large(data_mesh, slabs) and _is_lopsided(pieces, data_mesh.devices):
         cut = _cut_without_room
     found = iter(cut(data_mesh, tuple(pieces), slabs) if pieces else ())
     return [
