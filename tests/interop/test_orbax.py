@@ -1,6 +1,9 @@
 """Checkpoints through Orbax hold true shapes, and load on any mesh."""
 
+import collections
+import functools
 import sys
+import types
 
 import equinox as eqx
 import jax
@@ -291,3 +294,31 @@ def test_bytes_are_stored(tmp_path):
 def test_an_integer_that_orbax_cannot_store_is_refused_at_once(tmp_path):
     with pytest.raises(rs.RaggedError, match=r"\['state'\]\['inc'\].*over 64 bits"):
         save(tmp_path, np.random.default_rng(0).bit_generator.state)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [types.SimpleNamespace(ema={"w": X}), collections.deque([jnp.ones(2)]), jax.new_ref(X), np.ma.masked_less(X, 3)],
+    ids=["namespace", "deque", "ref", "masked"],
+)
+def test_arrays_that_would_not_be_stored_are_refused(tmp_path, hidden):
+    with pytest.raises(rs.RaggedError, match=r"\['hidden'\].*would"):
+        save(tmp_path, {"x": X, "hidden": hidden})
+
+
+def test_settings_and_functions_are_left_out(tmp_path):
+    others = {"settings": types.SimpleNamespace(dtype=X.dtype, mesh=mesh_of(2)), "fn": functools.partial(jnp.add, X)}
+    got = load(save(tmp_path, {"x": X, **others}), {"x": 0 * X, **others})
+    assert np.array_equal(got.pop("x"), X) and got == others
+
+
+def test_an_nnx_list_of_layers_is_restored(tmp_path):
+    nnx = require("flax.nnx")
+
+    def model(seed):
+        rngs = nnx.Rngs(seed)
+        return rs.shard(nnx.Sequential(nnx.Linear(2, 5, rngs=rngs), nnx.relu, nnx.Linear(5, 5, rngs=rngs)))
+
+    got = load(save(tmp_path, model(0)), model(1))
+    assert type(got) is nnx.Sequential
+    np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(one)) for one in (got, model(0))))

@@ -12,7 +12,7 @@ from orbax.checkpoint.future import Future
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array
 from raggedshard._interop.orbax.blocks import Whole, WholeHandler
-from raggedshard._interop.orbax.leaves import generators, is_plain, leaves_of, name
+from raggedshard._interop.orbax.leaves import generators, hides_arrays, is_plain, leaves_of, name, without_mixed_keys
 from raggedshard._interop.orbax.restore import restore
 from raggedshard._sharded.array import ShardedArray, is_abstract
 
@@ -22,6 +22,8 @@ _GENERATORS = "raggedshard.generators"
 def _storable(path: KeyPath, leaf: Any) -> object:
     if is_abstract(leaf):
         raise RaggedError(f"{name(path)} is abstract, so it has no values to save. Pass the arrays themselves.")
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise RaggedError(f"{name(path)} is a masked array, whose mask would be lost. Save .data and .mask apart.")
     if is_array(leaf):
         if 0 in leaf.shape:
             raise RaggedError(f"{name(path)} has shape {leaf.shape}, and Orbax stores no empty array. Leave it out.")
@@ -29,6 +31,11 @@ def _storable(path: KeyPath, leaf: Any) -> object:
             return Whole(leaf)
         return np.asarray(leaf) if np.isscalar(leaf) else leaf
     if not is_plain(leaf):
+        if hides_arrays(leaf):
+            raise RaggedError(
+                f"{name(path)} is a {type(leaf).__name__}, which is no pytree, so its arrays would not be stored. "
+                "Register its class with JAX, put the arrays in a dict, or leave it out."
+            )
         return None
     if isinstance(leaf, int) and not -(2**63) <= leaf < 2**64:
         raise RaggedError(f"{name(path)} is an integer of over 64 bits, which Orbax cannot store. Save it as a string.")
@@ -81,4 +88,4 @@ class TreeArgs(ocp.args.CheckpointArgs):
         keyed, treedef = leaves_of(self.tree)
         if jax.tree_util.treedef_is_leaf(treedef):
             raise RaggedError("Orbax saves a tree, and not a lone value. Put it in a dict.")
-        return treedef.unflatten([_storable(path, leaf) for path, leaf in keyed])
+        return without_mixed_keys(treedef.unflatten([_storable(path, leaf) for path, leaf in keyed]))

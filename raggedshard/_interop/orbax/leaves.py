@@ -1,18 +1,22 @@
 """Which leaves of a tree a checkpoint holds, and under which names."""
 
 import enum
+import gc
 import posixpath
+import types
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, SequenceKey
 
 from raggedshard._batch.batch import Batch
 from raggedshard._core.errors import RaggedError
 from raggedshard._core.leaves import is_array, is_key, locate
 from raggedshard._jax.types import PyTreeDef
 from raggedshard._sharded.array import is_abstract
+
+_NO_DATA = (types.ModuleType, types.FrameType, enum.Enum, jax.sharding.Mesh, jax.sharding.Sharding)
 
 
 def name(path: KeyPath) -> str:
@@ -31,6 +35,39 @@ def is_plain(leaf: object) -> bool:
 
 def is_stored(leaf: object) -> bool:
     return is_plain(leaf) or is_array(leaf) or is_abstract(leaf)
+
+
+def hides_arrays(leaf: object) -> bool:
+    """Whether it is data that holds some, as a plain dataclass may. A function's arrays are part of the function."""
+    waiting = [leaf]
+    seen = set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, (jax.Array, jax.Ref, np.ndarray)):
+            return True
+        if id(value) not in seen and not (callable(value) or isinstance(value, _NO_DATA)):
+            seen.add(id(value))
+            waiting += gc.get_referents(value)
+    return False
+
+
+def _children(node: object) -> list[tuple[KeyPath, object]]:
+    return jax.tree.leaves_with_path(node, lambda child: child is not node)
+
+
+def _has_mixed_keys(node: object) -> bool:
+    return len({isinstance(path[0], SequenceKey) for path, _ in _children(node) if path}) > 1
+
+
+def without_mixed_keys(tree: object) -> object:
+    """Orbax saves a node with both positions and names, such as `nnx.List`, but cannot read it. It becomes a dict."""
+
+    def as_dict(node: object) -> object:
+        if not _has_mixed_keys(node):
+            return node
+        return {address(path)[0]: without_mixed_keys(child) for path, child in _children(node)}
+
+    return jax.tree.map(as_dict, tree, is_leaf=_has_mixed_keys)
 
 
 def generators(tree: Any) -> dict[str, str]:
