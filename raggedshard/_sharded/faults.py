@@ -6,14 +6,16 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
-from jax.sharding import PartitionSpec
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from raggedshard._jax import compat, origins
 from raggedshard._jax.calls import as_call
+from raggedshard._jax.types import ClosedJaxpr
 from raggedshard._lower.padded import foreign
+from raggedshard._trace.faults import changed
 from raggedshard._trace.strides import without_idle_strides
-from raggedshard._trace.walk import rewritten
+from raggedshard._trace.walk import Rewrites, equations, is_ragged, rewrite, rewrite_inside, shape_of
 
 T = TypeVar("T")
 
@@ -48,12 +50,28 @@ def _keeping_nan(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=call.primitive, params=call.params)
 
 
-def _raising_everywhere(eqn: JaxprEqn) -> JaxprEqn:
+def _clamping_starts(eqn: JaxprEqn) -> JaxprEqn:
+    """On a split axis, XLA takes a constant start of an update as it is. A slice's gradient is such an update."""
+    if eqn.primitive not in (lax.dynamic_slice_p, lax.dynamic_update_slice_p) or is_ragged(eqn):
+        return eqn
+    shape = shape_of(eqn.invars[0])
+    first = len(eqn.invars) - len(shape)
+    window = eqn.params.get("slice_sizes") or shape_of(eqn.invars[first - 1])
+    lasts = [size - own for size, own in zip(shape, window)]
+    if all(isinstance(x, Literal) and 0 <= x.val <= last for x, last in zip(eqn.invars[first:], lasts)):
+        return eqn
+
+    def clamped(*operands: jax.Array) -> jax.Array:
+        starts = [jnp.clip(x, 0, min(last, jnp.iinfo(x.dtype).max)) for x, last in zip(operands[first:], lasts)]
+        return compat.bind(eqn, [*operands[:first], *starts], eqn.params)
+
+    return as_call(eqn, clamped)
+
+
+def _raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
     """The callback of `eqx.error_if` would run on one device, and XLA aborts while the others wait for that one."""
     if eqn.primitive.name != "pure_callback" or not compat.is_equinox_error(eqn.params["callback"]):
         return eqn
-    with eqn.ctx.manager:
-        mesh = jax.sharding.get_abstract_mesh()
     if mesh.size < 2 or not mesh.are_all_axes_auto:
         return eqn
 
@@ -62,18 +80,40 @@ def _raising_everywhere(eqn: JaxprEqn) -> JaxprEqn:
         # XLA keeps collectives in order. So with one here, no device enters a later one before it raises.
         return compat.bind(eqn, [*rest, lax.pmax(choice, mesh.axis_names)], eqn.params)
 
-    return as_call(eqn, jax.shard_map(on_device, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False))
+    whole = PartitionSpec()
+    return as_call(eqn, jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
+
+
+def _mesh_in(jaxpr: ClosedJaxpr) -> AbstractMesh | None:
+    """That over which it splits an array, or runs a mapping."""
+    places = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(jaxpr))
+    meshes = (getattr(place, "mesh", place) for place in places)
+    return next((one.abstract_mesh for one in meshes if isinstance(one, (Mesh, AbstractMesh)) and one.size > 1), None)
 
 
 def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[..., T]:
-    """`fn`, to be called under `jit` on split arrays.
+    """`fn`, to be called under `jit`. Its arrays are split if a mesh is in scope, or if it names one itself.
 
     If it `is_outermost`, no derivative will need other libraries' primitives, so their definitions are mended too.
     """
 
-    def mend(eqn: JaxprEqn) -> JaxprEqn:
-        if is_outermost and (definition := foreign.flat_definition(eqn)):
-            return as_call(eqn, mended(definition, is_outermost=True))
-        return _raising_everywhere(_keeping_nan(without_idle_strides(eqn)))
+    def mend_all(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+        in_scope = jax.sharding.get_abstract_mesh()
+        mesh = _mesh_in(jaxpr) if in_scope.empty else in_scope
+        if mesh is None:
+            return jaxpr
+        done: Rewrites = {}
 
-    return rewritten(fn, mend)
+        def mend(eqn: JaxprEqn) -> JaxprEqn:
+            with eqn.ctx.manager:
+                own = jax.sharding.get_abstract_mesh()
+            if own.are_all_axes_manual and not own.empty:
+                return eqn
+            if is_outermost and (definition := foreign.flat_definition(eqn)):
+                eqn = as_call(eqn, definition)
+            eqn = without_idle_strides(rewrite_inside(eqn, mend, done))
+            return _raising_everywhere(_clamping_starts(_keeping_nan(eqn)), mesh if own.empty else own)
+
+        return rewrite(jaxpr, mend, done)
+
+    return changed(fn, mend_all)

@@ -120,14 +120,21 @@ def _run(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
     mesh = _common_mesh(outline)
     if mesh is not None:
         return _on_auto_axes(call, arrays, notices, mesh)
-    known: layouts.Known = {}
     if jax.sharding.get_abstract_mesh().explicit_axes and not (_is_debugged() or compat.in_manual_region()):
+        known: layouts.Known = {}
         # What an initialiser makes on Explicit axes is whole until `rs.shard` gets it. Only a trace tells of that call.
         outcome = eqx.filter_jit(lambda arrays: _outcome(call, arrays, notices, known))
         eqx.filter_eval_shape(outcome, arrays)
         if not known:
             return outcome(arrays)
         return _on_auto_axes(call, arrays, notices, next(iter(known.values())).split.mesh)
+    if call.is_mapped:
+        return _without_mesh(call, arrays, notices)
+    return mended(lambda arrays: _without_mesh(call, arrays, notices), is_outermost=call.is_outermost)(arrays)
+
+
+def _without_mesh(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
+    known: layouts.Known = {}
     result = _outcome(call, arrays, notices, known)
     made = [record.split for record in known.values()]  # By `rs.shard`, in the function.
     if not made:
@@ -157,8 +164,7 @@ def _on_auto_axes(call: _Call, arrays: list[jax.Array], notices: Notices, mesh: 
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    run = body if _is_debugged() else mended(body, is_outermost=call.is_outermost)
-    results = with_auto_axes(run, mesh, specs)(arrays)
+    results = with_auto_axes(mended(body, is_outermost=call.is_outermost), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 

@@ -50,8 +50,9 @@ def test_a_training_step_raises_for_the_first_bad_item_and_then_works():
     assert_same(jitted(ONE, rs.pack(GOOD, **OPTIONS)), got)
 
 
+@pytest.mark.parametrize("pack", [list, lambda items: rs.pack(items, **OPTIONS)])
 @pytest.mark.parametrize("place", [jnp.asarray, lambda w: rs.shard(w, mesh=mesh_of(3))])
-def test_a_guard_in_the_step_raises_on_every_device(place):
+def test_a_guard_in_the_step_raises_on_every_device(place, pack):
     gradient = rs.value_and_grad(lambda w, x: w.sum() * jnp.sqrt(x).sum(), **OPTIONS)
 
     @rs.jit
@@ -62,8 +63,8 @@ def test_a_guard_in_the_step_raises_on_every_device(place):
 
     w = place(floats(1, 1, 1, 1))
     with pytest.raises(eqx.EquinoxRuntimeError, match="the loss is NaN"):
-        step(w, rs.pack(BAD, **OPTIONS))
-    assert_same(np.asarray(step(w, rs.pack(GOOD, **OPTIONS))), floats(0.5, 0.5, 0.5, 0.5))
+        step(w, pack(BAD))
+    assert_same(np.asarray(step(w, pack(GOOD))), floats(0.5, 0.5, 0.5, 0.5))
 
 
 def test_accelerators_raise_together():

@@ -374,3 +374,15 @@ def test_numpy_gets_an_array_with_no_gaps():
     (a,) = randoms((13, 21))
     got = jax.device_get(poisoned(a, P(None, "data"), mesh_of(8)))
     assert got.flags.c_contiguous and np.array_equal(got, a)
+
+
+def by_chunks(a):
+    return sum((jax.lax.dynamic_slice_in_dim(a, start, 4) ** 2).sum() for start in range(0, 10, 4))
+
+
+@pytest.mark.parametrize("fn", [lambda a: jax.lax.dynamic_update_slice(a, -a[:3], (9,)), jax.grad(by_chunks)])
+def test_a_constant_start_is_clamped_on_a_split_axis(fn):
+    a = np.arange(1, 11, dtype=np.float32)
+    wanted = jax.jit(fn)(a)
+    np.testing.assert_allclose(rs.jit(fn)(poisoned(a, P("data"), mesh_of(3))), wanted)
+    np.testing.assert_allclose(rs.jit(lambda a: fn(rs.shard(a, P("data"), mesh=mesh_of(3))))(a), wanted)
