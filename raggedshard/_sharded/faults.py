@@ -1,5 +1,6 @@
 """Keep the compiler from the operations that it gets wrong on split arrays."""
 
+import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -72,7 +73,7 @@ def _raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
     """The callback of `eqx.error_if` would run on one device, and XLA aborts while the others wait for that one."""
     if eqn.primitive.name != "pure_callback" or not compat.is_equinox_error(eqn.params["callback"]):
         return eqn
-    if mesh.size < 2 or not mesh.are_all_axes_auto:
+    if mesh.size < 2:
         return eqn
 
     def on_device(*operands: jax.Array) -> list[jax.Array]:
@@ -85,14 +86,15 @@ def _raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
 
 
 def _mesh_in(jaxpr: ClosedJaxpr) -> AbstractMesh | None:
-    """That over which it splits an array, or runs a mapping."""
-    places = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(jaxpr))
-    meshes = (getattr(place, "mesh", place) for place in places)
+    """That of an argument, or else one over which it splits an array or runs a mapping."""
+    given = (getattr(aval, "sharding", None) for aval in jaxpr.in_avals)
+    named = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(jaxpr))
+    meshes = (getattr(place, "mesh", place) for place in itertools.chain(given, named))
     return next((one.abstract_mesh for one in meshes if isinstance(one, (Mesh, AbstractMesh)) and one.size > 1), None)
 
 
 def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[..., T]:
-    """`fn`, to be called under `jit`. Its arrays are split if a mesh is in scope, or if it names one itself.
+    """`fn`, to be called under `jit`. Its arrays may be split if a mesh is in scope, or in its jaxpr.
 
     If it `is_outermost`, no derivative will need other libraries' primitives, so their definitions are mended too.
     """
@@ -107,8 +109,8 @@ def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[...,
         def mend(eqn: JaxprEqn) -> JaxprEqn:
             with eqn.ctx.manager:
                 own = jax.sharding.get_abstract_mesh()
-            if own.are_all_axes_manual and not own.empty:
-                return eqn
+            if own.manual_axes:  # The others make calls, which cannot be traced apart from the `shard_map`.
+                return without_idle_strides(rewrite_inside(eqn, mend, done))
             if is_outermost and (definition := foreign.flat_definition(eqn)):
                 eqn = as_call(eqn, definition)
             eqn = without_idle_strides(rewrite_inside(eqn, mend, done))

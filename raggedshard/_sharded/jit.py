@@ -126,7 +126,7 @@ def _run(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
         outcome = eqx.filter_jit(lambda arrays: _outcome(call, arrays, notices, known))
         eqx.filter_eval_shape(outcome, arrays)
         if not known:
-            return outcome(arrays)
+            return mended(outcome, is_outermost=call.is_outermost)(arrays)
         return _on_auto_axes(call, arrays, notices, next(iter(known.values())).split.mesh)
     if call.is_mapped:
         return _without_mesh(call, arrays, notices)

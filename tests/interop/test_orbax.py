@@ -296,11 +296,24 @@ def test_an_integer_that_orbax_cannot_store_is_refused_at_once(tmp_path):
         save(tmp_path, np.random.default_rng(0).bit_generator.state)
 
 
-@pytest.mark.parametrize(
-    "hidden",
-    [types.SimpleNamespace(ema={"w": X}), collections.deque([jnp.ones(2)]), jax.new_ref(X), np.ma.masked_less(X, 3)],
-    ids=["namespace", "deque", "ref", "masked"],
-)
+class Normaliser:
+    def __init__(self, mean):
+        self.mean = mean
+
+    def __call__(self, x):
+        return x - self.mean
+
+
+HIDING = {
+    "namespace": types.SimpleNamespace(ema={"w": X}),
+    "deque": collections.deque([jnp.ones(2)]),
+    "callable": Normaliser(X),
+    "ref": jax.new_ref(X),
+    "masked": np.ma.masked_less(X, 3),
+}
+
+
+@pytest.mark.parametrize("hidden", HIDING.values(), ids=HIDING)
 def test_arrays_that_would_not_be_stored_are_refused(tmp_path, hidden):
     with pytest.raises(rs.RaggedError, match=r"\['hidden'\].*would"):
         save(tmp_path, {"x": X, "hidden": hidden})
@@ -308,6 +321,7 @@ def test_arrays_that_would_not_be_stored_are_refused(tmp_path, hidden):
 
 def test_settings_and_functions_are_left_out(tmp_path):
     others = {"settings": types.SimpleNamespace(dtype=X.dtype, mesh=mesh_of(2)), "fn": functools.partial(jnp.add, X)}
+    others |= {"relu": jax.nn.relu, "tanh": jnp.tanh, "add": jnp.add}
     got = load(save(tmp_path, {"x": X, **others}), {"x": 0 * X, **others})
     assert np.array_equal(got.pop("x"), X) and got == others
 

@@ -67,6 +67,20 @@ def test_a_guard_in_the_step_raises_on_every_device(place, pack):
     assert_same(np.asarray(step(w, pack(GOOD))), floats(0.5, 0.5, 0.5, 0.5))
 
 
+def test_a_guard_between_two_mappings_raises_on_an_explicit_mesh():
+    total = rs.map(jnp.multiply, in_axes=(None, 0), reduce="sum")
+
+    @rs.jit
+    def step(items):
+        first = rs.map(jnp.sum, reduce="sum")(items)
+        return total(eqx.error_if(first, first < 2, "too small"), [x.sum() for x in items])
+
+    with jax.set_mesh(jax.make_mesh((3,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        with pytest.raises(eqx.EquinoxRuntimeError, match="too small"):
+            step(BAD)
+        assert step(GOOD) == 11 * 11
+
+
 def test_accelerators_raise_together():
     with profile("gpu"):
         step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)

@@ -386,3 +386,20 @@ def test_a_constant_start_is_clamped_on_a_split_axis(fn):
     wanted = jax.jit(fn)(a)
     np.testing.assert_allclose(rs.jit(fn)(poisoned(a, P("data"), mesh_of(3))), wanted)
     np.testing.assert_allclose(rs.jit(lambda a: fn(rs.shard(a, P("data"), mesh=mesh_of(3))))(a), wanted)
+
+
+def test_a_plain_result_that_lies_split_keeps_its_nan_in_the_next_call():
+    a = np.arange(24, dtype=np.float32).reshape(6, 4)
+    a[0, 0] = a[5, 1] = np.nan
+    plain = rs.jit(lambda x: 2 * x[:, :3])(poisoned(a, P("data"), mesh_of(3)))
+    assert not plain.is_fully_replicated
+    np.testing.assert_array_equal(rs.jit(lambda x: x.max(0))(plain), 2 * a[:, :3].max(0))
+
+
+def test_a_look_up_inside_a_partly_manual_shard_map():
+    mesh = grid((2, 2), jax.sharding.AxisType.Auto)
+    picked = jax.shard_map(
+        lambda x, i: x[i][None], mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"}
+    )
+    a = np.arange(8, dtype=np.float32).reshape(4, 2)
+    np.testing.assert_array_equal(rs.jit(picked)(a, jnp.int32(1)), a[1::2])

@@ -1,6 +1,7 @@
 """Which leaves of a tree a checkpoint holds, and under which names."""
 
 import enum
+import functools
 import gc
 import posixpath
 import types
@@ -37,6 +38,11 @@ def is_stored(leaf: object) -> bool:
     return is_plain(leaf) or is_array(leaf) or is_abstract(leaf)
 
 
+def _is_function(value: object) -> bool:
+    kinds = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
+    return isinstance(value, kinds) or (callable(value) and hasattr(value, "__wrapped__"))
+
+
 def hides_arrays(leaf: object) -> bool:
     """Whether it is data that holds some, as a plain dataclass may. A function's arrays are part of the function."""
     waiting = [leaf]
@@ -45,7 +51,7 @@ def hides_arrays(leaf: object) -> bool:
         value = waiting.pop()
         if isinstance(value, (jax.Array, jax.Ref, np.ndarray)):
             return True
-        if id(value) not in seen and not (callable(value) or isinstance(value, _NO_DATA)):
+        if id(value) not in seen and not (_is_function(value) or isinstance(value, _NO_DATA)):
             seen.add(id(value))
             waiting += gc.get_referents(value)
     return False
