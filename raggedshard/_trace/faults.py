@@ -51,6 +51,7 @@ def changed(fn: Callable[..., T], change: Callable[[ClosedJaxpr], Jaxpr | Closed
         traced, types, static = eqx.filter_make_jaxpr(fn)(*args)
         arrays = list(filter(eqx.is_array, jax.tree.leaves(args)))
         results = compat.eval_jaxpr(*compat.open_jaxpr(change(traced)), arrays)
+        results = [x if eqx.is_array(x) else jnp.asarray(x) for x in results]  # A literal comes as a Python number.
         return eqx.combine(jax.tree.structure(types).unflatten(results), static)
 
     return wrapped

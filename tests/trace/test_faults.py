@@ -6,6 +6,7 @@ The race needs idle cores, so these look for its fusion among the programs that 
 import re
 from unittest import mock
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -169,3 +170,12 @@ def test_checkify_takes_a_mended_function():
     error, got = checkify.checkify(rs.jit(shifted), errors=checkify.all_checks)(X)
     assert error.get() is None
     assert_same([got], loop(shifted, [X]))
+
+
+def test_a_constant_result_stays_an_array():
+    def initialise():
+        return jnp.array(2.0), jnp.array(0), jnp.array(True), jnp.full((), 1.0, jnp.bfloat16), 3.0
+
+    got, wanted = rs.jit(initialise)(), eqx.filter_jit(initialise)()
+    assert list(map(type, got)) == list(map(type, wanted)) and got == wanted
+    assert list(map(jax.typeof, got)) == list(map(jax.typeof, wanted))
