@@ -7,17 +7,19 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from raggedshard._jax import private
+
+T = TypeVar("T")
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
 
 
-def without_dead_code(jaxpr: Jaxpr, operands: Sequence[jax.Array]) -> tuple[Jaxpr, Sequence[jax.Array]]:
+def without_dead_code(jaxpr: Jaxpr, operands: Sequence[T]) -> tuple[Jaxpr, Sequence[T]]:
     """The jaxpr as `jit` would compile it, with those of its constants and arguments that it still reads."""
     if _dce is None:
         return jaxpr, operands

@@ -41,7 +41,7 @@ def _essence(fn: object) -> tuple[types.CodeType, Hashable] | None:
         cells = [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
         held = held, cells, getattr(fn, "__defaults__", None)
         return None if _may_hold_itself(held) else (code, split(held, "")[0])
-    except (ValueError, ReferenceError):  # An empty cell, a dead proxy, or a value that cannot be hashed.
+    except ValueError:  # An empty cell, or a value that cannot be hashed.
         return None
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from raggedshard._jax import compat, origins
+from raggedshard._jax import callbacks, compat, origins
 from raggedshard._jax.calls import as_call
 from raggedshard._jax.types import ClosedJaxpr
 from raggedshard._lower.padded import foreign
@@ -85,10 +85,12 @@ def _raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
     return as_call(eqn, jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
 
 
-def _mesh_in(jaxpr: ClosedJaxpr) -> AbstractMesh | None:
+def _mesh_in(closed: ClosedJaxpr) -> AbstractMesh | None:
     """That of an argument, or else one over which it splits an array or runs a mapping."""
-    given = (getattr(aval, "sharding", None) for aval in jaxpr.in_avals)
-    named = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(jaxpr))
+    jaxpr, _ = compat.open_jaxpr(closed)
+    live, _ = callbacks.without_dead_code(jaxpr, [*jaxpr.constvars, *jaxpr.invars])  # `jit` may then need one device.
+    given = (getattr(var.aval, "sharding", None) for var in (*live.constvars, *live.invars))
+    named = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(live))
     meshes = (getattr(place, "mesh", place) for place in itertools.chain(given, named))
     return next((one.abstract_mesh for one in meshes if isinstance(one, (Mesh, AbstractMesh)) and one.size > 1), None)
 
@@ -113,8 +115,9 @@ def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[...,
                 return without_idle_strides(rewrite_inside(eqn, mend, done))
             if is_outermost and (definition := foreign.flat_definition(eqn)):
                 eqn = as_call(eqn, definition)
-            eqn = without_idle_strides(rewrite_inside(eqn, mend, done))
-            return _raising_everywhere(_clamping_starts(_keeping_nan(eqn)), mesh if own.empty else own)
+            eqn = _clamping_starts(_keeping_nan(without_idle_strides(rewrite_inside(eqn, mend, done))))
+            # A caller's `jit` may drop all that names the mesh.
+            return _raising_everywhere(eqn, mesh if own.empty and (is_outermost or not in_scope.empty) else own)
 
         return rewrite(jaxpr, mend, done)
 

@@ -1,5 +1,6 @@
 """The Python objects that a function can reach. A trace depends on what they hold, and must leave no symbol in them."""
 
+import builtins
 import collections
 import contextlib
 import enum
@@ -304,10 +305,15 @@ def holds_symbol(function: object) -> bool:
     def parts(value: Any) -> Iterable[object]:
         if _is_a(value, (compat.Tracer, np.ndarray)) or compat.is_jaxpr(value):
             return _all_parts(value)
-        is_global = _is_namespace(value) or (_is_a(value, type) and "<locals>" not in value.__qualname__)
-        return () if is_global or _is_a(value, (types.ModuleType, types.FrameType)) else gc.get_referents(value)
+        return () if _is_global(value) or _is_a(value, types.FrameType) else gc.get_referents(value)
 
-    return any(map(is_symbol, itertools.islice(_walk([function], parts), 4 * _MOST_SEARCHED)))
+    return any(map(is_symbol, _walk([function], parts)))
+
+
+def _is_global(value: Any) -> bool:
+    if _is_a(value, type):
+        return "<locals>" not in value.__qualname__
+    return _is_a(value, types.ModuleType) or _is_namespace(value) or value is vars(builtins)
 
 
 def is_symbol(value: object) -> TypeGuard[Dim | Number]:

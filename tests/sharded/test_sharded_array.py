@@ -5,6 +5,7 @@ import operator
 import re
 from unittest import mock
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -403,3 +404,10 @@ def test_a_look_up_inside_a_partly_manual_shard_map():
     )
     a = np.arange(8, dtype=np.float32).reshape(4, 2)
     np.testing.assert_array_equal(rs.jit(picked)(a, jnp.int32(1)), a[1::2])
+
+
+def test_a_guard_needs_no_mesh_for_a_split_array_that_is_not_read():
+    split = jax.device_put(np.ones(6, np.float32), jax.NamedSharding(mesh_of(3), P("data")))
+    guarded = rs.jit(lambda w, loss: (eqx.error_if(loss, loss < 0, "negative"), w.sum()))
+    only_guard = rs.jit(lambda w, loss: eqx.error_if(loss, loss < 0, "negative"))
+    assert only_guard(split, jnp.ones(())) == jax.jit(lambda *args: guarded(*args)[0])(split, jnp.ones(())) == 1

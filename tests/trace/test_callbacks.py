@@ -45,6 +45,7 @@ def in_a_local_class(n):
 HOLDERS = {
     "a default": lambda n: lambda _, *, n=n: np.float32(n == 5),
     "a partial": lambda n: functools.partial(lambda n, _: np.float32(n == 5), n),
+    "beside much else": lambda n: lambda _, log=[0] * 10**5, held=[[[n]]]: np.float32(held[0][0][0] == 5),
     "a class": in_a_local_class,
     "NumPy's wrapper": lambda n: np.vectorize(lambda _: np.float32(n == 5)),
     "jit": lambda n: jax.jit(lambda _: np.float32(n == 5)),
