@@ -45,8 +45,6 @@ def _keeping_nan(eqn: JaxprEqn) -> JaxprEqn:
         return jnp.where(_has_nan(eqn, *operands), jnp.nan, eqn.primitive.bind(*operands, **eqn.params))
 
     with eqn.ctx.manager, jax.disable_jit(False):
-        if compat.in_manual_region():
-            return eqn
         (call,) = jax.make_jaxpr(extreme)(*types).eqns
     return eqn.replace(primitive=call.primitive, params=call.params)
 
