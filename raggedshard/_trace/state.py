@@ -302,7 +302,7 @@ def atoms(roots: Iterable[object]) -> list[object]:
 def holds_symbol(function: object) -> bool:
     """Whether it can reach one, other than through a module's globals. Any wrapper is looked into."""
 
-    def parts(value: Any) -> Iterable[object]:
+    def parts(value: object) -> Iterable[object]:
         if _is_a(value, (compat.Tracer, np.ndarray)) or compat.is_jaxpr(value):
             return _all_parts(value)
         return () if _is_global(value) or _is_a(value, types.FrameType) else gc.get_referents(value)
@@ -310,9 +310,9 @@ def holds_symbol(function: object) -> bool:
     return any(map(is_symbol, _walk([function], parts)))
 
 
-def _is_global(value: Any) -> bool:
+def _is_global(value: object) -> bool:
     if _is_a(value, type):
-        return "<locals>" not in value.__qualname__
+        return "<locals>" not in _class_of(value).__qualname__
     return _is_a(value, types.ModuleType) or _is_namespace(value) or value is vars(builtins)
 
 
