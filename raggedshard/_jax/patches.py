@@ -70,6 +70,10 @@ class SizeObserver(Protocol):
         """The caller has taken a size's exact type. This raises nothing."""
         ...
 
+    def doubt(self) -> None:
+        """A size's exact type may be taken out of hearing."""
+        ...
+
     def value_of(self, number: object) -> int | float:
         """As a plain number, under a guard."""
         ...

@@ -236,4 +236,5 @@ def trace_item(
     # The key does not read what an expansion asks.
     if not isinstance(twin.code, PaddedTrace) or twin.code.is_expanded:
         return witnessed(finish())
-    return witnessed(twin) if pending.keeps_sizes else twin  # The plain run leaves the state that the loop would.
+    # If the function keeps sizes, the plain run leaves the state that the loop would.
+    return witnessed(twin) if pending.keeps_sizes or pending.is_doubted else twin

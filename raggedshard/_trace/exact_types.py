@@ -1,13 +1,18 @@
 """Hear `type(n)` of a size. Python tells the size nothing of it, so the interpreter is asked, as a debugger would.
 
-Only code that names `type` and is no framework's is watched, and only while a trace runs. Nothing is replaced.
+Only code that is no framework's is watched, and only while a trace runs. Nothing is replaced.
 """
 
 import contextlib
 import ctypes
+import functools
+import itertools
+import operator
+import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FrameType
 from typing import TypeAlias, cast
 
@@ -18,14 +23,31 @@ from raggedshard._trace import blame, numbers
 
 _CLASSES = {id(one) for one in (hooks.ObservedSize, numbers.Number, *numbers.Number.__subclasses__())}
 # They call `type` out of hearing, so whatever they are given may be a size.
-_MAPS = {id(one) for one in (map, jax.tree.map, jax.tree_util.tree_map)}
+_MAPS = {
+    id(one) for one in (map, jax.tree.map, jax.tree_util.tree_map, functools.partial, itertools.starmap, operator.call)
+}
 
 
 def _is_watched(code: CodeType) -> bool:
     """Flax looks up the type of every value in its tables, and means nothing by it for a number."""
-    if "type" not in code.co_names or blame.is_framework(code.co_filename):
+    if blame.is_framework(code.co_filename):
         return False
     return "int" in code.co_names or "float" in code.co_names or blame.package_of(code.co_filename) != "flax"
+
+
+def _is_type(value: object) -> bool:
+    return value is type or (type(value) is functools.partial and value.func is type)
+
+
+def _names_type(frame: FrameType) -> bool:
+    """By that name, or by a variable's."""
+    names = frame.f_code.co_names
+    return "type" in names or any(map(_is_type, (*frame.f_locals.values(), *map(frame.f_globals.get, names))))
+
+
+def _doubt() -> None:
+    if (observer := patches.observer()) is not None:
+        observer.doubt()
 
 
 def _tell(observer: patches.SizeObserver | None, caller: FrameType) -> None:
@@ -37,6 +59,8 @@ if sys.version_info >= (3, 12):
     from sys import monitoring
 
     _TOOLS = (4, 3, 5, 2, 1, 0)  # Python reserves the last four for other kinds of tool.
+    # They may be given `type` as a later argument, and only the first is reported.
+    _RELAYS = {id(one) for one in (itertools.groupby, ThreadPoolExecutor.submit, ThreadPoolExecutor.map)}
 
     class _Monitor:
         """All running traces share one, as its events come from all threads."""
@@ -86,10 +110,12 @@ if sys.version_info >= (3, 12):
             return None
 
         def _called(self, code: CodeType, offset: int, function: object, first: numbers.Number) -> None:
-            if function is type and id(type(first)) in _CLASSES:
+            if id(type(first)) in _CLASSES and _is_type(function):
                 _tell(patches.observer_of(first.scope), sys._getframe(1))
-            elif first is type and id(function) in _MAPS:
+            elif _is_type(first) and id(function) in _MAPS:
                 _tell(patches.observer(), sys._getframe(1))
+            elif id(function) in _RELAYS and _names_type(sys._getframe(1)):
+                _doubt()
 
     _monitor = _Monitor()
 
@@ -104,11 +130,17 @@ else:
 
         _fields_ = (("pointers", ctypes.c_void_p * 8), ("depth", ctypes.c_int), ("values", ctypes.c_void_p * 2**20))
 
-    def _has_met_type(frame: FrameType) -> bool:
+    # A tracer hears nothing of other threads.
+    _HAND_OVER = {id(one.__code__) for one in (threading.Thread.start, ThreadPoolExecutor.submit, queue.Queue.put)}
+
+    def _look_at(frame: FrameType) -> None:
         address = ctypes.c_void_p.from_address(id(frame) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p))
         data = _FrameData.from_address(address.value or 0)
         newest = data.values[data.depth - 1] if data.depth > 0 else None
-        return newest in _CLASSES or (newest == id(type) and data.depth > 1 and data.values[data.depth - 2] in _MAPS)
+        if newest in _CLASSES or (newest == id(type) and data.depth > 1 and data.values[data.depth - 2] in _MAPS):
+            _tell(patches.observer(), frame)
+        elif newest == id(itertools.groupby):
+            _doubt()
 
     def _stepping(theirs: object) -> _Tracer:
         """For one frame. A debugger's own tracer goes on getting its events."""
@@ -116,8 +148,7 @@ else:
         def step(frame: FrameType, event: str, value: object) -> _Tracer:
             nonlocal theirs
             if event == "opcode":
-                if _has_met_type(frame):
-                    _tell(patches.observer(), frame)
+                _look_at(frame)
             elif callable(theirs):
                 theirs = theirs(frame, event, value) or theirs
             return step
@@ -126,7 +157,11 @@ else:
 
     def _entered(frame: FrameType, event: str, value: object) -> _Tracer | None:
         code = frame.f_code
-        if "type" not in code.co_names or not _is_watched(code):  # The first test spares most frames a call.
+        if blame.is_framework(code.co_filename):
+            if id(code) in _HAND_OVER and blame.is_users(blame.asker(frame).f_code.co_filename):
+                _doubt()
+            return None
+        if not (_is_watched(code) and _names_type(frame)):
             return None
         frame.f_trace_opcodes = True
         return _stepping(None)

@@ -40,6 +40,7 @@ class Observer:
         self.guards: dict[Guard, None] = {}
         self.pins: dict[Guard, None] = {}  # Guards that fix a length. The trace may yet equal that of other lengths.
         self.unseen: str | None = None  # A use of a size that no guard can describe.
+        self.is_doubted = False  # Whether each length needs a witness of its own.
         self.could_settle = False
         self._witness = witness
         self._settle = settle
@@ -177,6 +178,10 @@ class Observer:
 
     def meets_type(self, caller: FrameType) -> None:
         self.unseen = str(blame.refusal(caller, "Python asks for a size's exact type", "isinstance"))
+
+    def doubt(self) -> None:
+        self.is_doubted = True
+        self.pin(range(len(self._witness)))
 
     def pin(self, symbols: Iterable[int]) -> None:
         for symbol in symbols:

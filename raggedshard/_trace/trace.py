@@ -126,6 +126,10 @@ class PendingTrace:
         return self.count_symbol is not None and self.count_symbol in symbols_of(guard)
 
     @property
+    def is_doubted(self) -> bool:
+        return self._observer.is_doubted
+
+    @property
     def could_settle(self) -> bool:
         return self._observer.could_settle and not self._settle
 

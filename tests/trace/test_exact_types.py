@@ -1,6 +1,10 @@
 """A test of a size's exact type is heard, even where no witness would show it."""
 
+import functools
+import itertools
+import operator
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +29,7 @@ def doubling(x):
 
 
 doubling.defvjp(lambda x: (x, None), lambda _, g: (g * (1 + is_int(g.size)),))
+kind_of, wrapped_kind_of = type, functools.partial(type)
 flipped = jax.jit(lambda x: -x if is_int(x.size) and x.size == 4 else x)
 USES = {
     "with a length": lambda x: -x if type(x.size) is int and x.size == 4 else x,
@@ -33,6 +38,10 @@ USES = {
     "in a generator": lambda x: -x if all(type(n) is int for n in x.shape) and x.size == 4 else x,
     "mapped": lambda x: -x if set(map(type, x.shape)) == {int} and x.size == 4 else x,
     "mapped over a tree": lambda x: -x if jax.tree.map(type, x.shape) == (int,) and x.size == 4 else x,
+    "by a global's name": lambda x: -x if kind_of(x.size) is int and x.size == 4 else x,
+    "by an argument's name": lambda x, kind=type: -x if kind(x.size) is int and x.size == 4 else x,
+    "in a partial": lambda x: -x if wrapped_kind_of(x.size) is int and x.size == 4 else x,
+    "by operator.call": lambda x: -x if operator.call(type, x.size) is int and x.size == 4 else x,
     "in a jitted helper": flipped,
     "for an option": lambda x: jnp.einsum(("ij->j", "ij->i")[is_int(x.size)], jnp.outer(x, x + 1)),
 }
@@ -49,6 +58,37 @@ def test_it_gives_the_loop_s_answer():
     wanted = loop(flipped, ITEMS)
     with pytest.warns(rs.FallbackWarning, match="exact type"):
         assert_same(rs.map(flipped, mesh=mesh_of(2))(ITEMS), wanted)
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ThreadPoolExecutor(1) as running:
+        running.submit(int).result()
+        yield running
+
+
+QUESTIONS = {
+    "as a key": lambda pool, n: next(itertools.groupby([n], key=type))[0] is int and n == 4,
+    "on another thread": lambda pool, n: pool.submit(lambda: is_int(n) and n == 4).result(),
+    "as another thread's job": lambda pool, n: pool.submit(type, n).result() is int and n == 4,
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_out_of_hearing_it_gives_the_loop_s_answer(name, pool):
+    fn = lambda x: -x if QUESTIONS[name](pool, x.size) else x
+    with pytest.warns(rs.FallbackWarning):
+        assert_same(rs.map(fn, **TWO)(ITEMS), [-x if x.size == 4 else x for x in ITEMS])
+
+
+def test_a_doubt_that_comes_to_nothing_costs_no_compile(pool):
+    def fn(x):
+        groups = sum(1 for _ in itertools.groupby([1, 2, 3.0], key=type))
+        return x * pool.submit(int, groups).result()
+
+    with compiles() as seen:
+        assert_same(rs.map(fn, fallback="error", **TWO)(ITEMS), [2 * x for x in ITEMS])
+    assert len(seen) == 1
 
 
 def test_an_installed_library_is_heard_too():

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import decimal
 import functools
+import gc
 import json
 import operator
 import pickle
@@ -25,11 +26,9 @@ ITEMS = randoms((3,), (8,), (5,), (4,))
 TWO = {"mesh": mesh_of(2), "buckets": 1}
 
 
-type_of = type  # Under another name, only a witness shows it.
-
-
 def is_int(x):
-    return type_of(x.shape[0]) is int
+    """Python tells nobody of this question, so only a witness shows it."""
+    return not gc.is_tracked(x.shape[0])
 
 
 def or_else(attempt, default):
