@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from raggedshard._jax import callbacks, compat
@@ -43,6 +44,24 @@ def watched(run: Callable[[], Tree], index: jax.Array, before: Failure | None) -
     if before is not None and failure is not None:
         failure = earlier(before, failure)
     return jax.tree.structure(types).unflatten(results), failure
+
+
+def can_carry(eqn: JaxprEqn) -> bool:
+    """Whether it is a callback that can return its error, and for which the user has chosen no devices."""
+    if eqn.primitive.name == "debug_callback":
+        return not (callbacks.is_ordered(eqn) or eqn.params["partitioned"])
+    return eqn.primitive.name in _CALLBACKS and eqn.params["sharding"] is None
+
+
+def carried(eqn: JaxprEqn, args: Sequence[jax.Array]) -> tuple[_Values, Failure]:
+    """The results of such a callback outside any item, and its error as a failure."""
+    guarded = _Guarded(eqn, carried=True)
+    args = [jnp.zeros((), np.int32), *args]
+    if eqn.primitive.name == "debug_callback":  # A pure one would be moved out of loops.
+        return [], io_callback(guarded, [no_failure()], *args)[0]
+    types = *eqn.params["result_avals"], jax.typeof(no_failure())
+    *results, failure = applied(eqn, args, callback=guarded, result_avals=types)
+    return results, failure
 
 
 @dataclasses.dataclass(frozen=True)

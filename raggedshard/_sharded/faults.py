@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
 from raggedshard._jax import callbacks, compat, origins
 from raggedshard._jax.calls import as_call
 from raggedshard._jax.types import ClosedJaxpr
+from raggedshard._lower.callbacks import has_callback
 from raggedshard._lower.padded import foreign
+from raggedshard._sharded.raising import raising_everywhere
 from raggedshard._trace.faults import changed
 from raggedshard._trace.strides import without_idle_strides
-from raggedshard._trace.walk import Rewrites, equations, is_ragged, rewrite, rewrite_inside, shape_of
+from raggedshard._trace.walk import FlatTrace, Rewrites, equations, is_ragged, rewrite, rewrite_inside, shape_of
 
 T = TypeVar("T")
 
@@ -67,22 +69,6 @@ def _clamping_starts(eqn: JaxprEqn) -> JaxprEqn:
     return as_call(eqn, clamped)
 
 
-def _raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
-    """The callback of `eqx.error_if` would run on one device, and XLA aborts while the others wait for that one."""
-    if eqn.primitive.name != "pure_callback" or not compat.is_equinox_error(eqn.params["callback"]):
-        return eqn
-    if mesh.size < 2:
-        return eqn
-
-    def on_device(*operands: jax.Array) -> list[jax.Array]:
-        *rest, choice = operands
-        # XLA keeps collectives in order. So with one here, no device enters a later one before it raises.
-        return compat.bind(eqn, [*rest, lax.pmax(choice, mesh.axis_names)], eqn.params)
-
-    whole = PartitionSpec()
-    return as_call(eqn, jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
-
-
 def _mesh_in(closed: ClosedJaxpr) -> AbstractMesh | None:
     """That of an argument, or else one over which it splits an array or runs a mapping."""
     jaxpr, _ = compat.open_jaxpr(closed)
@@ -114,8 +100,11 @@ def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[...,
             if is_outermost and (definition := foreign.flat_definition(eqn)):
                 eqn = as_call(eqn, definition)
             eqn = _clamping_starts(_keeping_nan(without_idle_strides(rewrite_inside(eqn, mend, done))))
+            if eqn.primitive.name == "custom_jvp_call" and has_callback(FlatTrace.of([eqn])):
+                return callbacks.with_changed_rule(eqn, lambda rule: rewrite(rule, mend, done))
             # A caller's `jit` may drop all that names the mesh.
-            return _raising_everywhere(eqn, mesh if own.empty and (is_outermost or not in_scope.empty) else own)
+            devices = mesh if own.empty and (is_outermost or not in_scope.empty) else own
+            return raising_everywhere(eqn, devices, is_outermost=is_outermost)
 
         return rewrite(jaxpr, mend, done)
 

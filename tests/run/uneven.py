@@ -81,6 +81,47 @@ def test_a_guard_between_two_mappings_raises_on_an_explicit_mesh():
         assert step(GOOD) == 11 * 11
 
 
+def _normalised(check, x):
+    return (x / jnp.linalg.norm(check(x.sum(0)) * x)).sum()
+
+
+def test_a_guard_raises_on_every_device_under_an_outer_gradient():
+    guard = lambda total: eqx.error_if(total, total.sum() < 0, "negative")
+    loss = lambda w, x: _normalised(guard, w * x) * w
+    x = np.ones((7, 2), np.float32)
+    slope = jax.grad(rs.jit(loss))
+    with pytest.raises(Exception, match="negative"):
+        jax.block_until_ready(slope(-ONE, rs.shard(x, mesh=mesh_of(3))))
+    assert_same(slope(2 * ONE, rs.shard(x, mesh=mesh_of(3))), jax.grad(loss)(2 * ONE, x))
+
+
+CALLBACKS = {
+    "pure": lambda check, x: jax.pure_callback(check, x, x),
+    "io": lambda check, x: io_callback(check, x, x),
+    "ordered": lambda check, x: io_callback(check, x, x, ordered=True),
+    "debug": lambda check, x: jax.debug.callback(check, x) or x,
+    "in a loop": lambda check, x: lax.fori_loop(0, 3, lambda _, y: jax.debug.callback(check, x) or y, x),
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_in_the_step_runs_as_often_as_on_one_device_and_raises_on_all(name):
+    seen = []
+
+    def check(total):
+        seen.append(total)
+        return refuse_negative(np.asarray(total))
+
+    fn = lambda x: _normalised(lambda total: CALLBACKS[name](check, total), x)
+    x = np.ones((7, 2), np.float32)
+    wanted, calls = float(jax.jit(fn)(x)), len(seen)
+    step = rs.jit(fn)
+    fails(step, rs.shard(-x, mesh=mesh_of(3)), name="A callback")
+    jax._src.dispatch.runtime_tokens.clear()  # JAX would raise again at the next ordered effect.
+    seen.clear()
+    assert float(step(rs.shard(x, mesh=mesh_of(3)))) == pytest.approx(wanted) and len(seen) == calls
+
+
 def test_accelerators_raise_together():
     with profile("gpu"):
         step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)
