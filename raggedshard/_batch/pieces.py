@@ -41,7 +41,7 @@ class _Division:
         self.piece = piece
         self.devices = devices
         self.shape = piece.true or (1,)
-        self.axis = least_padded_axis(self.shape, devices)
+        self.axis = least_padded_axis(self.shape, devices, range(len(self.shape)))
         self.rest = self.shape[: self.axis] + self.shape[self.axis + 1 :]
         self.rows = -(-self.shape[self.axis] // devices)
         self.size = self.rows * math.prod(self.rest)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -176,14 +176,14 @@ def with_auto_axes(fn: Callable[..., Tree], mesh: Mesh, out_specs: Any) -> Calla
     return wrapped
 
 
-def least_padded_axis(shape: tuple[int, ...], devices: int) -> int:
+def least_padded_axis(shape: tuple[int, ...], devices: int, among: Sequence[int]) -> int:
     """The axis that pads least when it is split over the devices, and of those the longest.
 
     A matrix's rows come first if they need no padding, since blocks of rows are gathered with no copy.
     """
-    if len(shape) > 1 and shape[-2] and shape[-2] % devices == 0:
+    if len(shape) - 2 in among and shape[-2] and shape[-2] % devices == 0:
         return len(shape) - 2
-    return min(range(len(shape)), key=lambda axis: ((-shape[axis] % devices) / max(1, shape[axis]), -shape[axis]))
+    return min(among, key=lambda axis: ((-shape[axis] % devices) / max(1, shape[axis]), -shape[axis]))
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:

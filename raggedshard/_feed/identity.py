@@ -124,6 +124,7 @@ def _described(value: object, apart: dict[str, list[object]]) -> Any:
         return [step for inner in value for step in _described(inner, apart)]
     if isinstance(value, IN_MEMORY) or (comes_from(value, "datasets") and hasattr(value, "__len__")):
         return of_sequence(value)
+    apart["arguments"] += _order(value).values()
     while isinstance(value, functools.partial):
         value = value.func
     value = value.__self__ if inspect.ismethod(value) else value

@@ -11,6 +11,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+import jax
+
 from raggedshard._batch.containers import adopt
 from raggedshard._batch.joined import Columns
 from raggedshard._batch.ragged import Ragged
@@ -152,6 +154,14 @@ class Indexed(Source):
             raise RaggedError(f"The loader state is {cursor.place} items into a source that has only {self.places}.")
 
 
+def _as_json(state: object) -> object:
+    """Raises for a key that JSON would turn into a string."""
+    keys = (step for path, _ in jax.tree.leaves_with_path(state, lambda node: not node) for step in path)
+    if any(isinstance(step, jax.tree_util.DictKey) and not isinstance(step.key, str) for step in keys):
+        raise TypeError("A key is no string.")
+    return json.loads(json.dumps(state))
+
+
 class _Tape:
     """An iterator, and how many items it has given."""
 
@@ -167,9 +177,8 @@ class _Tape:
         if self._stateful:
             state = self.iterator.get_state()
             with contextlib.suppress(TypeError, ValueError):
-                stored = {"hex": state.hex()} if isinstance(state, bytes) else {"json": json.loads(json.dumps(state))}
-                return Mark(self.place, stored)
-        return Mark(self.place, {"digest": digest(self._last)})
+                return Mark(self.place, {"hex": state.hex()} if isinstance(state, bytes) else {"json": _as_json(state)})
+        return Mark(self.place, {"digest": digest(self._last, thorough=True)})
 
     def wind(self, mark: Mark) -> bool:
         if not self._stateful or mark.state is None or "digest" in mark.state:
@@ -196,9 +205,9 @@ class _Tape:
             self.place = place + 1
             self._last = item
             if place == 0:
-                self.opening = digest(item)
-            changed = self.place == cursor.mark.place and expected not in (None, digest(item))
-            if changed and expected != self._released_digest(place):
+                self.opening = digest(item, thorough=True)
+            changed = self.place == cursor.mark.place and expected not in (None, digest(item, thorough=True))
+            if changed and expected != digest(item) and expected != self._released_digest(place):  # As released.
                 raise RaggedError(
                     f"The loader state is from another source, or this one is random: its item {place} has changed, so "
                     "items could be skipped or seen twice. Seed it and set its epoch as before, or pass a sequence and "

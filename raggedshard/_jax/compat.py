@@ -47,7 +47,6 @@ _compute_on = private.find("compute_on", "extend_compute_type")
 _lowerings = private.find("interpreters.mlir", "_lowerings")
 _platform_lowerings = private.find("interpreters.mlir", "_platform_specific_lowerings")
 _ordered = private.find("effects", "ordered_effects")
-_shardable = private.find("effects", "shardable_ordered_effects")
 _JVP_TRACE = private.find("interpreters.ad", "JVPTrace") or ()
 _JVP_TRACER = private.find("interpreters.ad", "JVPTracer") or ()
 _STAGED_TRACER = private.find("interpreters.partial_eval", "DynamicJaxprTracer") or ()
@@ -210,7 +209,7 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
 
 
 def is_jaxpr(value: object) -> "TypeIs[Jaxpr | ClosedJaxpr]":
-    return isinstance(value, (Jaxpr, ClosedJaxpr))
+    return issubclass(type(value), (Jaxpr, ClosedJaxpr))  # `isinstance` would raise for a dead `weakref.proxy`.
 
 
 def eval_jaxpr(jaxpr: Jaxpr, consts: Sequence[ArrayLike], args: Sequence[object]) -> list[jax.Array]:
@@ -290,12 +289,11 @@ def lowerings(primitive: Primitive) -> dict[str | None, tuple[Callable[..., Any]
     return found
 
 
-def ordered_effects(jaxpr: Jaxpr | ClosedJaxpr, *, on_one_device: bool = False) -> bool:
-    """Whether it has any. With `on_one_device`, only those count that no program for several devices may have."""
-    if _ordered is None or _shardable is None:
+def ordered_effects(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+    """Whether it has any."""
+    if _ordered is None:
         return any(type(effect).__name__.startswith("Ordered") for effect in jaxpr.effects)
-    ordered = _ordered.filter_in(jaxpr.effects)
-    return bool(_shardable.filter_not_in(ordered) if on_one_device else ordered)
+    return bool(_ordered.filter_in(jaxpr.effects))
 
 
 def frames_of(eqn: JaxprEqn) -> list[tuple[str, int]]:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 LIBRARY_ELEMENTS = 4096  # From which on the compiler hands a reduction to YNNPACK.
 SKIPS_NAN = __version_info__ < (0, 12, 2)  # In such a maximum or minimum.
 OVERWRITES_UNREAD_ROWS = __version_info__ < (0, 12, 2)  # In `x.at[1:].set(x[:-1])`.
+MISREADS_CROPS = __version_info__ < (0, 12, 2)  # In a convolution whose padding starts with a negative number.
+ABORTS_ON_ODD_INDICES = __version_info__ < (0, 12, 2)  # Narrow or unsigned ones, into a split array.
 RACES_IN_SUMS = __version_info__ >= (0, 11)  # In `(x @ a @ b).sum(0)`. Seen in 0.12.2, and not in 0.10.2.
 # The 33rd launch in a device's queue blocks a thread of the pool, which an earlier launch's collective may need.
 DEADLOCKS_WHEN_QUEUED = __version_info__ < (0, 12)

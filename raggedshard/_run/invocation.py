@@ -220,7 +220,7 @@ class Invocation:
         if compat.in_manual_region():
             manual_region.vet(prepared, self._task, self._shared, self._mapped)
         if prepared.has_ordered_effects():
-            runs = self.data_mesh.mesh.size == 1 or not prepared.has_ordered_effects(on_one_device=True)
+            runs = self.data_mesh.mesh.size == 1 and not prepared.has_ordered_io()
             if not (runs and self._bars_loop()):
                 raise UnfitProgramError(ORDERED)
             if policy == "error":

@@ -15,6 +15,7 @@ from raggedshard._run.program.accounts import counted_plan
 from raggedshard._run.program.executable import Executable
 from raggedshard._run.program.footprint import memory_notes
 from raggedshard._run.program.item_trace import ItemTrace
+from raggedshard._trace.walk import equations
 
 
 class Launch(NamedTuple):
@@ -36,9 +37,13 @@ class Prepared(NamedTuple):
     def traces(self) -> list[PaddedTrace]:
         return [code for launch in self.launches for code in launch.executable.codes]
 
-    def has_ordered_effects(self, *, on_one_device: bool = False) -> bool:
-        jaxprs = (code.trace.jaxpr for code in self.traces() if code.calls_host)
-        return any(compat.ordered_effects(jaxpr, on_one_device=on_one_device) for jaxpr in jaxprs)
+    def has_ordered_effects(self) -> bool:
+        return any(compat.ordered_effects(code.trace.jaxpr) for code in self.traces() if code.calls_host)
+
+    def has_ordered_io(self) -> bool:
+        """Unlike a debug effect, it may keep state on which results depend."""
+        eqns = (eqn for code in self.traces() if code.calls_host for eqn in equations(code.trace.jaxpr))
+        return any(eqn.primitive.name == "io_callback" and eqn.params["ordered"] for eqn in eqns)
 
     def report(self, devices: int, fitted: bool, shared: Sequence[Array]) -> Plan:
         """Where rows are packed, only the executables know what is padded, and how full their blocks are."""

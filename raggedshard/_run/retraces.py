@@ -22,7 +22,7 @@ def _may_hold_itself(tree: object) -> bool:
     def is_repeat(node: object) -> bool:
         if id(node) in opened:
             return True
-        if isinstance(node, (dict, list)):
+        if issubclass(type(node), (dict, list)):
             opened[id(node)] = node
         return False
 
@@ -41,7 +41,7 @@ def _essence(fn: object) -> tuple[types.CodeType, Hashable] | None:
         cells = [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
         held = held, cells, getattr(fn, "__defaults__", None)
         return None if _may_hold_itself(held) else (code, split(held, "")[0])
-    except ValueError:  # An empty cell, or a value that cannot be hashed.
+    except (ValueError, ReferenceError):  # An empty cell, a value that cannot be hashed, or a dead proxy.
         return None
 
 

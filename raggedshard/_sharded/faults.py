@@ -6,19 +6,31 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import AbstractMesh, Mesh
 
-from raggedshard._jax import callbacks, compat, origins
+from raggedshard._core.sizes import INT32_MAX
+from raggedshard._jax import callbacks, compat, origins, xla_bugs
 from raggedshard._jax.calls import as_call
 from raggedshard._jax.types import ClosedJaxpr
 from raggedshard._lower.callbacks import has_callback
 from raggedshard._lower.padded import foreign
 from raggedshard._sharded.raising import raising_everywhere
+from raggedshard._sharded.unsafe_axes import safely_split
 from raggedshard._trace.faults import changed
 from raggedshard._trace.strides import without_idle_strides
-from raggedshard._trace.walk import FlatTrace, Rewrites, equations, is_ragged, rewrite, rewrite_inside, shape_of
+from raggedshard._trace.walk import (
+    FlatTrace,
+    Rewrites,
+    dtype_of,
+    equations,
+    is_ragged,
+    rewrite,
+    rewrite_inside,
+    shape_of,
+)
 
 T = TypeVar("T")
 
@@ -69,6 +81,21 @@ def _clamping_starts(eqn: JaxprEqn) -> JaxprEqn:
     return as_call(eqn, clamped)
 
 
+def _with_usual_indices(eqn: JaxprEqn) -> JaxprEqn:
+    """The gradient of a sort has unsigned ones."""
+    if not (xla_bugs.ABORTS_ON_ODD_INDICES and eqn.primitive.name.startswith(("gather", "scatter"))) or is_ragged(eqn):
+        return eqn
+    dtype = dtype_of(eqn.invars[1])
+    if dtype == np.int32 or dtype.itemsize > 4:
+        return eqn
+
+    def indexed(array: jax.Array, indices: jax.Array, *updates: jax.Array) -> jax.Array:
+        usual = jnp.minimum(indices, min(jnp.iinfo(dtype).max, INT32_MAX)).astype(np.int32)
+        return compat.bind(eqn, [array, usual, *updates], eqn.params)
+
+    return rewrite_inside(as_call(eqn, indexed), _keeping_nan, {})
+
+
 def _mesh_in(closed: ClosedJaxpr) -> AbstractMesh | None:
     """That of an argument, or else one over which it splits an array or runs a mapping."""
     jaxpr, _ = compat.open_jaxpr(closed)
@@ -99,11 +126,13 @@ def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[...,
                 return without_idle_strides(rewrite_inside(eqn, mend, done))
             if is_outermost and (definition := foreign.flat_definition(eqn)):
                 eqn = as_call(eqn, definition)
-            eqn = _clamping_starts(_keeping_nan(without_idle_strides(rewrite_inside(eqn, mend, done))))
+            eqn = without_idle_strides(rewrite_inside(eqn, mend, done))
+            eqn = _clamping_starts(_keeping_nan(_with_usual_indices(eqn)))
             if eqn.primitive.name == "custom_jvp_call" and has_callback(FlatTrace.of([eqn])):
                 return callbacks.with_changed_rule(eqn, lambda rule: rewrite(rule, mend, done))
             # A caller's `jit` may drop all that names the mesh.
             devices = mesh if own.empty and (is_outermost or not in_scope.empty) else own
+            eqn = safely_split(eqn, devices, is_outermost=is_outermost)
             return raising_everywhere(eqn, devices, is_outermost=is_outermost)
 
         return rewrite(jaxpr, mend, done)

@@ -25,6 +25,7 @@ from raggedshard._sharded.in_place import Updated, call_in_place, with_traced_st
 from raggedshard._sharded.notices import Notices
 from raggedshard._sharded.shard import UNITS, as_stored, cut, wrapped
 from raggedshard._sharded.split import Split, Stored, pin
+from raggedshard._sharded.unsafe_axes import safe_axes
 from raggedshard._trace.faults import without_faults
 from raggedshard._trace.trace import is_tracing_item
 
@@ -96,7 +97,7 @@ def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[Name
     even = {n: entry for split in splits for n, entry in zip(split.shape, split.even_spec) if entry}
 
     def plain(shape: Shape) -> NamedSharding:
-        axis = next((axis for axis, n in enumerate(shape) if n in even), None)
+        axis = next((axis for axis, n in enumerate(shape) if n in even and axis in (0, *safe_axes(shape))), None)
         if axis is None or AxisType.Explicit in mesh.axis_types:
             return NamedSharding(mesh, PartitionSpec())
         return NamedSharding(mesh, PartitionSpec(*[None] * axis, even[shape[axis]]))

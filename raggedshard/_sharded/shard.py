@@ -19,6 +19,7 @@ from raggedshard._jax.types import Array
 from raggedshard._sharded import layouts
 from raggedshard._sharded.array import ShardedArray, is_abstract, is_sharded
 from raggedshard._sharded.split import Split, Stored, cut_all, from_host, is_weak_scalar, pad_all, plain_copy, to_host
+from raggedshard._sharded.unsafe_axes import safe_axes
 
 UNITS = (ShardedArray, Batch)
 
@@ -32,8 +33,9 @@ def _name(path: KeyPath) -> str:
 
 
 def _least_padding(shape: Shape, mesh: Mesh) -> PartitionSpec:
-    """Split one axis over all devices."""
-    axis = least_padded_axis(shape, mesh.size)
+    """Split one axis over all devices, if any is safe. So is an uneven one, which other code gets whole."""
+    safe = safe_axes(shape) or [axis for axis, size in enumerate(shape) if size % mesh.size]
+    axis = least_padded_axis(shape, mesh.size, safe) if safe else None
     return PartitionSpec(*(mesh.axis_names if other == axis else None for other in range(len(shape))))
 
 

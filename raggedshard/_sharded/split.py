@@ -18,6 +18,7 @@ from raggedshard._core.sizes import Shape
 from raggedshard._hosts import processes
 from raggedshard._jax import compat, xla_bugs
 from raggedshard._jax.types import Array
+from raggedshard._sharded.unsafe_axes import safe_axes
 
 SpecEntry: TypeAlias = str | tuple[str, ...] | None  # The mesh axes that a `PartitionSpec` names for one axis.
 
@@ -58,7 +59,7 @@ class Split:
             return PartitionSpec()
         spec = list(self.even_spec)
         for entry, even, pieces in zip(self.spec, self.even_spec, self.pieces):
-            places = [place for place, size in enumerate(self.shape) if not spec[place] and size % pieces == 0]
+            places = [axis for axis in safe_axes(self.shape) if not spec[axis] and self.shape[axis] % pieces == 0]
             if entry != even and places:
                 spec[places[0]] = entry
         return PartitionSpec(*spec)

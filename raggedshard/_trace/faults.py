@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -80,6 +80,21 @@ def read_first(name: str, args: Sequence[ArrayLike]) -> Sequence[ArrayLike]:
     return [*args[:at], lax.platform_dependent(args[at], cpu=_stored, default=lambda x: x), *args[at + 1 :]]
 
 
+def cropped_first(x: jax.Array, params: dict[str, Any]) -> tuple[jax.Array, dict[str, Any]]:
+    """A convolution's input and parameters, with no negative padding before the input."""
+    if not _crops(params):
+        return x, params
+    widths = [(0, 0, 0)] * x.ndim
+    for axis, pair, spread in zip(params["dimension_numbers"].lhs_spec[2:], params["padding"], params["lhs_dilation"]):
+        widths[axis] = (*pair, spread - 1)
+    plain = {"padding": ((0, 0),) * (x.ndim - 2), "lhs_dilation": (1,) * (x.ndim - 2)}
+    return lax.pad(x, np.zeros((), x.dtype), widths), params | plain
+
+
+def _crops(params: dict[str, Any]) -> bool:
+    return xla_bugs.MISREADS_CROPS and any(low < 0 for low, _ in params["padding"])
+
+
 def _window_at(name: str, shapes: Iterable[tuple[int, ...]]) -> int | None:
     """Which operand is at risk."""
     if not (xla_bugs.OVERWRITES_UNREAD_ROWS and name.startswith(("scatter", "dynamic_update_slice"))):
@@ -102,7 +117,14 @@ def _restated(eqn: JaxprEqn) -> JaxprEqn:
         return as_call(eqn, functools.partial(_keeping_nan, eqn))
     if name.startswith(("scatter", "dynamic")) and not is_ragged(eqn) and _window_at(name, map(shape_of, eqn.invars)):
         return as_call(eqn, lambda *args: compat.bind(eqn, read_first(name, args), eqn.params))
+    if name == "conv_general_dilated" and not is_ragged(eqn) and _crops(eqn.params):
+        return as_call(eqn, functools.partial(_convolved, eqn))
     return eqn
+
+
+def _convolved(eqn: JaxprEqn, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    x, params = cropped_first(x, eqn.params)
+    return compat.bind(eqn, [x, kernel], params)
 
 
 def _keeping_nan(eqn: JaxprEqn, x: jax.Array) -> jax.Array:

@@ -137,6 +137,40 @@ def test_a_stream_that_does_not_repeat_itself_is_refused():
         list(reordered)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_so_is_one_whose_items_all_begin_alike(dtype):
+    items = [np.array([*range(8), *[i] * 8], dtype) for i in range(9)]
+    loader, reordered = (rs.Loader(Stream(own), batch_size=4) for own in (items, items[::-1]))
+    next(iter(loader))
+    reordered.restore(loader.state())
+    with pytest.raises(rs.RaggedError, match="item 3 has changed"):
+        list(reordered)
+
+
+def test_an_iterator_resumes_though_json_cannot_hold_its_state():
+    class Shards:
+        def __init__(self):
+            self.done = {}
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.done[0] = self.done.get(0, 0) + 1
+            return np.int32(self.done[0])
+
+        def get_state(self):
+            return dict(self.done)
+
+        def set_state(self, state):
+            self.done = dict(state)
+
+    loader, resumed = (rs.Loader(Shards(), batch_size=2) for _ in range(2))
+    next(iter(loader))
+    resumed.restore(loader.state())
+    assert rs.unpack(next(iter(resumed))) == [3, 4]
+
+
 def rows_source(form, rows):
     if form == "list":
         return list(rows)
@@ -235,3 +269,4 @@ def test_a_random_split_is_known_by_its_indices():
         return torch.utils.data.Subset(part, range(5))
 
     assert_known_by_its_order(split)
+    assert_known_by_its_order(lambda seed: require("grain").MapDataset.source(split(seed)))

@@ -287,8 +287,14 @@ def test_without_orbax_the_error_names_the_extra(monkeypatch):
 
 
 def test_bytes_are_stored(tmp_path):
-    tree = {"state": b"\x00\xff new", "empty": b"", "x": X}
-    assert_same(load(save(tmp_path, tree), {**tree, "state": b"old", "empty": b"old"}), tree)
+    tree = {"state": b"\x00\xff new", "empty": b"", "buffer": bytearray(b"new"), "x": X}
+    target = {**tree, "state": b"old", "empty": b"old", "buffer": bytearray()}
+    assert_same(load(save(tmp_path, tree), target), tree)
+
+
+def test_an_array_of_another_library_is_refused(tmp_path):
+    with pytest.raises(rs.RaggedError, match=r"\['seen'\].*would not be stored"):
+        save(tmp_path, {"seen": require("pyarrow").array([7]), "x": X})
 
 
 def test_an_integer_that_orbax_cannot_store_is_refused_at_once(tmp_path):

@@ -238,6 +238,13 @@ def test_a_traced_batch_warns_that_it_cannot_keep_the_order():
         jax.jit(rs.map(fn)).lower(rs.pack(ITEMS[:1], mesh=MESH))
 
 
+@pytest.mark.parametrize("devices", [1, 3])
+def test_a_traced_batch_refuses_a_callback_whose_order_may_change_results(devices):
+    numbered = rs.map(lambda x: io_callback(lambda _: np.int32(0), jnp.int32(0), x.sum(), ordered=True))
+    with pytest.raises(rs.RaggedError, match=r"ordered effects.*Map outside jit"):
+        jax.jit(numbered)(rs.pack(ITEMS, mesh=mesh_of(devices)))
+
+
 @pytest.mark.parametrize("fallback", ["warn", "error"])
 def test_an_error_of_the_loop_surfaces_and_is_not_remembered(fallback):
     def no_pairs(ctx):

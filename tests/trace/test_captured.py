@@ -7,6 +7,7 @@ import operator
 import pickle
 import threading
 import types
+import weakref
 
 import equinox as eqx
 import flax.linen as linen
@@ -286,6 +287,12 @@ def test_a_change_in_any_container_is_seen(kind):
     assert mapped(ITEMS[:1], by=table) == [1]
     change(held)
     assert mapped(ITEMS[:1], by=table) == [2]
+
+
+def test_a_function_may_close_over_a_dead_proxy():
+    dead = weakref.proxy(type("Gone", (), {})())
+    fn = lambda x: jax.debug.callback(lambda: id(dead)) or 2 * x
+    assert_same(rs.map(fn, **ONE)(ITEMS), [2 * x for x in ITEMS])
 
 
 def test_a_function_may_close_over_what_holds_itself():

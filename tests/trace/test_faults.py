@@ -179,3 +179,12 @@ def test_a_constant_result_stays_an_array():
     got, wanted = rs.jit(initialise)(), eqx.filter_jit(initialise)()
     assert list(map(type, got)) == list(map(type, wanted)) and got == wanted
     assert list(map(jax.typeof, got)) == list(map(jax.typeof, wanted))
+
+
+@pytest.mark.parametrize("channels", [2, 40])
+def test_a_convolution_with_negative_padding_reads_only_its_input(channels):
+    *items, w = randoms((2, channels, 12, 22), (2, channels, 9, 22), (12, channels, 3, 4))
+    fn = lambda x: lax.conv_general_dilated(x, w, (1, 1), [(-1, 1)] * 2)
+    wanted = [lax.conv_general_dilated(x[..., 1:, 1:], w, (1, 1), [(0, 1)] * 2) for x in items]
+    for got in (rs.map(fn)(items), rs.map(fn, padding="none")(items), list(map(rs.jit(fn), items)), loop(fn, items)):
+        assert_same(got, wanted)

@@ -34,12 +34,12 @@ def _storable(path: KeyPath, leaf: Any) -> object:
         if hides_arrays(leaf):
             raise RaggedError(
                 f"{name(path)} is a {type(leaf).__name__}, which is no pytree, so its arrays would not be stored. "
-                "Register its class with JAX, put the arrays in a dict, or leave it out."
+                "Register its class with JAX, put NumPy arrays in its place, or leave it out."
             )
         return None
     if isinstance(leaf, int) and not -(2**63) <= leaf < 2**64:
         raise RaggedError(f"{name(path)} is an integer of over 64 bits, which Orbax cannot store. Save it as a string.")
-    if isinstance(leaf, bytes):
+    if isinstance(leaf, (bytes, bytearray)):
         return leaf.hex()
     return np.asarray(leaf) if isinstance(leaf, complex) else leaf
 

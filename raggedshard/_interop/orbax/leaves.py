@@ -31,7 +31,8 @@ def address(path: KeyPath) -> tuple[str, ...]:
 
 def is_plain(leaf: object) -> bool:
     """Whether it is a Python value that is stored."""
-    return isinstance(leaf, (int, float, complex, str, bytes)) and not isinstance(leaf, (enum.Enum, np.number))
+    kinds = int, float, complex, str, bytes, bytearray
+    return isinstance(leaf, kinds) and not isinstance(leaf, (enum.Enum, np.number))
 
 
 def is_stored(leaf: object) -> bool:
@@ -49,7 +50,7 @@ def hides_arrays(leaf: object) -> bool:
     seen = set()
     while waiting:
         value = waiting.pop()
-        if isinstance(value, (jax.Array, jax.Ref, np.ndarray)):
+        if isinstance(value, jax.Ref) or hasattr(type(value), "__array__"):  # Of any library.
             return True
         if id(value) not in seen and not (_is_function(value) or isinstance(value, _NO_DATA)):
             seen.add(id(value))

@@ -78,7 +78,7 @@ class _Pair:
 
     @property
     def is_text(self) -> bool:
-        return isinstance(self.target, (str, bytes))
+        return isinstance(self.target, (str, bytes, bytearray))
 
     def check(self) -> None:
         if self.is_text != isinstance(self.stored, ocp.metadata.StringMetadata):
@@ -143,8 +143,8 @@ class _Pair:
         return False
 
     def finish(self, value: Any) -> object:
-        if isinstance(self.target, bytes):
-            return bytes.fromhex(value)
+        if isinstance(self.target, (bytes, bytearray)):
+            return type(self.target).fromhex(value)
         if is_plain(self.target):
             return value if isinstance(value, str) else value.item()
         if isinstance(value, np.ndarray):

@@ -11,6 +11,8 @@ import numpy as np
 from raggedshard._core.leaves import is_inexact
 
 _SAMPLED = 16
+_MOST_INTEGERS = 2**14  # Of one array, in a digest.
+_MOST_FLOATS = 32
 _UNCHANGING = {bool, int, float, str}
 
 
@@ -80,8 +82,23 @@ def _foreign_copy(array: Any) -> object:
         return array
 
 
-def digest(items: object) -> int:
-    """Of shapes, strings and leading values. Floats count roughly, as another machine may round them otherwise."""
+def _spelled(values: np.ndarray) -> list[object]:
+    """Floats count roughly, as another machine may round them otherwise."""
+    return [f"{x:.2g}" for x in values.tolist()] if is_inexact(values.dtype) else values.tolist()
+
+
+def _leading(values: np.ndarray) -> object:
+    return _spelled(values.flat[:4])
+
+
+def _throughout(values: np.ndarray) -> object:
+    if values.dtype.kind in "biu":
+        return zlib.crc32(values.flat[:: 1 + values.size // _MOST_INTEGERS].astype("<i8").tobytes())
+    return _spelled(values.flat[np.linspace(0, values.size - 1, min(values.size, _MOST_FLOATS)).astype(int)])
+
+
+def digest(items: object, *, thorough: bool = False) -> int:
+    """Of shapes, strings and leading values. If `thorough`, it tells apart arrays that begin alike, as prompts do."""
     facts = []
     for leaf in jax.tree.leaves(items):
         if isinstance(leaf, str):
@@ -92,8 +109,7 @@ def digest(items: object) -> int:
             except (TypeError, RuntimeError):  # A key, or a leaf that packing will refuse by name.
                 continue
             if values.dtype.kind != "O":
-                first = values.flat[:4].tolist()
-                facts.append((values.shape, [f"{x:.2g}" for x in first] if is_inexact(values.dtype) else first))
+                facts.append((values.shape, (_throughout if thorough else _leading)(values)))
     return zlib.crc32(json.dumps(facts, default=str).encode())
 
 

@@ -29,7 +29,8 @@ def slab_bounds(layout: Layout, leaves: Sequence[tuple[Leaf, ...]]) -> dict[str,
     for name, sizes in record_sizes(list(map(record_of, leaves, buckets))).items():
         some = sizes > 0
         limits = [size * (sizes[some] / used[some]).max(initial=0) for used, size in budgets if used[some].all()]
-        lengths[name] = int(np.ceil(min(limits))) + int((tiles * sizes).max())
+        overhang = int(((tiles - 1) * sizes).max())
+        lengths[name] = max(int(np.ceil(min(limits))) + overhang, int((tiles * sizes).max()))
     return lengths
 
 

@@ -16,6 +16,7 @@ from raggedshard._lower.padded.cpu import slices, transposed
 from raggedshard._lower.padded.extent import fenced, pad, pad_axis, ragged_axes
 from raggedshard._lower.padded.registry import Op, rule
 from raggedshard._lower.padded.softmax import unzeroed
+from raggedshard._trace.faults import cropped_first
 
 
 @rule("Products", "dot_general")
@@ -83,7 +84,8 @@ def _convolved(op: Op, x: jax.Array, kernel: jax.Array, *, masks_taps: bool = Fa
     changes |= {"dimension_numbers": numbers, "padding": tuple(padding), "lhs_dilation": tuple(dilation)}
     out = slices.convolve(x, kernel, params | changes) if extent.on_cpu else None
     if out is None:
-        out = op.bind(x, kernel, **changes)
+        cropped, own = cropped_first(x, params | changes)
+        out = op.bind(cropped, kernel, **own)
     if masks_taps:
         out = _without_padded_taps(op, x, kernel, out, params | changes)
     return lax.transpose(out, [image[role] for role in np.argsort(out_spec)])
