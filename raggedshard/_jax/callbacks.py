@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from jax.extend import linear_util
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from raggedshard._jax import private
@@ -26,18 +25,6 @@ def without_dead_code(jaxpr: Jaxpr, operands: Sequence[T]) -> tuple[Jaxpr, Seque
         return jaxpr, operands
     live, consts, args = _dce(jaxpr, [True] * len(jaxpr.outvars))
     return live, [x for x, is_read in zip(operands, (*consts, *args), strict=True) if is_read]
-
-
-def with_changed_rule(eqn: JaxprEqn, change: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
-    """The rule of a `custom_jvp`, such as that of `eqx.error_if`, is traced only when a derivative needs it."""
-    rule = eqn.params["jvp_jaxpr_fun"]
-
-    def changed(*zeros: bool) -> tuple[object, ...]:
-        jaxpr, *rest = rule.call_wrapped(*zeros)
-        return change(jaxpr), *rest
-
-    lazy = linear_util.wrap_init(changed, debug_info=rule.debug_info)
-    return eqn.replace(params=eqn.params | {"jvp_jaxpr_fun": lazy})
 
 
 def function_of(callback: Callable[..., object]) -> Callable[..., object]:

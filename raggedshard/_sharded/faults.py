@@ -1,8 +1,6 @@
 """Keep the compiler from the operations that it gets wrong on split arrays."""
 
 import itertools
-from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +10,15 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import AbstractMesh, Mesh
 
 from raggedshard._core.sizes import INT32_MAX
-from raggedshard._jax import callbacks, compat, origins, xla_bugs
+from raggedshard._jax import compat, origins, xla_bugs
 from raggedshard._jax.calls import as_call
+from raggedshard._jax.late import OnSeveralDevices
 from raggedshard._jax.types import ClosedJaxpr
-from raggedshard._lower.callbacks import has_callback
 from raggedshard._lower.padded import foreign
 from raggedshard._sharded.raising import raising_everywhere
 from raggedshard._sharded.unsafe_axes import safely_split
-from raggedshard._trace.faults import changed
 from raggedshard._trace.strides import without_idle_strides
 from raggedshard._trace.walk import (
-    FlatTrace,
     Rewrites,
     dtype_of,
     equations,
@@ -31,8 +27,6 @@ from raggedshard._trace.walk import (
     rewrite_inside,
     shape_of,
 )
-
-T = TypeVar("T")
 
 _EXTREMES = (lax.reduce_max_p, lax.reduce_min_p, lax.scatter_max_p, lax.scatter_min_p)
 
@@ -96,45 +90,37 @@ def _with_usual_indices(eqn: JaxprEqn) -> JaxprEqn:
     return rewrite_inside(as_call(eqn, indexed), _keeping_nan, {})
 
 
-def _mesh_in(closed: ClosedJaxpr) -> AbstractMesh | None:
+def _mesh_in(closed: ClosedJaxpr) -> AbstractMesh:
     """That of an argument, or else one over which it splits an array or runs a mapping."""
     jaxpr, _ = compat.open_jaxpr(closed)
-    live, _ = callbacks.without_dead_code(jaxpr, [*jaxpr.constvars, *jaxpr.invars])  # `jit` may then need one device.
-    given = (getattr(var.aval, "sharding", None) for var in (*live.constvars, *live.invars))
-    named = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(live))
-    meshes = (getattr(place, "mesh", place) for place in itertools.chain(given, named))
-    return next((one.abstract_mesh for one in meshes if isinstance(one, (Mesh, AbstractMesh)) and one.size > 1), None)
+    given = (getattr(var.aval, "sharding", None) for var in (*jaxpr.constvars, *jaxpr.invars))
+    named = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(jaxpr))
+    places = (getattr(place, "mesh", place) for place in itertools.chain(given, named))
+    meshes = (one.abstract_mesh for one in places if isinstance(one, (Mesh, AbstractMesh)) and one.size > 1)
+    return next(meshes, compat.NO_MESH)
 
 
-def mended(fn: Callable[..., T], *, is_outermost: bool = False) -> Callable[..., T]:
-    """`fn`, to be called under `jit`. Its arrays may be split if a mesh is in scope, or in its jaxpr.
+def _mend_all(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """No derivative will need other libraries' primitives any more, so their definitions are mended too."""
+    found = _mesh_in(jaxpr)
+    done: Rewrites = {}
 
-    If it `is_outermost`, no derivative will need other libraries' primitives, so their definitions are mended too.
-    """
+    def mend(eqn: JaxprEqn) -> JaxprEqn:
+        if _mending.is_applied_to(eqn):
+            return eqn
+        with eqn.ctx.manager:
+            own = jax.sharding.get_abstract_mesh()
+        if own.manual_axes:  # The others make calls, which cannot be traced apart from the `shard_map`.
+            return without_idle_strides(rewrite_inside(eqn, mend, done))
+        if definition := foreign.flat_definition(eqn):
+            eqn = as_call(eqn, definition)
+        eqn = without_idle_strides(rewrite_inside(eqn, mend, done))
+        eqn = _clamping_starts(_keeping_nan(_with_usual_indices(eqn)))
+        mesh = found if own.empty else own
+        return eqn if mesh.size < 2 else raising_everywhere(safely_split(eqn, mesh), mesh)
 
-    def mend_all(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-        in_scope = jax.sharding.get_abstract_mesh()
-        mesh = _mesh_in(jaxpr) if in_scope.empty else in_scope
-        if mesh is None:
-            return jaxpr
-        done: Rewrites = {}
+    return rewrite(jaxpr, mend, done)
 
-        def mend(eqn: JaxprEqn) -> JaxprEqn:
-            with eqn.ctx.manager:
-                own = jax.sharding.get_abstract_mesh()
-            if own.manual_axes:  # The others make calls, which cannot be traced apart from the `shard_map`.
-                return without_idle_strides(rewrite_inside(eqn, mend, done))
-            if is_outermost and (definition := foreign.flat_definition(eqn)):
-                eqn = as_call(eqn, definition)
-            eqn = without_idle_strides(rewrite_inside(eqn, mend, done))
-            eqn = _clamping_starts(_keeping_nan(_with_usual_indices(eqn)))
-            if eqn.primitive.name == "custom_jvp_call" and has_callback(FlatTrace.of([eqn])):
-                return callbacks.with_changed_rule(eqn, lambda rule: rewrite(rule, mend, done))
-            # A caller's `jit` may drop all that names the mesh.
-            devices = mesh if own.empty and (is_outermost or not in_scope.empty) else own
-            eqn = safely_split(eqn, devices, is_outermost=is_outermost)
-            return raising_everywhere(eqn, devices, is_outermost=is_outermost)
 
-        return rewrite(jaxpr, mend, done)
-
-    return changed(fn, mend_all)
+_mending = OnSeveralDevices("raggedshard_mended", _mend_all)
+mended = _mending.applied_to

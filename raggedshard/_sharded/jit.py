@@ -45,7 +45,6 @@ class _Call:
     kept: list[jax.Array]
     donated: bool = dataclasses.field(metadata={"static": True})  # Whether the others are deleted.
     is_mapped: bool = dataclasses.field(metadata={"static": True})  # Whether a mapped function makes the call.
-    is_outermost: bool = dataclasses.field(metadata={"static": True})  # Whether no transformation is around it.
 
 
 @jax.tree_util.register_dataclass
@@ -127,11 +126,11 @@ def _run(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
         outcome = eqx.filter_jit(lambda arrays: _outcome(call, arrays, notices, known))
         eqx.filter_eval_shape(outcome, arrays)
         if not known:
-            return mended(outcome, is_outermost=call.is_outermost)(arrays)
+            return mended(outcome)(arrays)
         return _on_auto_axes(call, arrays, notices, next(iter(known.values())).split.mesh)
     if call.is_mapped:
         return _without_mesh(call, arrays, notices)
-    return mended(lambda arrays: _without_mesh(call, arrays, notices), is_outermost=call.is_outermost)(arrays)
+    return mended(lambda arrays: _without_mesh(call, arrays, notices))(arrays)
 
 
 def _without_mesh(call: _Call, arrays: list[jax.Array], notices: Notices) -> object:
@@ -165,7 +164,7 @@ def _on_auto_axes(call: _Call, arrays: list[jax.Array], notices: Notices, mesh: 
         specs.extend(sharding.spec for sharding in traced[1])
         return jax.lax.with_sharding_constraint(results, specs)
 
-    results = with_auto_axes(mended(body, is_outermost=call.is_outermost), mesh, specs)(arrays)
+    results = with_auto_axes(mended(body), mesh, specs)(arrays)
     form, shardings = traced
     return form.build(map(pin, results, shardings))
 
@@ -238,7 +237,7 @@ class _Jitted(eqx.Module):
                 splits = as_stored(arrays).splits
                 arrays = [data_of(array) if is_sharded(array) else array for array in arrays]
             kept_arrays = [array for array, kept in zip(arrays, is_kept) if kept]
-            call = _Call(structure, splits, is_kept, kept_arrays, donated, is_mapped, is_outermost)
+            call = _Call(structure, splits, is_kept, kept_arrays, donated, is_mapped)
             try:
                 with self._refused.listening(), entered(mesh):
                     return program(call, [array for array, kept in zip(arrays, is_kept) if not kept])

@@ -13,13 +13,12 @@ from raggedshard._lower.failures import Failure, no_failure, raise_together
 from raggedshard._trace.walk import dtype_of, shape_of
 
 
-def raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh, *, is_outermost: bool) -> JaxprEqn:
-    """Other callbacks than that of `eqx.error_if` get a further result, which no later transformation may meet."""
-    if mesh.size < 2 or not can_carry(eqn):
+def raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
+    if not can_carry(eqn):
         return eqn
     if compat.is_equinox_error(eqn.params["callback"]):
         return _on_every_device(eqn, mesh)
-    return _failing_together(eqn, mesh) if is_outermost else eqn
+    return _failing_together(eqn, mesh)
 
 
 def _on_every_device(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:

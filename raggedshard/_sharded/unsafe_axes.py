@@ -24,14 +24,13 @@ def safe_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if len(shape) < 3 or size > _WIDEST_WINDOW]
 
 
-def safely_split(eqn: JaxprEqn, mesh: AbstractMesh, *, is_outermost: bool) -> JaxprEqn:
-    """Unless it `is_outermost`, a derivative may follow. That has the same constraints, so they must suit it too."""
-    if eqn.primitive.name not in _AT_RISK or mesh.size < 2 or not mesh.are_all_axes_auto or is_ragged(eqn):
+def safely_split(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
+    if eqn.primitive.name not in _AT_RISK or not mesh.are_all_axes_auto or is_ragged(eqn):
         return eqn
     if eqn.primitive is lax.conv_general_dilated_p:
-        unsafe = _of_convolution(eqn, mesh.size, is_outermost)
+        unsafe = _of_convolution(eqn, mesh.size)
     else:
-        unsafe = [_of_every_array(eqn, is_outermost)] * (len(eqn.invars) + len(eqn.outvars))
+        unsafe = [_of_every_array(eqn)] * (len(eqn.invars) + len(eqn.outvars))
     if not any(unsafe):
         return eqn
 
@@ -45,7 +44,7 @@ def safely_split(eqn: JaxprEqn, mesh: AbstractMesh, *, is_outermost: bool) -> Ja
     return as_call(eqn, call)
 
 
-def _of_every_array(eqn: JaxprEqn, is_outermost: bool) -> set[int]:
+def _of_every_array(eqn: JaxprEqn) -> set[int]:
     """The unsafe axes, which are the same for the operands and the results."""
     params = eqn.params
     match eqn.primitive.name:
@@ -54,13 +53,13 @@ def _of_every_array(eqn: JaxprEqn, is_outermost: bool) -> set[int]:
         case "pad":
             return {axis for axis, (*ends, between) in enumerate(params["padding_config"]) if between and min(ends) < 0}
         case _:
-            return _of_pooling(eqn, is_outermost)
+            return _of_pooling(eqn)
 
 
-def _of_pooling(eqn: JaxprEqn, is_outermost: bool) -> set[int]:
+def _of_pooling(eqn: JaxprEqn) -> set[int]:
     params = eqn.params
     spreads = [params[name] for name in ("base_dilation", "window_dilation") if name in params]
-    if is_outermost and eqn.primitive.name.startswith("reduce_window") and _is_plain(spreads, params["padding"]):
+    if eqn.primitive.name.startswith("reduce_window") and _is_plain(spreads, params["padding"]):
         return set()
     by_axis = zip(params["padding"], params["window_dimensions"], params["window_strides"], *spreads)
     return {axis for axis, (padding, *steps) in enumerate(by_axis) if any(padding) or max(steps) > 1}
@@ -71,13 +70,13 @@ def _is_plain(spreads: Sequence[Sequence[int]], padding: Sequence[tuple[int, int
     return all(step == 1 for steps in spreads for step in steps) and all(min(pair) >= 0 for pair in padding)
 
 
-def _of_convolution(eqn: JaxprEqn, devices: int, is_outermost: bool) -> list[set[int]]:
+def _of_convolution(eqn: JaxprEqn, devices: int) -> list[set[int]]:
     """The unsafe axes of the input, the kernel and the result."""
     params = eqn.params
     image, kernel, result = params["dimension_numbers"]  # Each has its spatial axes from the third place on.
     groups = params["feature_group_count"] * params["batch_group_count"]
     spreads = params["lhs_dilation"], params["rhs_dilation"]
-    is_plain = is_outermost and groups == 1 and _is_plain(spreads, params["padding"])
+    is_plain = groups == 1 and _is_plain(spreads, params["padding"])
     unsafe = [set[int](() if is_plain else axes[2:]) for axes in (image, kernel, result)]
     if groups == 1:
         return unsafe

@@ -33,15 +33,15 @@ def without_faults(fn: Callable[..., T]) -> Callable[..., T]:
 
         return without_race(rewrite(jaxpr, throughout, done))
 
-    return changed(fn, mended) if xla_bugs.SKIPS_NAN or xla_bugs.OVERWRITES_UNREAD_ROWS else race_free(fn)
+    return _changed(fn, mended) if xla_bugs.SKIPS_NAN or xla_bugs.OVERWRITES_UNREAD_ROWS else race_free(fn)
 
 
 def race_free(fn: Callable[..., T]) -> Callable[..., T]:
     """As `without_faults`, for code from the interpreter, which avoids the other faults as it emits each equation."""
-    return changed(fn, without_race) if xla_bugs.RACES_IN_SUMS else fn
+    return _changed(fn, without_race) if xla_bugs.RACES_IN_SUMS else fn
 
 
-def changed(fn: Callable[..., T], change: Callable[[ClosedJaxpr], Jaxpr | ClosedJaxpr]) -> Callable[..., T]:
+def _changed(fn: Callable[..., T], change: Callable[[ClosedJaxpr], Jaxpr | ClosedJaxpr]) -> Callable[..., T]:
     """`fn`, to be called under `jit`, with `change` applied to its jaxpr."""
 
     @functools.wraps(fn, updated=())

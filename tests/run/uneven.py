@@ -95,6 +95,21 @@ def test_a_guard_raises_on_every_device_under_an_outer_gradient():
     assert_same(slope(2 * ONE, rs.shard(x, mesh=mesh_of(3))), jax.grad(loss)(2 * ONE, x))
 
 
+@pytest.mark.parametrize("around", [jax.grad, jax.jit, lambda fn: lambda w, x: jax.vmap(fn, (0, None))(w[None], x)])
+def test_so_does_a_solve_under_any_transformation(around):
+    lx = require("lineax")
+
+    def loss(w, x):
+        solved = lambda total: lx.linear_solve(lx.MatrixLinearOperator(w * x.T @ x), total).value
+        return _normalised(solved, x)
+
+    x = np.arange(14, dtype=np.float32).reshape(7, 2) % 3
+    call = around(rs.jit(loss))
+    with pytest.raises(Exception, match="non-finite|singular"):
+        jax.block_until_ready(call(0 * ONE, rs.shard(x, mesh=mesh_of(3))))
+    assert_same(call(ONE, rs.shard(x, mesh=mesh_of(3))), around(loss)(ONE, x))
+
+
 CALLBACKS = {
     "pure": lambda check, x: jax.pure_callback(check, x, x),
     "io": lambda check, x: io_callback(check, x, x),

@@ -61,7 +61,7 @@ def test_values_and_gradients_are_those_of_one_device(name):
     assert_same(rs.unshard(got), loop(lambda arrays: both(*arrays), [arrays])[0])
 
 
-@pytest.mark.parametrize("name", ["transposed", "padded on the left", "grouped", "sum pool"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "cropped"])
 def test_so_is_a_gradient_around_the_jit(name):
     operation, devices, shapes, axes = CASES[name]
     arrays = randoms(*shapes)
