@@ -99,7 +99,7 @@ def _are_steps(value: object) -> TypeGuard[Sequence[object]]:
 def _pipeline(source: object) -> dict[str, int]:
     if not comes_from(source, "grain"):
         return {}
-    apart: dict[str, list[object]] = {AUGMENTATION: [], "arguments": []}
+    apart: dict[str, list[object]] = {AUGMENTATION: [], "arguments": [], "items": []}
     facts = {"pipeline": _described(source, apart), **apart}
     return {name: zlib.crc32(json.dumps(value).encode()) for name, value in facts.items() if value}
 
@@ -124,7 +124,7 @@ def _described(value: object, apart: dict[str, list[object]]) -> Any:
         return [step for inner in value for step in _described(inner, apart)]
     if isinstance(value, IN_MEMORY) or (comes_from(value, "datasets") and hasattr(value, "__len__")):
         return of_sequence(value)
-    apart["arguments"] += _order(value).values()
+    apart["items"] += _order(value).values()
     while isinstance(value, functools.partial):
         value = value.func
     value = value.__self__ if inspect.ismethod(value) else value

@@ -1,5 +1,6 @@
 """What is private to JAX and Equinox about callbacks that raise."""
 
+import functools
 import inspect
 import itertools
 import logging
@@ -9,14 +10,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from raggedshard._jax import private
+from raggedshard._jax import compat, private
 
 T = TypeVar("T")
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _dce = private.find("interpreters.partial_eval", "dce_jaxpr_consts")
+_flat_callback = private.find("debugging", "_make_flat_callback")
+_debug_callback_p = private.find("debugging", "debug_callback_p")
 
 
 def without_dead_code(jaxpr: Jaxpr, operands: Sequence[T]) -> tuple[Jaxpr, Sequence[T]]:
@@ -25,6 +29,23 @@ def without_dead_code(jaxpr: Jaxpr, operands: Sequence[T]) -> tuple[Jaxpr, Seque
         return jaxpr, operands
     live, consts, args = _dce(jaxpr, [True] * len(jaxpr.outvars))
     return live, [x for x, is_read in zip(operands, (*consts, *args), strict=True) if is_read]
+
+
+def with_guardable_print(eqn: JaxprEqn) -> JaxprEqn:
+    """A print that will raise, as `{:.3f}` does for a vector, becomes a callback. Its error can then be carried."""
+    if eqn.primitive.name != "debug_print" or None in (_flat_callback, _debug_callback_p):
+        return eqn
+    params = eqn.params
+    types = map(compat.aval_of, eqn.invars)
+    samples = [np.zeros((1,) * one.ndim, one.dtype if isinstance(one.dtype, np.dtype) else object) for one in types]
+    try:
+        _flat_callback(params["in_tree"], params["fmt"].format, params["static_args"])(*samples)
+    except (TypeError, ValueError, LookupError):
+        (effect,) = eqn.effects
+        callback = functools.partial(eqn.primitive.impl, **params)
+        own = {"callback": callback, "effect": effect, "partitioned": params["partitioned"]}
+        return eqn.replace(primitive=_debug_callback_p, params=own)
+    return eqn
 
 
 def function_of(callback: Callable[..., object]) -> Callable[..., object]:

@@ -18,7 +18,7 @@ from raggedshard._jax.types import ClosedJaxpr
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Change: TypeAlias = Callable[[ClosedJaxpr], ClosedJaxpr]
+Change: TypeAlias = Callable[[ClosedJaxpr, int], ClosedJaxpr]  # It is told how many devices there are.
 
 _lowerings = private.find("interpreters.mlir", "_lowerings")
 
@@ -58,6 +58,12 @@ class OnSeveralDevices:
     def _lower(
         self, lower: Callable[..., object], ctx: mlir.LoweringRuleContext, *args: object, **params: object
     ) -> object:
-        if params["name"] == self._name and getattr(ctx.module_context.axis_context, "num_devices", None) != 1:
-            params["jaxpr"] = self._change(cast(ClosedJaxpr, params["jaxpr"]))
+        if params["name"] == self._name and (devices := _count_devices(ctx.module_context.axis_context)) > 1:
+            params["jaxpr"] = self._change(cast(ClosedJaxpr, params["jaxpr"]), devices)
         return lower(ctx, *args, **params)
+
+
+def _count_devices(axis_context: object) -> int:
+    """Inside a `shard_map` it has a mesh."""
+    mesh = getattr(axis_context, "mesh", None)
+    return getattr(axis_context, "num_devices", 1) if mesh is None else mesh.size

@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from raggedshard._jax import callbacks, compat
 from raggedshard._jax.types import ClosedJaxpr
+from raggedshard._lower import words
 from raggedshard._lower.failures import Failure, earlier, failure_of, has_failed, no_failure, raise_first
 from raggedshard._lower.padded.lower import PaddedTrace
 from raggedshard._lower.padded.rules.control import body_of, is_call, solver_of
@@ -56,11 +57,10 @@ def can_carry(eqn: JaxprEqn) -> bool:
 def carried(eqn: JaxprEqn, args: Sequence[jax.Array]) -> tuple[_Values, Failure]:
     """The results of such a callback outside any item, and its error as a failure."""
     guarded = _Guarded(eqn, carried=True)
-    args = [jnp.zeros((), np.int32), *args]
+    operands = guarded.operands(jnp.zeros((), np.int32), args)
     if eqn.primitive.name == "debug_callback":  # A pure one would be moved out of loops.
-        return [], io_callback(guarded, [no_failure()], *args)[0]
-    types = *eqn.params["result_avals"], jax.typeof(no_failure())
-    *results, failure = applied(eqn, args, callback=guarded, result_avals=types)
+        return [], io_callback(guarded, [no_failure()], *operands)[0]
+    *results, failure = guarded.results(operands)
     return results, failure
 
 
@@ -140,33 +140,50 @@ class _Item:
         name = eqn.primitive.name
         if name not in _CALLBACKS:
             return applied(eqn, args), failure
-        args = [self.index, *args]
         is_debug = name == "debug_callback"
         # A debug callback has no results, and so becomes a pure one. An ordered one cannot, but has just one device.
         carried = failure is not None and not (is_debug and callbacks.is_ordered(eqn))
         guarded = _Guarded(eqn, carried)
+        operands = guarded.operands(self.index, args)
         if carried and is_debug:
-            return [], jax.pure_callback(guarded, [no_failure()], *args, vmap_method="sequential")[0]
-        changes: dict[str, object] = {"callback": guarded}
-        if name == "pure_callback" and eqn.params["vmap_method"] not in _ALL_LANES:
-            changes["vmap_method"] = "sequential"
-        if not carried:
-            return applied(eqn, args, **changes), failure
-        *results, failure = applied(
-            eqn, args, result_avals=(*eqn.params["result_avals"], jax.typeof(failure)), **changes
-        )
-        return results, failure
+            return [], jax.pure_callback(guarded, [no_failure()], *operands, vmap_method="sequential")[0]
+        is_sequential = name == "pure_callback" and eqn.params["vmap_method"] not in _ALL_LANES
+        results = guarded.results(operands, **({"vmap_method": "sequential"} if is_sequential else {}))
+        return (results[:-1], results[-1]) if carried else (results, failure)
 
 
 class _Guarded:
     """Takes an item's index and a callback's operands. Its results end with the failure, if that is `carried`."""
 
     def __init__(self, eqn: JaxprEqn, carried: bool) -> None:
+        self._eqn = eqn
         self._callback = eqn.params["callback"]
         self._types = [(shape_of(var), dtype_of(var)) for var in eqn.outvars]
         self._carried = carried
+        self._in_words = words.is_needed()
+
+    def operands(self, index: jax.Array, args: Sequence[jax.Array]) -> _Values:
+        return [index, *(words.split(jnp.asarray(x)) if self._in_words else x for x in args)]
+
+    def results(self, operands: _Values, **changes: object) -> _Values:
+        """Those of the equation, with this as its callback."""
+        types = self._eqn.params.get("result_avals", ())
+        types = [words.type_of(one) if self._in_words else one for one in types]
+        types += [jax.typeof(no_failure())] if self._carried else []
+        changes |= {"result_avals": tuple(types)} if types else {}
+        results = applied(self._eqn, operands, callback=self, **changes)
+        for position, (_, dtype) in enumerate(self._types if self._in_words else ()):
+            results[position] = words.joined(results[position], dtype)
+        return results
 
     def __call__(self, index: jax.Array, *args: jax.Array) -> list[np.ndarray]:
+        if not self._in_words:
+            return self._call(index, args)
+        with jax.enable_x64(True):
+            args = tuple(map(words.joined_on_host, args, map(dtype_of, self._eqn.invars)))
+            return list(map(words.split_on_host, self._call(index, args)))
+
+    def _call(self, index: jax.Array, args: Sequence[jax.Array]) -> list[np.ndarray]:
         lanes = np.broadcast_shapes(*(x.shape[: index.ndim] for x in (index, *args)))
         types = [((*lanes, *shape), dtype) for shape, dtype in self._types]
         failure = no_failure()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from raggedshard._core.sizes import INT32_MAX
 from raggedshard._jax import compat, origins, xla_bugs
@@ -90,19 +90,19 @@ def _with_usual_indices(eqn: JaxprEqn) -> JaxprEqn:
     return rewrite_inside(as_call(eqn, indexed), _keeping_nan, {})
 
 
-def _mesh_in(closed: ClosedJaxpr) -> AbstractMesh:
-    """That of an argument, or else one over which it splits an array or runs a mapping."""
+def _mesh_in(closed: ClosedJaxpr, devices: int) -> AbstractMesh:
+    """That of an argument, or one over which it splits an array or runs a mapping, or else a line of the devices."""
     jaxpr, _ = compat.open_jaxpr(closed)
     given = (getattr(var.aval, "sharding", None) for var in (*jaxpr.constvars, *jaxpr.invars))
     named = (eqn.params.get("sharding", eqn.params.get("mesh")) for eqn in equations(jaxpr))
     places = (getattr(place, "mesh", place) for place in itertools.chain(given, named))
-    meshes = (one.abstract_mesh for one in places if isinstance(one, (Mesh, AbstractMesh)) and one.size > 1)
-    return next(meshes, compat.NO_MESH)
+    meshes = (one.abstract_mesh for one in places if isinstance(one, (Mesh, AbstractMesh)) and one.size == devices)
+    return next(meshes, AbstractMesh((devices,), ("devices",), (AxisType.Auto,)))
 
 
-def _mend_all(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def _mend_all(jaxpr: ClosedJaxpr, devices: int) -> ClosedJaxpr:
     """No derivative will need other libraries' primitives any more, so their definitions are mended too."""
-    found = _mesh_in(jaxpr)
+    found = _mesh_in(jaxpr, devices)
     done: Rewrites = {}
 
     def mend(eqn: JaxprEqn) -> JaxprEqn:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 import equinox as eqx
@@ -87,16 +87,18 @@ def _outcome(call: _Call, arrays: list[jax.Array], notices: Notices, known: layo
     return _Result(treedef, Stored([known[id(leaf)].data if id(leaf) in known else leaf for leaf in leaves], splits))
 
 
-def _shardings(result: object, mesh: Mesh, splits: Iterable[Split]) -> list[NamedSharding]:
+def _shardings(result: object, mesh: Mesh, splits: Collection[Split]) -> list[NamedSharding]:
     """Where each array of the result is to lie. Left to itself, the compiler picks what JAX cannot express.
 
     A plain array is split along an axis as long as one that an argument splits evenly, so that a mean over
     another axis needs no gather. On an Explicit mesh it is whole, or ordinary operations would refuse it.
     """
     even = {n: entry for split in splits for n, entry in zip(split.shape, split.even_spec) if entry}
+    given = {(len(split.shape), axis) for split in splits for axis, entry in enumerate(split.even_spec) if entry}
 
     def plain(shape: Shape) -> NamedSharding:
-        axis = next((axis for axis, n in enumerate(shape) if n in even and axis in (0, *safe_axes(shape))), None)
+        allowed = {0, *safe_axes(shape), *(axis for rank, axis in given if rank == len(shape))}
+        axis = next((axis for axis, n in enumerate(shape) if n in even and axis in allowed), None)
         if axis is None or AxisType.Explicit in mesh.axis_types:
             return NamedSharding(mesh, PartitionSpec())
         return NamedSharding(mesh, PartitionSpec(*[None] * axis, even[shape[axis]]))

@@ -6,7 +6,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from raggedshard._jax import compat
+from raggedshard._jax import callbacks, compat
 from raggedshard._jax.calls import as_call
 from raggedshard._lower.callbacks import can_carry, carried
 from raggedshard._lower.failures import Failure, no_failure, raise_together
@@ -14,6 +14,7 @@ from raggedshard._trace.walk import dtype_of, shape_of
 
 
 def raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
+    eqn = callbacks.with_guardable_print(eqn)
     if not can_carry(eqn):
         return eqn
     if compat.is_equinox_error(eqn.params["callback"]):

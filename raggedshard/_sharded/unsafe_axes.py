@@ -11,7 +11,8 @@ from raggedshard._core.sizes import Shape
 from raggedshard._jax.calls import as_call
 from raggedshard._trace.walk import applied, is_ragged, shape_of
 
-_WIDEST_WINDOW = 16
+_WIDEST_WINDOW = 32  # Of a kernel for images or volumes.
+_LONGEST_WINDOW = 256  # Of one for sequences, whose middle axis is channels in any library.
 _AT_RISK = {
     *("conv_general_dilated", "fft", "pad"),
     *("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"),
@@ -21,7 +22,10 @@ _AT_RISK = {
 
 def safe_axes(shape: Shape) -> list[int]:
     """Those that we may choose to split, for code that we do not mend. Any other may be a kernel's window."""
-    return [axis for axis, size in enumerate(shape) if len(shape) < 3 or size > _WIDEST_WINDOW]
+    if len(shape) < 3:
+        return list(range(len(shape)))
+    limits = (_LONGEST_WINDOW, 1, _LONGEST_WINDOW) if len(shape) == 3 else (_WIDEST_WINDOW,) * len(shape)
+    return [axis for axis, (size, limit) in enumerate(zip(shape, limits)) if size > limit]
 
 
 def safely_split(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:

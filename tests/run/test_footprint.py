@@ -96,7 +96,7 @@ def test_weights_and_gradients_are_told_apart():
     trained = amounts(train(deep).plan(stack, rows(50)))
     assert trained["weights"] == trained["gradients"] == 40_000
     assert "40 kB of weights, no gradients and " in str(infer(deep).plan(stack, rows(50)))
-    assert amounts(infer(deep).plan(sharded(stack), rows(50)))["weights"] == 50_000  # The shard, and the whole.
+    assert amounts(infer(deep).plan(sharded(stack), rows(50)))["weights"] == 52_000  # The padded shard, and the whole.
 
 
 def test_small_arrays_beside_a_large_one_count_as_whole():

@@ -105,7 +105,7 @@ def test_so_does_a_solve_under_any_transformation(around):
 
     x = np.arange(14, dtype=np.float32).reshape(7, 2) % 3
     call = around(rs.jit(loss))
-    with pytest.raises(Exception, match="non-finite|singular"):
+    with pytest.raises(Exception, match=r"non-finite|singular"):
         jax.block_until_ready(call(0 * ONE, rs.shard(x, mesh=mesh_of(3))))
     assert_same(call(ONE, rs.shard(x, mesh=mesh_of(3))), around(loss)(ONE, x))
 
@@ -135,6 +135,35 @@ def test_a_callback_in_the_step_runs_as_often_as_on_one_device_and_raises_on_all
     jax._src.dispatch.runtime_tokens.clear()  # JAX would raise again at the next ordered effect.
     seen.clear()
     assert float(step(rs.shard(x, mesh=mesh_of(3)))) == pytest.approx(wanted) and len(seen) == calls
+
+
+@pytest.mark.parametrize("way", ["in_shardings", "out_shardings", "device_put"])
+def test_a_guard_raises_on_every_device_however_they_are_named(way):
+    rows = jax.NamedSharding(mesh_of(3), jax.P("data"))
+    guard = lambda total: eqx.error_if(total, total.sum() < 0, "negative")
+    fn = rs.jit(lambda x: x * _normalised(guard, jax.device_put(x, rows) if way == "device_put" else x))
+    with pytest.raises(Exception, match="negative"):
+        jax.block_until_ready(jax.jit(fn, **({} if way == "device_put" else {way: rows}))(-np.ones((6, 2), np.float32)))
+
+
+def test_a_print_that_cannot_format_its_value_is_an_error_like_any_other():
+    printed = lambda x: jax.debug.print("{:.3f}", x) or x
+    step = rs.jit(rs.map(lambda x: printed(x[:2]).sum(), reduce="sum"))
+    fails(step, rs.pack(GOOD, **OPTIONS), name="Item 0", text="format")
+    step = rs.jit(lambda x: _normalised(printed, x))
+    fails(step, rs.shard(np.ones((7, 2), np.float32), mesh=mesh_of(3)), name="A callback", text="format")
+    jax._src.dispatch.runtime_tokens.clear()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.complex128])
+def test_a_callback_keeps_its_64_bits_where_only_the_caller_s_thread_has_them(dtype):
+    doubled = lambda x: jax.pure_callback(lambda x: 2 * np.asarray(x), x, x)
+    x = np.arange(2**40, 2**40 + 14).reshape(7, 2).astype(dtype) * (1 + 2j if dtype is np.complex128 else 1)
+    with jax.enable_x64():
+        assert rs.jit(lambda x: (x + doubled(x.sum(0))).sum())(rs.shard(x, mesh=mesh_of(3))) == 15 * x.sum()
+        total = rs.map(lambda x: doubled(x.sum()), reduce="sum", fallback="error")
+        assert rs.jit(total)(rs.pack([x[0], x[1:3].ravel(), x[3:].ravel()], mesh=mesh_of(3))) == 2 * x.sum()
+        fails(jax.jit(rs.map(checked, in_axes=(None, 0), reduce="sum", **OPTIONS)), 1.0, [x.astype(float) for x in BAD])
 
 
 def test_accelerators_raise_together():

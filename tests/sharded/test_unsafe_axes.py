@@ -85,6 +85,14 @@ def test_the_default_split_of_a_transposed_convolution_trains_rightly_under_any_
     assert_same(np.asarray(jit(step)(rs.shard(model, mesh=mesh_of(devices)))), np.asarray(step(model)))
 
 
+@pytest.mark.parametrize(("devices", "layer", "length"), [(4, (16, 16, 32, 16, 8), 64), (2, (16, 8, 24, 3), 31)])
+def test_so_does_that_of_a_long_window(devices, layer, length):
+    model = eqx.nn.ConvTranspose1d(*layer, key=jax.random.key(0))
+    (x,) = randoms((layer[0], length))
+    step = lambda model: model.weight - eqx.filter_grad(lambda model: (model(x) ** 2).sum())(model).weight
+    assert_same(eqx.filter_jit(step)(rs.shard(model, mesh=mesh_of(devices))), step(model))
+
+
 def test_a_plain_convolution_of_a_split_image_gathers_nothing():
     x, w = randoms((1, 2, 64), (3, 2, 3))
     lowered = rs.jit(convolution(padding=(1, 1))).lower(rs.shard(x, along(2), mesh=mesh_of(4)), w)

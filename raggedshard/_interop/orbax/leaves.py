@@ -50,7 +50,8 @@ def hides_arrays(leaf: object) -> bool:
     seen = set()
     while waiting:
         value = waiting.pop()
-        if isinstance(value, jax.Ref) or hasattr(type(value), "__array__"):  # Of any library.
+        is_any_array = hasattr(type(value), "__array__") and not isinstance(value, np.generic)
+        if is_any_array or isinstance(value, jax.Ref):
             return True
         if id(value) not in seen and not (_is_function(value) or isinstance(value, _NO_DATA)):
             seen.add(id(value))

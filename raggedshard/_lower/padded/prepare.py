@@ -34,6 +34,7 @@ class _Preparer:
             eqn = foreign.expansion(eqn, self._origin) or eqn
         if "callback" in eqn.params:
             _refuse_held_sizes(eqn)
+        eqn = callbacks.with_guardable_print(eqn)
         if eqn.primitive.name not in RULES:
             return eqn
         if self._any_signs and is_ragged_spectrum(eqn):
