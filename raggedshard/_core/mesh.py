@@ -46,6 +46,10 @@ class DataMesh:
         return self.mesh.size > self.devices
 
     @property
+    def model_axes(self) -> tuple[str, ...]:
+        return tuple(axis for axis, size in self.mesh.shape.items() if size > 1 and axis not in self.axes)
+
+    @property
     def backend(self) -> Backend:
         if self.mesh.devices.flat[0].platform == "cpu":
             return CPU

@@ -31,21 +31,27 @@ def without_dead_code(jaxpr: Jaxpr, operands: Sequence[T]) -> tuple[Jaxpr, Seque
     return live, [x for x, is_read in zip(operands, (*consts, *args), strict=True) if is_read]
 
 
-def with_guardable_print(eqn: JaxprEqn) -> JaxprEqn:
-    """A print that will raise, as `{:.3f}` does for a vector, becomes a callback. Its error can then be carried."""
-    if eqn.primitive.name != "debug_print" or None in (_flat_callback, _debug_callback_p):
-        return eqn
+def may_misprint(eqn: JaxprEqn) -> bool:
+    """Whether the format of a `debug_print` raises for values of its operands' types, such as -1."""
+    if _flat_callback is None:
+        return False
     params = eqn.params
     types = map(compat.aval_of, eqn.invars)
-    samples = [np.zeros((1,) * one.ndim, one.dtype if isinstance(one.dtype, np.dtype) else object) for one in types]
+    samples = [np.full((1,) * x.ndim, -1).astype(x.dtype if isinstance(x.dtype, np.dtype) else object) for x in types]
     try:
         _flat_callback(params["in_tree"], params["fmt"].format, params["static_args"])(*samples)
-    except (TypeError, ValueError, LookupError):
-        (effect,) = eqn.effects
-        callback = functools.partial(eqn.primitive.impl, **params)
-        own = {"callback": callback, "effect": effect, "partitioned": params["partitioned"]}
-        return eqn.replace(primitive=_debug_callback_p, params=own)
-    return eqn
+    except Exception:
+        return True
+    return False
+
+
+def print_as_callback(eqn: JaxprEqn) -> JaxprEqn:
+    if _debug_callback_p is None:
+        return eqn
+    (effect,) = eqn.effects
+    callback = functools.partial(eqn.primitive.impl, **eqn.params)
+    params = {"callback": callback, "effect": effect, "partitioned": eqn.params["partitioned"]}
+    return eqn.replace(primitive=_debug_callback_p, params=params)
 
 
 def function_of(callback: Callable[..., object]) -> Callable[..., object]:

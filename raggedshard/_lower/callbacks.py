@@ -38,13 +38,20 @@ def has_callback(jaxpr: Jaxpr | FlatTrace) -> bool:
     return any(eqn.primitive.name in _CALLBACKS for eqn in equations(jaxpr))
 
 
-def watched(run: Callable[[], Tree], index: jax.Array, before: Failure | None) -> tuple[Tree, Failure | None]:
+def watched(
+    run: Callable[[], Tree], index: jax.Array, before: Failure | None, replicas: tuple[str, ...] = ()
+) -> tuple[Tree, Failure | None]:
     """The results of the item with this `index`, and the earlier of its failure and the device's `before` it."""
     traced, types = jax.make_jaxpr(run, return_shape=True)()
-    results, failure = _Item(index).call(traced, [], None if before is None else jnp.asarray(no_failure()))
+    results, failure = _Item(index, replicas).call(traced, [], None if before is None else jnp.asarray(no_failure()))
     if before is not None and failure is not None:
         failure = earlier(before, failure)
     return jax.tree.structure(types).unflatten(results), failure
+
+
+def zeros_for(eqn: JaxprEqn) -> _Values:
+    """In the place of its results."""
+    return [jnp.zeros(shape_of(var), dtype_of(var)) for var in eqn.outvars]
 
 
 def can_carry(eqn: JaxprEqn) -> bool:
@@ -69,6 +76,7 @@ class _Item:
     """Interprets masked code. Each method takes the item's failure so far, and gives it back with its results."""
 
     index: jax.Array
+    replicas: tuple[str, ...]  # Mesh axes. The devices along them run this item too, and must get the same answers.
 
     def call(self, closed: Jaxpr | ClosedJaxpr, args: Sequence[jax.Array], failure: Failure | None) -> _State:
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -93,7 +101,7 @@ class _Item:
             return control(eqn, args, failure)
         if failure is None:
             return self._leaf(eqn, args, None)
-        zeros = [jnp.zeros(shape_of(var), dtype_of(var)) for var in eqn.outvars]
+        zeros = zeros_for(eqn)
         return lax.cond(has_failed(failure), lambda: (zeros, failure), lambda: self._leaf(eqn, args, failure))
 
     def _cond(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
@@ -140,6 +148,14 @@ class _Item:
         name = eqn.primitive.name
         if name not in _CALLBACKS:
             return applied(eqn, args), failure
+        if not self.replicas or compat.is_equinox_error(eqn.params["callback"]):
+            return self._callback(eqn, args, failure)
+        is_first = lax.axis_index(self.replicas) == 0
+        state = lax.cond(is_first, lambda: self._callback(eqn, args, failure), lambda: (zeros_for(eqn), failure))
+        return jax.tree.map(lambda x: lax.all_gather(x, self.replicas)[0], state)
+
+    def _callback(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
+        name = eqn.primitive.name
         is_debug = name == "debug_callback"
         # A debug callback has no results, and so becomes a pure one. An ordered one cannot, but has just one device.
         carried = failure is not None and not (is_debug and callbacks.is_ordered(eqn))
@@ -161,6 +177,7 @@ class _Guarded:
         self._types = [(shape_of(var), dtype_of(var)) for var in eqn.outvars]
         self._carried = carried
         self._in_words = words.is_needed()
+        self._x64 = jax.enable_x64.value
 
     def operands(self, index: jax.Array, args: Sequence[jax.Array]) -> _Values:
         return [index, *(words.split(jnp.asarray(x)) if self._in_words else x for x in args)]
@@ -177,9 +194,9 @@ class _Guarded:
         return results
 
     def __call__(self, index: jax.Array, *args: jax.Array) -> list[np.ndarray]:
-        if not self._in_words:
-            return self._call(index, args)
-        with jax.enable_x64(True):
+        with jax.enable_x64(self._x64):
+            if not self._in_words:
+                return self._call(index, args)
             args = tuple(map(words.joined_on_host, args, map(dtype_of, self._eqn.invars)))
             return list(map(words.split_on_host, self._call(index, args)))
 
@@ -192,6 +209,7 @@ class _Guarded:
             given = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]
             if given != types:  # JAX would raise for that, on this device alone.
                 raise TypeError(f"The callback returned the shapes and dtypes {given}, but declared {types}.")
+            results = [x.astype(dtype, copy=False) for x, (_, dtype) in zip(results, types)]
         except BaseException as error:
             results = [np.zeros(shape, dtype) for shape, dtype in types]
             failure = failure_of(np.asarray(index).flat[0], self._describe(error))

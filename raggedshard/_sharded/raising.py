@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from raggedshard._jax import callbacks, compat
+from raggedshard._jax import compat
 from raggedshard._jax.calls import as_call
-from raggedshard._lower.callbacks import can_carry, carried
+from raggedshard._lower.callbacks import can_carry, carried, zeros_for
 from raggedshard._lower.failures import Failure, no_failure, raise_together
-from raggedshard._trace.walk import dtype_of, shape_of
+from raggedshard._lower.prints import with_guardable_print
 
 
 def raising_everywhere(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
-    eqn = callbacks.with_guardable_print(eqn)
+    eqn = with_guardable_print(eqn)
     if not can_carry(eqn):
         return eqn
     if compat.is_equinox_error(eqn.params["callback"]):
@@ -37,7 +37,7 @@ def _failing_together(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
     axes = mesh.axis_names
 
     def idle() -> tuple[list[jax.Array], Failure]:
-        return [jnp.zeros(shape_of(var), dtype_of(var)) for var in eqn.outvars], jnp.asarray(no_failure())
+        return zeros_for(eqn), jnp.asarray(no_failure())
 
     @jax.shard_map(mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(axes), check_vma=False)
     def on_device(*operands: jax.Array) -> list[jax.Array]:
@@ -45,4 +45,7 @@ def _failing_together(eqn: JaxprEqn, mesh: AbstractMesh) -> JaxprEqn:
         results = raise_together(failure, axes, results, lambda _: "A callback", has_effects=bool(eqn.effects))
         return [result[None] for result in results]
 
-    return as_call(eqn, lambda *operands: [by_device[0] for by_device in on_device(*operands)])
+    def whole(x: jax.Array) -> jax.Array:
+        return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec())) if mesh.explicit_axes else x
+
+    return as_call(eqn, lambda *operands: [whole(by_device)[0] for by_device in on_device(*map(whole, operands))])

@@ -117,7 +117,8 @@ def shard(tree: Any, spec: Any = None, *, mesh: Mesh | None = None) -> Any:
 
     Args:
         tree: An array, a module, an optimiser's state or any other pytree.
-        spec: A `PartitionSpec`, or a tree of them. `None` splits the axis that pads least over all devices.
+        spec: A `PartitionSpec`, or a tree of them. `None` splits the axis that pads least over all devices,
+            but none that may be a convolution's window.
         mesh: By default the mesh of `jax.set_mesh`, or else all devices.
     """
     mesh = choose_mesh(mesh)

@@ -166,6 +166,43 @@ def test_a_callback_keeps_its_64_bits_where_only_the_caller_s_thread_has_them(dt
         fails(jax.jit(rs.map(checked, in_axes=(None, 0), reduce="sum", **OPTIONS)), 1.0, [x.astype(float) for x in BAD])
 
 
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_takes_an_array_that_is_split_on_explicit_axes(name):
+    mesh = jax.make_mesh((3,), ("data",), (jax.sharding.AxisType.Explicit,))
+    x = np.arange(6, dtype=np.float32)
+    step = rs.jit(lambda x: CALLBACKS[name](refuse_negative, x).sum() * x.sum())
+    assert step(jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))) == 225
+    fails(step, jax.device_put(-x, jax.NamedSharding(mesh, jax.P("data"))), name="A callback")
+    jax._src.dispatch.runtime_tokens.clear()
+
+
+@pytest.mark.parametrize("jit", [lambda fn: fn, rs.jit])
+def test_the_devices_of_a_model_axis_share_one_answer_of_each_callback(jit):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    drawn = []
+
+    def draw(total):
+        drawn.append(refuse_negative(total))
+        return np.float32(2 ** len(drawn))
+
+    loss = lambda w, x: (w * io_callback(draw, ONE, x.sum())).sum()
+    step = jit(rs.value_and_grad(loss, reduce="sum", mesh=mesh))
+    w = rs.shard(np.ones((64, 8), np.float32), jax.P("model"), mesh=mesh)
+    _, slope = step(w, rs.pack(GOOD, mesh=mesh))
+    assert len(drawn) == len(GOOD) and len(np.unique(np.asarray(slope))) == 1
+    fails(step, w, rs.pack(BAD, mesh=mesh))
+    jax._src.dispatch.runtime_tokens.clear()
+
+
+def test_a_print_keeps_its_64_bits_and_raises_for_some_values_alone(capsys):
+    items = [np.arange(n, dtype=np.int32) + 65 for n in (2, 3, 4)]
+    printing = lambda form: rs.map(lambda x: jax.debug.print(form, x[-1]) or x.sum(), reduce="sum", **OPTIONS)
+    fails(printing("{:c}"), [items[0], -items[1], items[2]], text="range")
+    with jax.enable_x64():
+        jax.block_until_ready(printing("{}")([x.astype(np.int64) + 2**40 for x in items]))
+    assert str(2**40 + 68) in capsys.readouterr().out
+
+
 def test_accelerators_raise_together():
     with profile("gpu"):
         step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)

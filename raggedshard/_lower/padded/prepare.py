@@ -6,6 +6,7 @@ from raggedshard._jax import callbacks, compat
 from raggedshard._lower.padded import foreign
 from raggedshard._lower.padded.registry import RULES
 from raggedshard._lower.padded.rules.linear_algebra import ANY_SIGNS, hides_signs, is_ragged_spectrum
+from raggedshard._lower.prints import with_guardable_print
 from raggedshard._trace import blame, state
 from raggedshard._trace.trace import PendingTrace
 from raggedshard._trace.walk import Rewrites, is_ragged, rewrite, rewrite_inside
@@ -34,7 +35,7 @@ class _Preparer:
             eqn = foreign.expansion(eqn, self._origin) or eqn
         if "callback" in eqn.params:
             _refuse_held_sizes(eqn)
-        eqn = callbacks.with_guardable_print(eqn)
+        eqn = with_guardable_print(eqn)
         if eqn.primitive.name not in RULES:
             return eqn
         if self._any_signs and is_ragged_spectrum(eqn):

@@ -180,6 +180,7 @@ def _on_row(program: Program, sharding: Sharding) -> Callable[..., tuple[Outputs
     can_carry = backend.shares_host_memory or program.data_mesh.mesh.size > 1
     can_carry &= not compat.in_manual_region()  # The caller's own devices may not all run the mapping.
     carries = can_carry and any(map(calls_back, program.codes))
+    replicas = () if compat.in_manual_region() else program.data_mesh.model_axes
 
     @safe_to_split
     def on_row(table: jax.Array, pool: list[jax.Array], sets: list[Slabs]) -> tuple[Outputs, Failure | None]:
@@ -195,7 +196,7 @@ def _on_row(program: Program, sharding: Sharding) -> Callable[..., tuple[Outputs
             held = lax.slice(counts, [run.cells.start], [run.cells.stop])
             if step is not None:
                 bucket = layout.cells[run.cells.start].bucket
-                loop = _Loop(step, bucket, backend, pool, sets, starts, slots, first, held, advance)
+                loop = _Loop(step, bucket, backend, pool, sets, starts, slots, first, held, advance, replicas)
                 carry, starts = loop.packed(program, sharding, run, carry) if run.staged else loop.padded(carry)
             first = first + held.sum(dtype=np.int32)
         flush(carry.told)
@@ -228,6 +229,7 @@ class _Loop:
     first: Any  # The slot of the loop's first item: traced, or a plain 0 in the first loop.
     counts: jax.Array  # By cell.
     advance: Callable[[Told, jax.Array], Told]
+    replicas: tuple[str, ...]  # The mesh axes along which devices run the same items.
 
     @property
     def records(self) -> list[RecordLayout]:
@@ -312,7 +314,7 @@ class _Loop:
 
         if not any(calls_back(step.code) for step in self.step.alternatives):
             return run(), failure
-        return watched(run, slot[0], failure)
+        return watched(run, slot[0], failure, self.replicas)
 
     def run_chosen(self, totals: Sequence[jax.Array], slot: jax.Array, records: list[Slabs]) -> Outputs:
         """Run the item's alternative. The slabs stay outside the switch, as JAX 0.10 would copy them."""
