@@ -27,6 +27,7 @@ _State: TypeAlias = tuple[_Values, Failure | None]  # With `None`, no failure is
 
 _CALLBACKS = {"pure_callback", "io_callback", "debug_callback"}
 _SKIPPED = {*_CALLBACKS, "while", "debug_print"}  # After a failure, an item's values mean nothing.
+_SKIP = -1  # In the place of an item's index.
 _ALL_LANES = {"expand_dims", "broadcast_all"}  # With these, `vmap` gives every operand of a callback a leading axis.
 
 
@@ -76,7 +77,7 @@ class _Item:
     """Interprets masked code. Each method takes the item's failure so far, and gives it back with its results."""
 
     index: jax.Array
-    replicas: tuple[str, ...]  # Mesh axes. The devices along them run this item too, and must get the same answers.
+    replicas: tuple[str, ...]  # Mesh axes. The devices along them run this item too.
 
     def call(self, closed: Jaxpr | ClosedJaxpr, args: Sequence[jax.Array], failure: Failure | None) -> _State:
         jaxpr, consts = compat.open_jaxpr(closed)
@@ -101,8 +102,18 @@ class _Item:
             return control(eqn, args, failure)
         if failure is None:
             return self._leaf(eqn, args, None)
+        if name == "io_callback":
+            return self._io(eqn, args, failure)
         zeros = zeros_for(eqn)
         return lax.cond(has_failed(failure), lambda: (zeros, failure), lambda: self._leaf(eqn, args, failure))
+
+    def _io(self, eqn: JaxprEqn, args: _Values, failure: Failure) -> _State:
+        """It acts once, so replicas take the first one's answer. The host skips it, as `vmap` refuses a `cond`."""
+        is_skipped = has_failed(failure) | (lax.axis_index(self.replicas) > 0 if self.replicas else False)
+        guarded = _Guarded(eqn, carried=True)
+        results = guarded.results(guarded.operands(jnp.where(is_skipped, _SKIP, self.index), args))
+        *results, own = (lax.all_gather(x, self.replicas)[0] if self.replicas else x for x in results)
+        return results, earlier(failure, own)
 
     def _cond(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
         branches = [functools.partial(self.call, branch, args[1:], failure) for branch in eqn.params["branches"]]
@@ -148,14 +159,6 @@ class _Item:
         name = eqn.primitive.name
         if name not in _CALLBACKS:
             return applied(eqn, args), failure
-        if not self.replicas or compat.is_equinox_error(eqn.params["callback"]):
-            return self._callback(eqn, args, failure)
-        is_first = lax.axis_index(self.replicas) == 0
-        state = lax.cond(is_first, lambda: self._callback(eqn, args, failure), lambda: (zeros_for(eqn), failure))
-        return jax.tree.map(lambda x: lax.all_gather(x, self.replicas)[0], state)
-
-    def _callback(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
-        name = eqn.primitive.name
         is_debug = name == "debug_callback"
         # A debug callback has no results, and so becomes a pure one. An ordered one cannot, but has just one device.
         carried = failure is not None and not (is_debug and callbacks.is_ordered(eqn))
@@ -204,6 +207,8 @@ class _Guarded:
         lanes = np.broadcast_shapes(*(x.shape[: index.ndim] for x in (index, *args)))
         types = [((*lanes, *shape), dtype) for shape, dtype in self._types]
         failure = no_failure()
+        if np.asarray(index).flat[0] == _SKIP:
+            return [*(np.zeros(shape, dtype) for shape, dtype in types), failure]
         try:
             results = [np.asarray(x) for x in self._callback(*args)]
             given = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]

@@ -203,6 +203,19 @@ def test_a_print_keeps_its_64_bits_and_raises_for_some_values_alone(capsys):
     assert str(2**40 + 68) in capsys.readouterr().out
 
 
+def test_a_mapping_with_an_io_callback_can_be_vectorised():
+    seen = []
+    note = lambda total: seen.append(float(refuse_negative(total)))
+    total = rs.map(
+        lambda w, x: io_callback(note, None, x.sum()) or (w * x).sum(), in_axes=(None, 0), reduce="sum", **OPTIONS
+    )
+    assert_same(jax.vmap(lambda w: total(w, GOOD))(floats(1, 2)), floats(11, 22))
+    assert_same(jax.jacfwd(lambda w: total(w, GOOD))(ONE), 11 * ONE)
+    assert set(seen) == {2, 3, 4}
+    fails(jax.vmap(lambda w: total(w, BAD)), floats(1, 2))
+    jax._src.dispatch.runtime_tokens.clear()
+
+
 def test_accelerators_raise_together():
     with profile("gpu"):
         step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)
@@ -343,7 +356,8 @@ def test_a_slow_item_is_waited_for():
         time.sleep(PATIENCE + 2 if total == -3 else 0)
         return total
 
-    assert rs.map(lambda x: jax.pure_callback(slowly, ONE, x.sum()), reduce="mean", **OPTIONS)(BAD) == 1 / 4
+    for mesh in (mesh_of(3), jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
+        assert rs.map(lambda x: jax.pure_callback(slowly, ONE, x.sum()), reduce="mean", mesh=mesh)(BAD) == 1 / 4
 
 
 def _queued_calls():
