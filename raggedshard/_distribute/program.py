@@ -25,7 +25,7 @@ from raggedshard._core.mesh import DataMesh
 from raggedshard._distribute.bits import as_weak_as, bits_type, from_bits, to_bits
 from raggedshard._distribute.thunks import Thunk, collective_in, trace_thunk
 from raggedshard._jax import compat
-from raggedshard._lower.callbacks import has_callback, watched
+from raggedshard._lower.callbacks import has_callback, refuse_second_answers, watched
 from raggedshard._lower.failures import Failure, no_failure, raise_together
 from raggedshard._lower.padded import foreign
 from raggedshard._lower.padded.interpret import evaluate
@@ -251,6 +251,7 @@ def _gradients(program: ThunkProgram, saved: _Saved, given: Sequence[_Some]) -> 
     owned: dict[int, list[tuple[Piece, _Some]]] = {}
     for piece, some in zip(program.pieces, given):
         if some:
+            refuse_second_answers(piece.jaxpr)
             owned.setdefault(piece.owner, []).append((piece, some))
     names = [", ".join(piece.name for piece, _ in share) for share in owned.values()]
     thunks = [

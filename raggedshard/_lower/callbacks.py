@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from raggedshard._core.errors import RaggedError
 from raggedshard._jax import callbacks, compat
 from raggedshard._jax.types import ClosedJaxpr
 from raggedshard._lower import words
@@ -37,6 +38,16 @@ def calls_back(code: PaddedTrace) -> bool:
 
 def has_callback(jaxpr: Jaxpr | FlatTrace) -> bool:
     return any(eqn.primitive.name in _CALLBACKS for eqn in equations(jaxpr))
+
+
+def refuse_second_answers(jaxpr: Jaxpr | FlatTrace) -> None:
+    """For a derivative that runs the forward pass again."""
+    if any(eqn.primitive.name == "io_callback" and eqn.outvars for eqn in equations(jaxpr)):
+        raise RaggedError(
+            "The function has an io_callback that returns a value. This derivative would call it again, and might get "
+            "another answer. Use jax.pure_callback if the answer never changes, or pass the value as an argument, or "
+            "take the gradient inside the function, as rs.value_and_grad does."
+        )
 
 
 def watched(
@@ -100,20 +111,10 @@ class _Item:
             return self.call(*solver_of(eqn, args), failure)
         if control := {"cond": self._cond, "while": self._while, "scan": self._scan}.get(name):
             return control(eqn, args, failure)
-        if failure is None:
-            return self._leaf(eqn, args, None)
-        if name == "io_callback":
-            return self._io(eqn, args, failure)
+        if failure is None or name == "io_callback":  # `vmap` refuses that in a `cond`, so the host skips it.
+            return self._leaf(eqn, args, failure)
         zeros = zeros_for(eqn)
         return lax.cond(has_failed(failure), lambda: (zeros, failure), lambda: self._leaf(eqn, args, failure))
-
-    def _io(self, eqn: JaxprEqn, args: _Values, failure: Failure) -> _State:
-        """It acts once, so replicas take the first one's answer. The host skips it, as `vmap` refuses a `cond`."""
-        is_skipped = has_failed(failure) | (lax.axis_index(self.replicas) > 0 if self.replicas else False)
-        guarded = _Guarded(eqn, carried=True)
-        results = guarded.results(guarded.operands(jnp.where(is_skipped, _SKIP, self.index), args))
-        *results, own = (lax.all_gather(x, self.replicas)[0] if self.replicas else x for x in results)
-        return results, earlier(failure, own)
 
     def _cond(self, eqn: JaxprEqn, args: _Values, failure: Failure | None) -> _State:
         branches = [functools.partial(self.call, branch, args[1:], failure) for branch in eqn.params["branches"]]
@@ -159,16 +160,20 @@ class _Item:
         name = eqn.primitive.name
         if name not in _CALLBACKS:
             return applied(eqn, args), failure
-        is_debug = name == "debug_callback"
-        # A debug callback has no results, and so becomes a pure one. An ordered one cannot, but has just one device.
-        carried = failure is not None and not (is_debug and callbacks.is_ordered(eqn))
-        guarded = _Guarded(eqn, carried)
-        operands = guarded.operands(self.index, args)
-        if carried and is_debug:
-            return [], jax.pure_callback(guarded, [no_failure()], *operands, vmap_method="sequential")[0]
-        is_sequential = name == "pure_callback" and eqn.params["vmap_method"] not in _ALL_LANES
-        results = guarded.results(operands, **({"vmap_method": "sequential"} if is_sequential else {}))
-        return (results[:-1], results[-1]) if carried else (results, failure)
+        if failure is None or (name == "debug_callback" and callbacks.is_ordered(eqn)):  # That has just one device.
+            guarded = _Guarded(eqn, carried=False)
+            return guarded.results(guarded.operands(self.index, args)), failure
+        # Replicas take the first one's answer, or they might go different ways. A guard gives the same on each.
+        replicas = () if compat.is_equinox_error(eqn.params["callback"]) else self.replicas
+        is_skipped = has_failed(failure) | (lax.axis_index(replicas) > 0 if replicas else False)
+        guarded = _Guarded(eqn, carried=True)
+        operands = guarded.operands(jnp.where(is_skipped, _SKIP, self.index), args)
+        if name == "debug_callback":  # It has no results, and so becomes a pure one.
+            results = jax.pure_callback(guarded, [no_failure()], *operands, vmap_method="sequential")
+        else:
+            results = guarded.results(operands)
+        *results, own = (lax.all_gather(x, replicas)[0] if replicas else x for x in results)
+        return results, earlier(failure, own)
 
 
 class _Guarded:
@@ -185,12 +190,14 @@ class _Guarded:
     def operands(self, index: jax.Array, args: Sequence[jax.Array]) -> _Values:
         return [index, *(words.split(jnp.asarray(x)) if self._in_words else x for x in args)]
 
-    def results(self, operands: _Values, **changes: object) -> _Values:
+    def results(self, operands: _Values) -> _Values:
         """Those of the equation, with this as its callback."""
         types = self._eqn.params.get("result_avals", ())
         types = [words.type_of(one) if self._in_words else one for one in types]
         types += [jax.typeof(no_failure())] if self._carried else []
-        changes |= {"result_avals": tuple(types)} if types else {}
+        changes: dict[str, object] = {"result_avals": tuple(types)} if types else {}
+        if self._eqn.primitive.name == "pure_callback" and self._eqn.params["vmap_method"] not in _ALL_LANES:
+            changes["vmap_method"] = "sequential"
         results = applied(self._eqn, operands, callback=self, **changes)
         for position, (_, dtype) in enumerate(self._types if self._in_words else ()):
             results[position] = words.joined(results[position], dtype)
@@ -208,7 +215,7 @@ class _Guarded:
         types = [((*lanes, *shape), dtype) for shape, dtype in self._types]
         failure = no_failure()
         if np.asarray(index).flat[0] == _SKIP:
-            return [*(np.zeros(shape, dtype) for shape, dtype in types), failure]
+            return [*(np.zeros(shape, dtype) for shape, dtype in types), np.tile(failure, (*lanes, 1))]
         try:
             results = [np.asarray(x) for x in self._callback(*args)]
             given = [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in results]

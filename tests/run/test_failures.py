@@ -8,7 +8,9 @@ from pathlib import Path
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import raggedshard as rs
 from tests.helpers import floats, mesh_of, packing, profile
@@ -60,3 +62,14 @@ def test_debugging_finds_nothing_in_the_room_around_large_results(debugging, fil
     with packing(filler=filler), debugging(True):
         mapped = rs.map(lambda x: jnp.broadcast_to(x, (2**20, len(x))), buckets=1, mesh=mesh_of(2))
         assert mapped(ITEMS)[1].sum() == -3 * 2**20
+
+
+def test_a_derivative_never_takes_a_second_answer_of_the_host():
+    drawn = []
+    draw = lambda _: drawn.append(0) or np.float32(len(drawn))
+    loss = lambda w, x: w * io_callback(draw, jnp.float32(0), x.sum())
+    mapped = rs.map(loss, in_axes=(None, 0), reduce="sum", mesh=mesh_of(1))
+    assert rs.value_and_grad(loss, reduce="sum", mesh=mesh_of(1))(jnp.float32(1), ITEMS) == (6, 6)
+    for total in (lambda w: mapped(w, ITEMS), lambda w: rs.distribute([lambda: loss(w, ITEMS[0])], mesh=mesh_of(2))[0]):
+        with pytest.raises(rs.RaggedError, match="io_callback that returns a value"):
+            jax.grad(total)(1.0)

@@ -216,6 +216,22 @@ def test_a_mapping_with_an_io_callback_can_be_vectorised():
     jax._src.dispatch.runtime_tokens.clear()
 
 
+def test_an_error_that_comes_only_once_is_raised_on_a_model_axis():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    errors = []
+
+    def read(total):
+        if total == 3 and errors:
+            raise errors.pop()
+        return total
+
+    mapped = rs.map(lambda x: jax.pure_callback(read, ONE, x.sum()), mesh=mesh)
+    for _ in range(8):
+        errors.append(OSError("try again"))
+        fails(mapped, GOOD, text="try again")
+    assert mapped(GOOD) == [2, 3, 4, 2]
+
+
 def test_accelerators_raise_together():
     with profile("gpu"):
         step = rs.value_and_grad(checked, reduce="sum", **OPTIONS)
@@ -356,8 +372,7 @@ def test_a_slow_item_is_waited_for():
         time.sleep(PATIENCE + 2 if total == -3 else 0)
         return total
 
-    for mesh in (mesh_of(3), jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
-        assert rs.map(lambda x: jax.pure_callback(slowly, ONE, x.sum()), reduce="mean", mesh=mesh)(BAD) == 1 / 4
+    assert rs.map(lambda x: jax.pure_callback(slowly, ONE, x.sum()), reduce="mean", **OPTIONS)(BAD) == 1 / 4
 
 
 def _queued_calls():

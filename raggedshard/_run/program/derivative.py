@@ -24,6 +24,7 @@ from raggedshard._core.mesh import anchor
 from raggedshard._core.sizes import Shape
 from raggedshard._jax import compat
 from raggedshard._jax.deferred import Cotangents
+from raggedshard._lower.callbacks import refuse_second_answers
 from raggedshard._lower.deferred import deferred
 from raggedshard._lower.packed.cutting import cut
 from raggedshard._lower.packed.staged import StagedTrace
@@ -107,6 +108,7 @@ def _derive(
 
     def derived(step: Step, staged: StagedTrace | None, bucket: Shape) -> Step:
         """Its conditions are those of the step, and then any that only the derivative has."""
+        refuse_second_answers(step.code.trace.jaxpr)
         reads = (*(step.consts or ()), *step.shared)
         asked = tuple(
             (*(i in active.whole for i in reads), False, False, *active.flags(step.inputs))
