@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch.assemble import unequal_results
@@ -21,6 +22,7 @@ from raggedshard._core.leaves import Structure, is_key
 from raggedshard._core.mesh import DataMesh
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array, Device
+from raggedshard._lower.callbacks import watched
 from raggedshard._plan.costs import ask_cost
 from raggedshard._plan.layout import Cell
 from raggedshard._plan.report import PartialPlan, Plan
@@ -29,6 +31,7 @@ from raggedshard._run import manual
 from raggedshard._run.program.cuts import Cut
 from raggedshard._run.program.totals import Terms, combine
 from raggedshard._run.task import Task, terms_and_part
+from raggedshard._sharded.faults import mended
 from raggedshard._trace import blame
 from raggedshard._trace.faults import without_faults
 from raggedshard._trace.results import split_result
@@ -78,7 +81,7 @@ _Outputs: TypeAlias = tuple[_Part, _Part, list[jax.Array]]  # The last has a tru
 class _Exact:
     """The function at one exact shape. It takes the shared arrays, an item's index and the item's leaves."""
 
-    def __init__(self, task: Task, signature: Signature, example: _Operands) -> None:
+    def __init__(self, task: Task, signature: Signature, example: _Operands, dealt: bool) -> None:
         self.shares = False
         self.cuts: tuple[Cut, ...] = ()
 
@@ -92,8 +95,13 @@ class _Exact:
             each, results, self.cuts, lengths = manual.unwrap(each)
             return _Part(summed, terms), _Part(results, each), lengths
 
+        @mended
+        def in_a_program(shared: list[Array], index: Array, arrays: list[Array]) -> _Outputs:
+            """The caller's may span several devices, and its errors pass no Python that could name the item."""
+            return watched(lambda: one_item(shared, index, arrays), jnp.asarray(index), None)[0]
+
         self.signature = signature
-        self.jitted = jax.jit(without_faults(one_item))
+        self.jitted = jax.jit(without_faults(one_item if dealt else in_a_program))
         traced = self.jitted.trace(*example)
         self.work = counted_cost(compat.open_jaxpr(traced.jaxpr)[0])
         self.ordered = compat.ordered_effects(traced.jaxpr)
@@ -232,7 +240,8 @@ class Loop:
             if dealt:
                 example = jax.tree.map(_type_of, example)
             with _blaming(items, first, signature, "tracing"):
-                shapes.append(self._shapes.get((signature, dealt), functools.partial(_Exact, task, signature, example)))
+                make = functools.partial(_Exact, task, signature, example, dealt)
+                shapes.append(self._shapes.get((signature, dealt), make))
             asked = task.options.cost and ask_cost(task.options.cost, signature.shapes(signature.dims), f"item {first}")
             shape[group.index] = number
             cost[group.index] = shapes[-1].work if task.options.cost is None else asked

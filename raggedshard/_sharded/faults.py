@@ -1,5 +1,6 @@
 """Keep the compiler from the operations that it gets wrong on split arrays."""
 
+import functools
 import itertools
 
 import jax
@@ -102,7 +103,7 @@ def _mesh_in(closed: ClosedJaxpr, devices: int) -> AbstractMesh:
 
 def _mend_all(jaxpr: ClosedJaxpr, devices: int) -> ClosedJaxpr:
     """No derivative will need other libraries' primitives any more, so their definitions are mended too."""
-    found = _mesh_in(jaxpr, devices)
+    found = functools.cache(lambda: _mesh_in(jaxpr, devices))
     done: Rewrites = {}
 
     def mend(eqn: JaxprEqn) -> JaxprEqn:
@@ -116,7 +117,7 @@ def _mend_all(jaxpr: ClosedJaxpr, devices: int) -> ClosedJaxpr:
             eqn = as_call(eqn, definition)
         eqn = without_idle_strides(rewrite_inside(eqn, mend, done))
         eqn = _clamping_starts(_keeping_nan(_with_usual_indices(eqn)))
-        mesh = found if own.empty else own
+        mesh = found() if own.empty else own
         return eqn if mesh.size < 2 else raising_everywhere(safely_split(eqn, mesh), mesh)
 
     return rewrite(jaxpr, mend, done)

@@ -30,7 +30,8 @@ _MAPS = {
 
 def _is_watched(code: CodeType) -> bool:
     """Flax looks up the type of every value in its tables, and means nothing by it for a number."""
-    if blame.is_framework(code.co_filename):
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # As for JAX's dataclasses.
+    if is_generated or blame.is_framework(code.co_filename):
         return False
     return "int" in code.co_names or "float" in code.co_names or blame.package_of(code.co_filename) != "flax"
 
