@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from raggedshard._batch.assemble import unequal_results
@@ -22,7 +21,6 @@ from raggedshard._core.leaves import Structure, is_key
 from raggedshard._core.mesh import DataMesh
 from raggedshard._jax import compat
 from raggedshard._jax.types import Array, Device
-from raggedshard._lower.callbacks import watched
 from raggedshard._plan.costs import ask_cost
 from raggedshard._plan.layout import Cell
 from raggedshard._plan.report import PartialPlan, Plan
@@ -95,13 +93,9 @@ class _Exact:
             each, results, self.cuts, lengths = manual.unwrap(each)
             return _Part(summed, terms), _Part(results, each), lengths
 
-        @mended
-        def in_a_program(shared: list[Array], index: Array, arrays: list[Array]) -> _Outputs:
-            """The caller's may span several devices, and its errors pass no Python that could name the item."""
-            return watched(lambda: one_item(shared, index, arrays), jnp.asarray(index), None)[0]
-
         self.signature = signature
-        self.jitted = jax.jit(without_faults(one_item if dealt else in_a_program))
+        # Unless it is dealt, it may be part of a program that spans several devices.
+        self.jitted = jax.jit(without_faults(one_item if dealt else mended(one_item)))
         traced = self.jitted.trace(*example)
         self.work = counted_cost(compat.open_jaxpr(traced.jaxpr)[0])
         self.ordered = compat.ordered_effects(traced.jaxpr)

@@ -26,11 +26,12 @@ _CLASSES = {id(one) for one in (hooks.ObservedSize, numbers.Number, *numbers.Num
 _MAPS = {
     id(one) for one in (map, jax.tree.map, jax.tree_util.tree_map, functools.partial, itertools.starmap, operator.call)
 }
+_OF_DATACLASSES = {"__init__", "__eq__", "__hash__"}  # JAX calls those of its own very often.
 
 
 def _is_watched(code: CodeType) -> bool:
     """Flax looks up the type of every value in its tables, and means nothing by it for a number."""
-    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # As for JAX's dataclasses.
+    is_generated = code.co_filename == "<string>" and code.co_name in _OF_DATACLASSES and "type" not in code.co_names
     if is_generated or blame.is_framework(code.co_filename):
         return False
     return "int" in code.co_names or "float" in code.co_names or blame.package_of(code.co_filename) != "flax"

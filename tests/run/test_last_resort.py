@@ -227,6 +227,14 @@ def test_ordered_callbacks_come_in_the_items_order(devices):
         assert mapped(ITEMS) == [1, 2, 3, 4]
 
 
+def test_a_custom_rule_that_holds_a_callback_is_kept():
+    reverse = jax.custom_vjp(lambda x: jax.debug.callback(lambda: None, ordered=True) or x)
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+    total = rs.map(lambda w, x: reverse(w * x).sum(), in_axes=(None, 0), reduce="sum", mesh=mesh_of(1))
+    with pytest.warns(rs.FallbackWarning, match="ordered effects"):
+        assert jax.grad(total)(1.0, [np.ones(2, np.float32), np.ones(3, np.float32)]) == -5
+
+
 def test_a_traced_batch_warns_that_it_cannot_keep_the_order():
     def fn(x):
         jax.debug.print("", ordered=True)

@@ -233,12 +233,12 @@ def test_an_error_that_comes_only_once_is_raised_on_a_model_axis():
 
 
 @pytest.mark.filterwarnings("ignore:.*ordered effects")
-def test_the_last_resort_names_its_item_and_raises_on_every_device_of_the_caller_s_program():
+def test_the_last_resort_raises_on_every_device_of_the_caller_s_program():
     in_order = rs.map(lambda x: io_callback(refuse_negative, ONE, x.sum(), ordered=True), reduce="sum", **OPTIONS)
     total = rs.map(lambda w, x: (w * x).sum(), in_axes=(None, 0), reduce="sum", **OPTIONS)
     step = jax.jit(lambda items: total(in_order(items), items))
     assert step(GOOD) == 11 * 11
-    fails(step, [*BAD[:3], GOOD[3]])
+    fails(step, BAD, name="A callback")
     jax._src.dispatch.runtime_tokens.clear()
 
 

@@ -91,6 +91,13 @@ def test_a_doubt_that_comes_to_nothing_costs_no_compile(pool):
     assert len(seen) == 1
 
 
+def test_a_class_that_is_compiled_from_a_string_is_heard():
+    made = {}
+    exec("class Flip:\n def __call__(self, x): return -x if type(x.size) is int and x.size == 4 else x", made)
+    with pytest.raises(rs.RaggedError, match="exact type"):
+        rs.map(made["Flip"](), fallback="error", **TWO).plan(ITEMS)
+
+
 def test_an_installed_library_is_heard_too():
     library = {"WHOLE": {int}}
     exec(compile("is_whole = lambda n: type(n) in WHOLE", "/site-packages/tables/kinds.py", "exec"), library)
