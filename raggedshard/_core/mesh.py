@@ -41,11 +41,7 @@ class DataMesh:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    @property
-    def has_model_axes(self) -> bool:
-        return self.mesh.size > self.devices
-
-    @property
+    @functools.cached_property
     def model_axes(self) -> tuple[str, ...]:
         return tuple(axis for axis, size in self.mesh.shape.items() if size > 1 and axis not in self.axes)
 
@@ -55,7 +51,7 @@ class DataMesh:
             return CPU
         backend = of_accelerator(self.mesh.local_devices[0])
         # The compiler cannot split cuDNN's kernel over the heads, as it does plain products.
-        return backend._replace(capability=0) if self.has_model_axes else backend
+        return backend._replace(capability=0) if self.model_axes else backend
 
     @functools.cached_property
     def is_compile_only(self) -> bool:
@@ -104,7 +100,7 @@ class DataMesh:
         """
         if compat.in_manual_region():
             return fn
-        manual = set(self.axes if self.has_model_axes and not whole else self.mesh.axis_names)
+        manual = set(self.axes if self.model_axes and not whole else self.mesh.axis_names)
 
         def mapped(*args: object) -> Tree:
             # Checking varying axes would reject ordinary scans and sum gradients behind our back.
